@@ -1,0 +1,50 @@
+"""Closed-form continuous-time networks in JAX, tuned a swarm at a time.
+
+Names load on first use, so importing the package is quick and starts no JAX backend.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Forecaster": "workflows.forecaster",
+    "LiquidJaxError": "errors",
+    "LiquidJaxWarning": "errors",
+    "Run": "workflows.run",
+    "default_config": "config",
+    "load": "workflows.forecaster",
+    "refit": "workflows.refitting",
+    "train": "workflows.tuning",
+    "tune": "workflows.tuning",
+}
+_SUBPACKAGES = ("cfc", "market", "search", "swarm")
+
+__all__ = [
+    "Forecaster",
+    "LiquidJaxError",
+    "LiquidJaxWarning",
+    "Run",
+    "cfc",
+    "default_config",
+    "load",
+    "market",
+    "refit",
+    "search",
+    "swarm",
+    "train",
+    "tune",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,71 @@
+"""The one exception family, and the checks that every package phrases the same way."""
+
+import difflib
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class LiquidJaxError(Exception):
+    """A problem that the user can mend. The message names the cause and the remedy."""
+
+
+class ConfigError(LiquidJaxError, ValueError):
+    """A setting, hyperparameter or argument is not valid."""
+
+
+class DataError(LiquidJaxError, ValueError):
+    """Bars or sequences cannot be read or used."""
+
+
+class RunError(LiquidJaxError):
+    """A run cannot be opened, continued, written or concluded."""
+
+
+class LiquidJaxWarning(UserWarning):
+    """The work goes on, but its result may not mean what the user expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LiquidJaxWarning, stacklevel=3)
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    """The error for a mistyped name, with the nearest right one if any is near."""
+    known = list(known)
+    near = difflib.get_close_matches(str(name), known, n=1)
+    remedy = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
+    return ConfigError(f"Unknown {kind} {name!r}. {remedy}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    whole: bool = False,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuses anything but a finite number within the given limits."""
+    limits = {"at least": at_least, "above": above, "below": below}
+    if not (
+        isinstance(value, numbers.Integral if whole else numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(number := float(value))
+        and (at_least is None or number >= at_least)
+        and (above is None or number > above)
+        and (below is None or number < below)
+    ):
+        wanted = " and ".join(f"{words} {end}" for words, end in limits.items() if end is not None)
+        kind = "a whole number" if whole else "a finite number"
+        raise ConfigError(
+            f"{name} must be {', '.join(filter(None, [kind, wanted]))}; got {value!r}."
+        )
