@@ -1,0 +1,94 @@
+"""Particle swarm optimization in the unit cube, with the constriction coefficients:
+
+v ← w v + c r₁ (personal best − x) + c r₂ (neighbourhood best − x)
+x ← x + v
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from liquidjax.errors import ConfigError, check_choice, check_number
+from liquidjax.search.space import Point, Space, decode, first_positions
+
+INERTIA = 0.72984
+ATTRACTION = 1.49618
+NEIGHBOURHOODS = ("star", "ring")
+
+# Lower is better. A tuple's later entries break ties. None or NaN marks a failure.
+Score = float | tuple[float, ...] | None
+_FAILED = (math.inf,)
+
+
+class PSO:
+    """Minimises by ask and tell. The same seed and scores give the same points.
+
+    Args:
+        space: A `Dimension` for each name.
+        particles: Points a generation.
+        seed: Seeds every draw.
+        start: Values for the first particle of the first generation, clipped into range.
+        neighbourhood: With "star" each particle follows the whole swarm's best; with "ring",
+            the best of itself and its two neighbours, which explores for longer.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        particles: int,
+        *,
+        seed: int = 0,
+        start: Mapping[str, float] | None = None,
+        neighbourhood: str = "star",
+    ) -> None:
+        check_number("particles", particles, whole=True, at_least=1)
+        check_choice("neighbourhood", neighbourhood, NEIGHBOURHOODS)
+        self._space = dict(space)
+        self._neighbourhood = neighbourhood
+        self._rng = np.random.default_rng(seed)
+        self._position = first_positions(space, particles, self._rng, start)
+        self._velocity = (self._rng.random(self._position.shape) - self._position) / 2
+        self._best_position = self._position.copy()
+        self._best_score: list[tuple[float, ...]] = [_FAILED] * particles
+
+    def ask(self) -> list[Point]:
+        """The points to score next."""
+        return decode(self._space, self._position)
+
+    def tell(self, scores: Sequence[Score]) -> None:
+        """Takes a score for each point of `ask`, and moves the swarm."""
+        if len(scores) != len(self._position):
+            raise ConfigError(f"Expected {len(self._position)} scores; got {len(scores)}.")
+        for i, score in enumerate(map(_comparable, scores)):
+            if score < self._best_score[i]:
+                self._best_score[i], self._best_position[i] = score, self._position[i]
+
+        x = self._position
+        has_best = np.array([score != _FAILED for score in self._best_score])[:, None]
+        leaders = self._leaders()
+        r1, r2, fresh = self._rng.random((3, *x.shape))
+        velocity = (
+            INERTIA * self._velocity
+            + ATTRACTION * r1 * (self._best_position - x) * has_best
+            + ATTRACTION * r2 * (self._best_position[leaders] - x)
+        )
+        moved = x + velocity
+        outside = (moved < 0) | (moved > 1)
+        reflected = np.where(outside, 1 - np.abs(1 - moved % 2), moved)
+        # A particle whose whole neighbourhood has only ever failed has nothing to follow.
+        self._position = np.where(has_best[leaders], reflected, fresh)
+        self._velocity = np.where(outside, 0, velocity)
+
+    def _leaders(self) -> Int[np.ndarray, " particles"]:
+        count, score = len(self._best_score), self._best_score.__getitem__
+        if self._neighbourhood == "star":
+            return np.full(count, min(range(count), key=score))
+        rings = [(i, (i - 1) % count, (i + 1) % count) for i in range(count)]
+        return np.array([min(ring, key=score) for ring in rings])
+
+
+def _comparable(score: Score) -> tuple[float, ...]:
+    values = np.atleast_1d(np.asarray(score, float))
+    return tuple(values.tolist()) if np.isfinite(values).all() else _FAILED

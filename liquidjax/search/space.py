@@ -1,0 +1,85 @@
+"""Search spaces: named ranges, and their map to and from the unit cube."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Float
+
+from liquidjax.errors import ConfigError, check_choice, check_number
+
+Point = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimension:
+    """A range, ends included, on a "linear", "log" or "integer" scale. Equal ends fix it."""
+
+    low: float
+    high: float
+    scale: str = "linear"
+
+    def __post_init__(self) -> None:
+        check_choice("scale", self.scale, ("linear", "log", "integer"))
+        for end in (self.low, self.high):
+            check_number(
+                f"An end of a {self.scale} range",
+                end,
+                whole=self.scale == "integer",
+                above=0 if self.scale == "log" else None,
+            )
+        if self.low > self.high:
+            raise ConfigError(f"The range ({self.low}, {self.high}) ends below where it starts.")
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.low == self.high
+
+    def clip(self, value: float) -> float:
+        kind = int if self.scale == "integer" else float
+        return kind(min(max(value, self.low), self.high))
+
+    def decode(self, unit: float) -> float:
+        """The value at `unit`, from 0 to 1, along the range. Each integer has an equal share."""
+        if self.scale == "integer":
+            return self.clip(self.low + math.floor(unit * (self.high - self.low + 1)))
+        if self.scale == "log":
+            value = self.low * (self.high / self.low) ** unit
+        else:
+            value = self.low + unit * (self.high - self.low)
+        # Twelve digits: 0.001 comes back from `encode` as 0.001.
+        return self.clip(float(f"{value:.12g}"))
+
+    def encode(self, value: float) -> float:
+        """Where `value`, clipped into the range, lies along it."""
+        value = self.clip(value)
+        if self.scale == "integer":
+            return (value - self.low + 0.5) / (self.high - self.low + 1)
+        if self.is_fixed:
+            return 0.5
+        if self.scale == "log":
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+Space = Mapping[str, Dimension]
+
+
+def decode(space: Space, positions: Float[np.ndarray, "points dimensions"]) -> list[Point]:
+    return [
+        {name: space[name].decode(unit) for name, unit in zip(space, position, strict=True)}
+        for position in positions.tolist()
+    ]
+
+
+def first_positions(
+    space: Space, count: int, rng: np.random.Generator, start: Mapping[str, float] | None
+) -> Float[np.ndarray, "count dimensions"]:
+    """A Latin hypercube whose first point takes the values that `start` gives."""
+    shape = (count, len(space))
+    positions = (rng.random(shape).argsort(axis=0) + rng.random(shape)) / count
+    for column, (name, dimension) in enumerate(space.items()):
+        if start is not None and name in start:
+            positions[0, column] = dimension.encode(start[name])
+    return positions
