@@ -1,0 +1,219 @@
+"""Training data: equal-length sequences, kept as windows over one table of rows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from liquidjax.errors import DataError, check_number
+
+
+class Batch(NamedTuple):
+    """Some sequences, time first. With one label a sequence, `y` and `weight` have one step."""
+
+    x: Float[Array, "time tile features"]
+    dt: Float[Array, "time tile"] | None
+    mask: Bool[Array, "time tile"] | None
+    y: Float[Array, "labels tile outputs"]
+    weight: Float[Array, "labels tile"]
+
+
+class Table(NamedTuple):
+    """The arrays behind `Sequences`: rows, and the windows over them. A pytree."""
+
+    x: Float[Array, "rows features"]
+    dt: Float[Array, " rows"] | None
+    mask: Bool[Array, " rows"] | None
+    y: Float[Array, "label_rows outputs"]
+    weight: Float[Array, " label_rows"] | None
+    starts: Int[Array, " n"]  # Each window's first row.
+    unscored: Int[Array, " n"]  # How many of its first steps have no target.
+    steps: Int[Array, " time"]  # 0, 1, 2, ...: carries the window's length as a shape.
+
+    def gather(self, index: Int[Array, " tile"], live: Bool[Array, " tile"]) -> Batch:
+        """The sequences at `index`; those that are not `live` get no weight."""
+        rows = self.steps[:, None] + self.starts[index][None, :]
+        mask = None if self.mask is None else self.mask[rows]
+        scored = (self.steps[:, None] >= self.unscored[index][None, :]) & live[None, :]
+        scored = scored if mask is None else scored & mask
+        labels = rows
+        if len(self.y) != len(self.x):
+            labels, scored = index[None, :], scored.any(axis=0, keepdims=True)
+        weight = jnp.where(scored, 1 if self.weight is None else self.weight[labels], 0)
+        y = jnp.where(weight[..., None] > 0, self.y[labels], 0)
+        dt = None if self.dt is None else self.dt[rows]
+        return Batch(self.x[rows], dt, mask, y, weight.astype(y.dtype))
+
+
+class Sequences:
+    """Inputs and targets for `evaluate`.
+
+    Args:
+        x: Inputs, `[n, time, features]`.
+        y: Targets, `[n, time, outputs]`; or `[n, outputs]`, read from the last visible step.
+        dt: The time since each step's predecessor, `[n, time]`. Default: 1.
+        mask: False where a step is hidden, `[n, time]`. A hidden step holds the state, has no
+            target, and may contain NaN.
+        weight: Each target's weight in the loss, shaped as `y` without its last axis. Zero
+            excludes a target, which may then be NaN.
+    """
+
+    table: Table
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        dt: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+    ) -> None:
+        x, y = _floats("x", x), _floats("y", y)
+        if x.ndim != 3 or not x.size:
+            raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
+        count, length = steps = x.shape[:2]
+        if y.shape[:-1] not in (steps, (count,)) or not y.size:
+            raise DataError(
+                f"y must have shape [{count}, {length}, outputs] or [{count}, outputs];"
+                f" got {y.shape}."
+            )
+        visible = _column("mask", mask, steps)
+        self._keep(
+            x=x.reshape(-1, x.shape[-1]),
+            dt=_column("dt", dt, steps),
+            mask=None if visible is None else visible != 0,
+            y=y.reshape(-1, y.shape[-1]),
+            weight=_column("weight", weight, y.shape[:-1]),
+            starts=np.arange(count, dtype=np.int32) * length,
+            unscored=np.zeros(count, np.int32),
+            steps=np.arange(length, dtype=np.int32),
+        )
+
+    @classmethod
+    def windows(
+        cls,
+        x: ArrayLike,
+        y: ArrayLike,
+        length: int = 32,
+        stride: int | None = None,
+        burn_in: int | None = None,
+        dt: ArrayLike | None = None,
+    ) -> "Sequences":
+        """Windows over one long series. Floating-point arrays are not copied.
+
+        If the stride leaves rows over, one more window ends at the last row and scores only those.
+
+        Args:
+            x: Inputs, `[rows, features]`.
+            y: Targets, `[rows, outputs]` or `[rows]`.
+            length: Steps a window.
+            stride: Rows from one window to the next. Default: `length - burn_in`, which scores
+                every row after the first burn-in exactly once.
+            burn_in: First steps of each window that only warm the state. Default: `length // 8`.
+            dt: The time since each row's predecessor, `[rows]`.
+        """
+        check_number("length", length, whole=True, at_least=1)
+        burn_in = length // 8 if burn_in is None else burn_in
+        check_number("burn_in", burn_in, whole=True, at_least=0, below=length)
+        stride = length - burn_in if stride is None else stride
+        check_number("stride", stride, whole=True, at_least=1)
+        x, y = _floats("x", x), _floats("y", y)
+        y = y[:, None] if y.ndim == 1 else y
+        if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or not (x.shape[1] and y.shape[1]):
+            raise DataError(
+                f"x and y must have shapes [rows, features] and [rows, outputs];"
+                f" got {x.shape} and {y.shape}."
+            )
+        if len(x) < length:
+            raise DataError(f"A window of {length} steps needs {length} rows; got {len(x)}.")
+
+        starts = np.arange(0, len(x) - length + 1, stride)
+        unscored = np.full(len(starts), burn_in)
+        if left_over := len(x) - length - starts[-1]:
+            starts = np.append(starts, len(x) - length)
+            unscored = np.append(unscored, max(burn_in, length - left_over))
+        self = cls.__new__(cls)
+        self._keep(
+            x=x,
+            dt=_column("dt", dt, (len(x),)),
+            mask=None,
+            y=y,
+            weight=None,
+            starts=starts.astype(np.int32),
+            unscored=unscored.astype(np.int32),
+            steps=np.arange(length, dtype=np.int32),
+        )
+        return self
+
+    def __len__(self) -> int:
+        return len(self.table.starts)
+
+    def __repr__(self) -> str:
+        return (
+            f"Sequences({len(self)} of {self.length} steps,"
+            f" {self.input_size} features, {self.output_size} outputs)"
+        )
+
+    @property
+    def length(self) -> int:
+        return len(self.table.steps)
+
+    @property
+    def input_size(self) -> int:
+        return self.table.x.shape[1]
+
+    @property
+    def output_size(self) -> int:
+        return self.table.y.shape[1]
+
+    def _keep(self, **arrays: np.ndarray | None) -> None:
+        """Stores the table, after checking every value that training would read."""
+        table = self.table = Table._make(arrays[name] for name in Table._fields)
+        visible = np.ones(len(table.x), bool) if table.mask is None else np.asarray(table.mask)
+        scored: Any = visible
+        if len(table.y) != len(table.x):
+            scored = visible.reshape(len(table.y), -1).any(axis=1)
+        if table.weight is not None:
+            self._refuse("weight", "negative or not finite", scored & ~_is_amount(table.weight))
+            scored = scored & (table.weight > 0)
+        if table.dt is not None:
+            self._refuse("dt", "negative or not finite", visible & ~_is_amount(table.dt))
+        self._refuse("x", "not finite", visible & ~np.isfinite(table.x).all(axis=1))
+        self._refuse("y", "not finite", scored & ~np.isfinite(table.y).all(axis=1))
+        if not scored.any():
+            raise DataError("No target is left: every step is masked or has zero weight.")
+
+    def _refuse(self, name: str, fault: str, is_bad: Bool[np.ndarray | Array, " rows"]) -> None:
+        if is_bad.any():
+            raise DataError(
+                f"{name} is {fault} in {is_bad.sum()} rows, first in row {is_bad.argmax()} of"
+                " all sequences. Hide such steps with mask, or such targets with weight."
+            )
+
+
+def scored_steps(windows: Sequences) -> Bool[np.ndarray, "n time"]:
+    """Which steps of each window are past its burn-in."""
+    return np.asarray(windows.table.steps[None, :] >= windows.table.unscored[:, None])
+
+
+def _is_amount(values: Float[Array, " rows"]) -> Bool[np.ndarray, " rows"]:
+    return np.isfinite(values) & (values >= 0)
+
+
+def _floats(name: str, values: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        return array if array.dtype.kind == "f" else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{name} must be a rectangular array of numbers: {error}") from error
+
+
+def _column(name: str, values: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray | None:
+    if values is None:
+        return None
+    array = _floats(name, values)
+    if array.shape != shape:
+        raise DataError(f"{name} must have shape {shape}; got {array.shape}.")
+    return array.reshape(-1)

@@ -1,0 +1,106 @@
+"""A member's result does not depend on its neighbours or its padding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from liquidjax import cfc, swarm
+from liquidjax.swarm.group import draw_epoch
+
+NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
+MIXED = [
+    dict(zip(NAMES, (5, 1, 3, 3e-2, 0.0, 0.1), strict=True), tau_min=0.3, tau_max=0.6),
+    dict(zip(NAMES, (19, 3, 11, 1e-2, 0.3, 10.0), strict=True), tau_max=5.0, seed=7),
+    dict(zip(NAMES, (12, 2, 64, 5e-2, 0.1, 0.5), strict=True), momentum=0.7, weight_decay=0.1),
+]
+
+
+def arrays(seed, count, per_step):
+    rng = np.random.default_rng(seed)
+    x, dt = rng.normal(size=(count, 6, 3)), rng.exponential(size=(count, 6))
+    mask = rng.random((count, 6)) < 0.8
+    mask[0] = False
+    y = np.tanh(x[..., :2].cumsum(axis=1)) if per_step else x[..., :2].mean(axis=1)
+    weight = rng.integers(0, 3, y.shape[:-1]).astype(float)
+    x[~mask], y[weight == 0] = np.nan, np.nan
+    return x, y, dt, mask, weight
+
+
+def train_alone(trial, train, validation, epochs):
+    """The network at its true size, under a plain optax loop. Only the draws are shared."""
+    spec, settings = trial.spec, trial.hyperparameters
+
+    def loss(params, data, keys):
+        x, y, dt, mask, weight = data
+        hidden, last = jax.vmap(lambda x, dt, m, k: cfc.unroll(spec, params, x, dt, m, key=k))(
+            x, dt, mask, keys
+        )
+        weight = weight * (mask if y.ndim == 3 else mask.any(axis=1))
+        errors = cfc.readout(spec, params, hidden if y.ndim == 3 else last) - jnp.nan_to_num(y)
+        return jnp.sum(weight * jnp.mean(errors**2, axis=-1)) / weight.sum(), weight.sum()
+
+    tx = optax.chain(
+        optax.clip_by_global_norm(settings["gradient_clip"]),
+        optax.adamw(
+            settings["learning_rate"], settings["momentum"], weight_decay=settings["weight_decay"]
+        ),
+    )
+
+    @jax.jit
+    def step(params, state, data, keys):
+        gradient, weight = jax.grad(loss, has_aux=True)(params, data, keys)
+        updates, state = tx.update(gradient, state, params)
+        return optax.apply_updates(params, updates), state, weight
+
+    params = jax.jit(cfc.init, static_argnums=1)(jax.random.key(settings["seed"]), spec)
+    state, history, validate = tx.init(params), [], jax.jit(loss)
+    for epoch in range(epochs):
+        salt, order = draw_epoch(settings["seed"], epoch, len(train[0]))
+        for start in range(0, len(order), settings["batch_size"]):
+            batch = order[start : start + settings["batch_size"]]
+            keys = jax.random.wrap_key_data(np.array([[salt, i] for i in batch], np.uint32))
+            *stepped, weight = step(params, state, [a[batch] for a in train], keys)
+            if weight > 0:
+                params, state = stepped
+        history.append((float(validate(params, validation, None)[0]), params))
+    return history
+
+
+@pytest.mark.parametrize(("mode", "per_step"), [("tau", True), ("gated", False)])
+def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
+    train, validation = arrays(0, 27, per_step), arrays(1, 13, per_step)
+    data = swarm.Sequences(*train), swarm.Sequences(*validation)
+    single, grouped = (
+        swarm.evaluate(MIXED, *data, mode=mode, epochs=4, layout=layout)
+        for layout in ("single", "grouped")
+    )
+    for particle, *trials in zip(MIXED, single, grouped, strict=True):
+        history = train_alone(trials[0], train, validation, epochs=4)
+        best_loss, best_params = min(history, key=lambda epoch: epoch[0])
+        for trial in trials:
+            assert trial.spec.hidden_size == particle["hidden_size"]
+            assert trial.spec.backbone_depth == particle["backbone_depth"]
+            np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
+            assert trial.val_loss == pytest.approx(best_loss, rel=1e-11)
+            np.testing.assert_allclose(
+                cfc.flatten(trial.params), cfc.flatten(best_params), rtol=0, atol=1e-10
+            )
+
+
+def test_a_member_that_diverges_or_stops_changes_no_other(float64):
+    data = swarm.Sequences(*arrays(0, 27, True)), swarm.Sequences(*arrays(1, 13, True))
+
+    def beside(learning_rate):
+        particles = [MIXED[0] | {"learning_rate": learning_rate}, *MIXED[1:]]
+        return swarm.evaluate(particles, *data, epochs=4, patience=1, layout="single")
+
+    calm, wild, frozen = beside(3e-2), beside(1e200), beside(1e-300)
+    assert (wild[0].status, wild[0].val_loss, wild[0].params) == ("diverged", None, None)
+    assert (frozen[0].status, frozen[0].epochs, frozen[0].best_epoch) == ("ok", 2, 1)
+    assert max(trial.epochs for trial in calm[1:]) > 2
+    for others in (wild, frozen):
+        for ours, theirs in zip(calm[1:], others[1:], strict=True):
+            assert ours.val_losses == theirs.val_losses
+            np.testing.assert_array_equal(cfc.flatten(ours.params), cfc.flatten(theirs.params))
