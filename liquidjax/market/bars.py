@@ -1,0 +1,128 @@
+"""One instrument's price bars."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float64, Int64, Shaped
+
+from liquidjax.errors import DataError
+from liquidjax.market.times import SECOND, YEAR, describe_interval, iso
+
+PRICES = ("open", "high", "low", "close")
+COLUMNS = ("time", *PRICES, "volume", "contract")
+_DTYPES = {"time": "datetime64[ns]", "contract": "int64"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Bars:
+    """Bars in time order, as NumPy arrays. `bars[a:b]` takes some of them.
+
+    Attributes:
+        time: When each bar starts, as `datetime64[ns]` in UTC.
+        open, high, low, close, volume: As traded; a futures series is not adjusted.
+        contract: An id that changes where the series rolls to another contract.
+        interval: A bar's length. An interval without trades has no bar.
+        symbol: The instrument's name, if known.
+        source: The path that the bars were read from, if any.
+        dropped: How many rows reading left out, by reason.
+    """
+
+    time: Shaped[np.ndarray, " bars"]
+    open: Float64[np.ndarray, " bars"]
+    high: Float64[np.ndarray, " bars"]
+    low: Float64[np.ndarray, " bars"]
+    close: Float64[np.ndarray, " bars"]
+    volume: Float64[np.ndarray, " bars"]
+    contract: Int64[np.ndarray, " bars"]
+    interval: np.timedelta64
+    symbol: str | None = None
+    source: str | None = None
+    dropped: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in COLUMNS:
+            try:
+                column = np.asarray(getattr(self, name), _DTYPES.get(name, "float64"))
+            except (TypeError, ValueError) as error:
+                raise DataError(f"The bars' {name} is not usable: {error}.") from error
+            if column.shape != (len(self.time),):
+                raise DataError(f"{name} has shape {column.shape}, for {len(self.time)} times.")
+            object.__setattr__(self, name, column)
+        object.__setattr__(self, "interval", np.timedelta64(self.interval, "ns"))
+        if not self.interval > np.timedelta64(0, "ns"):
+            raise DataError(f"The interval must be positive; got {self.interval}.")
+        faults = find_faults(vars(self))
+        faults["a time not after the previous bar's"] = np.r_[
+            np.isnat(self.time[:1]), ~(self.time[1:] > self.time[:-1])
+        ]
+        for fault, rows in faults.items():
+            if rows.any():
+                raise DataError(f"The bar at {iso(self.time[rows.argmax()])} has {fault}.")
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Bars":
+        if not isinstance(rows, slice) and np.ndim(rows) != 1:
+            raise TypeError("Take bars by slice or mask, as in bars[:100]; or use bars.close[i].")
+        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in COLUMNS})
+
+    def __repr__(self) -> str:
+        what = f"{len(self):,} {describe_interval(self.interval)} bars"
+        what += f" of {self.symbol}" if self.symbol else ""
+        return f"{what}, {iso(self.time[0])} to {iso(self.time[-1])}" if len(self) else what
+
+    @property
+    def is_roll(self) -> Bool[np.ndarray, " bars"]:
+        """True at the first bar of each new contract."""
+        return np.diff(self.contract, prepend=self.contract[:1]) != 0
+
+
+def find_faults(columns: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, " rows"]]:
+    """The rows that cannot be bars, by reason."""
+    opens, highs, lows, closes, volume = (np.asarray(columns[n]) for n in (*PRICES, "volume"))
+    prices = (opens, highs, lows, closes)
+    return {
+        "a missing or undefined price": ~np.all([np.isfinite(p) for p in prices], axis=0),
+        "a price that is not positive": np.any([p <= 0 for p in prices], axis=0),
+        "a high below the low": highs < lows,
+        "a negative or undefined volume": ~(np.isfinite(volume) & (volume >= 0)),
+    }
+
+
+def elapsed(bars: Bars) -> Float64[np.ndarray, " bars"]:
+    """Intervals since the previous bar: the cell's `dt`. Differences are taken as integers."""
+    return np.diff(bars.time, prepend=bars.time[:1] - bars.interval) / bars.interval
+
+
+def bars_per_year(bars: Bars) -> float:
+    """As the data really has them, nights and weekends being part of the year."""
+    return float(len(bars) * (YEAR / (bars.time[-1] - bars.time[0] + bars.interval)))
+
+
+def fingerprint(bars: Bars) -> str:
+    """A hash of everything in the bars that can affect a result."""
+    digest = hashlib.sha256(bars.interval.astype("<i8").tobytes())
+    for column in (bars.time.astype("<i8"), bars.is_roll):
+        digest.update(column.tobytes())
+    for name in (*PRICES, "volume"):
+        digest.update(getattr(bars, name).astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def describe(bars: Bars) -> dict[str, Any]:
+    """What was read, ready for JSON."""
+    seconds = float(bars.interval / SECOND)
+    return {
+        "symbol": bars.symbol,
+        "bars": len(bars),
+        "first_time": iso(bars.time[0]),
+        "last_time": iso(bars.time[-1]),
+        "last_close": float(bars.close[-1]),
+        "interval_seconds": int(seconds) if seconds.is_integer() else seconds,
+        "rolls": int(bars.is_roll.sum()),
+        "dropped": dict(bars.dropped),
+    }

@@ -1,0 +1,44 @@
+"""One rule for each kind of dirty row. docs/data.md lists them."""
+
+import pandas as pd
+
+from liquidjax.errors import DataError
+from liquidjax.market.bars import PRICES, find_faults
+from liquidjax.market.rows import Rows
+from liquidjax.market.times import iso
+
+
+def clean(rows: Rows) -> Rows:
+    """Returns valid bars of one series, in time order, with one row for each time."""
+    rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
+    for fault in find_faults(rows.frame[:0]):
+        rows = rows.drop(find_faults(rows.frame)[fault], fault)
+    rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
+    if rows.frame["time"].is_unique:
+        return rows
+
+    repeats = rows.frame.duplicated(["time", "publisher", *PRICES, "volume"])
+    rows = rows.drop(repeats.to_numpy(), "an exact duplicate")
+    conflicts = rows.frame.duplicated(["time", "publisher"], keep=False)
+    if conflicts.mean() > 0.5:
+        first = iso(rows.frame["time"].to_numpy()[conflicts][0])
+        raise DataError(
+            f"Most times have several different bars, first {first}."
+            " The data may mix instruments, or its times may have lost their minutes or seconds."
+        )
+    superseded = rows.frame.duplicated(["time", "publisher"], keep="last")
+    rows = rows.drop(superseded.to_numpy(), "a different bar later for the same time")
+    return rows if rows.frame["time"].is_unique else _merge_publishers(rows)
+
+
+def _merge_publishers(rows: Rows) -> Rows:
+    """One bar from several venues' bars: the busiest one's open and close, and all their volume."""
+    frame: pd.DataFrame = rows.frame.sort_values(["time", "volume"], ascending=[True, False])
+    same_time = frame.groupby("time")
+    merged = frame.assign(
+        high=same_time["high"].transform("max"),
+        low=same_time["low"].transform("min"),
+        volume=same_time["volume"].transform("sum"),
+    )
+    extra = merged.duplicated("time").to_numpy()
+    return rows.replace(merged).drop(extra, "another publisher's bar, merged into one")

@@ -1,0 +1,23 @@
+"""Writes a table of results, with a `time` column, as CSV."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from liquidjax.atomic import write_atomically
+from liquidjax.market.times import iso
+
+_ROWS_AT_ONCE = 2**16
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Numbers keep every digit, and times are ISO 8601 in UTC."""
+
+    def chunks() -> Iterator[bytes]:
+        for start in range(0, len(table), _ROWS_AT_ONCE):
+            part = table.iloc[start : start + _ROWS_AT_ONCE]
+            part = part.assign(time=iso(part["time"].dt.tz_localize(None)))
+            yield part.to_csv(index=False, header=start == 0, lineterminator="\n").encode()
+
+    write_atomically(path, chunks())

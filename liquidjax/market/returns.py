@@ -1,0 +1,78 @@
+"""Log returns in basis points, and sums over windows of them.
+
+At a roll, the move from the old contract's close to the new one's open counts as zero.
+"""
+
+import numpy as np
+from jaxtyping import Float64
+
+from liquidjax.market.bars import Bars
+
+BPS = 1e4
+
+Series = Float64[np.ndarray, " bars"]
+
+
+def gaps(bars: Bars) -> Series:
+    """From the previous close to each open."""
+    previous = np.r_[bars.open[:1], bars.close[:-1]]
+    return np.where(bars.is_roll, 0.0, BPS * np.log(bars.open / previous))
+
+
+def close_to_close(bars: Bars) -> Series:
+    """From the previous close to each close."""
+    previous = np.r_[bars.open[:1], bars.close[:-1]]
+    return BPS * np.log(bars.close / np.where(bars.is_roll, bars.open, previous))
+
+
+def open_to_open(bars: Bars) -> Series:
+    """From the previous open to each open."""
+    end = np.where(bars.is_roll, np.r_[bars.open[:1], bars.close[:-1]], bars.open)
+    return BPS * np.log(end / np.r_[bars.open[:1], bars.open[:-1]])
+
+
+def future_return(bars: Bars, horizon: int) -> Series:
+    """The target: from each close to the close `horizon` bars later. NaN where unknown."""
+    return lead(rolling(close_to_close(bars), horizon), horizon)
+
+
+def tradable_return(bars: Bars, horizon: int) -> Series:
+    """What acting at each close can earn: from the next open, over `horizon` bars."""
+    return lead(rolling(open_to_open(bars), horizon), horizon + 1)
+
+
+def rolling(values: Series, window: int, combine: np.ufunc = np.add) -> Series:
+    """Combines each value with the `window - 1` before it, or with as many as there are.
+
+    It doubles spans and does not difference a running total, so each result depends on its own
+    window alone, to the last bit. That is what lets the live stream equal the batch.
+    """
+    total, covered = values.copy(), 1
+    block, span, rest = values, 1, window - 1
+    while rest:
+        if rest & 1:
+            combine(total[covered:], block[:-covered], out=total[covered:])
+            covered += span
+        rest >>= 1
+        if rest:
+            block = np.concatenate([block[:span], combine(block[span:], block[:-span])])
+            span *= 2
+    return total
+
+
+def mean(values: Series, window: int) -> Series:
+    return rolling(values, window) / window
+
+
+def root_mean_square(values: Series, window: int) -> Series:
+    return np.sqrt(mean(values**2, window))
+
+
+def lag(values: Series, bars: int) -> Series:
+    """The value `bars` earlier; zero before the start."""
+    return np.concatenate([np.zeros(bars), values])[: len(values)]
+
+
+def lead(values: Series, bars: int) -> Series:
+    """The value `bars` later; NaN past the end."""
+    return np.concatenate([values, np.full(bars, np.nan)])[bars:]

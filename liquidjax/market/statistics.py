@@ -1,0 +1,74 @@
+"""Figures of merit, in float64. A figure that does not exist is None."""
+
+import numpy as np
+from scipy import special
+
+from liquidjax.market.returns import BPS, Series
+
+
+def r_squared(actual: Series, forecast: Series) -> float | None:
+    """Against a forecast of zero: `1 − Σ(y − f)² / Σy²`."""
+    total = np.sum(actual**2)
+    return float(1 - np.sum((actual - forecast) ** 2) / total) if total > 0 else None
+
+
+def information_coefficient(actual: Series, forecast: Series) -> float | None:
+    """Pearson's correlation over time."""
+    if _is_constant(actual) or _is_constant(forecast):
+        return None
+    return float(np.corrcoef(actual, forecast)[0, 1])
+
+
+def sharpe(pnl: Series, periods_per_year: float = 1.0) -> float | None:
+    if _is_constant(pnl):
+        return None
+    return float(pnl.mean() / pnl.std(ddof=1) * np.sqrt(periods_per_year))
+
+
+def max_drawdown(pnl_bps: Series) -> float:
+    """The deepest fall of equity from a peak, as a fraction. The starting equity is a peak."""
+    log_equity = np.r_[0.0, np.cumsum(pnl_bps)] / BPS
+    return float(1 - np.exp(np.min(log_equity - np.maximum.accumulate(log_equity))))
+
+
+def probabilistic_sharpe(
+    ratio: float, periods: int, skewness: float, kurtosis: float, benchmark: float = 0.0
+) -> float:
+    """The chance that the true Sharpe ratio is above `benchmark` (Bailey and López de Prado 2012).
+
+    Both ratios are per period, and the kurtosis is raw: 3 for a normal distribution.
+    """
+    variance = max(1 - skewness * ratio + (kurtosis - 1) * ratio**2 / 4, 1e-12)
+    return float(special.ndtr((ratio - benchmark) * np.sqrt((periods - 1) / variance)))
+
+
+def chance_sharpe_exceeds(pnl: Series, benchmark: float = 0.0) -> float | None:
+    """`probabilistic_sharpe` of a series."""
+    if (ratio := sharpe(pnl)) is None:
+        return None
+    standard = (pnl - pnl.mean()) / pnl.std()
+    skewness, kurtosis = float(np.mean(standard**3)), float(np.mean(standard**4))
+    return probabilistic_sharpe(ratio, len(pnl), skewness, kurtosis, benchmark)
+
+
+def covariance_p_value(forecast: Series, outcome: Series, horizon: int) -> float | None:
+    """One-sided, for a positive covariance. Both series are demeaned, so drift earns nothing."""
+    if _is_constant(forecast) or _is_constant(outcome):
+        return None
+    products = (forecast - forecast.mean()) * (outcome - outcome.mean())
+    lags = max(2 * horizon, int(4 * (len(products) / 100) ** (2 / 9)))
+    error = newey_west_error(products, lags)
+    return float(special.ndtr(-products.mean() / error)) if error > 0 else None
+
+
+def newey_west_error(values: Series, lags: int) -> float:
+    """The standard error of a mean of values that may be correlated up to `lags` apart."""
+    centred = values - values.mean()
+    total = centred @ centred
+    for lag in range(1, min(lags, len(values) - 1) + 1):
+        total += 2 * (1 - lag / (lags + 1)) * (centred[lag:] @ centred[:-lag])
+    return float(np.sqrt(max(total, 0)) / len(values))
+
+
+def _is_constant(values: Series) -> bool:
+    return len(values) < 2 or values.min() == values.max()

@@ -1,0 +1,76 @@
+"""Chooses one series from a file's symbols, and finds where it rolls."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from liquidjax.errors import DataError
+from liquidjax.market.rows import Rows
+from liquidjax.market.times import YEAR
+
+_OUTRIGHT = re.compile(r"([A-Z0-9]+?)[FGHJKMNQUVXZ]\d{1,2}")
+_SPREAD = re.compile(rf"{_OUTRIGHT.pattern}-.+|\w+:.+\d.*")
+_MOST_LISTED = 20
+
+
+def is_continuous(symbol: str) -> bool:
+    """Whether this is a name such as NQ.v.0, which stands for one contract after another."""
+    return re.fullmatch(r".+\.[cnv]\.\d+", symbol) is not None
+
+
+def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
+    """The rows of one symbol or of one futures product, and their name."""
+    present = sorted(rows.frame["symbol"].unique())
+    if wanted in present or (len(present) == 1 and (wanted is None or present == [""])):
+        symbol = wanted or present[0]
+        if len(present) > 1:
+            rows = rows.replace(rows.frame[rows.frame["symbol"] == symbol])
+        return (rows if is_continuous(symbol) else _ignore_new_ids(rows)), symbol
+
+    spreads = [name for name in present if _SPREAD.fullmatch(name)]
+    products = {name: _product(name) for name in present if name not in spreads}
+    choices = set(products.values())
+    product = (
+        wanted.removesuffix(".FUT") if wanted else choices.pop() if len(choices) == 1 else None
+    )
+    contracts = [name for name in products if product and products[name] == product]
+    if not contracts:
+        problem = f"There is no symbol {wanted!r}" if wanted else "There are several symbols"
+        raise DataError(f"{problem} in the data. Choose one with --symbol: {_listing(present)}.")
+    own_spreads = [name for name in spreads if _product(re.split("[-:]", name)[0]) == product]
+    rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
+    rows = rows.replace(rows.frame[rows.frame["symbol"].isin(contracts)])
+    return _follow_volume(rows), f"{product}.FUT"
+
+
+def _product(symbol: str) -> str | None:
+    match = _OUTRIGHT.fullmatch(symbol)
+    return match[1] if match else None
+
+
+def _listing(present: list[str]) -> str:
+    products = sorted({f"{product}.FUT" for name in present if (product := _product(name))})
+    names = products + sorted(present, key=lambda name: bool(_SPREAD.fullmatch(name)))
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def _ignore_new_ids(rows: Rows) -> Rows:
+    """A plain symbol's id may change daily. It is another contract only after a year's silence."""
+    frame = rows.frame.sort_values("time", kind="stable")
+    ids, times = frame["contract"].to_numpy(), frame["time"].to_numpy()
+    reborn = np.r_[True, (ids[1:] != ids[:-1]) & (np.diff(times) > YEAR)]
+    return rows.replace(frame.assign(contract=ids[reborn][np.cumsum(reborn) - 1]))
+
+
+def _follow_volume(rows: Rows) -> Rows:
+    """Keeps, each UTC day, the contract that traded most on the last earlier day with bars."""
+    frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"))
+    once = frame.drop_duplicates(["time", "symbol", "publisher"])
+    volume = once.groupby(["day", "symbol"], observed=True)["volume"].sum().unstack()
+    earlier = volume.shift().fillna(0)
+    earlier.iloc[0] = volume.iloc[0]  # The first day has only its own volume to go by.
+    leader: pd.Series = earlier.where(volume.notna()).idxmax(axis=1).astype(str)
+    follows = frame["symbol"].astype(str).to_numpy() == leader[frame["day"]].to_numpy()
+    return rows.drop(~follows, "a contract that was not the most traded")

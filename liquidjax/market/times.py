@@ -1,0 +1,44 @@
+"""Times in and out: nanoseconds in UTC within, ISO 8601 without."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from liquidjax.errors import DataError
+
+SECOND = np.timedelta64(10**9, "ns")
+DAY = 86_400 * SECOND
+YEAR = 31_557_600 * SECOND
+
+
+def to_time(value: Any) -> np.datetime64:
+    """One time, from text, a date-time or epoch nanoseconds. With no zone it is UTC."""
+    try:
+        if isinstance(value, str):
+            value = pd.to_datetime(value, format="ISO8601")
+        stamp = pd.Timestamp(value)
+        if stamp is pd.NaT:
+            raise ValueError("no time")
+        return stamp.as_unit("ns").to_datetime64()
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"{value!r} is not a time. Write it as 2024-01-31 or 2024-01-31T14:30:00Z."
+        ) from error
+
+
+def iso(times: Any) -> Any:
+    """ISO 8601 text for one time or an array; fractions of a second only if there are any."""
+    times = np.asarray(times, "datetime64[ns]")
+    unit: Any = "ns" if (times.astype(np.int64) % 10**9).any() else "s"
+    text = np.datetime_as_string(times, unit=unit, timezone="UTC")
+    return text if times.ndim else str(text)
+
+
+def describe_interval(interval: np.timedelta64) -> str:
+    """Such as "5-minute", to go before "bars"."""
+    seconds = interval / SECOND
+    for name, length in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
+        if seconds % length == 0:
+            return f"{seconds / length:g}-{name}"
+    return f"{seconds:g}-second"
