@@ -1,0 +1,20 @@
+"""A first look at some bars.
+
+    liquidjax tune --config configs/quick.py --data BARS
+
+On the simulated market it takes about 30 s on two cores, and finds skill and an edge.
+"""
+
+from ml_collections import ConfigDict
+
+import liquidjax
+
+
+def get_config() -> ConfigDict:
+    config = liquidjax.default_config()
+    config.search.particles = 4
+    config.search.generations = 3
+    config.space.learning_rate = (1e-3, 1e-2)
+    config.space.hidden_size = (17, 32)
+    config.train.epochs = 10
+    return config

@@ -1,0 +1,92 @@
+"""What each command does with its flags. Each returns its text for standard output."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import liquidjax
+from liquidjax import market
+from liquidjax.cli.overrides import build_config
+from liquidjax.errors import ConfigError
+from liquidjax.market.bars import describe
+from liquidjax.market.csv_writer import write_csv
+from liquidjax.market.reading import between
+from liquidjax.report import tables
+
+
+def search(flags: Namespace) -> str:
+    config = build_config(flags.config, flags.overrides)
+    if flags.data is not None:
+        bars = _read(flags, flags.start)
+    elif flags.symbol is not None:
+        raise ConfigError("--symbol chooses from the file that --data names. Give --data too.")
+    else:
+        print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
+        bars = between(market.simulate().bars, flags.start, flags.end)
+    run = getattr(liquidjax, flags.command)(bars, config, flags.workdir)
+    origin = "" if flags.data is not None else " (a simulated market)"
+    return f"\n{run}\nSaved in {run.path}{origin}."
+
+
+def refit(flags: Namespace) -> str:
+    liquidjax.refit(flags.run, _read(flags, flags.start), flags.out)
+    return f"Saved in {flags.out}. It trained on every bar, so it has no verdict of its own."
+
+
+def predict(flags: Namespace) -> str:
+    out = Path(flags.out).expanduser()
+    _refuse_overwriting(out, Path(flags.data).expanduser(), Path(flags.run).expanduser())
+    table = liquidjax.load(flags.run).predict(_read(flags), flags.start)
+    write_csv(table, out)
+    print(f"Wrote {len(table):,} forecasts to {out}.", file=sys.stderr)
+    return ""
+
+
+def backtest(flags: Namespace) -> str:
+    card = liquidjax.load(flags.run).backtest(_read(flags), flags.start, flags.cost_bps)
+    if flags.json:
+        return _json(card.figures | {"verdict": card.verdict})
+    return tables.backtest_text(card.figures, card.verdict)
+
+
+def inspect(flags: Namespace) -> str:
+    description = describe(_read(flags, flags.start))
+    return _json(description) if flags.json else tables.bars_text(description)
+
+
+def simulate(flags: Namespace) -> str:
+    names = ("bars", "strength", "drift_bps", "bounce_bps", "seed")
+    bars = market.simulate(**{name: getattr(flags, name) for name in names if name in flags}).bars
+    market.write_dbn(bars, Path(flags.out).expanduser())
+    return f"Wrote {bars}, to {flags.out}."
+
+
+COMMANDS: dict[str, Callable[[Namespace], str]] = {
+    "tune": search,
+    "train": search,
+    "refit": refit,
+    "predict": predict,
+    "backtest": backtest,
+    "inspect": inspect,
+    "simulate": simulate,
+}
+
+
+def _read(flags: Namespace, start: str | None = None) -> market.Bars:
+    return market.read_bars(flags.data, flags.symbol, start=start, end=flags.end)
+
+
+def _refuse_overwriting(out: Path, data: Path, run: Path) -> None:
+    own = [run / name for name in ("config.json", "trials.jsonl", "summary.json", "holdout.csv")]
+    inputs = [data, run / "model", *own]
+    if out.exists() and any(out.resolve().is_relative_to(path.resolve()) for path in inputs):
+        raise ConfigError(
+            f"--out {out} would overwrite part of the data or the run. Choose another."
+        )
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False)

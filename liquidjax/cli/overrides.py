@@ -1,0 +1,56 @@
+"""`--config FILE` and `--config.KEY=VALUE`."""
+
+import ast
+import runpy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from liquidjax import config
+from liquidjax.errors import ConfigError
+
+_PREFIX = "--config."
+
+
+def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The other arguments, and the overrides by dotted key."""
+    rest, overrides = [], {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(_PREFIX):
+            rest.append(argument)
+            continue
+        key, has_value, text = argument.removeprefix(_PREFIX).partition("=")
+        text = text if has_value else next(remaining, "--")
+        if text.startswith("--"):
+            raise ConfigError(f"{_PREFIX}{key} needs a value, as in {_PREFIX}{key}=VALUE.")
+        overrides[key] = _literal(text)
+    return rest, overrides
+
+
+def build_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The defaults, then the file's `get_config()`, then the overrides."""
+    return config.flatten(config.flatten(None if file is None else _load(file)) | overrides)
+
+
+def _load(file: str) -> Any:
+    if not Path(file).is_file():
+        raise ConfigError(f"The config file {file} does not exist.")
+    try:
+        get_config = runpy.run_path(file).get("get_config")
+        loaded = get_config and get_config()
+    except Exception as error:  # The file is the user's own code.
+        cause = " ".join(str(error).split())
+        raise ConfigError(
+            f"The config file {file} failed: {type(error).__name__}: {cause}"
+        ) from error
+    if loaded is None:
+        raise ConfigError(f"The config file {file} must define get_config(), returning a config.")
+    return loaded
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,79 @@
+"""The commands and their flags."""
+
+import argparse
+from typing import NoReturn
+
+import liquidjax
+from liquidjax.errors import ConfigError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="liquidjax",
+        description="Tunes a continuous-time forecaster on market bars, and says if it has skill.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=liquidjax.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, takes_run: bool = False) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if takes_run:
+            added.add_argument("run", metavar="RUN", help="a finished run's folder")
+            added.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+            _add_reading_flags(added)
+        return added
+
+    for name, summary in {
+        "tune": "Search for a forecaster and judge it on a holdout. Run again, it resumes.",
+        "train": "Train and judge the one model at config.hyperparameters.",
+    }.items():
+        search = command(name, summary)
+        search.epilog = "Set any config key with --config.KEY=VALUE: --config.search.particles=16."
+        search.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: a simulated market)")
+        _add_reading_flags(search)
+        search.add_argument(
+            "--workdir", metavar="DIR", help="the run folder (default: under runs/)"
+        )
+        search.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+
+    refit = command("refit", "Retrain a run's winner on all the bars, to deploy.", takes_run=True)
+    refit.add_argument("--out", required=True, metavar="DIR", help="a new run folder")
+
+    predict = command("predict", "Write a forecast and position for each bar.", takes_run=True)
+    predict.add_argument("--out", required=True, metavar="FILE", help="the CSV file to write")
+
+    backtest = command("backtest", "Score a saved model on other bars.", takes_run=True)
+    backtest.add_argument("--cost-bps", type=float, metavar="BPS", help="default: the run's cost")
+    backtest.add_argument("--json", action="store_true", help="print JSON")
+
+    inspect = command("inspect", "Show what is read from a file.")
+    inspect.add_argument("data", metavar="PATH", help=_DATA)
+    _add_reading_flags(inspect)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    simulate = command("simulate", "Write a simulated market as DBN.")
+    simulate.add_argument("--out", required=True, metavar="FILE", help="compressed if it ends .zst")
+    for flag, kind, meaning in (
+        ("--bars", int, "how many (default: 40000)"),
+        ("--strength", float, "the planted signal's R²; 0 is a random walk (default: 0.1)"),
+        ("--drift-bps", float, "the mean return a bar (default: 0)"),
+        ("--bounce-bps", float, "half the bid-ask spread (default: 0)"),
+        ("--seed", int, "default: 0"),
+    ):
+        simulate.add_argument(flag, type=kind, default=argparse.SUPPRESS, help=meaning)
+    return parser
+
+
+_DATA = "a DBN file, or a folder of them"
+
+
+def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--symbol", help="which instrument, if the data holds several")
+    parser.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
+    parser.add_argument("--end", metavar="TIME", help="use only bars before this time")

@@ -1,0 +1,89 @@
+"""The default config. docs/config.md describes each key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict, config_dict
+
+from liquidjax.errors import ConfigError, unknown_name
+
+
+def default_config() -> ConfigDict:
+    """A search that two cores finish in minutes. It is locked, so a mistyped key is an error."""
+    config = ConfigDict()
+    config.seed = 0
+    config.search = {
+        "particles": 8,
+        "generations": 10,
+        "objective": "loss",
+        "method": "pso",
+        "neighbourhood": "star",
+    }
+    config.space = {
+        "learning_rate": (3e-4, 1e-2),
+        "hidden_size": (16, 64),
+        "backbone_depth": (1, 2),
+        "tau_min": (1e-3, 0.5),
+        "tau_max": (0.5, 10.0),
+        "dropout": (0.0, 0.5),
+        "gradient_clip": (0.1, 10.0),
+        "batch_size": (16, 64),
+        "signal_high_bps": (1.0, 30.0),
+        "signal_low_bps": (0.5, 15.0),
+    }
+    config.hyperparameters = {
+        "learning_rate": 1e-3,
+        "hidden_size": 128,
+        "backbone_depth": 2,
+        "tau_min": 0.01,
+        "tau_max": 1.0,
+        "dropout": 0.1,
+        "gradient_clip": 1.0,
+        "batch_size": 32,
+        "signal_high_bps": 10.0,
+        "signal_low_bps": 5.0,
+    }
+    config.model = {"mode": "tau"}
+    config.train = {
+        "epochs": 20,
+        "patience": 10,
+        "sequence_length": 32,
+        "windows_per_epoch": config_dict.placeholder(int),
+    }
+    config.swarm = {"layout": "auto"}
+    config.target = {"kind": "return", "horizon": 1}
+    config.split = {"holdout": 0.2}
+    config.backtest = {"cost_bps": 1.0}
+    return config.lock()
+
+
+def flatten(config: ConfigDict | Mapping[str, Any] | None) -> dict[str, Any]:
+    """Every key, dotted, with `config`'s value where it has one and the default elsewhere."""
+    if not isinstance(config, ConfigDict | Mapping | None):
+        raise ConfigError(f"A config is a ConfigDict or a dictionary; got {config!r}.")
+    values = _dotted(default_config())
+    for key, value in _dotted(config or {}).items():
+        if key not in values:
+            raise unknown_name("config key", key, values)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        values[key] = tuple(value) if isinstance(value, list) else value
+    return values
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def _dotted(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in config.items():
+        if isinstance(value, ConfigDict | Mapping):
+            values |= _dotted(value, f"{prefix}{name}.")
+        else:
+            values[f"{prefix}{name}"] = value
+    return values

@@ -1,0 +1,3 @@
+"""Results, laid out for people. Internal."""
+
+__all__: list[str] = []

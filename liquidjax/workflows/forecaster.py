@@ -1,0 +1,120 @@
+"""A saved model, put to use."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from liquidjax import cfc
+from liquidjax.cfc.parameters import Params
+from liquidjax.errors import DataError, RunError, check_number, warn
+from liquidjax.market import Bars, backtest, verdict
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.returns import Series
+from liquidjax.market.splits import decidable
+from liquidjax.market.times import iso, to_time
+from liquidjax.runs import checkpoint
+from liquidjax.runs.folder import RunFolder
+from liquidjax.workflows import inference
+from liquidjax.workflows.model import Model
+from liquidjax.workflows.stream import Stream
+
+
+def load(run: str | os.PathLike) -> "Forecaster":
+    """Loads the model of a finished run, given the run's folder or its `model` folder."""
+    return Forecaster(load_model(run))
+
+
+def load_model(run: str | os.PathLike) -> Model:
+    folder = RunFolder(run)
+    if checkpoint.exists(folder.model):
+        return Model.load(folder.model)
+    if (folder.path / "_CHECKPOINT_METADATA").exists():
+        return Model.load(folder.path)
+    folder.require_config()
+    raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
+
+
+class Forecaster:
+    """Forecasts returns, in basis points, and turns them into positions. `load` makes one."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def spec(self) -> cfc.Spec:
+        """The network's `cfc.Spec`."""
+        return self._model.spec
+
+    @property
+    def params(self) -> Params:
+        """The network's weights."""
+        return self._model.params
+
+    @property
+    def cut_off(self) -> np.datetime64:
+        """The time of the last bar that the run was given."""
+        return self._model.cut_off
+
+    def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
+        """`time`, `forecast` and `position` for each bar after the 200 of warm-up.
+
+        With `start`, rows begin at that time, and the bars before it only warm up.
+        """
+        inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
+        rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
+        self._count_seen(bars, rows)
+        forecast, position = self._decide(bars, rows)
+        time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
+        return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
+
+    def backtest(
+        self, bars: Bars, start: Any = None, cost_bps: float | None = None
+    ) -> verdict.Scorecard:
+        """Scores `predict`'s rows, as the holdout is scored, by default at the run's cost.
+
+        Returns:
+            `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`.
+        """
+        horizon = self._model.horizon
+        cost_bps = self._model.cost_bps if cost_bps is None else cost_bps
+        check_number("cost_bps", cost_bps, at_least=0)
+        inference.check_bars(self._model, bars, fewest=WARM_UP + horizon + 2)
+        rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
+        seen = self._count_seen(bars, rows)
+        card = verdict.score(bars, rows, *self._decide(bars, rows), horizon, cost_bps)
+        if not seen:
+            return card
+        text = f"No verdict: {seen:,} of these bars are no later than the model's training."
+        return card._replace(verdict={"skill": False, "edge": False, "text": text})
+
+    def stream(self, history: Bars) -> Stream:
+        """Starts live use, from at least 200 bars of history."""
+        return Stream(self._model, history)
+
+    def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
+        first = possible.start
+        if start is not None:
+            first = max(first, int(bars.time.searchsorted(to_time(start))))
+        if first >= possible.stop:
+            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
+        return slice(first, possible.stop)
+
+    def _count_seen(self, bars: Bars, rows: slice) -> int:
+        """Counts the rows that are not out of sample, and warns of those and of another symbol."""
+        model = self._model
+        if bars.symbol and model.symbol and bars.symbol != model.symbol:
+            warn(f"The model was trained on {model.symbol}, and these bars are of {bars.symbol}.")
+        seen = int(np.count_nonzero(bars.time[rows] <= model.last_seen))
+        if seen:
+            warn(
+                f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
+                " trained or selected the model. Results on them flatter it; start after that time."
+            )
+        return seen
+
+    def _decide(self, bars: Bars, rows: slice) -> tuple[Series, Series]:
+        forecast, _ = inference.forecast(self._model, bars[: rows.stop])
+        position = backtest.positions(forecast, self._model.thresholds, self._model.horizon)
+        return forecast[rows.start - WARM_UP :], position[rows.start - WARM_UP :]

@@ -1,0 +1,72 @@
+"""What `config.json` says of a run: how it is first decided, and who may continue it."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from liquidjax import config
+from liquidjax.errors import RunError, warn
+from liquidjax.market import Bars
+from liquidjax.market.bars import describe, fingerprint
+from liquidjax.runs.folder import Record
+from liquidjax.swarm import Sequences, machine
+from liquidjax.swarm.evaluation import warn_if_forgetful
+from liquidjax.swarm.plan import Plan
+from liquidjax.workflows.dataset import burn_in
+from liquidjax.workflows.settings import Settings
+
+# Keys that may differ when a run is continued.
+_FREE = ("search.generations",)
+_WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
+
+
+def identity(command: str, bars: Bars, settings: Settings) -> Record:
+    data = {"path": bars.source, "fingerprint": fingerprint(bars), **describe(bars)}
+    return {"command": command, "config": config.nest(settings.values), "data": data}
+
+
+def check_same_run(path: Path, stored: Record, wanted: Record) -> None:
+    def refuse(difference: str) -> RunError:
+        return RunError(f"{path} holds a run {difference}. Choose another folder with --workdir.")
+
+    if stored["command"] != wanted["command"]:
+        raise refuse(f"of `{stored['command']}`, not `{wanted['command']}`")
+    if stored["data"]["fingerprint"] != wanted["data"]["fingerprint"]:
+        data = stored["data"]
+        raise refuse(
+            f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
+            f" {data['first_time']} to {data['last_time']})"
+        )
+    old, new = config.flatten(stored["config"]), config.flatten(wanted["config"])
+    changes = [
+        f"{k} was {old[k]}, not {new[k]}" for k in new if old[k] != new[k] and k not in _FREE
+    ]
+    if changes:
+        raise refuse(f"with other settings ({'; '.join(changes)})")
+
+
+def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
+    """The plan, and the ranges as the data and this machine narrow them."""
+    ranges = settings.ranges(fixed)
+
+    def narrow(name: str, most: int, why: str) -> None:
+        low, high = ranges[name]
+        if high > most:
+            ranges[name] = (min(low, most), most)
+            warn(f"{name} is limited to {most}, {why}.")
+
+    starts = np.asarray(train.table.starts)
+    if starts[1] < train.length - burn_in(train.length):
+        warn(f"The data is short, so its {len(train)} training windows overlap.")
+    narrow("batch_size", max(1, len(train) // 4), f"a quarter of the {len(train)} training windows")
+
+    megabytes = machine.total_megabytes()
+    caps = [width for under, width in _WIDEST_UNDER_MEGABYTES.items() if megabytes < under]
+    if caps:  # Memory narrows a search, but does not overrule the least width that was asked for.
+        widest = max(min(caps), int(ranges["hidden_size"][0]))
+        narrow("hidden_size", widest, f"for a device with {megabytes:,} MB of memory")
+    if "tau_max" in ranges:
+        warn_if_forgetful(train, ranges["tau_max"][1])
+    plan = Plan.for_this_machine(settings["swarm.layout"])
+    return {"plan": dataclasses.asdict(plan), "ranges": ranges}

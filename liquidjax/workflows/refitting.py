@@ -1,0 +1,64 @@
+"""Retrains a run's winner on all the bars, to deploy it."""
+
+import dataclasses
+import os
+
+from liquidjax.errors import RunError
+from liquidjax.market import Bars
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.splits import fewest_training_rows
+from liquidjax.report.progress import Display
+from liquidjax.runs import checkpoint
+from liquidjax.runs.folder import RunFolder
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.plan import Plan
+from liquidjax.workflows import inference, manifest
+from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.forecaster import Forecaster, load_model
+from liquidjax.workflows.settings import Settings
+from liquidjax.workflows.study import as_particle
+
+
+def refit(
+    run: str | os.PathLike, bars: Bars, out: str | os.PathLike, *, progress: bool = True
+) -> Forecaster:
+    """Trains the winner afresh on every bar, for its best epoch count, and saves it in `out`.
+
+    No bar is kept back, so the result has no verdict. Its thresholds are the winner's.
+    """
+    settings = Settings.parse(RunFolder(run).require_config()["config"])
+    winner, folder = load_model(run), RunFolder(out)
+    horizon, length = winner.horizon, winner.sequence_length
+    inference.check_bars(winner, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
+
+    def check_is_free() -> None:
+        stored = folder.read_config()  # An unfinished refit's folder holds nothing to lose.
+        if stored and (stored["command"] != "refit" or checkpoint.exists(folder.model)):
+            raise RunError(f"{folder.path} already holds a run. Choose another folder with --out.")
+
+    check_is_free()
+    rows = slice(WARM_UP, len(bars) - horizon)
+    dataset = Dataset.build(bars, rows, horizon, length)
+    plan = Plan.for_this_machine()
+    swarm = Swarm(dataset.training(rows), None, winner.spec.mode, plan)
+    budget = dataclasses.replace(settings.budget, epochs=winner.epochs, patience=winner.epochs)
+    particle = as_particle(winner.hyperparameters, settings["seed"])
+    with folder.locked(), Display(1, visible=progress) as display:
+        check_is_free()
+        folder.write_config(
+            manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
+        )
+        display.say(f"Refitting for {winner.epochs} epochs on {bars}.")
+        (trial,) = swarm.evaluate([particle], budget, lambda p: display.update(*p))
+        if trial.params is None or trial.best_epoch != winner.epochs:
+            raise RunError("The refit diverged on these bars. Tune on them instead.")
+        model = dataclasses.replace(
+            winner,
+            params=trial.params,
+            scaler=dataset.scaler,
+            symbol=bars.symbol,
+            cut_off=bars.time[-1],
+            last_seen=max(bars.time[-1], winner.last_seen),
+        )
+        model.save(folder.model)
+    return Forecaster(model)

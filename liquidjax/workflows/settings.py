@@ -1,0 +1,120 @@
+"""A config, checked and turned into plain values."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from ml_collections import ConfigDict
+
+from liquidjax import config as config_module
+from liquidjax.cfc.spec import HEADS
+from liquidjax.errors import ConfigError, check_choice, check_number
+from liquidjax.search import Dimension
+from liquidjax.search.pso import NEIGHBOURHOODS
+from liquidjax.swarm.group import Budget
+from liquidjax.swarm.plan import LAYOUTS
+
+Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
+
+THRESHOLDS = ("signal_low_bps", "signal_high_bps")
+TIME_CONSTANTS = ("tau_min", "tau_max")
+_BARS_PER_EPOCH = 2**16
+
+_POSITIVE: dict[str, Any] = {"above": 0}
+_COUNT: dict[str, Any] = {"whole": True, "at_least": 1}
+_HYPERPARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {  # Each one's scale and limits.
+    "learning_rate": ("log", _POSITIVE),
+    "hidden_size": ("integer", _COUNT),
+    "backbone_depth": ("integer", _COUNT),
+    "tau_min": ("log", _POSITIVE),
+    "tau_max": ("log", _POSITIVE),
+    "dropout": ("linear", {"at_least": 0, "below": 1}),
+    "gradient_clip": ("log", _POSITIVE),
+    "batch_size": ("integer", _COUNT),
+    "signal_high_bps": ("linear", {"at_least": 0}),
+    "signal_low_bps": ("linear", {"at_least": 0}),
+}
+_NUMBERS: dict[str, dict[str, Any]] = {
+    "seed": {"whole": True, "at_least": 0, "below": 2**31},
+    "search.particles": _COUNT,
+    "search.generations": _COUNT,
+    "train.epochs": _COUNT,
+    "train.patience": _COUNT,
+    "train.sequence_length": _COUNT,
+    "train.windows_per_epoch": _COUNT,
+    "target.horizon": _COUNT,
+    "split.holdout": {"above": 0, "below": 1},
+    "backtest.cost_bps": {"at_least": 0},
+} | {f"hyperparameters.{name}": limits for name, (_, limits) in _HYPERPARAMETERS.items()}
+_OPTIONAL = ("train.windows_per_epoch",)
+_CHOICES = {
+    "search.objective": ("loss", "sharpe"),
+    "search.method": ("pso", "random"),
+    "search.neighbourhood": NEIGHBOURHOODS,
+    "model.mode": tuple(HEADS),
+    "swarm.layout": LAYOUTS,
+    "target.kind": ("return",),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Checked values, by dotted key: `settings["target.horizon"]`."""
+
+    values: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, config: Config) -> "Settings":
+        values = config_module.flatten(config)
+        for key, limits in _NUMBERS.items():
+            if values[key] is not None or key not in _OPTIONAL:
+                check_number(key, values[key], **limits)
+        for key, choices in _CHOICES.items():
+            check_choice(key, values[key], choices)
+        for name, (_, limits) in _HYPERPARAMETERS.items():
+            _check_range(f"space.{name}", values[f"space.{name}"], limits)
+        for prefix, least, most in (
+            ("space", values["space.tau_min"][0], values["space.tau_max"][1]),
+            ("hyperparameters", *(values[f"hyperparameters.{name}"] for name in TIME_CONSTANTS)),
+        ):
+            if least > most:
+                raise ConfigError(f"{prefix}.tau_min ({least}) is above {prefix}.tau_max ({most}).")
+        return cls(values)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
+    @property
+    def budget(self) -> Budget:
+        windows = self["train.windows_per_epoch"]
+        windows = windows or max(1, _BARS_PER_EPOCH // self["train.sequence_length"])
+        return Budget(self["train.epochs"], self["train.patience"], windows)
+
+    @property
+    def hyperparameters(self) -> dict[str, float]:
+        return {name: self[f"hyperparameters.{name}"] for name in _HYPERPARAMETERS}
+
+    def ranges(self, fixed: bool) -> dict[str, tuple[float, float]]:
+        """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
+        return {
+            name: (value, value) if fixed else self[f"space.{name}"]
+            for name, value in self.hyperparameters.items()
+            if self["model.mode"] == "tau" or name not in TIME_CONSTANTS
+        }
+
+
+def as_space(ranges: Mapping[str, Any]) -> dict[str, Dimension]:
+    return {
+        name: Dimension(ranges[name][0], ranges[name][1], scale)
+        for name, (scale, _) in _HYPERPARAMETERS.items()
+        if name in ranges
+    }
+
+
+def _check_range(key: str, ends: Any, limits: dict[str, Any]) -> None:
+    if not (isinstance(ends, tuple) and len(ends) == 2):
+        raise ConfigError(f"{key} must be a range, (low, high); got {ends!r}.")
+    for end in ends:
+        check_number(f"Each end of {key}", end, **limits)
+    if ends[0] > ends[1]:
+        raise ConfigError(f"{key} is an impossible range: {ends[0]} is above {ends[1]}.")

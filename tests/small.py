@@ -1,0 +1,35 @@
+"""A search small enough for tests, and ways to compare what searches leave behind."""
+
+import json
+import os
+from pathlib import Path
+
+# Every particle pads to one shape, so the whole search compiles one program.
+SMALL = {
+    "search.particles": 3,
+    "search.generations": 3,
+    "space.hidden_size": (17, 32),
+    "space.backbone_depth": (1, 1),
+    "space.learning_rate": (3e-3, 2e-2),
+    "space.dropout": (0.0, 0.2),
+    "space.batch_size": (9, 32),
+    "train.epochs": 6,
+}
+
+
+def flags(config):
+    return [f"--config.{key}={value}" for key, value in config.items()]
+
+
+def trials(folder):
+    """The recorded trials, but for their timings."""
+    lines = Path(folder, "trials.jsonl").read_text().splitlines()
+    return [{**json.loads(line), "seconds": None} for line in lines]
+
+
+def contents(folder):
+    return {
+        os.path.relpath(path, folder): (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in Path(folder).rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
