@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Installs liquidjax if needed, then runs `liquidjax ARGS`: by default, `tune` on a simulated market.
+set -euo pipefail
+extras=
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+[ $# -gt 0 ] || set -- tune
+exec "$venv/bin/python" -m liquidjax "$@"

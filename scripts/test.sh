@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Installs liquidjax if needed, then runs the tests. Arguments go to pytest.
+set -euo pipefail
+extras=test
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+
+cd "$root"
+exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
