@@ -18,6 +18,7 @@ def default_config() -> ConfigDict:
         "objective": "loss",
         "method": "pso",
         "neighbourhood": "star",
+        "prune": False,
     }
     config.space = {
         "learning_rate": (3e-4, 1e-2),
@@ -50,7 +51,11 @@ def default_config() -> ConfigDict:
         "sequence_length": 32,
         "windows_per_epoch": config_dict.placeholder(int),
     }
-    config.swarm = {"layout": "auto"}
+    config.swarm = {
+        "layout": "auto",
+        "memory_mb": config_dict.placeholder(int),
+        "precision": "default",
+    }
     config.target = {"kind": "return", "horizon": 1}
     config.split = {"holdout": 0.2}
     config.backtest = {"cost_bps": 1.0}

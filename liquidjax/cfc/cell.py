@@ -6,7 +6,6 @@ With `z = backbone([x, h])`, affine maps `u, v, a, b` of `z`, and `dt` the time 
     gated   h' = (1 − s) tanh(u) + s tanh(v)  s = σ(a dt + b)
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +34,13 @@ class Dials(NamedTuple):
         return cls(
             spec.backbone_depth, float(spec.dropout), float(spec.tau_min), float(spec.tau_max)
         )
+
+
+class Moment(NamedTuple):
+    """A step's elapsed time and visibility, shaped to broadcast against the state."""
+
+    dt: Float[Array, "*steps 1"]
+    visible: Bool[Array, "*steps 1"] | None
 
 
 def dense(name: str, layer: Layer, x: Float[Array, "*steps inputs"]) -> Float[Array, "*steps out"]:
@@ -69,58 +75,59 @@ def unroll(
     Returns:
         The state after each step, and the last state.
     """
-    key = key if spec.dropout else None
-    return unroll_dialled(spec, Dials.of(spec), params, x, dt, mask, state, key, affine=affine)
-
-
-def unroll_dialled(
-    spec: Spec,
-    dials: Dials,
-    params: Params,
-    x: Float[ArrayLike, "time features"],
-    dt: Float[ArrayLike, " time"] | None = None,
-    mask: Bool[ArrayLike, " time"] | None = None,
-    state: Float[ArrayLike, " hidden"] | None = None,
-    key: PRNGKeyArray | None = None,
-    *,
-    affine: Affine = dense,
-) -> tuple[Float[Array, "time hidden"], Float[Array, " hidden"]]:
-    """`unroll`, with `dials` in place of the spec's own values."""
     _check_shapes(spec, x, dt, mask, state)
     x = jnp.asarray(x)
     dtype = jnp.result_type(x, params["input"]["kernel"])
-    dt = jnp.broadcast_to(jnp.asarray(1 if dt is None else dt, dtype), x.shape[:1])
-    if mask is not None:
-        # Replace hidden inputs first: a NaN that is only discarded still poisons gradients.
-        mask = jnp.asarray(mask, bool)
-        x, dt = jnp.where(mask[:, None], x, 0), jnp.where(mask, dt, 0)
-    gains = _dropout_gains(spec, dials.dropout, key).astype(dtype)
+    dials = Dials.of(spec)
+    x, moments = hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
+    gains = dropout_gains(spec, dials.dropout, key if spec.dropout else None).astype(dtype)
 
-    # Going back, it is cheaper to redo the element-wise work than to store it for every step.
-    @functools.partial(
-        jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
-    )
-    def step(h: Array, inputs: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        drive, elapsed, visible = inputs
-        z = gains[0] * jnp.tanh(0.666 * (drive + affine("recurrent", params["recurrent"], h)))
-        for i in range(1, spec.backbone_depth):
-            name = f"backbone_{i}"
-            deeper = gains[i] * jnp.tanh(0.666 * affine(name, params[name], z))
-            z = jnp.where(i < dials.backbone_depth, deeper, z)
-        heads = jnp.split(affine("heads", params["heads"], z), HEADS[spec.mode])
-        updated = _UPDATES[spec.mode](h, elapsed, dials, *heads)
-        h = updated if visible is None else jnp.where(visible, updated, h)
+    def advance(h: Array, inputs: tuple[Array, Moment]) -> tuple[Array, Array]:
+        drive, moment = inputs
+
+        def apply(name: str, z: Array) -> Array:
+            y = affine(name, params[name], z)
+            return y + drive if name == "recurrent" else y
+
+        h = step(spec, dials, gains, apply, h, moment)
         return h, h
 
     # The inputs' share of the first layer needs no state, so it is one product for all steps.
     drive = affine("input", params["input"], x)
-    start = (
-        jnp.zeros_like(drive, shape=spec.hidden_size)
-        if state is None
-        else jnp.asarray(state, dtype)
-    )
-    last, hidden = jax.lax.scan(step, start, (drive, dt, mask))
+    state = jnp.zeros_like(drive, shape=spec.hidden_size) if state is None else state
+    last, hidden = jax.lax.scan(advance, jnp.asarray(state, dtype), (drive, moments))
     return hidden, last
+
+
+def hide(
+    x: Float[Array, "*steps features"],
+    dt: Float[Array, "*#steps"],
+    mask: Bool[ArrayLike, "*steps"] | None,
+) -> tuple[Float[Array, "*steps features"], Moment]:
+    """Replaces hidden inputs before any use: a NaN that is only discarded poisons gradients."""
+    dt = jnp.broadcast_to(dt, x.shape[:-1])[..., None]
+    if mask is None:
+        return x, Moment(dt, None)
+    visible = jnp.asarray(mask, bool)[..., None]
+    return jnp.where(visible, x, 0), Moment(jnp.where(visible, dt, 0), visible)
+
+
+def step(
+    spec: Spec,
+    dials: Dials,
+    gains: Float[Array, "depth *batch hidden"],
+    apply: Callable[[str, Array], Array],
+    h: Float[Array, "*batch hidden"],
+    moment: Moment,
+) -> Float[Array, "*batch hidden"]:
+    """The next state. `apply(name, z)` is a layer's affine map; "recurrent" adds the input's."""
+    z = gains[0] * jnp.tanh(0.666 * apply("recurrent", h))
+    for i in range(1, spec.backbone_depth):
+        deeper = gains[i] * jnp.tanh(0.666 * apply(f"backbone_{i}", z))
+        z = jnp.where(i < dials.backbone_depth, deeper, z)
+    heads = jnp.split(apply("heads", z), HEADS[spec.mode], axis=-1)
+    updated = _UPDATES[spec.mode](h, moment.dt, dials, *heads)
+    return updated if moment.visible is None else jnp.where(moment.visible, updated, h)
 
 
 def readout(
@@ -144,7 +151,7 @@ def _gate(h: Array, dt: Array, dials: Dials, u: Array, v: Array, a: Array, b: Ar
 _UPDATES: dict[str, Callable[..., Array]] = {"tau": _relax, "gated": _gate}
 
 
-def _dropout_gains(
+def dropout_gains(
     spec: Spec, rate: Float[Array, ""] | float, key: PRNGKeyArray | None
 ) -> Float[Array, "depth hidden"]:
     """The factor on each unit's tanh: LeCun's 1.7159, times the unit's dropout mask."""

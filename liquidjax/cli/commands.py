@@ -10,7 +10,7 @@ from typing import Any
 import liquidjax
 from liquidjax import market
 from liquidjax.cli.overrides import build_config
-from liquidjax.errors import ConfigError
+from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.bars import describe
 from liquidjax.market.csv_writer import write_csv
 from liquidjax.market.reading import between
@@ -26,6 +26,9 @@ def search(flags: Namespace) -> str:
     else:
         print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
         bars = between(market.simulate().bars, flags.start, flags.end)
+    from liquidjax.cli import cluster  # It imports JAX, which `inspect` and `simulate` do without.
+
+    cluster.join(flags)
     run = getattr(liquidjax, flags.command)(bars, config, flags.workdir)
     origin = "" if flags.data is not None else " (a simulated market)"
     return f"\n{run}\nSaved in {run.path}{origin}."
@@ -38,7 +41,7 @@ def refit(flags: Namespace) -> str:
 
 def predict(flags: Namespace) -> str:
     out = Path(flags.out).expanduser()
-    _refuse_overwriting(out, Path(flags.data).expanduser(), Path(flags.run).expanduser())
+    _refuse_overwriting(out, unless=lambda path: _starts_with(path, b"time,forecast,position"))
     table = liquidjax.load(flags.run).predict(_read(flags), flags.start)
     write_csv(table, out)
     print(f"Wrote {len(table):,} forecasts to {out}.", file=sys.stderr)
@@ -58,9 +61,10 @@ def inspect(flags: Namespace) -> str:
 
 
 def simulate(flags: Namespace) -> str:
+    _refuse_overwriting(Path(flags.out).expanduser(), unless=_is_simulated)
     names = ("bars", "strength", "drift_bps", "bounce_bps", "seed")
     bars = market.simulate(**{name: getattr(flags, name) for name in names if name in flags}).bars
-    market.write_dbn(bars, Path(flags.out).expanduser())
+    market.write_dbn(bars, flags.out)
     return f"Wrote {bars}, to {flags.out}."
 
 
@@ -79,13 +83,22 @@ def _read(flags: Namespace, start: str | None = None) -> market.Bars:
     return market.read_bars(flags.data, flags.symbol, start=start, end=flags.end)
 
 
-def _refuse_overwriting(out: Path, data: Path, run: Path) -> None:
-    own = [run / name for name in ("config.json", "trials.jsonl", "summary.json", "holdout.csv")]
-    inputs = [data, run / "model", *own]
-    if out.exists() and any(out.resolve().is_relative_to(path.resolve()) for path in inputs):
-        raise ConfigError(
-            f"--out {out} would overwrite part of the data or the run. Choose another."
-        )
+def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:
+    """A command replaces its own earlier output, and never a download or a part of a run."""
+    if out.is_file() and out.stat().st_size and not unless(out):
+        raise ConfigError(f"--out would overwrite {out}. Remove it, or choose another name.")
+
+
+def _starts_with(path: Path, header: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
+
+
+def _is_simulated(path: Path) -> bool:
+    try:
+        return market.read_bars(path).symbol == "SIM"
+    except DataError:
+        return False
 
 
 def _json(value: Any) -> str:

@@ -35,7 +35,7 @@ def build_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _load(file: str) -> Any:
     if not Path(file).is_file():
-        raise ConfigError(f"The config file {file} does not exist.")
+        raise ConfigError(f"The config file {file} does not exist, or is not a file.")
     try:
         get_config = runpy.run_path(file).get("get_config")
         loaded = get_config and get_config()
@@ -52,5 +52,5 @@ def _load(file: str) -> Any:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text

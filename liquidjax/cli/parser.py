@@ -41,6 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
             "--workdir", metavar="DIR", help="the run folder (default: under runs/)"
         )
         search.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+        hosts = search.add_argument_group("several hosts, each running the same command")
+        hosts.add_argument("--coordinator", metavar="HOST:PORT", help="host 0, and a free port")
+        hosts.add_argument("--hosts", type=int, metavar="N", help="default: from SLURM or Open MPI")
+        hosts.add_argument("--host-id", type=int, metavar="I", help="from 0; default: likewise")
 
     refit = command("refit", "Retrain a run's winner on all the bars, to deploy.", takes_run=True)
     refit.add_argument("--out", required=True, metavar="DIR", help="a new run folder")

@@ -89,6 +89,10 @@ def find_faults(columns: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, " rows
         "a missing or undefined price": ~np.all([np.isfinite(p) for p in prices], axis=0),
         "a price that is not positive": np.any([p <= 0 for p in prices], axis=0),
         "a high below the low": highs < lows,
+        # Vendors' rounding and auctions do put some a little outside.
+        "an open or close far outside its range": (
+            (np.maximum(opens, closes) > 1.05 * highs) | (np.minimum(opens, closes) < lows / 1.05)
+        ),
         "a negative or undefined volume": ~(np.isfinite(volume) & (volume >= 0)),
     }
 

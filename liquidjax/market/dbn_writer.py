@@ -42,7 +42,7 @@ def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
     content = _metadata(bars, schema).encode() + records.tobytes()
     if Path(path).suffix == ".zst":
         content = zstandard.ZstdCompressor(write_checksum=True).compress(content)
-    write_atomically(Path(path), [content])
+    write_atomically(Path(path).expanduser(), [content])
 
 
 def _metadata(bars: Bars, schema: str) -> databento_dbn.Metadata:

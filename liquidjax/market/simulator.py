@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from liquidjax.errors import check_number
+from liquidjax.errors import ConfigError, check_number
 from liquidjax.market.bars import Bars
 from liquidjax.market.returns import BPS, Series
 from liquidjax.market.times import DAY, SECOND
@@ -49,7 +49,7 @@ def simulate(
         bounce_bps: Half the bid-ask spread: each open and close prints that far up or down.
         seed: Seeds every draw.
     """
-    check_number("bars", bars, whole=True, at_least=2)
+    check_number("bars", bars, whole=True, at_least=2, below=10**8 // 2)
     check_number("strength", strength, at_least=0, below=1)
     check_number("drift_bps", drift_bps)
     check_number("bounce_bps", bounce_bps, at_least=0)
@@ -75,6 +75,11 @@ def simulate(
         [-1, 1], (2, bars)
     )
     up, down = 0.5 * volatility[:-1] * np.abs(rng.standard_normal((2, bars)))
+
+    if np.abs(middle).max() > 12 * BPS:
+        raise ConfigError(
+            f"Over {bars:,} bars, drift_bps={drift_bps} takes the price out of range."
+        )
 
     def price(log_bps: Series) -> Series:
         return np.rint(100e9 * np.exp(log_bps / BPS)) / 1e9  # DBN keeps nine decimals.

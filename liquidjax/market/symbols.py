@@ -69,8 +69,7 @@ def _follow_volume(rows: Rows) -> Rows:
     frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"))
     once = frame.drop_duplicates(["time", "symbol", "publisher"])
     volume = once.groupby(["day", "symbol"], observed=True)["volume"].sum().unstack()
-    earlier = volume.shift().fillna(0)
-    earlier.iloc[0] = volume.iloc[0]  # The first day has only its own volume to go by.
-    leader: pd.Series = earlier.where(volume.notna()).idxmax(axis=1).astype(str)
+    leader: pd.Series = volume.idxmax(axis=1).astype(str)
+    leader = leader.shift().fillna(leader)  # The first day has only its own volume to go by.
     follows = frame["symbol"].astype(str).to_numpy() == leader[frame["day"]].to_numpy()
     return rows.drop(~follows, "a contract that was not the most traded")

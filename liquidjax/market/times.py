@@ -1,5 +1,6 @@
 """Times in and out: nanoseconds in UTC within, ISO 8601 without."""
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ def to_time(value: Any) -> np.datetime64:
         if isinstance(value, str):
             value = pd.to_datetime(value, format="ISO8601")
         stamp = pd.Timestamp(value)
-        if stamp is pd.NaT:
+        # A small number is a year, a row or epoch seconds, and not a time in 1970.
+        if stamp is pd.NaT or (isinstance(value, numbers.Real) and float(value) < 1e16):
             raise ValueError("no time")
         return stamp.as_unit("ns").to_datetime64()
     except (TypeError, ValueError, OverflowError) as error:

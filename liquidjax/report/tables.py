@@ -1,6 +1,7 @@
 """Results as plain text."""
 
 import io
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_WIDTH = 88
+_WIDTH = 80
 _FIGURES = {
     "bars": ("bars", "{:,}"),
     "r2": ("R² against zero", "{:.4f}"),
@@ -31,7 +32,9 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     sides = Table.grid(padding=(0, 6))
     sides.add_row(
         _pairs(
-            f"Winner: trial {best['trial']} of {summary['trials']}",
+            f"Winner of {summary['trials']}: trial {best['trial']}"
+            if summary["trials"] > 1
+            else "Model",
             [(name, _shown(value, "{:.4g}")) for name, value in winner.items()],
         ),
         _figures("Holdout", summary["holdout"]),
@@ -75,9 +78,11 @@ def _pairs(title: str | None, rows: Iterable[tuple[str, str]], justify: Any = "r
 
 
 def _render(*parts: Table | str) -> str:
-    """Strings stay on one line and are never read as markup."""
+    """Strings are never read as markup."""
     text = io.StringIO()
     console = Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False)
     for part in parts:
-        text.write(part + "\n") if isinstance(part, str) else console.print(part)
+        text.write(textwrap.fill(part, _WIDTH) + "\n") if isinstance(part, str) else console.print(
+            part
+        )
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

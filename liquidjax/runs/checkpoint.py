@@ -1,6 +1,12 @@
 """Arrays and their description, as an orbax checkpoint that is whole or absent."""
 
+import contextlib
+import errno
+import os
 import shutil
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +16,26 @@ from jaxtyping import PyTree
 from liquidjax.atomic import explaining_failure, scratch_path, sync
 from liquidjax.errors import RunError
 
+_OVERHEAD_BYTES = 2**18
+
 
 def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
-    from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
-
+    arrays = jax.device_get(arrays)  # Host arrays carry no sharding, so they load on any devices.
     scratch = scratch_path(path)
     with explaining_failure(path):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         try:
+            # Orbax meets a full disk with pages of tracebacks from its threads, so look first.
+            needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _OVERHEAD_BYTES
+            if shutil.disk_usage(scratch).free < needed:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             fresh = scratch.absolute() / "checkpoint"
             try:
-                # Host arrays carry no sharding, so they load on any devices.
-                orbax.save(fresh, jax.device_get(arrays), custom_metadata=description)
+                with _orbax() as orbax:
+                    orbax.save(fresh, arrays, custom_metadata=description)
             except (ValueError, RuntimeError, ExceptionGroup) as error:
-                raise OSError(_first_line(error)) from error  # Tensorstore's word for a full disk.
+                raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
             for part in [*fresh.rglob("*"), fresh]:
                 sync(part)
             move(fresh, path)
@@ -49,19 +60,55 @@ def exists(path: Path) -> bool:
 
 
 def load(path: Path) -> tuple[PyTree, dict[str, Any]]:
-    from orbax.checkpoint import v1 as orbax
-
     found = (path if path.is_dir() else _previous(path)).absolute()
+    with _orbax() as orbax:
+        try:
+            description = orbax.metadata(found).custom_metadata
+            return orbax.load(found), dict(description)
+        except Exception as error:  # Orbax raises many kinds, by which file is broken.
+            raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """Orbax for this host alone: by default it waits for every host to make the same call."""
+    from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
+
+    context = orbax.Context()
+    if jax.distributed.is_initialized():
+        host = jax.process_index()
+        context = orbax.Context(
+            multiprocessing_options=orbax.options.MultiprocessingOptions(
+                primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
+            )
+        )
+    with _uninterrupted(), context:
+        yield orbax
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the end, since orbax's threads outlive an interrupt."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
     try:
-        description = orbax.metadata(found).custom_metadata
-        return orbax.load(found), dict(description)
-    except Exception as error:  # Orbax raises many kinds, by which file is broken.
-        raise RunError(f"The checkpoint {path} is damaged: {_first_line(error)}") from error
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def _previous(path: Path) -> Path:
     return path.with_name(f".{path.name}.previous")
 
 
-def _first_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if os.strerror(code) in repr(error):
+            return os.strerror(code)
     return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__

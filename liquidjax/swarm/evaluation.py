@@ -1,56 +1,26 @@
 """Particles in, trials out."""
 
+import collections
+import contextlib
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float
 
 from liquidjax import cfc
-from liquidjax.cfc import parameters
 from liquidjax.errors import ConfigError, DataError, warn
-from liquidjax.swarm import loop
+from liquidjax.swarm import loop, memory
 from liquidjax.swarm.group import Budget, History
+from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.network import PaddedNetwork, Settings
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Demand, Plan
+from liquidjax.swarm.plan import Demand, Group, Plan, Planner, deal
+from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trainer import Job, Observer, Trainer
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Trial:
-    """One particle's result. What a diverged trial lacks is None.
-
-    Attributes:
-        hyperparameters: The particle, with defaults filled in.
-        status: "ok", or "diverged" if no validation loss was ever finite.
-        val_loss: The best epoch's validation loss.
-        train_loss: That epoch's mean training loss, dropout included.
-        epochs: Epochs trained.
-        best_epoch: The epoch whose weights were kept, counted from 1.
-        train_losses: Each epoch's training loss.
-        val_losses: Each epoch's validation loss.
-        seconds: This trial's share of its batch's training time.
-        spec: The network, at its true size.
-        params: The best epoch's weights, at that size.
-    """
-
-    hyperparameters: dict[str, float]
-    status: str
-    val_loss: float | None
-    train_loss: float | None
-    epochs: int
-    best_epoch: int | None
-    train_losses: tuple[float, ...] = dataclasses.field(repr=False)
-    val_losses: tuple[float, ...] = dataclasses.field(repr=False)
-    seconds: float
-    spec: cfc.Spec = dataclasses.field(repr=False)
-    params: parameters.Params | None = dataclasses.field(repr=False)
-    # The best epoch's validation outputs, where a `Swarm` was asked to keep them.
-    outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
+from liquidjax.swarm.trial import Trial, as_trial
 
 
 def evaluate(
@@ -64,6 +34,9 @@ def evaluate(
     seed: int = 0,
     layout: str = "auto",
     windows_per_epoch: int | None = None,
+    prune_against: Sequence[Trial] = (),
+    memory_mb: float | None = None,
+    precision: str = "default",
 ) -> list[Trial]:
     """Trains a CfC for each particle under mean squared error, with clipping and AdamW.
 
@@ -79,6 +52,9 @@ def evaluate(
         seed: For weights, order and dropout, unless a particle has its own `seed`.
         layout: "single" is one vmapped batch; "grouped" is batches of like cost; "auto" chooses.
         windows_per_epoch: Caps an epoch with a seeded sample of the training sequences.
+        prune_against: Earlier trials. A network that trails their median is stopped early.
+        memory_mb: What training may use on each device. Default: most of what is free.
+        precision: Of matrix products. On a GPU, "highest" is float32 and "default" TensorFloat-32.
 
     Returns:
         A trial for each particle, in the order given.
@@ -89,10 +65,12 @@ def evaluate(
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
     parsed = [Particle.parse(values, seed) for values in particles]
     budget = Budget(epochs, patience, windows_per_epoch)
-    swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout))
+    curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
+    budget = dataclasses.replace(budget, prune_above=median_bar(curves, epochs))
+    swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout, memory_mb, precision))
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
-    return swarm.evaluate(parsed, budget)
+    return list(swarm.evaluate(parsed, budget).values())
 
 
 class Swarm:
@@ -107,33 +85,71 @@ class Swarm:
         keeps_outputs: bool = False,
     ) -> None:
         self._base = cfc.Spec(train.input_size, 1, train.output_size, mode)
-        self._plan, self._keeps_outputs = plan, keeps_outputs
+        self._plan, self._length = plan, train.length
         self._trainer = Trainer(train, validation)
+        self._keeps_outputs, self._output_bytes = keeps_outputs, 0
+        if keeps_outputs and validation is not None:
+            self._output_bytes = 3 * memory.tree_bytes(validation.table.y)
+
+    def planner(self, particles: Sequence[Particle]) -> Planner:
+        demands = [Demand(p.spec(self._base), p.batch_size) for p in particles]
+        room = self._plan.memory_mb * 10**6 - self._trainer.shared_bytes
+        return Planner(self._plan, demands, self._length, room, self._output_bytes)
 
     def evaluate(
-        self, particles: Sequence[Particle], budget: Budget, observe: Observer | None = None
-    ) -> list[Trial]:
-        if not particles:
-            return []
-        specs = [particle.spec(self._base) for particle in particles]
-        demands = [Demand(s, p.batch_size) for s, p in zip(specs, particles, strict=True)]
-        groups = self._plan.groups(demands)
-        jobs = [
-            Job(
-                PaddedNetwork(shape.envelope, self._keeps_outputs),
-                shape.tile,
-                [as_member(particles[i], Settings.of(specs[i])) for i in indices],
-            )
-            for indices, shape in groups
-        ]
-        trials = {
-            i: _trial(particles[i], specs[i], history)
-            for group, histories in zip(
-                groups, self._trainer.run(jobs, budget, observe), strict=True
-            )
-            for i, history in zip(group.indices, histories, strict=True)
+        self,
+        particles: Sequence[Particle],
+        budget: Budget,
+        observe: Observer | None = None,
+        hosts: Hosts | None = None,
+    ) -> dict[int, Trial]:
+        """Trials by their particle's index, in order: all of them, or this host's share."""
+        planner = self.planner(particles)
+        index, count = (hosts.index, hosts.count) if hosts else (0, 1)
+        dealt = deal(
+            planner.groups(), count, jax.device_count() if hosts else jax.local_device_count()
+        )
+        elsewhere = {i for h in range(count) if h != index for g in dealt[h] for i in g.indices}
+        with contextlib.ExitStack() as stack:
+            if self._plan.precision != "default":
+                stack.enter_context(jax.default_matmul_precision(self._plan.precision))
+            histories = self._train(dealt[index], particles, planner, budget, observe)
+        return {
+            i: as_trial(particle, planner.demands[i].spec, histories.get(i))
+            for i, particle in enumerate(particles)
+            if i not in elsewhere
         }
-        return [trials[i] for i in range(len(particles))]
+
+    def _train(
+        self,
+        groups: list[Group],
+        particles: Sequence[Particle],
+        planner: Planner,
+        budget: Budget,
+        observe: Observer | None,
+    ) -> dict[int, History]:
+        """A group that runs out of memory is halved, until a member fails with no neighbour."""
+
+        def job(group: Group) -> Job:
+            members = [
+                as_member(particles[i], Settings.of(planner.demands[i].spec)) for i in group.indices
+            ]
+            model = PaddedNetwork(group.envelope, self._keeps_outputs)
+            return Job(model, group.tile, members, planner.bytes(group))
+
+        histories: dict[int, History] = {}
+        rounds = collections.deque([groups])
+        while rounds:
+            groups = rounds.popleft()
+            results = self._trainer.run(list(map(job, groups)), budget, observe, planner.room)
+            for group, result in zip(groups, results, strict=True):
+                if result is not None:
+                    histories.update(zip(group.indices, result, strict=True))
+                elif len(group.indices) > 1:
+                    rounds.append([planner.group(half.indices) for half in group.halves()])
+                elif groups != (alone := [planner.group(group.indices)]):
+                    rounds.append(alone)
+        return histories
 
 
 def as_member(particle: Particle, settings: Any) -> loop.Member:
@@ -141,28 +157,6 @@ def as_member(particle: Particle, settings: Any) -> loop.Member:
     values: dict[str, Any] = {name: float(getattr(particle, name)) for name in rates}
     values |= {name: np.int32(getattr(particle, name)) for name in ("seed", "batch_size")}
     return loop.Member(settings=settings, **values)
-
-
-def _trial(particle: Particle, spec: cfc.Spec, history: History) -> Trial:
-    best = history.best_epoch
-
-    def at_best(losses: list[float]) -> float | None:
-        return losses[best - 1] if best and math.isfinite(losses[best - 1]) else None
-
-    return Trial(
-        hyperparameters=dataclasses.asdict(particle),
-        status="ok" if best else "diverged",
-        val_loss=at_best(history.val_losses),
-        train_loss=at_best(history.train_losses),
-        epochs=len(history.val_losses),
-        best_epoch=best or None,
-        train_losses=tuple(history.train_losses),
-        val_losses=tuple(history.val_losses),
-        seconds=history.seconds,
-        spec=spec,
-        params=parameters.trim(history.params, spec) if best else None,
-        outputs=history.outputs,
-    )
 
 
 def warn_if_forgetful(train: Sequences, tau_max: float) -> None:

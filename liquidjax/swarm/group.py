@@ -12,7 +12,6 @@ from jaxtyping import Int, PyTree
 
 from liquidjax.errors import check_number
 from liquidjax.swarm import loop
-from liquidjax.swarm.plan import tiles_needed
 from liquidjax.swarm.programs import programs_for
 
 
@@ -24,11 +23,13 @@ class Budget:
         epochs: The most epochs.
         patience: Stop after this many in a row without a better validation loss.
         windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
+        prune_above: For each epoch, stop a member whose best validation loss is still above this.
     """
 
     epochs: int
     patience: int
     windows_per_epoch: int | None = None
+    prune_above: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, whole=True, at_least=1)
@@ -45,6 +46,7 @@ class History:
     val_losses: list[float] = dataclasses.field(default_factory=list)
     best_epoch: int = 0  # Counted from 1; 0 until a validation loss is finite.
     stopped: bool = False
+    pruned: bool = False
     seconds: float = 0.0
     outputs: np.ndarray | None = None
     params: PyTree = None
@@ -62,6 +64,13 @@ class History:
             or epochs - self.best_epoch >= budget.patience
             or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
         )
+        if budget.prune_above and self.best_epoch and not self.stopped:
+            best = self.val_losses[self.best_epoch - 1]
+            self.stopped = self.pruned = best > budget.prune_above[epochs - 1]
+
+    @property
+    def status(self) -> str:
+        return "pruned" if self.pruned else "ok" if self.best_epoch else "diverged"
 
 
 def draw_epoch(
@@ -70,6 +79,12 @@ def draw_epoch(
     """One epoch's dropout salt, and its order of the training sequences."""
     rng = np.random.default_rng([seed, epoch])
     return rng.integers(2**32, dtype=np.uint32), rng.permutation(sequences).astype(np.int32)
+
+
+def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
+    """The iterations in an epoch: a tile never crosses the end of a batch."""
+    batches, rest = divmod(sequences, batch_size)
+    return batches * math.ceil(batch_size / tile) + math.ceil(rest / tile)
 
 
 class GroupRun:
@@ -84,7 +99,6 @@ class GroupRun:
         budget: Budget,
     ) -> None:
         self.histories = [History() for _ in members]
-        self.is_compiling = False
         self._tile, self._members, self._shared, self._budget = tile, members, shared, budget
         self._sequences = len(shared.train.starts)
         self._epoch_size = min(self._sequences, budget.windows_per_epoch or self._sequences)
@@ -93,10 +107,12 @@ class GroupRun:
         )
         self._programs = programs_for(model, tile, self._stacked, shared, self._epoch_size)
 
+    @property
+    def is_compiling(self) -> bool:
+        return not self._programs.epoch.is_compiled
+
     def train(self, cancelled: threading.Event) -> None:
-        self.is_compiling = not self._programs.epoch.is_compiled
         start, run_epoch = self._programs.start.compile(), self._programs.epoch.compile()
-        self.is_compiling = False
 
         state = start(self._stacked)
         for epoch in range(self._budget.epochs):

@@ -24,11 +24,24 @@ def lanes_per_device() -> int:
 
 def total_megabytes() -> int:
     """The memory of the smallest local device; for a CPU, of the machine or its container."""
-    stats = [device.memory_stats() for device in jax.local_devices()]
-    limits = [s["bytes_limit"] for s in stats if s and "bytes_limit" in s]
-    return min(limits or _host_limits()) // 10**6
+    limits = [stats["bytes_limit"] for stats in _device_stats()]
+    return min(limits or [psutil.virtual_memory().total, *_container_limits()]) // 10**6
 
 
-def _host_limits() -> list[int]:
+def free_megabytes() -> int:
+    """What the tightest local device has left."""
+    if free := [stats["bytes_limit"] - stats["bytes_in_use"] for stats in _device_stats()]:
+        return min(free) // 10**6
+    used = psutil.Process().memory_info().rss
+    free = [psutil.virtual_memory().available, *(limit - used for limit in _container_limits())]
+    return min(free) // jax.local_device_count() // 10**6
+
+
+def _device_stats() -> list[dict[str, int]]:
+    every = [device.memory_stats() for device in jax.local_devices()]
+    return [stats for stats in every if stats and "bytes_limit" in stats]
+
+
+def _container_limits() -> list[int]:
     texts = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
-    return [psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())]
+    return [int(text) for text in texts if text.isdigit()]

@@ -1,14 +1,18 @@
 """The CfC as a model for the training loop: any network that fits inside an envelope."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from liquidjax import cfc
-from liquidjax.cfc.cell import Dials, unroll_dialled
+from liquidjax.cfc import cell
+from liquidjax.cfc.cell import Dials
 from liquidjax.cfc.parameters import Params, init_padded
+from liquidjax.swarm.recurrence import Conditions, states
 from liquidjax.swarm.sequences import Batch
 
 
@@ -36,11 +40,13 @@ class PaddedNetwork:
     def loss(
         self, params: Params, frozen: None, settings: Settings, batch: Batch, keys: Array | None
     ) -> tuple[Float[Array, ""], Float[Array, "tile labels outputs"] | None]:
-        def states(x: Array, dt: Array | None, mask: Array | None, key: Array | None) -> Array:
-            return unroll_dialled(self.envelope, settings.dials, params, x, dt, mask, key=key)[0]
-
-        hidden = jax.vmap(states, (1, 1, 1, 0), 1)(batch.x, batch.dt, batch.mask, keys)
+        envelope, dials = self.envelope, settings.dials
+        x, moments = cell.hide(batch.x, jnp.ones(()) if batch.dt is None else batch.dt, batch.mask)
+        draw = functools.partial(cell.dropout_gains, envelope, dials.dropout)
+        gains = draw(None)[:, None] if keys is None else jax.vmap(draw, out_axes=1)(keys)
+        layers = {name: params[name] for name in params if name != "readout"}
+        hidden = states(envelope, layers, x, Conditions(dials, gains, moments))
         # Hidden steps hold the state, so the last state is the last visible one.
-        outputs = cfc.readout(self.envelope, params, hidden[-len(batch.y) :])
+        outputs = cfc.readout(envelope, params, hidden[-len(batch.y) :])
         loss = (batch.weight * ((outputs - batch.y) ** 2).mean(axis=-1)).sum()
         return loss, outputs.swapaxes(0, 1) if self.keeps_outputs else None

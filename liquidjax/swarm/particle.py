@@ -28,7 +28,7 @@ class Particle:
     def __post_init__(self) -> None:
         for name in ("learning_rate", "gradient_clip", "epsilon"):
             check_number(name, getattr(self, name), above=0)
-        check_number("batch_size", self.batch_size, whole=True, at_least=1)
+        check_number("batch_size", self.batch_size, whole=True, at_least=1, below=2**30)
         check_number("seed", self.seed, whole=True, at_least=0, below=2**31)
         check_number("weight_decay", self.weight_decay, at_least=0)
         check_number("momentum", self.momentum, at_least=0, below=1)

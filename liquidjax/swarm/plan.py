@@ -1,7 +1,7 @@
 """Which networks train together, and padded to what.
 
-Each distinct `Shape` costs a compiled program, and each padded unit costs arithmetic, so shapes
-come from short ladders. A plan reads shapes and the device, never a clock, so runs repeat.
+Each distinct shape costs a compiled program, and each padded unit costs arithmetic, so shapes come
+from short ladders. A plan reads shapes and the device, never a clock, so runs repeat.
 """
 
 import collections
@@ -12,134 +12,208 @@ from typing import NamedTuple
 
 from liquidjax import cfc
 from liquidjax.cfc import parameters
-from liquidjax.errors import check_choice
-from liquidjax.swarm import machine
+from liquidjax.errors import check_choice, check_number
+from liquidjax.swarm import machine, memory
 
 LAYOUTS = ("auto", "single", "grouped")
+PRECISIONS = ("default", "high", "highest")
+_TILES = (8, 16, 32, 64)
 
 # Below this many multiply-adds a time step, a batch leaves the device waiting on overheads, so
 # more members or more padding cost next to nothing.
-_IDLE_WORK_CPU = 2**17
+_IDLE_WORK_CPU = 2**18
 _IDLE_WORK_ACCELERATOR = 2**30
-_TOLERATED_PADDING = 4
+_TOLERATED_PADDING = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All about the machine that decides a swarm's batches. A run resumes with its stored plan.
+
+    Attributes:
+        layout: "single", "grouped", or "auto" to choose for each swarm.
+        accelerator: Whether shapes are chosen for an accelerator or for a CPU.
+        memory_mb: What training may use on one device, its data included.
+        precision: Of matrix products; "default" leaves it to JAX.
+    """
+
+    layout: str
+    accelerator: bool
+    memory_mb: float
+    precision: str = "default"
+
+    def __post_init__(self) -> None:
+        check_choice("layout", self.layout, LAYOUTS)
+        check_number("memory_mb", self.memory_mb, above=0)
+        check_choice("precision", self.precision, PRECISIONS)
+
+    @classmethod
+    def for_this_machine(
+        cls, layout: str = "auto", memory_mb: float | None = None, precision: str = "default"
+    ) -> "Plan":
+        if memory_mb is None:
+            # Rounded down to half octaves, so that a little more or less free changes nothing.
+            octaves = math.log2(max(1, 0.9 * machine.free_megabytes()))
+            memory_mb = round(2 ** (math.floor(2 * octaves) / 2))
+        return cls(layout, machine.has_accelerator(), memory_mb, precision)
 
 
 class Demand(NamedTuple):
-    """What the plan needs to know of one network."""
+    """What the planner needs to know of one network."""
 
     spec: cfc.Spec
     batch_size: int
 
 
-class Shape(NamedTuple):
-    """All that is static in a group's program, but for the number of members."""
+class Group(NamedTuple):
+    """Networks that train as one vmapped batch, and all that is static in its program."""
 
+    indices: tuple[int, ...]
     envelope: cfc.Spec
     tile: int
 
     @property
-    def work(self) -> int:
-        """Multiply-adds a time step, for one member."""
-        return self.tile * parameters.size(self.envelope)
+    def cost(self) -> int:
+        """Multiply-adds for one step of one sequence."""
+        return len(self.indices) * parameters.size(self.envelope)
 
-
-class Group(NamedTuple):
-    indices: tuple[int, ...]
-    shape: Shape
+    def halves(self) -> list["Group"]:
+        middle = len(self.indices) // 2
+        return [self._replace(indices=i) for i in (self.indices[:middle], self.indices[middle:])]
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """How a swarm is cut into vmapped batches. A run stores its plan, and resumes with it.
+class Planner:
+    """Cuts one swarm into groups.
 
     Attributes:
-        layout: "single", "grouped", or "auto" to choose for each swarm.
-        accelerator: Whether shapes are chosen for an accelerator or for a CPU.
+        length: Steps a sequence.
+        room: Bytes on a device for members, beside the shared data.
+        output_bytes: What each member keeps of its validation outputs.
     """
 
-    layout: str
-    accelerator: bool
+    plan: Plan
+    demands: Sequence[Demand]
+    length: int
+    room: float
+    output_bytes: int = 0
 
-    def __post_init__(self) -> None:
-        check_choice("layout", self.layout, LAYOUTS)
-
-    @classmethod
-    def for_this_machine(cls, layout: str = "auto") -> "Plan":
-        return cls(layout, machine.has_accelerator())
-
-    def groups(self, demands: Sequence[Demand]) -> list[Group]:
-        """Every network's group, costliest first."""
-        whole = Group(tuple(range(len(demands))), self._shape(demands))
-        if self.layout == "single" or (self.layout == "auto" and self._suits(whole, demands)):
-            return [whole]
+    def groups(self) -> list[Group]:
+        """Costliest first. A network that cannot fit even alone is in no group."""
+        fitting = [i for i in range(len(self.demands)) if self.fits(self.group([i]))]
+        if not fitting:
+            return []
+        if self.plan.layout == "single" or self._suits_one_batch(self.group(fitting)):
+            return self._split_for_memory(fitting)
         alike = collections.defaultdict(list)
-        for index, demand in enumerate(demands):
-            alike[self._shape([demand])].append(index)
-        groups = [
-            Group(indices, shape)
-            for shape, members in alike.items()
-            for indices in _powers_of_two(members, self._most_members(shape))
-        ]
-        return sorted(groups, key=lambda g: -len(g.indices) * g.shape.work / g.shape.tile)
+        for i in fitting:
+            _, envelope, tile = self.group([i])
+            # An accelerator compiles slowly and pads cheaply, so there only the width must match.
+            alike[envelope.hidden_size if self.plan.accelerator else (envelope, tile)].append(i)
+        groups = [group for members in alike.values() for group in self._powers_of_two(members)]
+        return sorted(groups, key=lambda group: -group.cost)
 
-    def _suits(self, whole: Group, demands: Sequence[Demand]) -> bool:
-        return self.accelerator and (
-            len(demands) * whole.shape.work <= _IDLE_WORK_ACCELERATOR
-            or padding_factor([whole], demands) <= _TOLERATED_PADDING
-        )
-
-    def _most_members(self, shape: Shape) -> int:
-        # On a CPU, members that fill a core by themselves run faster in turn than vmapped.
-        return 2**20 if self.accelerator else max(1, _IDLE_WORK_CPU // shape.work)
-
-    def _shape(self, demands: Sequence[Demand]) -> Shape:
-        first = demands[0].spec
-        width = self._width(max(d.spec.hidden_size for d in demands))
-        depth = max(d.spec.backbone_depth for d in demands)
+    def group(self, indices: Sequence[int]) -> Group:
+        specs = [self.demands[i].spec for i in indices]
         envelope = cfc.Spec(
-            first.input_size, width, first.output_size, first.mode, backbone_depth=depth
+            specs[0].input_size,
+            self._width(max(spec.hidden_size for spec in specs)),
+            specs[0].output_size,
+            specs[0].mode,
+            backbone_depth=max(spec.backbone_depth for spec in specs),
         )
-        return Shape(envelope, self._tile(width, min(d.batch_size for d in demands)))
+        group = Group(tuple(sorted(indices)), envelope, _TILES[0])
+        group = group._replace(tile=self._tile(group))
+        while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
+            group = group._replace(tile=max(t for t in _TILES if t < group.tile))
+        return group
+
+    def bytes(self, group: Group) -> int:
+        each = memory.member_bytes(group.envelope, group.tile, self.length) + self.output_bytes
+        return len(group.indices) * each
+
+    def fits(self, group: Group) -> bool:
+        return self.bytes(group) <= self.room
+
+    def padding_factor(self, groups: Sequence[Group]) -> float:
+        """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
+        done = sum(group.cost * group.tile * self._tiles_a_sequence(group) for group in groups)
+        return done / sum(parameters.size(self.demands[i].spec) for g in groups for i in g.indices)
+
+    def _suits_one_batch(self, whole: Group) -> bool:
+        is_cheap = (
+            whole.cost * whole.tile <= _IDLE_WORK_ACCELERATOR
+            or self.padding_factor([whole]) <= _TOLERATED_PADDING
+        )
+        return (
+            self.plan.layout == "auto" and self.plan.accelerator and is_cheap and self.fits(whole)
+        )
+
+    def _split_for_memory(self, indices: list[int]) -> list[Group]:
+        """As few batches as fit, the largest networks together."""
+        rest = sorted(indices, key=lambda i: -self.group([i]).cost)
+        groups = []
+        while rest:
+            counts = [len(rest), *_descending_powers_of_two(len(rest))]
+            groups.append(next(g for n in counts if self.fits(g := self.group(rest[:n]))))
+            rest = rest[len(groups[-1].indices) :]
+        return groups
+
+    def _powers_of_two(self, rest: list[int]) -> list[Group]:
+        def is_worthwhile(group: Group) -> bool:
+            # On a CPU, members that fill a core by themselves run faster in turn than vmapped.
+            is_small = group.cost * group.tile * self.length <= _IDLE_WORK_CPU
+            return self.fits(group) and (
+                self.plan.accelerator or is_small or len(group.indices) == 1
+            )
+
+        groups = []
+        while rest:
+            counts = _descending_powers_of_two(len(rest))
+            groups.append(next(g for n in counts if is_worthwhile(g := self.group(rest[:n]))))
+            rest = rest[len(groups[-1].indices) :]
+        return groups
 
     def _width(self, width: int) -> int:
         octave = 2 ** math.ceil(math.log2(width))
-        step = (
-            max(64, octave // 2)
-            if self.accelerator
-            else 16
-            if width <= 64
-            else max(32, octave // 8)
-        )
+        if self.plan.accelerator:
+            step = max(64, octave // 4 if width > 256 else octave)
+        else:
+            step = 16 if 32 < width <= 64 else max(32, octave // 8)
         return -(-width // step) * step
 
-    def _tile(self, width: int, batch_size: int) -> int:
-        if batch_size <= 8:
-            return 8
-        if width <= 64:
-            return 16
-        return min(64, max(16, 2 ** int(math.log2(batch_size / 2))))
+    def _tile(self, group: Group) -> int:
+        """The cheapest for an epoch. A small tile wastes less; a large one iterates less often."""
+        # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
+        if self.plan.accelerator:
+            tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
+        elif group.envelope.hidden_size <= 64:
+            tiles, fixed = (8, 24, 32), 9
+        else:
+            tiles, fixed = _TILES, 12
+        return min(tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t)))
+
+    def _tiles_a_sequence(self, group: Group) -> float:
+        sizes = [self.demands[i].batch_size for i in group.indices]
+        return max(math.ceil(size / group.tile) / size for size in sizes)
 
 
-def _powers_of_two(members: list[int], most: int) -> list[tuple[int, ...]]:
-    """Splits `members` into runs whose lengths are powers of two, at most `most`."""
-    runs = []
-    while members:
-        length = 2 ** int(math.log2(min(len(members), most)))
-        runs.append(tuple(members[:length]))
-        members = members[length:]
-    return runs
+def deal(groups: Sequence[Group], hands: int, devices: int) -> list[list[Group]]:
+    """Shares groups out evenly, after cutting up any that is more than one device's share.
+
+    A part keeps its group's envelope and tile, so each member does the arithmetic that it would
+    have done on one device.
+    """
+    share = sum(group.cost for group in groups) / devices
+    parts = []
+    for group in groups:
+        count = min(len(group.indices), math.ceil(group.cost / share - 1e-9))
+        parts += [group._replace(indices=group.indices[k::count]) for k in range(count)]
+    dealt: list[list[Group]] = [[] for _ in range(hands)]
+    for part in sorted(parts, key=lambda part: -part.cost):
+        min(dealt, key=lambda hand: sum(group.cost for group in hand)).append(part)
+    return dealt
 
 
-def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
-    """The iterations in an epoch: a tile never crosses the end of a batch."""
-    batches, rest = divmod(sequences, batch_size)
-    return batches * math.ceil(batch_size / tile) + math.ceil(rest / tile)
-
-
-def padding_factor(groups: Sequence[Group], demands: Sequence[Demand]) -> float:
-    """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
-    done = 0.0
-    for indices, shape in groups:
-        sizes = [demands[i].batch_size for i in indices]
-        done += len(indices) * shape.work * max(math.ceil(n / shape.tile) / n for n in sizes)
-    return done / sum(parameters.size(demand.spec) for demand in demands)
+def _descending_powers_of_two(most: int) -> list[int]:
+    return [2**power for power in reversed(range(most.bit_length()))]

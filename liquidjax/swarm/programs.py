@@ -1,5 +1,6 @@
 """Compiles the training loop for a group, once for each shape."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from jaxtyping import PyTree
 
 from liquidjax.swarm import loop, machine
 
-# On the loop's many small kernels, LLVM's higher levels double the compiling and gain nothing.
-_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# The loop is many small kernels. On a CPU, each of these halves its compiling and does not slow it.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_use_fusion_emitters": False}
+_CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 
 
 class Program:
@@ -20,6 +22,7 @@ class Program:
 
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         self._lowered: jax.stages.Lowered | None = lowered
+        self._options = _compiler_options()
         self._lock = threading.Lock()
 
     @property
@@ -29,8 +32,7 @@ class Program:
     def compile(self) -> jax.stages.Compiled:
         with self._lock:
             if self._lowered is not None:
-                options = None if machine.has_accelerator() else _CPU_OPTIONS
-                self._compiled, self._lowered = self._lowered.compile(options), None
+                self._compiled, self._lowered = self._lowered.compile(self._options), None
         return self._compiled
 
 
@@ -47,23 +49,53 @@ def programs_for(
 
     Call it on the user's thread: JAX's contexts, such as 64-bit mode, are local to a thread.
     """
-    leaves, tree = jax.tree.flatten((members, shared))
-    abstract = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
-    context = (jax.config.read("jax_enable_x64"), jax.config.values["jax_default_matmul_precision"])
-    return _lower(model, tile, tree, abstract, epoch_size, context)
+    context = tuple(getattr(jax.config, name) for name in _CONTEXT)
+    return _lower(model, tile, _Abstract.of(members), _Abstract.of(shared), epoch_size, context)
+
+
+class _Abstract(NamedTuple):
+    """A pytree's shapes and placement, in a hashable form."""
+
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+    structure: Any
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "_Abstract":
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
+        return cls(tuple(shapes), structure)
+
+    @property
+    def tree(self) -> PyTree:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+@functools.lru_cache(maxsize=256)
+def _lower_start(
+    model: loop.Model, members: _Abstract, context: tuple
+) -> tuple[Program, loop.State, PyTree]:
+    """The program that starts a group, with the shapes of its state and of one member's weights."""
+
+    def start(members: loop.Member) -> loop.State:
+        return _over_members(functools.partial(loop.start, model), members)
+
+    def weights(members: loop.Member) -> PyTree:
+        return model.init(jax.random.key(0), jax.tree.map(lambda x: x[0], members.settings))
+
+    lowered = jax.jit(start).lower(members.tree)
+    return Program(lowered), lowered.out_info, jax.eval_shape(weights, members.tree)
 
 
 @functools.lru_cache(maxsize=256)
 def _lower(
-    model: loop.Model, tile: int, tree: Any, abstract: tuple, epoch_size: int, context: tuple
+    model: loop.Model,
+    tile: int,
+    members: _Abstract,
+    shared: _Abstract,
+    epoch_size: int,
+    context: tuple,
 ) -> Programs:
-    members, shared = tree.unflatten(abstract)
-    count = members.seed.shape[0]
-    settings = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members.settings)
-    shapes = jax.eval_shape(lambda settings: model.init(jax.random.key(0), settings), settings)
-
-    def start(members: loop.Member) -> loop.State:
-        return _over_members(functools.partial(loop.start, model), count, members)
+    start, state, shapes = _lower_start(model, members, context)
 
     def epoch(
         state: loop.State,
@@ -75,23 +107,34 @@ def _lower(
         run = functools.partial(
             loop.run_epoch, model, shapes, tile, iterations=iterations, shared=shared
         )
-        return _over_members(run, count, state, members, schedule)
+        return _over_members(run, state, members, schedule)
 
     def integers(*shape: int, dtype: type = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    starter = jax.jit(start).lower(members)
+    count = members.leaves[0].shape[0]
     schedule = loop.Schedule(
         integers(count, dtype=np.uint32), integers(count, epoch_size), integers(count)
     )
-    stepper = jax.jit(epoch, donate_argnums=0).lower(
-        starter.out_info, members, schedule, integers(), shared
+    lowered = jax.jit(epoch, donate_argnums=0).lower(
+        state, members.tree, schedule, integers(), shared.tree
     )
-    return Programs(Program(starter), Program(stepper), shapes)
+    return Programs(start, Program(lowered), shapes)
 
 
-def _over_members(function: Callable[..., PyTree], count: int, *stacked: PyTree) -> PyTree:
-    if count > 1:
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+    """Those of `_CPU_OPTIONS` that this version of XLA knows."""
+    known: dict[str, Any] = {}
+    for name, value in {} if machine.has_accelerator() else _CPU_OPTIONS.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0).lower().compile({name: value})
+            known[name] = value
+    return known
+
+
+def _over_members(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(function)(*stacked)
     # `vmap` makes a member compute its optimizer's step on every tile; alone, it can branch.
     result = function(*jax.tree.map(lambda leaf: leaf[0], stacked))

@@ -189,7 +189,7 @@ class Sequences:
         if is_bad.any():
             raise DataError(
                 f"{name} is {fault} in {is_bad.sum()} rows, first in row {is_bad.argmax()} of"
-                " all sequences. Hide such steps with mask, or such targets with weight."
+                " all sequences. Remove them, or give Sequences(...) a mask or weight to hide them."
             )
 
 

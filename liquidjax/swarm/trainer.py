@@ -1,6 +1,8 @@
-"""Trains groups of any model side by side, on every core."""
+"""Trains groups of any model side by side, on every core or local device."""
 
+import collections
 import concurrent.futures
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,17 +11,18 @@ import jax
 from jaxtyping import PyTree
 
 from liquidjax.errors import DataError
-from liquidjax.swarm import loop, machine
+from liquidjax.swarm import loop, machine, memory
 from liquidjax.swarm.group import Budget, GroupRun, History
 from liquidjax.swarm.sequences import Sequences
 
 
 class Job(NamedTuple):
-    """Members that train as one vmapped batch."""
+    """Members that train as one vmapped batch, and the memory that they should need."""
 
     model: loop.Model
     tile: int
     members: Sequence[loop.Member]
+    bytes: int = 0
 
 
 class Progress(NamedTuple):
@@ -31,7 +34,7 @@ Observer = Callable[[Progress], None]
 
 
 class Trainer:
-    """Holds the data, and any frozen weights, on the device from one call to the next."""
+    """Holds the data, and any frozen weights, on each device from one call to the next."""
 
     def __init__(
         self, train: Sequences, validation: Sequences | None, frozen: PyTree = None
@@ -39,37 +42,64 @@ class Trainer:
         sizes = {(s.input_size, s.output_size) for s in (train, validation) if s is not None}
         if len(sizes) > 1:
             raise DataError(f"Training and validation data differ: {train} against {validation}.")
-        shared = loop.Shared(train.table, None if validation is None else validation.table, frozen)
-        self._shared = jax.device_put(shared, jax.local_devices()[0])
+        held_out = None if validation is None else validation.table
+        self._shared = loop.Shared(train.table, held_out, frozen)
+        self._copies: dict[jax.Device, loop.Shared] = {}
+        self.shared_bytes = memory.tree_bytes(self._shared)
 
     def run(
-        self, jobs: Sequence[Job], budget: Budget, observe: Observer | None = None
-    ) -> list[list[History]]:
-        """Trains the jobs in the order given. Returns each one's members' histories."""
-        runs: list[GroupRun] = []
-        members = sum(len(job.members) for job in jobs)
+        self,
+        jobs: Sequence[Job],
+        budget: Budget,
+        observe: Observer | None = None,
+        room: float = math.inf,
+    ) -> list[list[History] | None]:
+        """Starts the jobs in order, each when a device has a free lane and `room` bytes allow.
 
-        def report(tracing: bool) -> None:
+        Returns each job's members' histories, or None if it ran out of memory.
+        """
+        waiting, runs = collections.deque(enumerate(jobs)), dict[int, GroupRun]()
+        running: dict[concurrent.futures.Future, tuple[int, jax.Device]] = {}
+        results: list[list[History] | None] = [None] * len(jobs)
+        lanes, devices = machine.lanes_per_device(), jax.local_devices()
+
+        def report() -> None:
             if observe is not None:
-                histories = [history for run in runs for history in run.histories]
+                histories = [history for run in runs.values() for history in run.histories]
                 done = sum(h.stopped or len(h.val_losses) / budget.epochs for h in histories)
-                observe(Progress(done / members, tracing or any(r.is_compiling for r in runs)))
+                compiling = any(run.is_compiling for run in runs.values())
+                observe(Progress(done / sum(len(job.members) for job in jobs), compiling))
 
-        # XLA releases the GIL, so threads that each call a compiled program fill the cores.
+        def free_device(job: Job) -> jax.Device | None:
+            for device in devices:
+                used = [jobs[i].bytes for i, where in running.values() if where == device]
+                if not used or (len(used) < lanes and sum(used) + job.bytes <= room):
+                    return device
+            return None
+
+        # XLA releases the GIL, so threads that each call a compiled program run side by side.
         cancelled = threading.Event()
-        pool = concurrent.futures.ThreadPoolExecutor(machine.lanes_per_device())
+        pool = concurrent.futures.ThreadPoolExecutor(lanes * len(devices))
         try:
-            pending = set()
-            for job in jobs:
-                report(tracing=True)
-                runs.append(GroupRun(*job, self._shared, budget))
-                pending.add(pool.submit(runs[-1].train, cancelled))
-            while pending:
-                finished, pending = concurrent.futures.wait(pending, timeout=0.2)
-                for future in finished:
-                    future.result()
-                report(tracing=False)
+            while waiting or running:
+                while waiting and (device := free_device(waiting[0][1])) is not None:
+                    i, job = waiting.popleft()
+                    runs[i] = GroupRun(job.model, job.tile, job.members, self._on(device), budget)
+                    running[pool.submit(runs[i].train, cancelled)] = (i, device)
+                    report()
+                for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
+                    i, _ = running.pop(future)
+                    if (error := future.exception()) is None:
+                        results[i] = runs[i].histories
+                    elif not memory.is_exhausted(error):
+                        raise error
+                report()
         finally:
             cancelled.set()
             pool.shutdown(cancel_futures=True)
-        return [run.histories for run in runs]
+        return results
+
+    def _on(self, device: jax.Device) -> loop.Shared:
+        if device not in self._copies:
+            self._copies[device] = jax.device_put(self._shared, device)
+        return self._copies[device]

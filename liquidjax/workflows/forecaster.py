@@ -33,6 +33,8 @@ def load_model(run: str | os.PathLike) -> Model:
     if (folder.path / "_CHECKPOINT_METADATA").exists():
         return Model.load(folder.path)
     folder.require_config()
+    if folder.read_summary() is not None:
+        raise RunError(f"{folder.model} is missing. Put it back, or start again in another folder.")
     raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
 
 

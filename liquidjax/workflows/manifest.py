@@ -1,7 +1,6 @@
 """What `config.json` says of a run: how it is first decided, and who may continue it."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 
@@ -9,15 +8,14 @@ from liquidjax import config
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import describe, fingerprint
-from liquidjax.runs.folder import Record
+from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences, machine
 from liquidjax.swarm.evaluation import warn_if_forgetful
-from liquidjax.swarm.plan import Plan
 from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
 # Keys that may differ when a run is continued.
-_FREE = ("search.generations",)
+_FREE = ("search.generations", "swarm.memory_mb")
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 
 
@@ -26,9 +24,15 @@ def identity(command: str, bars: Bars, settings: Settings) -> Record:
     return {"command": command, "config": config.nest(settings.values), "data": data}
 
 
-def check_same_run(path: Path, stored: Record, wanted: Record) -> None:
+def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
+    """The folder's `config.json`, if it has one. It must describe the `wanted` run."""
+    if (stored := folder.read_config()) is None:
+        return None
+
     def refuse(difference: str) -> RunError:
-        return RunError(f"{path} holds a run {difference}. Choose another folder with --workdir.")
+        return RunError(
+            f"{folder.path} holds a run {difference}. Choose another folder with --workdir."
+        )
 
     if stored["command"] != wanted["command"]:
         raise refuse(f"of `{stored['command']}`, not `{wanted['command']}`")
@@ -44,6 +48,13 @@ def check_same_run(path: Path, stored: Record, wanted: Record) -> None:
     ]
     if changes:
         raise refuse(f"with other settings ({'; '.join(changes)})")
+    return stored
+
+
+def with_budget(record: Record, settings: Settings) -> Record:
+    """A stated memory budget overrules the plan's, so a run can move to a smaller machine."""
+    stated = settings["swarm.memory_mb"]
+    return record | {"plan": record["plan"] | ({"memory_mb": stated} if stated else {})}
 
 
 def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
@@ -61,12 +72,11 @@ def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
         warn(f"The data is short, so its {len(train)} training windows overlap.")
     narrow("batch_size", max(1, len(train) // 4), f"a quarter of the {len(train)} training windows")
 
-    megabytes = machine.total_megabytes()
+    megabytes = settings["swarm.memory_mb"] or machine.total_megabytes()
     caps = [width for under, width in _WIDEST_UNDER_MEGABYTES.items() if megabytes < under]
     if caps:  # Memory narrows a search, but does not overrule the least width that was asked for.
         widest = max(min(caps), int(ranges["hidden_size"][0]))
-        narrow("hidden_size", widest, f"for a device with {megabytes:,} MB of memory")
+        narrow("hidden_size", widest, f"for {megabytes:,} MB of device memory")
     if "tau_max" in ranges:
         warn_if_forgetful(train, ranges["tau_max"][1])
-    plan = Plan.for_this_machine(settings["swarm.layout"])
-    return {"plan": dataclasses.asdict(plan), "ranges": ranges}
+    return {"plan": dataclasses.asdict(settings.plan()), "ranges": ranges}

@@ -1,6 +1,8 @@
 """All that a forecast needs, and its stored form."""
 
 import dataclasses
+import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +45,35 @@ class Model:
     epochs: int
 
     def save(self, path: Path) -> None:
+        checkpoint.save(path, *self._parts())
+
+    @classmethod
+    def load(cls, path: Path) -> "Model":
+        arrays, description = checkpoint.load(path)
+        check_format(path, description.get("format"), FORMAT)
+        try:
+            model = cls._from_parts(arrays, description)
+        except (KeyError, TypeError) as error:
+            raise RunError(f"The model {path} is damaged: {error!r}.") from error
+        if jax.tree.map(np.shape, model.params) != parameters.shapes(model.spec):
+            raise RunError(f"The model {path} is damaged: its weights do not fit its description.")
+        return model
+
+    def to_bytes(self) -> bytes:
+        """A form in which to send it to another host."""
+        arrays, description = self._parts()
+        outline = jax.tree.map(lambda _: 0, arrays)
+        packed = io.BytesIO()
+        np.savez(packed, json.dumps([outline, description]), *jax.tree.leaves(arrays))
+        return packed.getvalue()
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> "Model":
+        text, *leaves = np.load(io.BytesIO(packed)).values()
+        outline, description = json.loads(text.item())
+        return cls._from_parts(jax.tree.unflatten(jax.tree.structure(outline), leaves), description)
+
+    def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         scaler = {"mean": self.scaler.mean, "spread": self.scaler.spread}
         description = {
             "format": FORMAT,
@@ -53,28 +84,20 @@ class Model:
             **{name: iso(getattr(self, name)) for name in _TIMES},
             **{name: getattr(self, name) for name in _PLAIN},
         }
-        checkpoint.save(path, {"params": self.params, "scaler": scaler}, description)
+        return {"params": self.params, "scaler": scaler}, description
 
     @classmethod
-    def load(cls, path: Path) -> "Model":
-        arrays, description = checkpoint.load(path)
-        check_format(path, description.get("format"), FORMAT)
-        try:
-            fields: dict[str, Any] = {name: description[name] for name in _PLAIN}
-            fields |= {name: to_time(description[name]) for name in _TIMES}
-            model = cls(
-                spec=cfc.Spec(**description["spec"]),
-                params=arrays["params"],
-                scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
-                thresholds=Thresholds(**description["thresholds_bps"]),
-                interval=np.timedelta64(description["interval_ns"], "ns"),
-                **fields,
-            )
-        except (KeyError, TypeError) as error:
-            raise RunError(f"The model {path} is damaged: {error!r}.") from error
-        if jax.tree.map(np.shape, model.params) != parameters.shapes(model.spec):
-            raise RunError(f"The model {path} is damaged: its weights do not fit its description.")
-        return model
+    def _from_parts(cls, arrays: dict[str, Any], description: dict[str, Any]) -> "Model":
+        fields: dict[str, Any] = {name: description[name] for name in _PLAIN}
+        fields |= {name: to_time(description[name]) for name in _TIMES}
+        return cls(
+            spec=cfc.Spec(**description["spec"]),
+            params=arrays["params"],
+            scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
+            thresholds=Thresholds(**description["thresholds_bps"]),
+            interval=np.timedelta64(description["interval_ns"], "ns"),
+            **fields,
+        )
 
 
 _TIMES = ("cut_off", "last_seen")

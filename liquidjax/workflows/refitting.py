@@ -11,7 +11,6 @@ from liquidjax.report.progress import Display
 from liquidjax.runs import checkpoint
 from liquidjax.runs.folder import RunFolder
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.swarm.plan import Plan
 from liquidjax.workflows import inference, manifest
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecaster import Forecaster, load_model
@@ -39,7 +38,7 @@ def refit(
     check_is_free()
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, horizon, length)
-    plan = Plan.for_this_machine()
+    plan = settings.plan()
     swarm = Swarm(dataset.training(rows), None, winner.spec.mode, plan)
     budget = dataclasses.replace(settings.budget, epochs=winner.epochs, patience=winner.epochs)
     particle = as_particle(winner.hyperparameters, settings["seed"])
@@ -49,7 +48,9 @@ def refit(
             manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
         )
         display.say(f"Refitting for {winner.epochs} epochs on {bars}.")
-        (trial,) = swarm.evaluate([particle], budget, lambda p: display.update(*p))
+        trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
+        if trial.status == "too_large":
+            raise RunError("The winner does not fit in this machine's memory with these bars.")
         if trial.params is None or trial.best_epoch != winner.epochs:
             raise RunError("The refit diverged on these bars. Tune on them instead.")
         model = dataclasses.replace(

@@ -33,6 +33,13 @@ class Run:
         self.path: Path = self._folder.path
         self.summary: dict[str, Any] = summary
 
+    @classmethod
+    def with_summary(cls, path: Path, summary: dict[str, Any]) -> "Run":
+        """For a host that may not see the folder."""
+        run = cls.__new__(cls)
+        run._folder, run.path, run.summary = RunFolder(path), path, summary
+        return run
+
     @property
     def config(self) -> ConfigDict:
         """The run's config. Raise its generations and pass it to `tune` to extend the run."""
@@ -49,7 +56,9 @@ class Run:
     @property
     def holdout(self) -> pd.DataFrame:
         """The content of `holdout.csv`."""
-        text = pd.read_csv(self.path / "holdout.csv", dtype=str)  # So that no digit is lost.
+        if not (path := self.path / "holdout.csv").exists():
+            raise RunError(f"{path} is missing. Run the same command again to write it.")
+        text = pd.read_csv(path, dtype=str)  # So that no digit is lost.
         numbers = text.drop(columns="time").astype(float)
         return pd.concat([pd.to_datetime(text["time"], format="ISO8601"), numbers], axis=1)
 

@@ -12,7 +12,7 @@ from liquidjax.errors import ConfigError, check_choice, check_number
 from liquidjax.search import Dimension
 from liquidjax.search.pso import NEIGHBOURHOODS
 from liquidjax.swarm.group import Budget
-from liquidjax.swarm.plan import LAYOUTS
+from liquidjax.swarm.plan import LAYOUTS, PRECISIONS, Plan
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
 
@@ -30,7 +30,7 @@ _HYPERPARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {  # Each one's scale 
     "tau_max": ("log", _POSITIVE),
     "dropout": ("linear", {"at_least": 0, "below": 1}),
     "gradient_clip": ("log", _POSITIVE),
-    "batch_size": ("integer", _COUNT),
+    "batch_size": ("integer", _COUNT | {"below": 2**30}),
     "signal_high_bps": ("linear", {"at_least": 0}),
     "signal_low_bps": ("linear", {"at_least": 0}),
 }
@@ -42,17 +42,19 @@ _NUMBERS: dict[str, dict[str, Any]] = {
     "train.patience": _COUNT,
     "train.sequence_length": _COUNT,
     "train.windows_per_epoch": _COUNT,
+    "swarm.memory_mb": _POSITIVE,
     "target.horizon": _COUNT,
     "split.holdout": {"above": 0, "below": 1},
     "backtest.cost_bps": {"at_least": 0},
 } | {f"hyperparameters.{name}": limits for name, (_, limits) in _HYPERPARAMETERS.items()}
-_OPTIONAL = ("train.windows_per_epoch",)
+_OPTIONAL = ("train.windows_per_epoch", "swarm.memory_mb")
 _CHOICES = {
     "search.objective": ("loss", "sharpe"),
     "search.method": ("pso", "random"),
     "search.neighbourhood": NEIGHBOURHOODS,
     "model.mode": tuple(HEADS),
     "swarm.layout": LAYOUTS,
+    "swarm.precision": PRECISIONS,
     "target.kind": ("return",),
 }
 
@@ -71,6 +73,10 @@ class Settings:
                 check_number(key, values[key], **limits)
         for key, choices in _CHOICES.items():
             check_choice(key, values[key], choices)
+        if not isinstance(values["search.prune"], bool):
+            raise ConfigError(
+                f"search.prune must be True or False; got {values['search.prune']!r}."
+            )
         for name, (_, limits) in _HYPERPARAMETERS.items():
             _check_range(f"space.{name}", values[f"space.{name}"], limits)
         for prefix, least, most in (
@@ -93,6 +99,10 @@ class Settings:
     @property
     def hyperparameters(self) -> dict[str, float]:
         return {name: self[f"hyperparameters.{name}"] for name in _HYPERPARAMETERS}
+
+    def plan(self) -> Plan:
+        keys = ("swarm.layout", "swarm.memory_mb", "swarm.precision")
+        return Plan.for_this_machine(*(self[key] for key in keys))
 
     def ranges(self, fixed: bool) -> dict[str, tuple[float, float]]:
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""

@@ -55,6 +55,12 @@ class Stream:
         new = dict(zip(COLUMNS, (time, open, high, low, close, volume, contract), strict=True))
         columns: dict[str, Any] = {n: np.append(getattr(self._bars, n), new[n]) for n in COLUMNS}
         bars = dataclasses.replace(self._bars, **columns)
+        jump = bars.open[-1] / bars.close[-2]
+        if not (bars.is_roll[-1] or 1e-3 < jump < 1e3):
+            raise DataError(
+                f"The bar at {iso(time)} opens at {jump:.3g} times the last close. Give prices in"
+                " the history's units: Databento's records count in 1e-9."
+            )
 
         forecast, state = inference.forecast(model, bars, self._state, chunk=1)
         forecasts = np.append(self._forecasts, forecast)[-model.horizon :]

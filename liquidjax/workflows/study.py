@@ -1,12 +1,13 @@
 """Scores points of the search space on the bars before the holdout."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from liquidjax.errors import warn
+from liquidjax.errors import ConfigError, warn
 from liquidjax.market import Bars
 from liquidjax.market.backtest import Fills, Thresholds
 from liquidjax.market.bars import bars_per_year
@@ -16,8 +17,10 @@ from liquidjax.search import Dimension
 from liquidjax.search.space import Point
 from liquidjax.swarm import Trial
 from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
+from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.trainer import Observer
 from liquidjax.workflows import trading
 from liquidjax.workflows.dataset import Dataset
@@ -55,19 +58,36 @@ class Study:
         mode = self._settings["model.mode"]
         return Swarm(self.train, self.validation, mode, plan, keeps_outputs=True)
 
+    def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
+        smallest = self._particle({name: space[name].low for name in space})
+        planner = self.swarm(plan).planner([smallest])
+        if not planner.groups():
+            needed = plan.memory_mb + (planner.bytes(planner.group([0])) - planner.room) / 10**6
+            raise ConfigError(
+                f"The smallest network asked for needs about {needed:,.0f} MB with the data, and"
+                f" {plan.memory_mb:,} MB can be used. Lower hidden_size, or see swarm.memory_mb."
+            )
+
     def evaluate(
         self,
         swarm: Swarm,
         points: Sequence[Point],
         space: Mapping[str, Dimension],
+        earlier: Sequence[Record],
         observe: Observer,
-    ) -> list[Result]:
-        """A point without thresholds takes the best of a sweep."""
-        points = [_in_order(point) for point in points]
-        particles = [as_particle(point, self._settings["seed"]) for point in points]
-        trials = swarm.evaluate(particles, self._settings.budget, observe)
-        self._warn_if_out_of_reach(trials, space)
-        return [self._result(*pair, space) for pair in zip(points, trials, strict=True)]
+        hosts: Hosts,
+    ) -> dict[int, Result]:
+        """This host's share of the results. A point without thresholds takes a sweep's best."""
+        budget = self._settings.budget
+        if self._settings["search.prune"]:
+            curves = [trial["curves"]["val_loss"] for trial in earlier if trial["status"] == "ok"]
+            budget = dataclasses.replace(budget, prune_above=median_bar(curves, budget.epochs))
+        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
+        self._warn_if_out_of_reach(list(trials.values()), space)
+        return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
+
+    def _particle(self, point: Point) -> Particle:
+        return as_particle(_in_order(point), self._settings["seed"])
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
         curves = {"train_loss": trial.train_losses, "val_loss": trial.val_losses}

@@ -1,0 +1,1 @@
+"""The parts of `swarm_speed.py`."""

@@ -1,0 +1,104 @@
+"""ncps on PyTorch at its best: fused AdamW, in a single-thread process a core, or on the GPU."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from ncps.torch import CfCCell
+
+from speed.workloads import FEATURES, Data, Workload, fresh_processes, peak_megabytes
+
+_worker: dict[str, Any] = {}
+
+
+class Network(torch.nn.Module):
+    """It steps the cell itself, because ncps's own layer mishandles a batch of time gaps."""
+
+    def __init__(self, particle: dict[str, Any]) -> None:
+        super().__init__()
+        width = particle["hidden_size"]
+        self.cell = CfCCell(
+            FEATURES,
+            width,
+            backbone_units=width,
+            backbone_layers=particle["backbone_depth"],
+            backbone_dropout=particle["dropout"],
+        )
+        self.readout = torch.nn.Linear(width, 1)
+
+    def forward(self, data: Data) -> torch.Tensor:
+        """The mean squared error."""
+        h, states = data.x.new_zeros(len(data.x), self.readout.in_features), []
+        for x, dt in zip(data.x.unbind(1), data.dt[..., None].unbind(1), strict=True):
+            h, _ = self.cell(x, h, dt)
+            states.append(h)
+        errors = (self.readout(torch.stack(states, 1)) - data.y)[..., 0] ** 2
+        return (
+            errors.mean()
+            if data.weight is None
+            else (errors * data.weight).sum() / data.weight.sum()
+        )
+
+
+def prepare(train: Data, validation: Data, accelerator: bool) -> None:
+    """Sets a worker process up."""
+    torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("high" if accelerator else "highest")  # As JAX's default.
+    device = _worker["device"] = "cuda" if accelerator else "cpu"
+    for name, data in {"train": train, "validation": validation}.items():
+        _worker[name] = Data(*(a if a is None else torch.tensor(a, device=device) for a in data))
+
+
+def epochs(particle: dict[str, Any], count: int) -> Iterator[float]:
+    """Trains one network, giving its validation loss after each epoch."""
+    torch.manual_seed(0)
+    train, network = _worker["train"], Network(particle).to(_worker["device"])
+    optimizer = torch.optim.AdamW(
+        network.parameters(), particle["learning_rate"], weight_decay=1e-4, fused=True
+    )
+    for _ in range(count):
+        network.train()
+        order = torch.randperm(len(train.x), device=_worker["device"])
+        for batch in order.split(particle["batch_size"]):
+            optimizer.zero_grad()
+            network(Data(*(a if a is None else a[batch] for a in train))).backward()
+            torch.nn.utils.clip_grad_norm_(
+                network.parameters(), particle["gradient_clip"], foreach=True
+            )
+            optimizer.step()
+        with torch.no_grad():
+            loss = network.eval()(_worker["validation"]).item()
+        yield loss
+
+
+def _train_one(particle: dict[str, Any], count: int) -> tuple[float, int, float]:
+    *_, loss = epochs(particle, count)
+    on_gpu = _worker["device"] == "cuda"
+    return (
+        loss,
+        os.getpid(),
+        torch.cuda.max_memory_allocated() / 1e6 if on_gpu else peak_megabytes(),
+    )
+
+
+def ncps(workload: Workload, machine: dict[str, Any]) -> dict[str, Any]:
+    # The slowest first, so that no core is left with a long one at the end.
+    particles = sorted(workload.particles(), key=_rough_cost, reverse=True)
+    workers = 1 if machine["accelerator"] else machine["cores"]
+    arguments = (*workload.data(), machine["accelerator"])
+    peaks = {}
+    with fresh_processes(workers, initializer=prepare, initargs=arguments) as pool:
+
+        def train_all() -> list[float]:
+            results = list(pool.map(_train_one, particles, [workload.epochs] * len(particles)))
+            peaks.update({process: peak for _, process, peak in results})
+            return [loss for loss, _, _ in results]
+
+        figures = workload.time(train_all)
+    return figures | {"programs": 0, "padding": 1.0, "megabytes": sum(peaks.values())}
+
+
+def _rough_cost(particle: dict[str, Any]) -> float:
+    layers = particle["backbone_depth"] + 4
+    return layers * (particle["hidden_size"] ** 2 + 5e5 / particle["batch_size"])

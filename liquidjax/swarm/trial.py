@@ -1,0 +1,71 @@
+"""One particle's result."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Float
+
+from liquidjax import cfc
+from liquidjax.cfc import parameters
+from liquidjax.swarm.group import History
+from liquidjax.swarm.particle import Particle
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Trial:
+    """One particle's result. What a failed trial lacks is None.
+
+    Attributes:
+        hyperparameters: The particle, with defaults filled in.
+        status: "ok"; "pruned" if it was stopped for trailing earlier trials; "diverged" if no
+            validation loss was ever finite; "too_large" if it cannot fit in memory even alone.
+        val_loss: The best epoch's validation loss.
+        train_loss: That epoch's mean training loss, dropout included.
+        epochs: Epochs trained.
+        best_epoch: The epoch whose weights were kept, counted from 1.
+        train_losses: Each epoch's training loss.
+        val_losses: Each epoch's validation loss.
+        seconds: This trial's share of its batch's training time.
+        spec: The network, at its true size.
+        params: The best epoch's weights, at that size.
+    """
+
+    hyperparameters: dict[str, float]
+    status: str
+    val_loss: float | None
+    train_loss: float | None
+    epochs: int
+    best_epoch: int | None
+    train_losses: tuple[float, ...] = dataclasses.field(repr=False)
+    val_losses: tuple[float, ...] = dataclasses.field(repr=False)
+    seconds: float
+    spec: cfc.Spec = dataclasses.field(repr=False)
+    params: parameters.Params | None = dataclasses.field(repr=False)
+    # The best epoch's validation outputs, where a `Swarm` was asked to keep them.
+    outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
+
+
+def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Trial:
+    """`history` is None for a particle that could not be trained for want of memory."""
+    status = "too_large" if history is None else history.status
+    history = history or History()
+    best = history.best_epoch
+
+    def at_best(losses: list[float]) -> float | None:
+        return losses[best - 1] if best and math.isfinite(losses[best - 1]) else None
+
+    return Trial(
+        hyperparameters=dataclasses.asdict(particle),
+        status=status,
+        val_loss=at_best(history.val_losses),
+        train_loss=at_best(history.train_losses),
+        epochs=len(history.val_losses),
+        best_epoch=best or None,
+        train_losses=tuple(history.train_losses),
+        val_losses=tuple(history.val_losses),
+        seconds=history.seconds,
+        spec=spec,
+        params=parameters.trim(history.params, spec) if best else None,
+        outputs=history.outputs,
+    )
