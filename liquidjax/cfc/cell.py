@@ -24,16 +24,14 @@ Affine = Callable[[str, Layer, Array], Array]
 class Dials(NamedTuple):
     """The parts of a `Spec` that may be traced, so that networks in one `vmap` can differ."""
 
-    backbone_depth: Int[Array, ""] | int
+    backbone_depth: Int[Array, ""] | int | None  # None runs every layer, with nothing to select.
     dropout: Float[Array, ""] | float
     tau_min: Float[Array, ""] | float
     tau_max: Float[Array, ""] | float
 
     @classmethod
     def of(cls, spec: Spec) -> "Dials":
-        return cls(
-            spec.backbone_depth, float(spec.dropout), float(spec.tau_min), float(spec.tau_max)
-        )
+        return cls(None, float(spec.dropout), float(spec.tau_min), float(spec.tau_max))
 
 
 class Moment(NamedTuple):
@@ -124,7 +122,11 @@ def step(
     z = gains[0] * jnp.tanh(0.666 * apply("recurrent", h))
     for i in range(1, spec.backbone_depth):
         deeper = gains[i] * jnp.tanh(0.666 * apply(f"backbone_{i}", z))
-        z = jnp.where(i < dials.backbone_depth, deeper, z)
+        z = (
+            deeper
+            if dials.backbone_depth is None
+            else jnp.where(i < dials.backbone_depth, deeper, z)
+        )
     heads = jnp.split(apply("heads", z), HEADS[spec.mode], axis=-1)
     updated = _UPDATES[spec.mode](h, moment.dt, dials, *heads)
     return updated if moment.visible is None else jnp.where(moment.visible, updated, h)

@@ -131,9 +131,9 @@ class Swarm:
         """A group that runs out of memory is halved, until a member fails with no neighbour."""
 
         def job(group: Group) -> Job:
-            members = [
-                as_member(particles[i], Settings.of(planner.demands[i].spec)) for i in group.indices
-            ]
+            specs = {i: planner.demands[i].spec for i in group.indices}
+            skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
+            members = [as_member(particles[i], Settings.of(specs[i], skips)) for i in specs]
             model = PaddedNetwork(group.envelope, self._keeps_outputs)
             return Job(model, group.tile, members, planner.bytes(group))
 

@@ -23,8 +23,10 @@ class Settings(NamedTuple):
     dials: Dials
 
     @classmethod
-    def of(cls, spec: cfc.Spec) -> "Settings":
-        return cls(spec.hidden_size, Dials.of(spec))
+    def of(cls, spec: cfc.Spec, skips_layers: bool) -> "Settings":
+        """`skips_layers` says whether any member of the group is shallower than the envelope."""
+        depth = spec.backbone_depth if skips_layers else None
+        return cls(spec.hidden_size, Dials.of(spec)._replace(backbone_depth=depth))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,9 @@ class PaddedNetwork:
     keeps_outputs: bool = False
 
     def init(self, key: PRNGKeyArray, settings: Settings) -> Params:
-        return init_padded(key, self.envelope, settings.width, settings.dials.backbone_depth)
+        depth = settings.dials.backbone_depth
+        depth = self.envelope.backbone_depth if depth is None else depth
+        return init_padded(key, self.envelope, settings.width, depth)
 
     def loss(
         self, params: Params, frozen: None, settings: Settings, batch: Batch, keys: Array | None

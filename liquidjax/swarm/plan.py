@@ -125,7 +125,7 @@ class Planner:
         group = Group(tuple(sorted(indices)), envelope, _TILES[0])
         group = group._replace(tile=self._tile(group))
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
-            group = group._replace(tile=max(t for t in _TILES if t < group.tile))
+            group = group._replace(tile=group.tile // 2)
         return group
 
     def bytes(self, group: Group) -> int:
@@ -188,10 +188,13 @@ class Planner:
         if self.plan.accelerator:
             tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
         elif group.envelope.hidden_size <= 64:
-            tiles, fixed = (8, 24, 32), 9
+            # More tiles would train these about 5% faster, and double the programs to compile.
+            return 16 if any(self.demands[i].batch_size > 8 for i in group.indices) else 8
         else:
             tiles, fixed = _TILES, 12
-        return min(tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t)))
+        return min(
+            tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t))
+        )
 
     def _tiles_a_sequence(self, group: Group) -> float:
         sizes = [self.demands[i].batch_size for i in group.indices]

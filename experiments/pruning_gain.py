@@ -1,0 +1,36 @@
+"""What `search.prune` saves, and what it does to the winner, on simulated markets.
+
+    python experiments/pruning_gain.py [--config FILE] [--seeds 3]
+"""
+
+import tempfile
+
+from absl import app, flags
+
+import liquidjax
+from liquidjax import market
+from liquidjax.cli.overrides import build_config
+
+_CONFIG = flags.DEFINE_string("config", None, "A config file for `tune`.")
+_SEEDS = flags.DEFINE_integer("seeds", 3, "Markets to try.")
+
+
+def main(_: list[str]) -> None:
+    print("seed  prune  pruned  epochs  training s  winner's loss  holdout R²")
+    for seed in range(_SEEDS.value):
+        bars = market.simulate(seed=seed).bars
+        for prune in (False, True):
+            config = build_config(_CONFIG.value, {"seed": seed, "search.prune": prune})
+            with tempfile.TemporaryDirectory() as folder:
+                run = liquidjax.tune(bars, config, folder, progress=False)
+                trials, summary = run.trials, run.summary
+            print(
+                f"{seed:4}  {prune!s:5}  {(trials['status'] == 'pruned').sum():6}"
+                f"  {trials['epochs'].sum():6}  {trials['seconds'].sum():10.0f}"
+                f"  {summary['best']['val_loss']:13.4f}  {summary['holdout']['r2']:10.4f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    app.run(main)
