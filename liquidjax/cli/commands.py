@@ -21,8 +21,9 @@ def search(flags: Namespace) -> str:
     config = build_config(flags.config, flags.overrides)
     if flags.data is not None:
         bars = _read(flags, flags.start)
-    elif flags.symbol is not None:
-        raise ConfigError("--symbol chooses from the file that --data names. Give --data too.")
+    elif options := _reading_options(flags):
+        flag = next(iter(options)).replace("_", "-")
+        raise ConfigError(f"--{flag} is for the file that --data names. Give --data too.")
     else:
         print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
         bars = between(market.simulate().bars, flags.start, flags.end)
@@ -80,7 +81,13 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 
 
 def _read(flags: Namespace, start: str | None = None) -> market.Bars:
-    return market.read_bars(flags.data, flags.symbol, start=start, end=flags.end)
+    return market.read_bars(flags.data, start=start, end=flags.end, **_reading_options(flags))
+
+
+def _reading_options(flags: Namespace) -> dict[str, Any]:
+    names = ("symbol", "interval", "timezone", "date_order", "decimal", "columns")
+    given = {name: getattr(flags, name) for name in (*names, "max_bars", "max_mb")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:

@@ -74,10 +74,18 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_DATA = "a DBN file, or a folder of them"
+_DATA = "a DBN, CSV or Parquet file, or a folder or zip of them"
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--symbol", help="which instrument, if the data holds several")
     parser.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
     parser.add_argument("--end", metavar="TIME", help="use only bars before this time")
+    parser.add_argument("--interval", metavar="LENGTH", help="make longer bars: 5m, 1h, 1d")
+    files = parser.add_argument_group("for a file that is ambiguous or very large")
+    files.add_argument("--timezone", metavar="ZONE", help="of times without one (default: UTC)")
+    files.add_argument("--date-order", choices=("dmy", "mdy", "ymd"))
+    files.add_argument("--decimal", choices=("point", "comma"))
+    files.add_argument("--columns", metavar="ROLE=NAME,...", help="as in time=Datum,close=5")
+    files.add_argument("--max-bars", type=int, metavar="N", help="the most rows to read")
+    files.add_argument("--max-mb", type=float, metavar="MB", help="the most data, decompressed")

@@ -14,8 +14,8 @@ import zstandard
 from liquidjax.atomic import write_atomically
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, Bars
-from liquidjax.market.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
-from liquidjax.market.symbols import is_continuous
+from liquidjax.market.readers.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
+from liquidjax.market.readers.symbols import is_continuous
 from liquidjax.market.times import describe_interval
 
 

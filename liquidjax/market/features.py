@@ -12,7 +12,7 @@ from jaxtyping import Float32
 from liquidjax.market import returns
 from liquidjax.market.bars import Bars, elapsed
 from liquidjax.market.returns import BPS, Series, lag, mean, rolling, root_mean_square
-from liquidjax.market.times import DAY
+from liquidjax.market.times import DAY, MONDAY
 
 WARM_UP = 200
 _CHUNK = 2**15  # Rows at a time, to stay in the processor's cache.
@@ -123,7 +123,7 @@ def _volume(bars: Bars) -> Named:
 
 
 def _clock(bars: Bars) -> Named:
-    since_monday = bars.time - np.datetime64("1970-01-05")
+    since_monday = bars.time - MONDAY
     for name, period in (("day", DAY), ("half_day", DAY // 2), ("week", 7 * DAY)):
         angle = 2 * np.pi * ((since_monday % period) / period)
         yield f"{name}_sin", np.sin(angle)

@@ -1,57 +1,124 @@
-"""From a path to one instrument's bars."""
+"""From a path or a DataFrame to one instrument's bars."""
 
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from liquidjax.errors import DataError, warn
-from liquidjax.market import cleaning, symbols
 from liquidjax.market.bars import COLUMNS, Bars
-from liquidjax.market.dbn import read_dbn
-from liquidjax.market.files import data_files
-from liquidjax.market.rows import concatenate
-from liquidjax.market.times import to_time
+from liquidjax.market.readers import adjusting, cleaning, dbn, intervals, sheet, symbols
+from liquidjax.market.readers.columns import parse_choices
+from liquidjax.market.readers.files import SYMBOLOGY, files_at
+from liquidjax.market.readers.naming import Span, read_symbology
+from liquidjax.market.readers.options import MAX_BARS, MAX_MB, Allowance, Options
+from liquidjax.market.readers.rows import Rows, concatenate
+from liquidjax.market.readers.tables import read_table
+from liquidjax.market.readers.text import from_text
+from liquidjax.market.times import to_interval, to_time
 
 
 def read_bars(
-    source: str | os.PathLike, symbol: str | None = None, *, start: Any = None, end: Any = None
+    source: str | os.PathLike | pd.DataFrame,
+    symbol: str | None = None,
+    *,
+    start: Any = None,
+    end: Any = None,
+    interval: Any = None,
+    timezone: str | None = None,
+    date_order: str | None = None,
+    decimal: str | None = None,
+    columns: str | Mapping[str, str | int] | None = None,
+    max_bars: int = MAX_BARS,
+    max_mb: float = MAX_MB,
 ) -> Bars:
     """Reads one instrument's bars. Rows that are left out are counted in a warning.
 
     Args:
-        source: A DBN file, plain or compressed, or a folder of them.
+        source: A DBN, CSV or Parquet file, perhaps compressed; a folder or zip; or a DataFrame.
         symbol: Which instrument, where there are several. A futures product ("ES" or "ES.FUT")
             gives one series that follows the most traded contract.
-        start: Keep bars from this time on. A time without a zone is UTC.
+        start: Keep bars from this time on. Without a zone it is UTC.
         end: Keep bars before this time.
+        interval: Make bars of this length, such as "5m", "1h" or "1d". For trades, "1m" by default.
+        timezone: The zone of the file's times that have none, such as "America/New_York".
+        date_order: "dmy", "mdy" or "ymd", where the dates read more than one way.
+        decimal: "point" or "comma", where the numbers read both ways.
+        columns: Names, or positions from 1, by role: `{"time": "Datum", "close": 5}`. The roles are
+            time, clock (a separate time of day), open, high, low, close, volume, adjusted, symbol
+            and contract.
+        max_bars: Refuse more rows than this, of all symbols together.
+        max_mb: Refuse more megabytes than this, decompressed.
     """
     start, end = (None if time is None else to_time(time) for time in (start, end))
-    path = Path(source).expanduser()
-    rows = concatenate([read_dbn(name, content) for name, content in data_files(path)])
+    interval = None if interval is None else to_interval(interval)
+    options, allowance = (
+        Options(timezone, date_order, decimal, columns),
+        Allowance(max_bars, max_mb),
+    )
+    if isinstance(source, pd.DataFrame):
+        name, path = "the DataFrame", None
+        allowance.spend_rows("The DataFrame", len(source))
+        rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
+    elif isinstance(source, str | os.PathLike):
+        name = str(path := Path(source).expanduser())
+        rows = concatenate(list(_read_files(path, options, allowance, interval)))
+    else:
+        raise DataError(f"Give a file, a folder or a DataFrame; got {type(source).__name__}.")
     if rows.frame.empty:
-        raise DataError(f"{path} holds no bars: it is empty after its header.")
-    rows, symbol = symbols.choose(rows, symbol)
-    rows = cleaning.clean(rows)
-    counts = "; ".join(f"{count:,} for {reason}" for reason, count in rows.dropped.items())
-    if rows.frame.empty:
-        raise DataError(f"No usable bar is left in {path}. Rows left out: {counts}.")
-    if counts:
-        warn(f"Rows left out of {path}: {counts}.")
+        raise DataError(f"There are no bars in {name}: it is empty after its header.")
 
+    rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
+    if not rows.frame.empty:
+        rows, symbol = symbols.choose(rows, symbol)
+        rows = cleaning.clean(rows)
+    if rows.frame.empty:
+        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.")
+    rows = intervals.at_interval(rows.replace(adjusting.apply_adjusted_close(rows.frame)), interval)
+    if rows.dropped:
+        warn(f"Rows left out of {name}: {_counts(rows)}.")
     assert rows.interval is not None
-    bars = Bars(
-        **{name: rows.frame[name].to_numpy(copy=True) for name in COLUMNS},
+    whole = Bars(
+        **{column: rows.frame[column].to_numpy(copy=True) for column in COLUMNS},
         interval=rows.interval,
         symbol=symbol or None,
-        source=str(path.absolute()),
+        source=None if path is None else str(path.absolute()),
         dropped=dict(rows.dropped),
     )
-    return between(bars, start, end)
+    bars = between(whole, start, end)
+    adjusting.warn_of_splits(bars)
+    intervals.warn_of_sunday_stubs(bars)
+    return bars
 
 
 def between(bars: Bars, start: Any, end: Any) -> Bars:
     """The bars from `start` and before `end`. Either may be None."""
+    if start is None and end is None:
+        return bars
     first, stop = (None if t is None else bars.time.searchsorted(to_time(t)) for t in (start, end))
     if not len(kept := bars[first:stop]):
         raise DataError(f"No bar lies between --start and --end. There are {bars}.")
     return kept
+
+
+def _read_files(
+    path: Path, options: Options, allowance: Allowance, interval: np.timedelta64 | None
+) -> Iterator[Rows]:
+    symbology: list[Span] = []
+    chosen = parse_choices(options.columns)
+    for file in files_at(path, allowance):
+        if Path(file.name).name in SYMBOLOGY and file.name != str(path):
+            symbology += read_symbology(file)
+        elif dbn.MAGIC.startswith(file.content[:3]) and file.content[3:4] < b"\t":
+            yield dbn.read_dbn(file, allowance, symbology, interval)
+        elif file.content.startswith(sheet.PARQUET):
+            yield read_table(sheet.from_parquet(file, allowance), options, symbology)
+        else:
+            yield read_table(from_text(file, allowance, chosen), options, symbology)
+
+
+def _counts(rows: Rows) -> str:
+    return "; ".join(f"{count:,} for {reason}" for reason, count in rows.dropped.items())

@@ -1,6 +1,8 @@
 """Times in and out: nanoseconds in UTC within, ISO 8601 without."""
 
+import datetime
 import numbers
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from liquidjax.errors import DataError
 SECOND = np.timedelta64(10**9, "ns")
 DAY = 86_400 * SECOND
 YEAR = 31_557_600 * SECOND
+MONDAY = np.datetime64("1970-01-05", "ns")
+_UNITS = {"s": SECOND, "m": 60 * SECOND, "h": 3_600 * SECOND, "d": DAY, "w": 7 * DAY}
 
 
 def to_time(value: Any) -> np.datetime64:
@@ -27,6 +31,18 @@ def to_time(value: Any) -> np.datetime64:
         raise DataError(
             f"{value!r} is not a time. Write it as 2024-01-31 or 2024-01-31T14:30:00Z."
         ) from error
+
+
+def to_interval(value: Any) -> np.timedelta64:
+    """A positive length of time, from text such as "5m" or from a time difference."""
+    interval: Any = np.timedelta64(0, "ns")
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        interval = pd.Timedelta(value).as_unit("ns").to_timedelta64()
+    elif match := re.fullmatch(r"(\d{1,4}) ?(s|m|min|[hHdDwW])", str(value)):
+        interval = int(match[1]) * _UNITS[match[2][0].lower()]
+    if not interval > np.timedelta64(0, "ns"):
+        raise DataError(f"{value!r} is not an interval. Write it as 30s, 5m, 1h, 1d or 1w.")
+    return interval
 
 
 def iso(times: Any) -> Any:

@@ -1,20 +1,22 @@
 """One rule for each kind of dirty row. docs/data.md lists them."""
 
+import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, find_faults
-from liquidjax.market.rows import Rows
+from liquidjax.market.readers.rows import Rows
 from liquidjax.market.times import iso
 
 
 def clean(rows: Rows) -> Rows:
-    """Returns valid bars of one series, in time order, with one row for each time."""
-    rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
-    for fault in find_faults(rows.frame[:0]):
-        rows = rows.drop(find_faults(rows.frame)[fault], fault)
+    """Returns valid bars of one series, in time order, with one bar for each time."""
+    is_kept = np.ones(len(rows.frame), bool)
+    for fault, has_it in find_faults(rows.frame).items():
+        rows = rows.drop(has_it[is_kept], fault)
+        is_kept &= ~has_it
     rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
-    if rows.frame["time"].is_unique:
+    if rows.are_trades or rows.frame["time"].is_unique:
         return rows
 
     repeats = rows.frame.duplicated(["time", "publisher", *PRICES, "volume"])
@@ -24,7 +26,7 @@ def clean(rows: Rows) -> Rows:
         first = iso(rows.frame["time"].to_numpy()[conflicts][0])
         raise DataError(
             f"Most times have several different bars, first {first}."
-            " The data may mix instruments, or its times may have lost their minutes or seconds."
+            " The data may mix instruments, or its times may have lost their clock: see --columns."
         )
     superseded = rows.frame.duplicated(["time", "publisher"], keep="last")
     rows = rows.drop(superseded.to_numpy(), "a different bar later for the same time")

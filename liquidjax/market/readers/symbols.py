@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError
-from liquidjax.market.rows import Rows
+from liquidjax.market.readers.rows import Rows
 from liquidjax.market.times import YEAR
 
 _OUTRIGHT = re.compile(r"([A-Z0-9]+?)[FGHJKMNQUVXZ]\d{1,2}")
@@ -26,7 +26,8 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
         symbol = wanted or present[0]
         if len(present) > 1:
             rows = rows.replace(rows.frame[rows.frame["symbol"] == symbol])
-        return (rows if is_continuous(symbol) else _ignore_new_ids(rows)), symbol
+        keeps_ids = rows.states_rolls or is_continuous(symbol)
+        return (rows if keeps_ids else _ignore_new_ids(rows)), symbol
 
     spreads = [name for name in present if _SPREAD.fullmatch(name)]
     products = {name: _product(name) for name in present if name not in spreads}
@@ -53,11 +54,14 @@ def _listing(present: list[str]) -> str:
     products = sorted({f"{product}.FUT" for name in present if (product := _product(name))})
     names = products + sorted(present, key=lambda name: bool(_SPREAD.fullmatch(name)))
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
+    shown = (name if name and name.isprintable() else repr(name) for name in names[:_MOST_LISTED])
+    return ", ".join(shown) + more
 
 
 def _ignore_new_ids(rows: Rows) -> Rows:
     """A plain symbol's id may change daily. It is another contract only after a year's silence."""
+    if rows.frame["contract"].nunique() == 1:
+        return rows
     frame = rows.frame.sort_values("time", kind="stable")
     ids, times = frame["contract"].to_numpy(), frame["time"].to_numpy()
     reborn = np.r_[True, (ids[1:] != ids[:-1]) & (np.diff(times) > YEAR)]
@@ -67,7 +71,10 @@ def _ignore_new_ids(rows: Rows) -> Rows:
 def _follow_volume(rows: Rows) -> Rows:
     """Keeps, each UTC day, the contract that traded most on the last earlier day with bars."""
     frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"))
-    once = frame.drop_duplicates(["time", "symbol", "publisher"])
+    lives = frame.groupby("symbol", observed=True)["time"].agg(["min", "max"]).sort_values("min")
+    if (lives["min"].to_numpy()[1:] > lives["max"].to_numpy()[:-1]).all():
+        return rows  # One contract follows another: the series has been rolled already.
+    once = frame if rows.are_trades else frame.drop_duplicates(["time", "symbol", "publisher"])
     volume = once.groupby(["day", "symbol"], observed=True)["volume"].sum().unstack()
     leader: pd.Series = volume.idxmax(axis=1).astype(str)
     leader = leader.shift().fillna(leader)  # The first day has only its own volume to go by.

@@ -6,15 +6,10 @@ import pytest
 import zstandard
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.market.bars import COLUMNS, PRICES, describe
+from liquidjax.market.bars import PRICES, describe
+from tests.market.readers.common import assert_same
 
 BARS = market.simulate(300).bars
-
-
-def assert_same(bars, expected):
-    assert bars.interval == expected.interval
-    for name in COLUMNS:
-        np.testing.assert_array_equal(getattr(bars, name), getattr(expected, name), err_msg=name)
 
 
 @pytest.fixture
@@ -79,7 +74,7 @@ def test_a_compressed_file_cut_inside_a_frame_is_always_refused(tmp_path, plain)
         (lambda b: b"", "is empty"),
         (lambda b: b[:-7], "cut short, inside a record"),
         (lambda b: b[:50], "cut short, inside its header"),
-        (lambda b: b[: -56 * 300], "holds no bars"),
+        (lambda b: b[: -56 * 300], "empty after its header"),
         (lambda b: b"DBN\x04" + b[4:], "version 4"),
         (lambda b: b[:-56] + b"\0" * 56, "damaged"),
         (lambda b: b[:8] + b"\xff" * 100 + b[108:], "damaged header"),
@@ -99,8 +94,8 @@ def test_an_undefined_price_is_dropped_and_counted(tmp_path, plain):
 @pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning")
 def test_real_files_give_their_known_bars(data):
     with (data / "expected.tsv").open() as file:
-        rows = [row for row in csv.DictReader(file, delimiter="\t") if ".dbn" in row["file"]]
-    assert len(rows) >= 12
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    assert len(rows) >= 26
     for row in rows:
         found = describe(market.read_bars(data / row["file"], row["symbol"] or None))
         expected = (int(row["bars"]), row["first_time"] + "Z", float(row["last_close"]))

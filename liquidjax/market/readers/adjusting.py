@@ -1,0 +1,38 @@
+"""Stock splits: removed where there is an adjusted close, and pointed out where there is none."""
+
+import numpy as np
+import pandas as pd
+
+from liquidjax.errors import warn
+from liquidjax.market.bars import PRICES, Bars
+from liquidjax.market.returns import BPS, gaps
+from liquidjax.market.times import iso
+
+_RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
+
+
+def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
+    """Scales each bar so that it closes at its adjusted close. `frame` is in time order."""
+    if "adjusted" not in frame:
+        return frame
+    factor = (frame["adjusted"] / frame["close"]).where(frame["adjusted"] > 0)
+    factor = factor.ffill().bfill().fillna(1)
+    step = (factor / factor.shift(-1)).fillna(1)
+    splits = step.where((step < 0.85) | (step > 1 / 0.85), 1)  # A dividend leaves volume alone.
+    shares = splits[::-1].cumprod()[::-1]
+    prices = {name: frame[name] * factor for name in PRICES}
+    return frame.assign(**prices, volume=frame["volume"] / shares)
+
+
+def warn_of_splits(bars: Bars) -> None:
+    jumps = np.abs(gaps(bars)) / BPS
+    large = np.flatnonzero(jumps > 0.35)
+    suspects = large[np.abs(jumps[large, None] - np.log(_RATIOS)).min(axis=1) < 0.05]
+    if len(suspects):
+        at = suspects[0]
+        others = f", as it does {len(suspects) - 1} more times" if len(suspects) > 1 else ""
+        warn(
+            f"The price jumps from {bars.close[at - 1]:g} to {bars.open[at]:g} at"
+            f" {iso(bars.time[at])}, which looks like a split{others}. It will count as a return:"
+            " give adjusted prices, or an adjusted close."
+        )

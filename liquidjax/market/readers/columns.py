@@ -1,0 +1,117 @@
+"""Which column is which, from a header's names or from the user."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from liquidjax.errors import ConfigError, DataError, unknown_name
+from liquidjax.market.bars import PRICES
+
+# For each role, its names in order of preference, in lower case and with letters alone.
+_NAMES = {
+    "time": (
+        "tsrecv tsevent datetime timestamp opentime starttime date day tradedate gmttime localtime"
+        " utctime timeutc utc time unix unixtime unixtimestamp epoch ts t index"
+    ),
+    "clock": "time timeofday",
+    "open": "open o",
+    "high": "high h",
+    "low": "low l",
+    "close": "close closelast c last price",
+    "volume": "volume vol v totalvolume realvolume tickvolume tickvol size quantity qty",
+    "adjusted": "adjclose adjustedclose closeadj adjustedclosingprice",
+    "symbol": "symbol ticker sym pair instrument",
+    "contract": "contract instrumentid",
+    "publisher": "publisherid",
+    "rtype": "rtype",
+}
+_SETTABLE = ("time", "clock", *PRICES, "volume", "adjusted", "symbol", "contract")
+# A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
+_OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
+_OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average"}
+REMEDY = "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
+
+Roles = dict[str, int]
+
+
+def words(name: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", re.sub(r"\(.*?\)|\[.*?\]", " ", name))
+    return re.findall(r"[^\W\d_]+", spaced.lower())
+
+
+def parse_choices(columns: str | Mapping[str, str | int] | None) -> dict[str, str | int]:
+    """The user's `role=name` or `role=position` pairs, or roles in the file's own order."""
+    chosen: dict[str, str | int] = {}
+    if isinstance(columns, Mapping):
+        chosen = dict(columns)
+    elif columns is not None:
+        for position, part in enumerate(
+            columns.split(",") if isinstance(columns, str) else columns, 1
+        ):
+            role, is_pair, name = (text.strip() for text in part.partition("="))
+            if role not in ("", "-", "_"):
+                chosen[role] = position if not is_pair else int(name) if name.isdigit() else name
+    for role, column in chosen.items():
+        if role not in _SETTABLE:
+            raise unknown_name("column role", role, _SETTABLE)
+        if isinstance(column, int) and column < 1:
+            raise ConfigError(f"Columns are counted from 1; got {role}={column}.")
+    return chosen
+
+
+def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> dict[str, list[int]]:
+    """For each role that is found, the columns that fit it best; for volume, all that fit."""
+    split = [words(name) for name in names]
+    joined = ["".join(parts) for parts in split]
+    found: dict[str, list[int]] = {}
+    for role, column in chosen.items():
+        if isinstance(column, int):
+            found[role] = [column - 1] if column <= len(names) else []
+        else:
+            wanted = column.strip().lower()
+            found[role] = [i for i, name in enumerate(names) if name.strip().lower() == wanted]
+
+    def free(indices: list[int]) -> list[int]:
+        return [i for i in indices if not any(i in taken for taken in found.values())]
+
+    for role, aliases in _NAMES.items():
+        if role in chosen:
+            continue
+        matches = [free([i for i, n in enumerate(joined) if n == a]) for a in aliases.split()]
+        within = [i for i, w in enumerate(split) if role in w and not _OTHER_WORDS & set(w)]
+        if role in (*PRICES, "volume"):
+            matches.insert(1, free(within))
+        matches = [match for match in matches if match]
+        if matches:
+            found[role] = (
+                [i for match in matches for i in match] if role == "volume" else matches[0]
+            )
+    return found
+
+
+def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:
+    """Whether a row names at least two columns, one of them a price."""
+    named = {role: column for role, column in chosen.items() if isinstance(column, str)}
+    found = {role for role, columns in candidates(names, named).items() if columns}
+    return len(found) >= 2 and bool(found & set(PRICES))
+
+
+def are_trades(names: Sequence[str], found: Mapping[str, list[int]]) -> bool:
+    has_one_price = {"close", "volume"} <= set(found) and not {"open", "high", "low"} & set(found)
+    return (
+        has_one_price
+        and words(names[found["close"][0]]) == ["price"]
+        and words(names[found["volume"][0]]) in (["size"], ["quantity"], ["qty"])
+    )
+
+
+def check(source: str, names: Sequence[str], found: Mapping[str, list[int]]) -> None:
+    needed = ["time", "close"] if are_trades(names, found) else ["time", *PRICES]
+    if missing := [role for role in dict.fromkeys([*needed, *found]) if not found.get(role)]:
+        present = ", ".join(repr(name) for name in names[:20])
+        raise DataError(
+            f"{source} has no column for {', '.join(missing)} among {present}. {REMEDY}"
+        )
+    for role in PRICES:
+        if len(found.get(role, ())) > 1:
+            rivals = " and ".join(f"{names[i]!r} ({i + 1})" for i in found[role])
+            raise DataError(f"{source} has several columns for {role}: {rivals}. {REMEDY}")

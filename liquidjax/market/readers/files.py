@@ -1,0 +1,175 @@
+"""From a path to the bytes of each file under it, through folders, zip, gzip and zstd.
+
+Formats are told by their first bytes, since names mislead: files named .dbn are often compressed.
+"""
+
+import functools
+import gzip
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+import zstandard
+
+from liquidjax.errors import DataError
+from liquidjax.market.readers.options import Allowance
+
+SYMBOLOGY = ("symbology.json", "symbology.csv")
+_DATA = re.compile(r".*\.(dbn|csv|tsv|parquet|pq|zip)(\.gz|\.zstd?)?", re.IGNORECASE)
+_MAYBE_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(txt|dat|gz|zstd?)", re.IGNORECASE)
+_ZSTD, _GZIP, _ZIP = b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"PK\x03\x04"
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
+_DEEPEST = 4
+_KEPT_UNCOUNTED = 2**28
+
+
+class File(NamedTuple):
+    name: str
+    content: bytes
+
+
+class _Entry(NamedTuple):
+    """A file in a folder or a zip."""
+
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+
+    @property
+    def base(self) -> str:
+        return PurePosixPath(self.name.replace("\\", "/")).name
+
+
+def files_at(path: Path, allowance: Allowance) -> Iterator[File]:
+    """Each data file, decompressed. A folder's or a zip's symbology file comes before its data."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+
+    def entry(path: Path) -> _Entry:
+        return _Entry(str(path), path.stat().st_size, lambda: path.open("rb"))
+
+    try:
+        if not path.is_dir():
+            beside = [entry(path.with_name(n)) for n in SYMBOLOGY if path.with_name(n).is_file()]
+            entries = [*beside[:1], entry(path)]
+        else:
+            found = [f for f in sorted(path.iterdir()) if f.is_file()]
+            entries = _select(str(path), [entry(file) for file in found], allowance)
+        for each in entries:
+            yield from _unpack(each, allowance, depth=0)
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def _select(where: str, entries: list[_Entry], allowance: Allowance) -> list[_Entry]:
+    entries = [entry for entry in entries if not entry.base.startswith((".", "~$"))]
+    sides = [entry for name in SYMBOLOGY for entry in entries if entry.base == name]
+    others = [entry for entry in entries if entry not in sides]
+    data = [entry for entry in others if _DATA.fullmatch(entry.base)]
+    data = data or [entry for entry in others if _MAYBE_DATA.fullmatch(entry.base)]
+    if not data:
+        is_workbook = any(entry.base == "[Content_Types].xml" for entry in entries)
+        hint = " Save a workbook's sheet as CSV." if is_workbook else ""
+        raise DataError(f"{where} holds no DBN, CSV or Parquet file.{hint}")
+    for manifest in (entry for entry in others if entry.base == "manifest.json"):
+        _check_sizes(_read(manifest, allowance), data)
+    return sides[:1] + data
+
+
+def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
+    """A batch download lists its files' sizes, which shows a cut even between two records."""
+    try:
+        sizes = {file["filename"]: int(file["size"]) for file in json.loads(manifest)["files"]}
+    except (ValueError, KeyError, TypeError):
+        return
+    for entry in data:
+        if entry.size < sizes.get(entry.base, 0):
+            raise DataError(
+                f"{entry.name} is cut short: it has {entry.size:,} of the {sizes[entry.base]:,}"
+                " bytes that manifest.json lists. Download it again."
+            )
+
+
+def _unpack(entry: _Entry, allowance: Allowance, depth: int) -> Iterator[File]:
+    name, content = entry.name, _read(entry, allowance)
+    while chunks := _decompressor(content):
+        content = _gather(name, functools.partial(chunks, content), allowance)
+        if (depth := depth + 1) > _DEEPEST:
+            break
+    if depth > _DEEPEST:
+        raise DataError(f"{name} has archives nested too deep. Unpack it first.")
+    if content.startswith(_ZIP):
+        for member in _select(name, _members(name, content), allowance):
+            yield from _unpack(member, allowance, depth + 1)
+        return
+    if not content:
+        raise DataError(f"{name} is empty.")
+    allowance.spend_bytes(name, len(content))
+    yield File(name, content)
+
+
+def _read(entry: _Entry, allowance: Allowance) -> bytes:
+    allowance.check_bytes(entry.name, entry.size)
+    try:
+        with entry.open() as stream:
+            return stream.read(entry.size or 2**30)  # A pipe has no size.
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise DataError(f"{entry.name} cannot be unzipped: {error}.") from error
+
+
+def _members(name: str, content: bytes) -> list[_Entry]:
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+    except zipfile.BadZipFile as error:
+        raise DataError(f"{name} is cut short or damaged. Download it again.") from error
+    return [
+        _Entry(f"{name}/{info.filename}", info.file_size, functools.partial(archive.open, info))
+        for info in sorted(archive.infolist(), key=lambda info: info.filename)
+        if not info.is_dir()
+    ]
+
+
+def _decompressor(content: bytes) -> Callable[[bytes], Iterator[bytes]] | None:
+    if content.startswith(_ZSTD) or content[1:4] == _ZSTD_SKIPPABLE:
+        return _zstd_chunks
+    return _gzip_chunks if content.startswith(_GZIP) else None
+
+
+def _gather(name: str, chunks: Callable[[], Iterator[bytes]], allowance: Allowance) -> bytes:
+    """Large content is counted before it is kept, so a refusal comes before memory fills."""
+    kept, size = [], 0
+    try:
+        for chunk in chunks():
+            allowance.check_bytes(name, size := size + len(chunk))
+            if size <= _KEPT_UNCOUNTED:
+                kept.append(chunk)
+        return b"".join(kept if size <= _KEPT_UNCOUNTED else chunks())
+    except EOFError as error:
+        raise DataError(
+            f"{name} is cut short, inside a compressed frame. Download it again."
+        ) from error
+    except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error) as error:
+        raise DataError(f"{name} is damaged ({error}). Download it again.") from error
+
+
+def _gzip_chunks(content: bytes) -> Iterator[bytes]:
+    with gzip.open(io.BytesIO(content)) as stream:
+        yield from iter(functools.partial(stream.read, 2**24), b"")
+
+
+def _zstd_chunks(content: bytes) -> Iterator[bytes]:
+    """Frame by frame, because zstandard's own readers stop silently where a file was cut."""
+    step, frame = 2**12, None  # This much input can give 128 MB.
+    for start in range(0, len(content), step):
+        pending = content[start : start + step]
+        while pending:
+            frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+            yield frame.decompress(pending)
+            pending, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError

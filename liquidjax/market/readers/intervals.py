@@ -1,0 +1,63 @@
+"""How long a bar is, and longer bars from shorter ones or from trades."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from liquidjax.errors import DataError, warn
+from liquidjax.market.bars import Bars
+from liquidjax.market.readers.rows import Rows
+from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval
+
+_FOR_TRADES = 60 * SECOND
+_COMBINE = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
+
+
+def at_interval(rows: Rows, wanted: np.timedelta64 | None) -> Rows:
+    """Rows in time order, as bars of their own interval or of the `wanted` one."""
+    if rows.are_trades:
+        return _resample(rows, _FOR_TRADES if wanted is None else wanted)
+    own = _infer(rows.frame["time"].to_numpy(), wanted) if rows.interval is None else rows.interval
+    if wanted is None or wanted == own:
+        return dataclasses.replace(rows, interval=own)
+    if wanted % own:
+        raise DataError(
+            f"{describe_interval(wanted)} bars cannot be made from {describe_interval(own)} bars."
+            " Choose an --interval that is a multiple of theirs."
+        )
+    return _resample(rows, wanted)
+
+
+def _infer(times: np.ndarray, wanted: np.timedelta64 | None) -> np.timedelta64:
+    """The commonest step, or in a thin market a nearly as common one that divides it."""
+    steps, counts = np.unique(np.diff(times), return_counts=True)
+    if not len(steps):
+        if wanted is None:
+            raise DataError("One bar does not show how long a bar is. Say so with --interval.")
+        return wanted
+    usual = steps[counts.argmax()]
+    if wanted is not None and steps[0] == wanted < usual:
+        return wanted
+    return steps[(usual % steps == np.timedelta64(0)) & (2 * counts >= counts.max())][0]
+
+
+def _resample(rows: Rows, interval: np.timedelta64) -> Rows:
+    time = rows.frame["time"].to_numpy()
+    frame = rows.frame.assign(time=time - (time - MONDAY) % interval)
+    newest = frame.groupby("time")["contract"].transform("last")
+    is_old = (frame["contract"] != newest).to_numpy()
+    rows = rows.replace(frame).drop(is_old, "the old contract's part of a bar that spans a roll")
+    bars: pd.DataFrame = rows.frame.groupby("time").agg(_COMBINE | {"contract": "last"})
+    return dataclasses.replace(rows, frame=bars.reset_index(), interval=interval)
+
+
+def warn_of_sunday_stubs(bars: Bars) -> None:
+    if bars.interval == DAY:
+        weekdays = np.bincount((bars.time - MONDAY) // DAY % 7, minlength=7)
+        has_sundays = weekdays[6] > 2 * weekdays[5]
+        if has_sundays and weekdays[4]:
+            warn(
+                f"{weekdays[6]:,} of these daily bars are Sundays: thin stubs, because days are cut"
+                " at midnight UTC. Hourly bars avoid them."
+            )

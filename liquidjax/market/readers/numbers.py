@@ -1,0 +1,85 @@
+"""Numbers as they are written: decimal commas, thousands separators, currency signs and 38.1K."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Float64
+
+from liquidjax.errors import DataError
+
+_DECORATION = r"[\s\p{Z}\p{Sc}'’\"=]|^[A-Z]{3}\s|\s[A-Z]{3}$"
+_PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_MULTIPLES = {"[kK]": "e3", "[mM]": "e6", "[bB]": "e9"}
+
+
+def is_text(array: pa.Array) -> bool:
+    return pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+
+
+def parse_numbers(
+    source: str, columns: Mapping[str, pa.Array], decimal: str | None
+) -> dict[str, Float64[np.ndarray, " rows"]]:
+    """A cell without a digit is NaN. One decimal mark is chosen for all the columns."""
+    parsed, written = {}, {}
+    for name, column in columns.items():
+        try:
+            if decimal == "comma" and is_text(column):
+                raise pa.ArrowInvalid
+            parsed[name] = _floats(column)
+        except pa.ArrowInvalid:
+            written[name] = column
+        except pa.ArrowNotImplementedError:
+            raise DataError(f"{source}: {name} holds {column.type}, not numbers.") from None
+    if not written:
+        return parsed
+
+    texts = {name: _undecorated(column) for name, column in columns.items() if is_text(column)}
+    uses_comma = (decimal or _find_mark(source, list(texts.values()))) == "comma"
+    for name in texts if uses_comma else written:
+        text = pc.replace_substring(texts[name], "." if uses_comma else ",", "")
+        text = pc.replace_substring(text, ",", ".")
+        for suffix, exponent in _MULTIPLES.items():
+            text = pc.replace_substring_regex(text, f"{suffix}$", exponent)
+        is_number = pc.match_substring_regex(text, _PLAIN)
+        is_odd = pc.and_not(pc.match_substring_regex(texts[name], r"^[^#]*\d"), is_number)
+        if (odd := _first(columns[name], is_odd)) is not None:
+            raise DataError(f"{source}: the {name} {odd!r} is not a number.")
+        parsed[name] = _floats(pc.if_else(is_number, text, None))
+    return parsed
+
+
+def _floats(column: pa.Array) -> Float64[np.ndarray, " rows"]:
+    return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _undecorated(column: pa.Array) -> pa.Array:
+    bare = pc.replace_substring_regex(pc.fill_null(column, ""), _DECORATION, "")
+    return pc.replace_substring_regex(bare, r"^[−(]([^)]*)\)?$", r"-\1")
+
+
+def _find_mark(source: str, texts: list[pa.Array]) -> str:
+    def example(pattern: str) -> str | None:
+        found = (_first(text, pc.match_substring_regex(text, pattern)) for text in texts)
+        return next((cell for cell in found if cell is not None), None)
+
+    def shows_decimal(mark: str, other: str) -> str | None:
+        """A cell in which `mark` cannot be a thousands separator, or `other` can only be one."""
+        return example(
+            rf"\d{mark}(\d{{1,2}}|\d{{4,}})([A-Za-z].*)?$|(^-?0?|\d{{4}}){mark}\d+([A-Za-z].*)?$"
+            rf"|{other}\d{{3}}{mark}|{other}\d+{other}"
+        )
+
+    point, comma = shows_decimal(r"\.", ","), shows_decimal(",", r"\.")
+    remedy = "Say which mark is the decimal one with --decimal point or --decimal comma."
+    if point and comma:
+        raise DataError(f"{source} writes numbers both as {point} and as {comma}. {remedy}")
+    if not (point or comma) and (unclear := example(r"\d,\d")):
+        raise DataError(f"{source} has numbers such as {unclear} that read both ways. {remedy}")
+    return "comma" if comma else "point"
+
+
+def _first(column: pa.Array, where: pa.Array) -> str | None:
+    index = pc.index(where, True).as_py()
+    return None if index < 0 else column[index].as_py()

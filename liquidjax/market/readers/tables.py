@@ -1,0 +1,158 @@
+"""From a sheet's cells to rows."""
+
+import collections
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from liquidjax.errors import DataError
+from liquidjax.market.bars import PRICES
+from liquidjax.market.readers import columns, dbn
+from liquidjax.market.readers.naming import Span, name_rows
+from liquidjax.market.readers.numbers import is_text, parse_numbers
+from liquidjax.market.readers.options import Options
+from liquidjax.market.readers.rows import TRADES, Rows, concatenate
+from liquidjax.market.readers.sheet import Sheet
+from liquidjax.market.readers.stamps import parse_times
+
+
+def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Rows:
+    if sheet.tickers:
+        tickers = dict.fromkeys(filter(None, sheet.tickers))
+        return concatenate([read_table(_for_ticker(sheet, t), options, ()) for t in tickers])
+    chosen = columns.parse_choices(options.columns)
+    is_guess = sheet.names is None and not set(PRICES) <= set(chosen)
+    names = _guess_names(sheet) if is_guess else sheet.names or [""] * len(sheet.columns)
+    found = columns.candidates(names, chosen)
+    if "time" not in found and not any(0 in places for places in found.values()):
+        found["time"] = [0]  # An index is often saved without its name.
+    columns.check(sheet.source, names, found)
+    are_trades = columns.are_trades(names, found)
+    sheet, skipped = _without_other_lines(sheet, found)
+    cells = {role: sheet.columns[places[0]] for role, places in found.items()}
+
+    frame = _read_figures(sheet, found, options)
+    frame["time"] = parse_times(sheet.source, cells["time"], cells.get("clock"), options)
+    if is_guess:
+        _check_guess(sheet.source, frame)
+    labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
+    has_ids = labels.get("contract") == "instrumentid"
+    if has_ids or labels["time"] in ("tsevent", "tsrecv"):
+        frame = _from_fixed_point(frame)
+    frame = _identify(frame, cells, has_ids, symbology)
+    interval = TRADES if are_trades else _stated_interval(sheet.source, cells.get("rtype"))
+    dropped = collections.Counter({"a line that is not a bar": skipped})
+    return Rows(frame, interval, +dropped, states_rolls="contract" in found and not has_ids)
+
+
+def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
+    assert sheet.names is not None
+    assert sheet.tickers is not None
+    own = [i for i, theirs in enumerate(sheet.tickers) if theirs in ("", ticker)]
+    symbol = pa.repeat(ticker, len(sheet.columns[0]))
+    names, cells = [sheet.names[i] for i in own], [sheet.columns[i] for i in own]
+    return Sheet(sheet.source, [*names, "symbol"], [*cells, symbol])
+
+
+def _guess_names(sheet: Sheet) -> list[str]:
+    """Without a header: perhaps a symbol, a time in one column or two, then the usual five."""
+    first = pd.Series(
+        [str(column[0]).strip() for column in sheet.columns if len(column)], dtype=str
+    )
+    names = ["symbol"] * int(first[:1].str.match(r"[A-Za-z^][^\s,]*$").sum())
+    is_split = first[len(names) + 1 :][:1].str.match(r"\d\d?:\d\d").any()
+    names += ["date", *["time"] * int(is_split), *PRICES, "volume"]
+    return (names + [""] * len(sheet.columns))[: len(sheet.columns)]
+
+
+def _check_guess(source: str, frame: pd.DataFrame) -> None:
+    bars = frame.sort_values("time")
+    opens, highs, lows, closes = (bars[name] for name in PRICES)
+    is_within = (lows <= np.minimum(opens, closes)) & (np.maximum(opens, closes) <= highs)
+    is_swapped = (opens - closes.shift()).abs().median() > 2 * (
+        closes - opens.shift()
+    ).abs().median()
+    if is_within.mean() < 0.9 or is_swapped:
+        raise DataError(
+            f"{source} has no header, and its columns are not time, open, high, low, close."
+            " List them in order with --columns, as in --columns time,low,high,open,close,volume."
+        )
+
+
+def _without_other_lines(sheet: Sheet, found: dict[str, list[int]]) -> tuple[Sheet, int]:
+    """Leaves out blank rows, and counts out footers, repeated headers and the like."""
+    prices = [sheet.columns[found[name][0]] for name in PRICES if name in found]
+    if not all(map(is_text, prices)):
+        return sheet, 0
+
+    def matches(column: pa.Array, pattern: str) -> np.ndarray:
+        hits = pc.fill_null(pc.match_substring_regex(column, pattern), False)
+        return hits.to_numpy(zero_copy_only=False)
+
+    time = pc.cast(sheet.columns[found["time"][0]], pa.large_string())
+    doubtful = np.flatnonzero(~matches(prices[-1], r"^\W*\d"))
+    priced = np.any([matches(p.take(doubtful), r"^\W*\d") for p in prices], axis=0)
+    other = doubtful[~priced & ~matches(time.take(doubtful), r"^\W*\d[\d\W]{4}|^\w+ \d+,? \d+")]
+    if not len(other):
+        return sheet, 0
+    is_kept = np.ones(len(time), bool)
+    is_kept[other] = False
+    written = np.any([matches(c.take(other), r"\w") for c in (time, *prices)], axis=0)
+    return sheet._replace(columns=[c.filter(is_kept) for c in sheet.columns]), int(written.sum())
+
+
+def _read_figures(sheet: Sheet, found: dict[str, list[int]], options: Options) -> pd.DataFrame:
+    cells = {role: sheet.columns[found[role][0]] for role in (*PRICES, "adjusted") if role in found}
+    volumes = {"volume" + " " * n: sheet.columns[i] for n, i in enumerate(found.get("volume", ()))}
+    figures = parse_numbers(sheet.source, cells | volumes, options.decimal)
+    # MetaTrader has a column of real volume that is all zeros, beside one that counts ticks.
+    amounts = [np.where(np.isnan(v), 0, v) for v in map(figures.pop, volumes)]
+    volume = next((amount for amount in amounts if amount.any()), 0.0)
+    return pd.DataFrame(dict.fromkeys(PRICES, figures["close"]) | figures | {"volume": volume})
+
+
+def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:
+    """Databento exports prices as decimals, or as whole numbers of 1e-9."""
+    prices = frame[list(PRICES)]
+    if (prices % 1 > 0).any(axis=None) or not frame["close"].abs().median() >= 1e6:
+        return frame
+    return frame.assign(**prices.where(prices < 9.2e18) / dbn.PRICE_SCALE)
+
+
+def _identify(
+    frame: pd.DataFrame, cells: dict[str, pa.Array], has_ids: bool, symbology: Sequence[Span]
+) -> pd.DataFrame:
+    """Adds `symbol`, `contract` and `publisher`."""
+
+    def labels(role: str) -> pd.Categorical:
+        if role not in cells:
+            return pd.Categorical.from_codes(np.zeros(len(frame), np.int8), [""])
+        text = pc.utf8_trim_whitespace(pc.fill_null(pc.cast(cells[role], pa.large_string()), ""))
+        coded = text.dictionary_encode()
+        return pd.Categorical.from_codes(coded.indices.to_numpy(), coded.dictionary.to_pylist())
+
+    def numbered(values: pd.Categorical) -> np.ndarray:
+        """A number for each label that is the same in every file."""
+        numbers = [
+            int(v) % 2**32 if v.isdecimal() else zlib.crc32(v.encode()) for v in values.categories
+        ]
+        return np.array(numbers, np.int64)[values.codes]
+
+    symbol = labels("symbol")
+    contract = numbered(labels("contract") if "contract" in cells else symbol)
+    frame = frame.assign(contract=contract, publisher=numbered(labels("publisher")))
+    if has_ids and not any(symbol.categories):
+        return name_rows(frame, symbology)
+    return frame.assign(symbol=symbol)
+
+
+def _stated_interval(source: str, types: pa.Array | None) -> np.timedelta64 | None:
+    kinds = [] if types is None else [str(kind).strip() for kind in types.unique().to_pylist()]
+    stated = {dbn.INTERVALS.get(int(kind)) for kind in kinds if kind.isdecimal()}
+    if len(stated) > 1:
+        raise DataError(f"{source} mixes kinds of record in its rtype column. Give one kind.")
+    return next(iter(stated), None)
