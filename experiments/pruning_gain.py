@@ -1,6 +1,6 @@
 """What `search.prune` saves, and what it does to the winner, on simulated markets.
 
-    python experiments/pruning_gain.py [--config FILE] [--seeds 3]
+python experiments/pruning_gain.py [--config FILE] [--seeds 3]
 """
 
 import tempfile

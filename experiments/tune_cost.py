@@ -34,8 +34,9 @@ def main(_: list[str]) -> None:
                 began = time.perf_counter()
                 with fresh_processes() as pool:
                     compiling, peak = pool.submit(_tune, [*places, *config], folder).result()
+                seconds = time.perf_counter() - began
                 print(
-                    f"{count:,} bars, run {run}: {time.perf_counter() - began:.0f} s, {peak:.0f} MB,"
+                    f"{count:,} bars, run {run}: {seconds:.0f} s, {peak:.0f} MB,"
                     f" {compiling:.1f} s of tracing and compiling over all threads",
                     flush=True,
                 )

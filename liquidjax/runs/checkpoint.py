@@ -1,12 +1,8 @@
 """Arrays and their description, as an orbax checkpoint that is whole or absent."""
 
-import contextlib
 import errno
 import os
 import shutil
-import signal
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +11,7 @@ from jaxtyping import PyTree
 
 from liquidjax.atomic import explaining_failure, scratch_path, sync
 from liquidjax.errors import RunError
+from liquidjax.runs import orbax_io
 
 _OVERHEAD_BYTES = 2**18
 
@@ -32,8 +29,7 @@ def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             fresh = scratch.absolute() / "checkpoint"
             try:
-                with _orbax() as orbax:
-                    orbax.save(fresh, arrays, custom_metadata=description)
+                orbax_io.write(fresh, (arrays, description))
             except (ValueError, RuntimeError, ExceptionGroup) as error:
                 raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
             for part in [*fresh.rglob("*"), fresh]:
@@ -59,48 +55,11 @@ def exists(path: Path) -> bool:
     return path.is_dir() or _previous(path).is_dir()
 
 
-def load(path: Path) -> tuple[PyTree, dict[str, Any]]:
-    found = (path if path.is_dir() else _previous(path)).absolute()
-    with _orbax() as orbax:
-        try:
-            description = orbax.metadata(found).custom_metadata
-            return orbax.load(found), dict(description)
-        except Exception as error:  # Orbax raises many kinds, by which file is broken.
-            raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax for this host alone: by default it waits for every host to make the same call."""
-    from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
-
-    context = orbax.Context()
-    if jax.distributed.is_initialized():
-        host = jax.process_index()
-        context = orbax.Context(
-            multiprocessing_options=orbax.options.MultiprocessingOptions(
-                primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
-            )
-        )
-    with _uninterrupted(), context:
-        yield orbax
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the end, since orbax's threads outlive an interrupt."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+def load(path: Path) -> orbax_io.Content:
     try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
+        return orbax_io.read((path if path.is_dir() else _previous(path)).absolute())
+    except Exception as error:  # Orbax raises many kinds, by which file is broken.
+        raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
 
 
 def _previous(path: Path) -> Path:

@@ -17,7 +17,7 @@ from liquidjax.swarm import machine, memory
 
 LAYOUTS = ("auto", "single", "grouped")
 PRECISIONS = ("default", "high", "highest")
-_TILES = (8, 16, 32, 64)
+_TILES: tuple[int, ...] = (8, 16, 32, 64)
 
 # Below this many multiply-adds a time step, a batch leaves the device waiting on overheads, so
 # more members or more padding cost next to nothing.

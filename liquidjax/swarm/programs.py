@@ -13,7 +13,10 @@ from jaxtyping import PyTree
 from liquidjax.swarm import loop, machine
 
 # The loop is many small kernels. On a CPU, each of these halves its compiling and does not slow it.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_use_fusion_emitters": False}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
 _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 
 

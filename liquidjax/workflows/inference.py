@@ -25,7 +25,8 @@ def check_bars(model: Model, bars: Bars, fewest: int) -> None:
     if bars.interval != model.interval:
         raise DataError(
             f"The model was trained on {describe_interval(model.interval)} bars,"
-            f" and these are {describe_interval(bars.interval)} bars."
+            f" and these are {describe_interval(bars.interval)} bars. Shorter bars can be"
+            " made longer with --interval."
         )
     if len(bars) < fewest:
         raise DataError(

@@ -1,8 +1,6 @@
 """All that a forecast needs, and its stored form."""
 
 import dataclasses
-import io
-import json
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from liquidjax.errors import RunError
 from liquidjax.market.backtest import Thresholds
 from liquidjax.market.scaling import Scaler
 from liquidjax.market.times import iso, to_time
-from liquidjax.runs import checkpoint
+from liquidjax.runs import checkpoint, orbax_io
 from liquidjax.runs.folder import check_format
 
 FORMAT = 1
@@ -61,17 +59,11 @@ class Model:
 
     def to_bytes(self) -> bytes:
         """A form in which to send it to another host."""
-        arrays, description = self._parts()
-        outline = jax.tree.map(lambda _: 0, arrays)
-        packed = io.BytesIO()
-        np.savez(packed, json.dumps([outline, description]), *jax.tree.leaves(arrays))
-        return packed.getvalue()
+        return orbax_io.pack(self._parts())
 
     @classmethod
     def from_bytes(cls, packed: bytes) -> "Model":
-        text, *leaves = np.load(io.BytesIO(packed)).values()
-        outline, description = json.loads(text.item())
-        return cls._from_parts(jax.tree.unflatten(jax.tree.structure(outline), leaves), description)
+        return cls._from_parts(*orbax_io.unpack(packed))
 
     def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         scaler = {"mean": self.scaler.mean, "spread": self.scaler.spread}

@@ -69,6 +69,8 @@ def test_a_refused_bar_leaves_the_stream_as_it_was(run, bars):
         ([time, np.nan, *values[1:]], "missing"),
         ([time, -1.0, *values[1:]], "not positive"),
         ([time, "one", *values[1:]], "open"),
+        ([time, *values[:3], 100 * values[3], *values[4:]], "far outside"),
+        ([time, *(1e9 * price for price in values[:4]), *values[4:]], "1e-9"),
         (["noon", *values], "not a time"),
     ):
         with pytest.raises(LiquidJaxError, match=cause):
@@ -137,7 +139,7 @@ def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
     run, bars = liquidjax.Run(tmp_path / "run"), market.read_bars(tmp_path / "bars.dbn.zst")
     card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
     pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
-    assert run.summary["verdict"]["text"] in str(run)
+    assert run.summary["verdict"]["text"] in str(run).replace("\n", " ")
 
     config = run.config
     config.search.generations += 1

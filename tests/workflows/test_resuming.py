@@ -161,3 +161,13 @@ def test_a_second_process_is_refused_and_touches_nothing(run, bars, tmp_path):
     assert second.returncode == 2
     assert "Another process" in second.stderr
     assert contents(run) == before
+
+
+def test_a_lost_holdout_file_is_written_again_and_a_lost_model_is_named(run, bars, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    (folder / "holdout.csv").unlink()
+    assert tune(bars, folder).summary == run.summary
+    assert_same_result(folder, run)
+    shutil.rmtree(folder / "model")
+    with pytest.raises(LiquidJaxError, match="model is missing"):
+        tune(bars, folder)

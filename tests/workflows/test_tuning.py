@@ -167,3 +167,33 @@ def test_when_every_trial_diverges_there_is_no_winner(bars, tmp_path):
         ("diverged", None, "non_finite")
     }
     assert not (tmp_path / "summary.json").exists()
+
+
+def test_pruning_spares_the_first_generation_and_a_pruned_trial_cannot_win(bars, tmp_path):
+    slow = {
+        "search__particles": 4,
+        "space__learning_rate": (1e-4, 2e-2),
+        "search__method": "random",
+    }
+    whole = tune(bars, tmp_path / "whole", **slow).trials
+    run = tune(bars, tmp_path / "pruned", search__prune=True, **slow)
+    pruned = run.trials["status"] == "pruned"
+    assert pruned.any()
+    assert not pruned[:4].any()
+    assert (run.trials["epochs"][pruned] < whole["epochs"][pruned]).all()
+    assert run.summary["best"]["val_loss"] == whole["val_loss"].min()
+
+
+def test_a_search_goes_on_past_networks_too_large_and_refuses_if_none_can_fit(bars, tmp_path):
+    config = {"search__generations": 1, "hyperparameters__hidden_size": 20, "swarm__memory_mb": 5}
+    with pytest.warns(LiquidJaxWarning, match="hidden_size is limited to 256"):
+        run = tune(bars, tmp_path / "some", space__hidden_size=(17, 2048), **config)
+    assert set(run.trials["status"]) == {"ok", "too_large"}
+    with pytest.raises(LiquidJaxError, match="needs about"):
+        tune(bars, tmp_path / "none", space__hidden_size=(100_000, 100_000))
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_winner_that_blew_up_gets_a_warning(bars, tmp_path):
+    with pytest.warns(LiquidJaxWarning, match="Training failed"):
+        tune(bars, tmp_path, space__learning_rate=(1e2, 1e3), search__generations=1)

@@ -1,0 +1,91 @@
+"""The two calls that we make of orbax, each on behalf of this host alone.
+
+Under `jax.distributed`, orbax wants every host to make the same call, even when told which hosts
+are active. There the call goes to a helper process that is part of no cluster: this module, run as
+a script.
+"""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+Content = tuple[PyTree, dict[str, Any]]  # Arrays, and their description.
+
+
+def write(path: Path, content: Content) -> None:
+    if jax.distributed.is_initialized():
+        _in_helper("write", path, pack(content))
+        return
+    from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
+
+    with _uninterrupted():
+        orbax.save(path, content[0], custom_metadata=content[1])
+
+
+def read(path: Path) -> Content:
+    if jax.distributed.is_initialized():
+        return unpack(_in_helper("read", path, b""))
+    from orbax.checkpoint import v1 as orbax
+
+    with _uninterrupted():
+        description = orbax.metadata(path).custom_metadata
+        return orbax.load(path), dict(description)
+
+
+def pack(content: Content) -> bytes:
+    """A form in which to send a checkpoint's content to another process, without pickle."""
+    arrays, description = content
+    outline, packed = jax.tree.map(lambda _: 0, arrays), io.BytesIO()
+    np.savez(packed, json.dumps([outline, description]), *jax.tree.leaves(arrays))
+    return packed.getvalue()
+
+
+def unpack(packed: bytes) -> Content:
+    text, *leaves = np.load(io.BytesIO(packed)).values()
+    outline, description = json.loads(text.item())
+    return jax.tree.unflatten(jax.tree.structure(outline), leaves), description
+
+
+def _in_helper(action: str, path: Path, message: bytes) -> bytes:
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__, action, str(path)]
+    done = subprocess.run(command, input=message, env=environment, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return done.stdout
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the end, since orbax's threads outlive an interrupt."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "write":
+        write(Path(sys.argv[2]), unpack(sys.stdin.buffer.read()))
+    else:
+        sys.stdout.buffer.write(pack(read(Path(sys.argv[2]))))

@@ -1,0 +1,113 @@
+"""Several devices and several hosts, all on this machine's CPU and in float64."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from liquidjax import market
+from tests.small import SMALL, flags, trials
+
+CONFIG = SMALL | {"search.particles": 4, "search.generations": 4, "swarm.layout": "single"}
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+# The command, with less patience for a silent host.
+LIQUIDJAX = """
+import sys
+from liquidjax.cli import main, process
+with process.as_a_command():
+    from liquidjax.swarm import hosts
+hosts.SILENCE_SECONDS = 5
+sys.exit(main.main())
+"""
+
+
+@pytest.fixture(scope="module")
+def start(bars, tmp_path_factory):
+    data = tmp_path_factory.mktemp("data") / "bars.dbn"
+    market.write_dbn(bars, data)
+    with contextlib.ExitStack() as stack:
+
+        def start(folder, *more, **environment):
+            places = ["--data", data, "--workdir", folder]
+            process = subprocess.Popen(
+                [sys.executable, "-c", LIQUIDJAX, "tune", *places, *flags(CONFIG), *more],
+                env=os.environ | ENVIRONMENT | environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, err
+    return out, err
+
+
+def start_two(start, folder, *for_second):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+    first = start(folder, address, "--hosts=2", "--host-id=0")
+    unused = folder.with_name("not-shared")
+    return first, start(unused, address, *for_second, SLURM_NTASKS="2", SLURM_PROCID="1")
+
+
+@pytest.fixture(scope="module")
+def alone(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("alone")))
+    return folder
+
+
+def assert_same_search(folder, expected):
+    for ours, theirs in zip(trials(folder), trials(expected), strict=True):
+        assert ours["hyperparameters"] == pytest.approx(theirs["hyperparameters"], rel=1e-7)
+        np.testing.assert_allclose(ours["curves"]["val_loss"], theirs["curves"]["val_loss"], 1e-9)
+    forecasts = [
+        np.loadtxt(path / "holdout.csv", delimiter=",", skiprows=1, usecols=1)
+        for path in (folder, expected)
+    ]
+    np.testing.assert_allclose(*forecasts, atol=1e-7)
+
+
+def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
+    two = "--xla_force_host_platform_device_count=2"
+    _, log = finish(start(tmp_path, XLA_FLAGS=two, JAX_LOG_COMPILES="1"))
+    assert log.count("Compiling jit(epoch)") == 2, "One half of the batch for each device."
+    assert_same_search(tmp_path, alone)
+
+
+def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone, tmp_path):
+    outputs = [finish(host)[0] for host in start_two(start, tmp_path / "run")]
+    assert "Skill and an edge" in outputs[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert_same_search(tmp_path / "run", alone)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(start, alone, tmp_path, victim):
+    hosts = start_two(start, tmp_path / "run")
+    while not (tmp_path / "run/trials.jsonl").exists():
+        assert hosts[0].poll() is None, hosts[0].stderr.read()
+        time.sleep(0.005)
+    hosts[victim].kill()
+    last_line = finish(hosts[1 - victim], status=2)[1].splitlines()[-1]
+    assert last_line.startswith(f"error: Host {victim} ")
+    assert "to resume" in last_line
+    assert "Resuming" in finish(start(tmp_path / "run"))[1]
+    assert_same_search(tmp_path / "run", alone)
+
+
+def test_hosts_with_different_settings_are_refused(start, tmp_path):
+    for host in start_two(start, tmp_path / "run", "--config.seed=1"):
+        assert "other bars or settings" in finish(host, status=2)[1]
+    assert not list(tmp_path.iterdir())
