@@ -65,7 +65,10 @@ def read_bars(
         rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
     elif isinstance(source, str | os.PathLike):
         name = str(path := Path(source).expanduser())
-        rows = concatenate(list(_read_files(path, options, allowance, interval)))
+        parts = dict(_read_files(path, options, allowance, interval))
+        rows = concatenate(list(parts.values()))
+        if len(parts) > 1:
+            intervals.check_alike(parts)
     else:
         raise DataError(f"Give a file, a folder or a DataFrame; got {type(source).__name__}.")
     if rows.frame.empty:
@@ -73,7 +76,7 @@ def read_bars(
 
     rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
     if not rows.frame.empty:
-        rows, symbol = symbols.choose(rows, symbol)
+        rows, symbol = symbols.choose(rows, None if symbol is None else str(symbol))
         rows = cleaning.clean(rows)
     if rows.frame.empty:
         raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.")
@@ -106,18 +109,18 @@ def between(bars: Bars, start: Any, end: Any) -> Bars:
 
 def _read_files(
     path: Path, options: Options, allowance: Allowance, interval: np.timedelta64 | None
-) -> Iterator[Rows]:
+) -> Iterator[tuple[str, Rows]]:
     symbology: list[Span] = []
     chosen = parse_choices(options.columns)
     for file in files_at(path, allowance):
         if Path(file.name).name in SYMBOLOGY and file.name != str(path):
             symbology += read_symbology(file)
         elif dbn.MAGIC.startswith(file.content[:3]) and file.content[3:4] < b"\t":
-            yield dbn.read_dbn(file, allowance, symbology, interval)
+            yield file.name, dbn.read_dbn(file, allowance, symbology, interval)
         elif file.content.startswith(sheet.PARQUET):
-            yield read_table(sheet.from_parquet(file, allowance), options, symbology)
+            yield file.name, read_table(sheet.from_parquet(file, allowance), options, symbology)
         else:
-            yield read_table(from_text(file, allowance, chosen), options, symbology)
+            yield file.name, read_table(from_text(file, allowance, chosen), options, symbology)
 
 
 def _counts(rows: Rows) -> str:

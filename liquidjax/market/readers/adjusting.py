@@ -16,7 +16,11 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     if "adjusted" not in frame:
         return frame
     factor = (frame["adjusted"] / frame["close"]).where(frame["adjusted"] > 0)
-    factor = factor.ffill().bfill().fillna(1)
+    # Across a gap in the column, take whichever neighbour's factor keeps the price in line.
+    before, after = factor.ffill(), factor.bfill()
+    level = (frame["close"] * factor).ffill()
+    misses = [np.abs(np.log(frame["close"] * side / level)) for side in (before, after)]
+    factor = before.mask(misses[1] < misses[0], after).fillna(after).fillna(1)
     step = (factor / factor.shift(-1)).fillna(1)
     splits = step.where((step < 0.85) | (step > 1 / 0.85), 1)  # A dividend leaves volume alone.
     shares = splits[::-1].cumprod()[::-1]

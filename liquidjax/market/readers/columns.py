@@ -9,25 +9,28 @@ from liquidjax.market.bars import PRICES
 # For each role, its names in order of preference, in lower case and with letters alone.
 _NAMES = {
     "time": (
-        "tsrecv tsevent datetime timestamp opentime starttime date day tradedate gmttime localtime"
-        " utctime timeutc utc time unix unixtime unixtimestamp epoch ts t index"
+        "tsrecv tsevent opentime timeopen windowstart starttime datetime timestamp date day"
+        " tradedate gmttime localtime utctime timeutc utc time unix unixtime unixtimestamp"
+        " epoch ts t index"
     ),
     "clock": "time timeofday",
     "open": "open o",
     "high": "high h",
     "low": "low l",
-    "close": "close closelast c last price",
-    "volume": "volume vol v totalvolume realvolume tickvolume tickvol size quantity qty",
+    "close": "close closelast c last",
+    "volume": "volume vol v totalvolume realvolume tickvolume tickvol volumefrom sharestraded",
     "adjusted": "adjclose adjustedclose closeadj adjustedclosingprice",
-    "symbol": "symbol ticker sym pair instrument",
+    "symbol": "symbol ticker sym pair instrument code",
+    "zone": "timezone tz",
     "contract": "contract instrumentid",
     "publisher": "publisherid",
     "rtype": "rtype",
 }
+_LAST_RESORTS = {"close": "price", "volume": "size quantity qty"}
 _SETTABLE = ("time", "clock", *PRICES, "volume", "adjusted", "symbol", "contract")
 # A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
 _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
-_OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average"}
+_OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
 REMEDY = "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
 
 Roles = dict[str, int]
@@ -53,8 +56,8 @@ def parse_choices(columns: str | Mapping[str, str | int] | None) -> dict[str, st
     for role, column in chosen.items():
         if role not in _SETTABLE:
             raise unknown_name("column role", role, _SETTABLE)
-        if isinstance(column, int) and column < 1:
-            raise ConfigError(f"Columns are counted from 1; got {role}={column}.")
+        if not (isinstance(column, str) or (isinstance(column, int) and column >= 1)):
+            raise ConfigError(f"A column is a name, or a position from 1; got {role}={column!r}.")
     return chosen
 
 
@@ -73,19 +76,28 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> dict[st
     def free(indices: list[int]) -> list[int]:
         return [i for i in indices if not any(i in taken for taken in found.values())]
 
+    def exactly(aliases: str) -> list[list[int]]:
+        return [[i for i, name in enumerate(joined) if name == alias] for alias in aliases.split()]
+
     for role, aliases in _NAMES.items():
         if role in chosen:
             continue
-        matches = [free([i for i, n in enumerate(joined) if n == a]) for a in aliases.split()]
-        within = [i for i, w in enumerate(split) if role in w and not _OTHER_WORDS & set(w)]
-        if role in (*PRICES, "volume"):
-            matches.insert(1, free(within))
-        matches = [match for match in matches if match]
+        within = [i for i, parts in enumerate(split) if _role_within(parts) == role]
+        ranked = [*exactly(aliases), within, *exactly(_LAST_RESORTS.get(role, ""))]
+        matches = [match for match in map(free, ranked) if match]
         if matches:
             found[role] = (
                 [i for match in matches for i in match] if role == "volume" else matches[0]
             )
     return found
+
+
+def _role_within(parts: list[str]) -> str | None:
+    """The role of a longer name. The last role's word counts, since a ticker may be LOW."""
+    role = next((word for word in reversed(parts) if word in (*PRICES, "volume")), None)
+    if role in (None, "close") and {"adj", "adjusted"} & set(parts) and parts[-1] != "factor":
+        return "adjusted" if role or parts[-1] == "adjusted" else None
+    return None if _OTHER_WORDS & set(parts) else role
 
 
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:

@@ -39,12 +39,10 @@ def parse_dates(
         bad = texts[max(failures.values())]
         how = "in the same order as the others" if order is None else f"in the order {order}"
         raise DataError(f"{source}: {bad!r} is not a date {how}.")
-    if (
-        "ymd" in readings
-        and not _is_sorted(readings["ymd"])
-        and any(map(_is_sorted, readings.values()))
-    ):
-        del readings["ymd"]  # Any day of a month can pass for a two-digit year.
+    # Any day of a month can pass for a two-digit year, but that scatters the dates over decades.
+    spans = {each: np.ptp(dates).astype(int) for each, dates in readings.items()}
+    if "ymd" in spans and 0 < 10 * min(spans.values()) < spans["ymd"]:
+        del readings["ymd"]
     first, *others = readings.values()
     for other in others:
         if (first != other).any():
@@ -65,12 +63,12 @@ def _fields(text: str) -> list[str]:
 
 
 def _read(fields: list[str], order: str) -> datetime.date | None:
-    """A four-digit year or a month's name settles its own place, whatever the order."""
+    """A four-digit year or a month's name settles its own place, but 24-Jan-02 has two readings."""
     if len(fields[0]) == 4 and fields[0].isdigit():
         order = "ymd"
     elif fields[0].isalpha():
         order = "mdy"
-    elif fields[1].isalpha():
+    elif fields[1].isalpha() and (order != "ymd" or len(fields[2]) == 4):
         order = "dmy"
     parts = dict(zip(order, fields, strict=True))
     month = int(parts["m"]) if parts["m"].isdigit() else _MONTHS.get(parts["m"], 0)
@@ -81,7 +79,3 @@ def _read(fields: list[str], order: str) -> datetime.date | None:
     if is_valid and 1 <= day <= calendar.monthrange(year, month)[1]:
         return datetime.date(year, month, day)
     return None
-
-
-def _is_sorted(dates: Shaped[np.ndarray, " dates"]) -> bool:
-    return bool((dates[1:] >= dates[:-1]).all() or (dates[1:] <= dates[:-1]).all())

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 import zstandard
 
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.market.readers.options import Allowance
 
 SYMBOLOGY = ("symbology.json", "symbology.csv")
@@ -58,7 +58,12 @@ def files_at(path: Path, allowance: Allowance) -> Iterator[File]:
             beside = [entry(path.with_name(n)) for n in SYMBOLOGY if path.with_name(n).is_file()]
             entries = [*beside[:1], entry(path)]
         else:
-            found = [f for f in sorted(path.iterdir()) if f.is_file()]
+            hidden = [part for part in path.glob(".*") if part.is_dir()]
+            found = [
+                f
+                for f in sorted(path.rglob("*"))
+                if f.is_file() and not set(hidden) & set(f.parents)
+            ]
             entries = _select(str(path), [entry(file) for file in found], allowance)
         for each in entries:
             yield from _unpack(each, allowance, depth=0)
@@ -69,16 +74,19 @@ def files_at(path: Path, allowance: Allowance) -> Iterator[File]:
 def _select(where: str, entries: list[_Entry], allowance: Allowance) -> list[_Entry]:
     entries = [entry for entry in entries if not entry.base.startswith((".", "~$"))]
     sides = [entry for name in SYMBOLOGY for entry in entries if entry.base == name]
-    others = [entry for entry in entries if entry not in sides]
+    others = [entry for entry in entries if entry.base not in SYMBOLOGY]
     data = [entry for entry in others if _DATA.fullmatch(entry.base)]
-    data = data or [entry for entry in others if _MAYBE_DATA.fullmatch(entry.base)]
+    maybe = [e for e in others if _MAYBE_DATA.fullmatch(e.base) and not _DATA.fullmatch(e.base)]
+    if data and maybe:
+        warn(f"{maybe[0].name} is not read, beside files that are plainly data. Rename it to .csv.")
+    data = data or maybe
     if not data:
         is_workbook = any(entry.base == "[Content_Types].xml" for entry in entries)
         hint = " Save a workbook's sheet as CSV." if is_workbook else ""
         raise DataError(f"{where} holds no DBN, CSV or Parquet file.{hint}")
     for manifest in (entry for entry in others if entry.base == "manifest.json"):
         _check_sizes(_read(manifest, allowance), data)
-    return sides[:1] + data
+    return [side for side in sides if side.base == sides[0].base] + data
 
 
 def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
@@ -87,6 +95,10 @@ def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
         sizes = {file["filename"]: int(file["size"]) for file in json.loads(manifest)["files"]}
     except (ValueError, KeyError, TypeError):
         return
+    here = {entry.base for entry in data}
+    absent = [name for name in sizes if _DATA.fullmatch(name) and name not in (*here, *SYMBOLOGY)]
+    if absent and not any(name.removesuffix(".zst") in here for name in absent):
+        warn(f"{len(absent)} files that manifest.json lists are missing, first {absent[0]}.")
     for entry in data:
         if entry.size < sizes.get(entry.base, 0):
             raise DataError(

@@ -1,6 +1,9 @@
 """How long a bar is, and longer bars from shorter ones or from trades."""
 
 import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
@@ -40,6 +43,29 @@ def _infer(times: np.ndarray, wanted: np.timedelta64 | None) -> np.timedelta64:
     if wanted is not None and steps[0] == wanted < usual:
         return wanted
     return steps[(usual % steps == np.timedelta64(0)) & (2 * counts >= counts.max())][0]
+
+
+def check_alike(parts: Mapping[str, Rows]) -> None:
+    """Tables do not state their interval or symbol, so a folder could mix them unseen."""
+    steps = {}
+    for name, rows in parts.items():
+        times = rows.frame["time"].dropna().drop_duplicates().sort_values().to_numpy()
+        if not rows.are_trades and len(times) >= 10:
+            steps[name] = np.diff(times).min(), _infer(times, None)
+    if steps:
+        coarse, fine = max(steps, key=lambda n: steps[n][0]), min(steps, key=lambda n: steps[n][1])
+        if steps[coarse][0] >= 4 * steps[fine][1]:
+            raise DataError(
+                f"The files mix {describe_interval(steps[fine][1])} bars ({fine}) and"
+                f" {describe_interval(steps[coarse][1])} bars ({coarse}). Give files of one kind."
+            )
+    unnamed = (name for name, rows in parts.items() if (rows.frame["symbol"] == "").all())
+    stems = {
+        re.sub(r"[\W\d_]", "", PurePath(name).name.partition(".")[0]): name for name in unnamed
+    }
+    if len(stems) > 1:
+        first, second, *_ = stems.values()
+        warn(f"{first} and {second} name no symbol, and are joined as one instrument's bars.")
 
 
 def _resample(rows: Rows, interval: np.timedelta64) -> Rows:

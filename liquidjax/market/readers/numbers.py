@@ -9,8 +9,9 @@ from jaxtyping import Float64
 
 from liquidjax.errors import DataError
 
-_DECORATION = r"[\s\p{Z}\p{Sc}'’\"=]|^[A-Z]{3}\s|\s[A-Z]{3}$"
+_DECORATION = r"[\s\p{Z}\p{Sc}\"=]|^'|^[A-Z]{3}\s|\s[A-Z]{3}$"
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_GROUPED = r"^[1-9]\d{0,2}\.\d{3}$"
 _MULTIPLES = {"[kK]": "e3", "[mM]": "e6", "[bB]": "e9"}
 
 
@@ -25,7 +26,7 @@ def parse_numbers(
     parsed, written = {}, {}
     for name, column in columns.items():
         try:
-            if decimal == "comma" and is_text(column):
+            if is_text(column) and (decimal == "comma" or _may_count_in_points(column[:1000])):
                 raise pa.ArrowInvalid
             parsed[name] = _floats(column)
         except pa.ArrowInvalid:
@@ -50,12 +51,21 @@ def parse_numbers(
     return parsed
 
 
+def _may_count_in_points(text: pa.Array) -> bool:
+    """Whether it is like 900, 1.200, 950, where the point may separate thousands."""
+    plain, grouped = (pc.match_substring_regex(text, p) for p in (r"^\d{1,3}$", _GROUPED))
+    is_like = pc.any(plain), pc.any(grouped), pc.all(pc.or_(plain, grouped))
+    return all(answer.as_py() for answer in is_like)
+
+
 def _floats(column: pa.Array) -> Float64[np.ndarray, " rows"]:
     return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _undecorated(column: pa.Array) -> pa.Array:
     bare = pc.replace_substring_regex(pc.fill_null(column, ""), _DECORATION, "")
+    # Only in threes is an apostrophe a separator: 110'30 is a bond's price in 32nds.
+    bare = pc.replace_substring_regex(bare, r"['’](\d{3})", r"\1")
     return pc.replace_substring_regex(bare, r"^[−(]([^)]*)\)?$", r"-\1")
 
 
@@ -75,7 +85,8 @@ def _find_mark(source: str, texts: list[pa.Array]) -> str:
     remedy = "Say which mark is the decimal one with --decimal point or --decimal comma."
     if point and comma:
         raise DataError(f"{source} writes numbers both as {point} and as {comma}. {remedy}")
-    if not (point or comma) and (unclear := example(r"\d,\d")):
+    unclear = example(r"\d,\d") or (any(map(_may_count_in_points, texts)) and example(_GROUPED))
+    if unclear and not (point or comma):
         raise DataError(f"{source} has numbers such as {unclear} that read both ways. {remedy}")
     return "comma" if comma else "point"
 

@@ -48,16 +48,22 @@ def from_dataframe(source: str, frame: pd.DataFrame) -> Sheet:
     is_unnamed = all(isinstance(name, int) for name in names)
     for level in reversed(range(frame.index.nlevels)):
         index = frame.index.get_level_values(level)
-        if index.name is not None or not pd.api.types.is_integer_dtype(index):
+        if index.name is not None or not pd.api.types.is_integer_dtype(index) or index.min() > 1e8:
+            # An index of times outranks any column of dates beside it.
+            is_time = isinstance(index, pd.DatetimeIndex) and not str(index.name).startswith("ts_")
             columns.insert(0, pd.Series(index))
-            names.insert(0, index.name or "index")
+            names.insert(0, "open time" if is_time else index.name or "index")
             tickers = tickers and ["", *tickers]
     header = None if is_unnamed else list(map(str, names))
     return Sheet(source, header, list(map(_as_arrow, columns)), tickers)
 
 
 def _as_arrow(column: pd.Series) -> pa.Array:
-    if column.dtype == object or isinstance(column.dtype, pd.CategoricalDtype | pd.PeriodDtype):
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
+    if column.dtype.kind == "m":
+        column = (pd.Timestamp(0) + column).dt.time
+    if column.dtype.kind in "Oc" and not isinstance(column.dtype, pd.StringDtype):
         column = column.astype(str).where(column.notna(), "")
     array = pa.array(column, from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -5,6 +5,7 @@ is, so each distinct value is parsed once, in Python.
 """
 
 import contextlib
+import dataclasses
 import re
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Shaped
 
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.market.readers import dates
 from liquidjax.market.readers.numbers import is_text
 from liquidjax.market.readers.options import Options, is_zone
@@ -26,8 +27,9 @@ _STAMP = (
     rf"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?(?P<date>{dates.PATTERN})(?P<clock>.*)$"
 )
 _CLOCK = re.compile(
-    r"[.,;T_\s-]*(?:(?P<hours>\d{1,2})(?:[:.h-]?(?P<minutes>\d\d)(?:[:.-]?(?P<seconds>\d\d)"
-    r"(?:[.,:](?P<fraction>\d+))?)?)?[-\s]?(?:(?P<half>[AP])\.?M\.?)?)?\s*"
+    r"[.,;T_\s-]*(?:(?P<hours>\d{1,2})(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
+    r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d+))?)?)?"
+    r"(?:[-\s]?(?P<half>[AP])\.?M\.?)?)?\s*"
     r"(?:(?:(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[-+−])(?P<east>\d\d?):?(?P<extra>\d\d)?)?)"
     r"|(?P<zone>[A-Z][\w/+-]+))(?:\s*\(.*\))?",
     re.IGNORECASE,
@@ -52,6 +54,24 @@ def parse_times(source: str, column: pa.Array, clock: pa.Array | None, options: 
     return parse_times(source, typed, None, options)
 
 
+def with_stated_zone(source: str, label: str, options: Options) -> Options:
+    """Heeds a zone in the time column's name, such as "Gmt time" or "Time (Europe/Berlin)"."""
+    if re.search(r"(?i)(?<![a-z])(gmt|utc)(?![a-z]|\s*[-+]\s*\d)", label):
+        return dataclasses.replace(options, timezone=None)
+    stated = re.search(r"[A-Z]\w+/\w+|\(([A-Z]{1,3}T)\)|(?:GMT|UTC)\s*[-+]\s*\d+", label)
+    if stated is None or options.timezone is not None:
+        return options
+    if "/" in stated[0]:
+        return dataclasses.replace(options, timezone=stated[0]) if is_zone(stated[0]) else options
+    raise _unclear_zone(source, stated[1] or stated[0])
+
+
+def _unclear_zone(source: str, zone: str) -> DataError:
+    return DataError(
+        f"{source} gives its zone as {zone!r}. Name it with --timezone, as in America/New_York."
+    )
+
+
 def _from_arrow(source: str, column: pa.Array, options: Options) -> Times:
     zone = getattr(column.type, "tz", None)
     try:
@@ -68,14 +88,13 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
     size, times = size[known], np.full(len(size), _NAT)
     if not len(size):
         return times
-    for digits in (8, 12, 14):
-        if np.all((size >= 19 * 10 ** (digits - 2)) & (size < 21 * 10 ** (digits - 2))):
-            return _from_text(
-                source,
-                pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string()),
-                options,
-                numeric=False,
-            )
+    is_date = [
+        (size >= 1e6) & (size < 32e6),
+        *((size // 10**n >= 19) & (size // 10**n <= 20) for n in (10, 12)),
+    ]
+    if any(map(np.all, is_date)):
+        digits = pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string())
+        return _from_text(source, pc.utf8_lpad(digits, 8, "0"), options, numeric=False)
     if np.all((size > 10_000) & (size < 80_000)):
         times[known] = (
             np.datetime64("1899-12-30", "ns")
@@ -116,9 +135,14 @@ def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = 
     date, clock = (parts.field(name).dictionary_encode() for name in ("date", "clock"))
     days = dates.parse_dates(source, date.dictionary.to_pylist(), options.date_order)
     clocks = [_read_clock(source, text, options) for text in clock.dictionary.to_pylist()]
+    has_offsets = any(
+        re.search(r":\d\d.*[-+]0?[1-9]", text) for text in clock.dictionary.to_pylist()
+    )
     which = clock.indices.to_numpy()
     offsets = np.array([offset for offset, _ in clocks], "timedelta64[ns]")
     local = days[date.indices.to_numpy()] + offsets[which]
+    if options.timezone is None and len({zone is None for _, zone in clocks}) > 1 and has_offsets:
+        raise DataError(f"{source} gives a UTC offset for only some times. Add --timezone.")
     for zone in {zone for _, zone in clocks}:
         rows = np.array([theirs == zone for _, theirs in clocks])[which]
         local[rows] = _localize(source, local[rows], zone)
@@ -142,40 +166,45 @@ def _read_clock(source: str, text: str, options: Options) -> tuple[int, str | No
     nanoseconds = (3600 * hours + 60 * minutes + seconds) * 10**9 + fraction
 
     if match["utc"] or match["sign"]:
-        return nanoseconds, None
+        return nanoseconds, "UTC"
     if match["zone"] and "/" in match["zone"] and is_zone(match["zone"]):
         return nanoseconds, match["zone"]
     if match["zone"] and options.timezone is None:
-        raise DataError(
-            f"{source} gives its zone as {match['zone']!r}, which can mean several."
-            " Name it with --timezone, as in America/New_York."
-        )
+        raise _unclear_zone(source, match["zone"])
     return nanoseconds, options.timezone
 
 
 def _localize(source: str, times: Times, zone: str | None) -> Times:
     """The hour that repeats when clocks go back is told apart by the order of the rows."""
-    if zone is None or not len(times):
+    if zone in (None, "UTC") or not len(times):
         return times
     order = slice(None, None, -1 if times[0] > times[-1] else 1)
     local = pd.DatetimeIndex(times[order])
     try:
         return local.tz_localize(zone, ambiguous="infer").tz_convert(None).to_numpy()[order]
     except Exception as error:  # Its kind depends on the version of pandas.
-        unclear = local.tz_localize(zone, ambiguous="NaT", nonexistent="NaT").isna() & local.notna()
-        raise DataError(
-            f"{source}: {iso(local.to_numpy()[unclear][0])[:-1]} falls in a clock change of {zone},"
-            " so it is two times or none. Check --timezone; Etc/GMT+5 is a fixed UTC−5."
-        ) from error
+        placed = local.tz_localize(zone, ambiguous=np.ones(len(local), bool), nonexistent="NaT")
+        if (skipped := placed.isna() & local.notna()).any():
+            raise DataError(
+                f"{source}: {iso(local.to_numpy()[skipped][0])[:-1]} was skipped by a"
+                f" clock change in {zone}. Check --timezone; Etc/GMT+5 is a fixed UTC−5."
+            ) from error
+    warn(
+        f"{source} has times in the hour that {zone} repeats. They could be either, so are dropped."
+    )
+    return local.tz_localize(zone, ambiguous="NaT").tz_convert(None).to_numpy()[order]
 
 
 def _join(date: pa.Array, clock: pa.Array) -> pa.Array:
     date, clock = (pc.utf8_trim_whitespace(pc.cast(c, pa.large_string())) for c in (date, clock))
+    clock = pc.replace_substring_regex(clock, r"^(1899|1900)-\d\d-\d\d[ T]", "")  # A sheet's day 0.
+    if pc.any(pc.match_substring_regex(clock, r"^0\.\d")).as_py():
+        raise DataError("Times of day are given as fractions, such as 0.25. Format them as 06:00.")
     if pc.any(pc.match_substring_regex(clock, r"\d+[-/]\d+[-/]\d|^\d{9}")).as_py():
         return clock  # It is a whole time by itself.
+    date = pc.replace_substring_regex(date, r"[ T](0?0:00[0:.]*|12:00[0:]* ?AM)$", "")
     if pc.any(pc.match_substring_regex(date, r"[ T]\d*[1-9]\d*:\d|^\d{9}")).as_py():
         return date
-    date = pc.replace_substring_regex(date, r"[ T]0?0:00[0:.]*$", "")
     is_bare = pc.match_substring_regex(clock, r"^\d+$")
     if pc.any(is_bare).as_py():  # 930 has lost a zero.
         longest = pc.max(pc.utf8_length(clock.filter(is_bare))).as_py()

@@ -21,6 +21,8 @@ def is_continuous(symbol: str) -> bool:
 
 def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
     """The rows of one symbol or of one futures product, and their name."""
+    if (is_blank := (rows.frame["symbol"] == "").to_numpy()).any() and not is_blank.all():
+        rows = rows.drop(is_blank, "no symbol")
     present = sorted(rows.frame["symbol"].unique())
     if wanted in present or (len(present) == 1 and (wanted is None or present == [""])):
         symbol = wanted or present[0]

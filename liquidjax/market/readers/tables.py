@@ -1,6 +1,7 @@
 """From a sheet's cells to rows."""
 
 import collections
+import re
 import zlib
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
 from liquidjax.market.readers import columns, dbn
 from liquidjax.market.readers.naming import Span, name_rows
@@ -17,7 +18,7 @@ from liquidjax.market.readers.numbers import is_text, parse_numbers
 from liquidjax.market.readers.options import Options
 from liquidjax.market.readers.rows import TRADES, Rows, concatenate
 from liquidjax.market.readers.sheet import Sheet
-from liquidjax.market.readers.stamps import parse_times
+from liquidjax.market.readers.stamps import parse_times, with_stated_zone
 
 
 def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Rows:
@@ -36,6 +37,9 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     cells = {role: sheet.columns[places[0]] for role, places in found.items()}
 
     frame = _read_figures(sheet, found, options)
+    zones = cells["zone"].unique().to_pylist() if "zone" in cells else []
+    label = names[found["time"][0]] + "".join(f" ({zone})" for zone in zones)
+    options = with_stated_zone(sheet.source, label, options)
     frame["time"] = parse_times(sheet.source, cells["time"], cells.get("clock"), options)
     if is_guess:
         _check_guess(sheet.source, frame)
@@ -44,7 +48,14 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     if has_ids or labels["time"] in ("tsevent", "tsrecv"):
         frame = _from_fixed_point(frame)
     frame = _identify(frame, cells, has_ids, symbology)
-    interval = TRADES if are_trades else _stated_interval(sheet.source, cells.get("rtype"))
+    if frame["time"].is_monotonic_decreasing and frame["time"].nunique() > 1:
+        frame = frame[::-1]  # Sorting would leave trades that share a time in reverse.
+    if not frame["volume"].any() and len(frame) and len(names) > len(found) - ("volume" in found):
+        warn(
+            f"No volume was found in {sheet.source}, so it is zero. --columns can name its column."
+        )
+    interval = _stated_interval(sheet.source, cells.get("rtype"))
+    interval = TRADES if are_trades else interval
     dropped = collections.Counter({"a line that is not a bar": skipped})
     return Rows(frame, interval, +dropped, states_rolls="contract" in found and not has_ids)
 
@@ -64,7 +75,12 @@ def _guess_names(sheet: Sheet) -> list[str]:
         [str(column[0]).strip() for column in sheet.columns if len(column)], dtype=str
     )
     names = ["symbol"] * int(first[:1].str.match(r"[A-Za-z^][^\s,]*$").sum())
-    is_split = first[len(names) + 1 :][:1].str.match(r"\d\d?:\d\d").any()
+    start = " ".join(first[len(names) : len(names) + 2])
+    has_room = len(first) >= len(names) + 7
+    is_split = bool(
+        re.search(r" \d\d?:\d\d[^ ]*( [AP]M)?$", start)
+        or (has_room and re.fullmatch(r"\d{8} \d{1,6}", start))
+    )
     names += ["date", *["time"] * int(is_split), *PRICES, "volume"]
     return (names + [""] * len(sheet.columns))[: len(sheet.columns)]
 
@@ -153,6 +169,8 @@ def _identify(
 def _stated_interval(source: str, types: pa.Array | None) -> np.timedelta64 | None:
     kinds = [] if types is None else [str(kind).strip() for kind in types.unique().to_pylist()]
     stated = {dbn.INTERVALS.get(int(kind)) for kind in kinds if kind.isdecimal()}
-    if len(stated) > 1:
-        raise DataError(f"{source} mixes kinds of record in its rtype column. Give one kind.")
+    if len(stated) > 1 or None in stated:
+        raise DataError(
+            f"{source} is not one kind of bars or trades: its rtype is {', '.join(kinds)}."
+        )
     return next(iter(stated), None)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from liquidjax.errors import DataError
@@ -50,6 +51,8 @@ def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int])
         cells = _parse_quickly(body, shape)
     except pa.ArrowInvalid:
         cells = _parse_ragged(file.name, bytes(body).decode(), shape)
+    if b'"' in content:
+        _check_quotes(file.name, cells, shape.separator)
     return Sheet(file.name, shape.names, cells, shape.tickers)
 
 
@@ -65,8 +68,8 @@ def _as_utf8(file: File) -> bytes:
             text = content.decode(encoding or "cp1252", "replace")
         # Full-width digits and the like become the plain ones.
         content = unicodedata.normalize("NFKC", text).encode()
-    if re.search(rb"[\x01-\x08]", content[:4096]):
-        raise DataError(f"{file.name} is not a DBN, Parquet or text file.")
+    if re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
+        raise DataError(f"{file.name} is not a DBN, Parquet or CSV file.")
     if not (content := content.replace(b"\0", b"").rstrip(b"\x1a")).strip():
         raise DataError(f"{file.name} is empty.")
     return content if b"\n" in content[: 2**16] else content.replace(b"\r", b"\n")
@@ -122,6 +125,14 @@ def _find_tickers(header: list[str], others: list[list[str]]) -> list[str] | Non
         if len(row) == len(header) and row[0].lower() in labels and all(row[1:]):
             return ["", *row[1:]]
     return None
+
+
+def _check_quotes(name: str, cells: list[pa.Array], separator: str) -> None:
+    """A quote that is never closed makes one cell of all the rows after it."""
+    for column in cells:
+        swallows = pc.match_substring_regex(column, rf"\n([^\n]*[{separator}]){{4}}")
+        if (row := pc.index(swallows, True).as_py()) >= 0:
+            raise DataError(f"{name} has a quotation mark that is not closed, in row {row + 1}.")
 
 
 def _parse_quickly(body: memoryview, shape: _Shape) -> list[pa.Array]:

@@ -44,13 +44,13 @@ def written_times(rng):
     """Columns that give the time, and the options that they need."""
     formats = ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%Y%m%d", "%d-%b-%y", "%b %d, %Y", "%Y.%m.%d"]
     date, clock = rng.choice(formats), rng.choice(["%H:%M", "%H:%M:%S.000", "%I:%M %p", "%H%M%S"])
-    local = {"timezone": "America/New_York"}
+    local, zone = {"timezone": "America/New_York"}, rng.choice(["", " ", " GMT"])
     return rng.choice(
         [
             ({"Time": TIMES.strftime(f"{date} {clock}")}, {}),
             ({"Datetime": NEW_YORK.strftime(f"{date} {clock}")}, local),
             ({"Date": TIMES.strftime(date), "Time": TIMES.strftime(clock)}, {}),
-            ({"Local time": NEW_YORK.strftime(f"{date} %H:%M:%S GMT%z")}, {}),
+            ({"Local time": NEW_YORK.strftime(f"{date} {clock}{zone}%z")}, {}),
             ({"Datetime": NEW_YORK.astype(str)}, rng.choice([{}, {"timezone": "Asia/Tokyo"}])),
             ({"Timestamp": BARS.time.astype(np.int64) // 1000 ** rng.randrange(4)}, {}),
             ({"Date": BARS.time.astype(np.int64) / 86_400e9 + 25_569}, {}),
@@ -107,6 +107,8 @@ def test_bars_written_in_any_layout_read_back_the_same(read, seed):
     [
         FRAME,
         FRAME.reset_index(),
+        FRAME.rename(columns={"volume": "Vol"}).assign(buy_volume=1, code="SIM"),
+        FRAME.add_prefix("LOW."),
         FRAME.tz_convert("Asia/Tokyo").rename_axis(None).rename(columns=str.title),
         FRAME.tz_localize(None).reset_index().astype(str),
         FRAME.reset_index().assign(time=NEW_YORK.to_pydatetime().tolist()).astype(object),
@@ -147,6 +149,37 @@ def test_full_width_digits_stray_nuls_and_a_totals_row_change_no_bar(read):
     lines[1] = lines[1].translate({ord(d): ord(d) + 0xFEE0 for d in "0123456789"}) + "\0"
     with pytest.warns(LiquidJaxWarning, match="1 for no time"):
         assert_same_bars(read(lines), BARS)
+
+
+def test_an_index_of_times_outranks_helper_columns():
+    helpers = {"date": TIMES.date, "day": TIMES.day, "time": TIMES.time, "z": 1j}
+    assert_same_bars(market.read_bars(FRAME.rename_axis(None).assign(**helpers)), BARS)
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "zone"),
+    [("Time (America/New_York)", NEW_YORK, None), ("Gmt time", TIMES, "Asia/Tokyo")],
+)
+def test_a_zone_in_the_header_is_heeded(read, name, times, zone):
+    lines = FRAME.set_axis(times.tz_localize(None).rename(name)).to_csv().splitlines()
+    assert_same_bars(read(lines, timezone=zone), BARS)
+
+
+def test_trades_that_share_a_time_keep_their_order_when_newest_is_first(read):
+    trades = ["09:30:59,12", "09:30:59,11.5", "09:30:00,11", "09:30:00,10"]
+    bars = read(["time,price,size", *(f"2024-01-02 {trade},1" for trade in trades)])
+    assert [bars.open, bars.high, bars.low, bars.close, bars.volume] == [10, 12, 10, 12, 4]
+
+
+def test_a_folder_that_mixes_intervals_is_refused_and_one_of_unlike_names_gets_a_warning(tmp_path):
+    (tmp_path / "later").mkdir()
+    FRAME[:200].to_csv(tmp_path / "AAPL.csv")
+    FRAME[200:].to_csv(tmp_path / "later/MSFT.csv")
+    with pytest.warns(LiquidJaxWarning, match="joined as one instrument"):
+        assert_same_bars(market.read_bars(tmp_path), BARS)
+    FRAME[200::12].to_csv(tmp_path / "later/MSFT.csv")
+    with pytest.raises(LiquidJaxError, match=r"mix 1-hour bars .* and 12-hour bars"):
+        market.read_bars(tmp_path)
 
 
 def test_without_volume_it_is_zero(read):
@@ -225,7 +258,18 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, rows, cause, o
         (gzip.compress("\n".join(CLEAN).encode())[:-30], {}, "cut short"),
         (zipped("\n".join(CLEAN))[:-30], {}, "cut short"),
         (FRAME.to_parquet()[:-30], {}, "cut short"),
-        (bytes(range(256)), {}, "not a DBN, Parquet or text file"),
+        (
+            [f"{CLEAN[0]},note", *(f"{x}," + '"a' * (i == 9) for i, x in enumerate(CLEAN[1:]))],
+            {},
+            "not closed",
+        ),
+        (table(("2024-01-02", "110'30")), {}, "not a number"),
+        (table(("2024-01-02", "995"), ("2024-01-03", "1.005")), {}, "--decimal"),
+        (table(("24-Jan-02", 5), ("24-Jan-03", 5)), {}, "--date-order ymd"),
+        (table(("2024-01-02 09:00-05:00", 5), ("2024-01-02 10:00", 5)), {}, "only some times"),
+        (["Time (EET),open,high,low,close,volume", *CLEAN[1:]], {}, "'EET'.*--timezone"),
+        (["ts_recv,rtype,price,size", "2024-01-02,160,5.5,1"], {}, "rtype is 160"),
+        (bytes(range(256)), {}, "not a DBN, Parquet or CSV file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -257,7 +301,9 @@ def test_an_adjusted_close_removes_a_split_and_without_one_there_is_a_warning():
     split = FRAME.assign(
         **{name: FRAME[name] * before for name in PRICES}, volume=BARS.volume / before
     )
-    assert_same_bars(market.read_bars(split.assign(**{"Adj Close": BARS.close})), BARS)
+    adjusted = np.where(np.isin(np.arange(400), (0, 249, 250, 399)), np.nan, BARS.close)
+    for name in ("Adj Close", "SIM.Adjusted"):
+        assert_same_bars(market.read_bars(split.assign(**{name: adjusted})), BARS)
     with pytest.warns(LiquidJaxWarning, match="2024-11-07T10:00:00Z, which looks like a split"):
         market.read_bars(split)
 
