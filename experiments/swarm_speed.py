@@ -7,6 +7,7 @@ python experiments/swarm_speed.py [--config.workloads="('compact',)"] [--config.
 import importlib
 import itertools
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ _COLUMNS = {
 
 def main(_: list[str]) -> None:
     config = _CONFIG.value
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # A first call must really compile.
     machine = _alone("with_jax", "measure_machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     rows, races = [], []

@@ -2,7 +2,7 @@
 
     python experiments/swarm_speed.py --config configs/benchmarks/swarm_speed.py
 
-It takes about half an hour on two cores. docs/performance.md has the results.
+It takes about 45 minutes on two cores. docs/performance.md has the results.
 """
 
 from ml_collections import ConfigDict, config_dict
@@ -13,10 +13,10 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.workloads = ("compact", "wide")
     config.lengths = (32, 1)
-    config.contenders = ("auto", "single", "grouped", "ncps", "plain")
+    config.contenders = ("ncps", "grouped", "single", "plain")
     config.particles = config_dict.placeholder(int)  # Default: each workload's own number.
     config.epochs = 1
     config.repeats = 3  # Timed runs once compiled, of which the median is reported.
-    config.patience_seconds = 20.0  # Stop repeating a contender after this long.
-    config.race = {"seeds": 3, "seconds": 90.0, "epochs": 20, "bars": 40_000}
+    config.patience_seconds = 10.0  # Stop repeating a contender after this long.
+    config.race = {"seeds": 3, "seconds": 60.0, "epochs": 20, "bars": 40_000}
     return config.lock()

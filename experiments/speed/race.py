@@ -26,10 +26,10 @@ _NAMES = (
 def race(settings: dict[str, Any], machine: dict[str, Any], seed: int) -> dict[str, Any]:
     """Each side's time to the best loss that both reach."""
     with fresh_processes() as pool:
-        ours, data, space = pool.submit(_with_liquidjax, settings, seed).result()
+        ours, *problem = pool.submit(_with_liquidjax, settings, seed).result()
     workers = 1 if machine["accelerator"] else machine["cores"]
     with tempfile.TemporaryDirectory() as folder, fresh_processes(workers) as pool:
-        shared = (settings, data, space, machine["accelerator"], f"{folder}/journal")
+        shared = (settings, *problem, machine["accelerator"], f"{folder}/journal")
         futures = [pool.submit(_with_optuna, *shared, seed * workers + i) for i in range(workers)]
         theirs = sorted(point for future in futures for point in future.result())
 
@@ -42,7 +42,7 @@ def race(settings: dict[str, Any], machine: dict[str, Any], seed: int) -> dict[s
     return {"seed": seed, "target": target, "seconds": seconds, "best": best}
 
 
-def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Data], dict]:
+def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Data], dict, dict]:
     from liquidjax import market, search, swarm
     from liquidjax.market.splits import purged_splits
     from liquidjax.swarm.sequences import scored_steps
@@ -72,13 +72,15 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
         weight = scored_steps(windows).astype(np.float32)
         return Data(table.x[rows], table.y[rows], table.dt[rows], weight=weight)
 
-    return curve, [arrays(part) for part in parts], {name: vars(space[name]) for name in space}
+    first = {name: space[name].clip(defaults.hyperparameters[name]) for name in space}
+    return curve, list(map(arrays, parts)), {name: vars(space[name]) for name in space}, first
 
 
 def _with_optuna(
     settings: dict[str, Any],
     data: list[Data],
     space: dict,
+    first: dict,
     accelerator: bool,
     journal: str,
     seed: int,
@@ -93,9 +95,10 @@ def _with_optuna(
         storage=optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(journal)),
         study_name="race",
         sampler=optuna.samplers.TPESampler(seed=seed),
-        pruner=optuna.pruners.MedianPruner(),
+        pruner=optuna.pruners.MedianPruner(n_warmup_steps=settings["epochs"] // 4 + 1),
         load_if_exists=True,
     )
+    study.enqueue_trial(first, skip_if_exists=True)  # The particle that PSO starts from.
     began, curve = time.perf_counter(), []
 
     def suggest(trial: optuna.Trial, name: str, low: Any, high: Any, scale: str) -> float:

@@ -1,6 +1,7 @@
 """ncps on PyTorch at its best: fused AdamW, in a single-thread process a core, or on the GPU."""
 
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,6 +73,13 @@ def epochs(particle: dict[str, Any], count: int) -> Iterator[float]:
         yield loss
 
 
+def _wait(_: int) -> int:
+    """Gives the other workers time to take a task, after loading what PyTorch loads lazily."""
+    torch.optim.AdamW([torch.zeros(1, device=_worker["device"], requires_grad=True)])
+    time.sleep(0.2)
+    return os.getpid()
+
+
 def _train_one(particle: dict[str, Any], count: int) -> tuple[float, int, float]:
     *_, loss = epochs(particle, count)
     on_gpu = _worker["device"] == "cuda"
@@ -89,6 +97,8 @@ def ncps(workload: Workload, machine: dict[str, Any]) -> dict[str, Any]:
     arguments = (*workload.data(), machine["accelerator"])
     peaks = {}
     with fresh_processes(workers, initializer=prepare, initargs=arguments) as pool:
+        while len(set(pool.map(_wait, range(workers)))) < workers:
+            pass  # Starting the processes and importing PyTorch are not part of the time.
 
         def train_all() -> list[float]:
             results = list(pool.map(_train_one, particles, [workload.epochs] * len(particles)))

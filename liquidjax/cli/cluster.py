@@ -3,12 +3,13 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 from argparse import Namespace
 
 import jax
 
-from liquidjax.errors import ConfigError, check_number
+from liquidjax.errors import ConfigError, RunError, check_number
 from liquidjax.swarm.hosts import RESUME
 
 _LAUNCHERS = {
@@ -30,19 +31,38 @@ def join(flags: Namespace) -> None:
     check_number("--hosts", count, whole=True, at_least=1)
     check_number("--host-id", index, whole=True, at_least=0, below=count)
 
+    is_local = name in ("localhost", "[::1]") or name.startswith("127.")
     jax.config.update("jax_cpu_collectives_implementation", None)  # Unused, and it opens a port.
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     if os.name == "posix":
         ctypes.CDLL(None).signal(signal.SIGABRT, _explain_abort)
+    if index == 0:
+        _check_port(name.strip("[]") if is_local else "", int(port))
     print(f"Host {index} of {count}: waiting for the others.", file=sys.stderr, flush=True)
-    is_local = name in ("localhost", "[::1]") or name.startswith("127.")
-    jax.distributed.initialize(
-        flags.coordinator,
-        count,
-        index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=flags.coordinator if is_local else None,
-    )
+    # The wait is in C++, where Python's handler for Ctrl-C would never run.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        jax.distributed.initialize(
+            flags.coordinator,
+            count,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=flags.coordinator if is_local else None,
+        )
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise RunError(f"The hosts could not meet at {flags.coordinator}: {cause}") from error
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _check_port(address: str, port: int) -> None:
+    """JAX crashes if it cannot listen."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        socket.create_server((address, port), family=family).close()
+    except OSError as error:
+        raise RunError(f"Cannot listen on port {port}: {error}. Is the port free?") from error
 
 
 def _setting(flags: Namespace, key: str) -> int:

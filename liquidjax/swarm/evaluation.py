@@ -128,7 +128,7 @@ class Swarm:
         budget: Budget,
         observe: Observer | None,
     ) -> dict[int, History]:
-        """A group that runs out of memory is halved, until a member fails with no neighbour."""
+        """A group that runs out of memory is retried smaller, until nothing smaller is left."""
 
         def job(group: Group) -> Job:
             specs = {i: planner.demands[i].spec for i in group.indices}
@@ -145,10 +145,10 @@ class Swarm:
             for group, result in zip(groups, results, strict=True):
                 if result is not None:
                     histories.update(zip(group.indices, result, strict=True))
-                elif len(group.indices) > 1:
-                    rounds.append([planner.group(half.indices) for half in group.halves()])
-                elif groups != (alone := [planner.group(group.indices)]):
-                    rounds.append(alone)
+                elif smaller := planner.smaller(group):
+                    rounds.append(smaller)
+                elif len(groups) > 1:  # It may have been crowded out by another group.
+                    rounds.append([group])
         return histories
 
 

@@ -34,7 +34,7 @@ def meeting() -> Iterator["Hosts"]:
         yield hosts
         hosts.gather(b"")  # Host 0 holds the store, so it waits for all to have read it.
     except BaseException as error:
-        hosts.leave(str(error) or type(error).__name__)
+        hosts.leave(str(error) or f"it was interrupted. {RESUME}")
         raise
     finally:
         hosts.closed.set()

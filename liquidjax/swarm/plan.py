@@ -77,10 +77,6 @@ class Group(NamedTuple):
         """Multiply-adds for one step of one sequence."""
         return len(self.indices) * parameters.size(self.envelope)
 
-    def halves(self) -> list["Group"]:
-        middle = len(self.indices) // 2
-        return [self._replace(indices=i) for i in (self.indices[:middle], self.indices[middle:])]
-
 
 @dataclasses.dataclass(frozen=True)
 class Planner:
@@ -127,6 +123,13 @@ class Planner:
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
             group = group._replace(tile=group.tile // 2)
         return group
+
+    def smaller(self, group: Group) -> list[Group]:
+        """What to try when `group` runs out of memory: its halves, or half a lone member's tile."""
+        if middle := len(group.indices) // 2:
+            return [self.group(group.indices[:middle]), self.group(group.indices[middle:])]
+        alone = self.group(group.indices)._replace(tile=max(_TILES[0], group.tile // 2))
+        return [] if alone == group else [alone]
 
     def bytes(self, group: Group) -> int:
         each = memory.member_bytes(group.envelope, group.tile, self.length) + self.output_bytes

@@ -44,7 +44,7 @@ def conclude(folder: RunFolder, bars: Bars, splits: Splits, display: Display) ->
 
 def _why_none(trials: list[Record]) -> str:
     if all(trial["status"] == "too_large" for trial in trials):
-        return "No trial fitted in memory. Lower hidden_size"
+        return "No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb"
     return (
         f"Every trial diverged: none of {len(trials)} had a finite validation loss."
         " Lower learning_rate"

@@ -52,9 +52,10 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
 
 
 def with_budget(record: Record, settings: Settings) -> Record:
-    """A stated memory budget overrules the plan's, so a run can move to a smaller machine."""
-    stated = settings["swarm.memory_mb"]
-    return record | {"plan": record["plan"] | ({"memory_mb": stated} if stated else {})}
+    """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
+    if config.flatten(record["config"])["swarm.memory_mb"] == settings["swarm.memory_mb"]:
+        return record
+    return record | {"plan": record["plan"] | {"memory_mb": settings.plan().memory_mb}}
 
 
 def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:

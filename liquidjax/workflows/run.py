@@ -34,7 +34,7 @@ class Run:
         self.summary: dict[str, Any] = summary
 
     @classmethod
-    def with_summary(cls, path: Path, summary: dict[str, Any]) -> "Run":
+    def _with_summary(cls, path: Path, summary: dict[str, Any]) -> "Run":
         """For a host that may not see the folder."""
         run = cls.__new__(cls)
         run._folder, run.path, run.summary = RunFolder(path), path, summary

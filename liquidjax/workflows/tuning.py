@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from liquidjax.config import flatten
 from liquidjax.errors import DataError, RunError
 from liquidjax.market import Bars
 from liquidjax.market.splits import purged_splits
@@ -72,8 +73,10 @@ def _run(
         def open_folder() -> tuple[Record, list[Record]]:
             # All that can be refused is refused before the folder is touched.
             stored = manifest.stored_run(folder, identity)
-            record = stored or manifest.decide(settings, study.train, fixed=command == "train")
-            record = manifest.with_budget(record, settings)
+            if stored is None:
+                record = manifest.decide(settings, study.train, fixed=command == "train")
+            else:
+                record = manifest.with_budget(stored, settings)
             study.check_fits(Plan(**record["plan"]), as_space(record["ranges"]))
             stack.enter_context(folder.locked())
             if manifest.stored_run(folder, identity) != stored:
@@ -95,15 +98,15 @@ def _run(
                 search = Search(study, settings, record, particles, folder, hosts, display)
                 search.run(trials, generations)
             summary = hosts.from_first(lambda: conclude(folder, bars, splits, display))
-    return Run.with_summary(folder.path, summary)
+    return Run._with_summary(folder.path, summary)
 
 
 def _check_hosts_agree(hosts: Hosts, identity: Record) -> None:
-    mine = [identity["command"], identity["config"], identity["data"]["fingerprint"]]
-    first, *others = hosts.gather_json(mine)
+    mine = {"command": identity["command"], "bars": identity["data"]["fingerprint"]}
+    first, *others = hosts.gather_json(mine | flatten(identity["config"]))
     for index, theirs in enumerate(others, 1):
-        if theirs != first:
-            raise RunError(f"Host {index} was given other bars or settings than host 0.")
+        if differences := ", ".join(key for key in first if theirs.get(key) != first[key]):
+            raise RunError(f"Host {index} has other bars or settings than host 0: {differences}.")
 
 
 def _default_folder(command: str, bars: Bars) -> Path:

@@ -111,3 +111,10 @@ def test_hosts_with_different_settings_are_refused(start, tmp_path):
     for host in start_two(start, tmp_path / "run", "--config.seed=1"):
         assert "other bars or settings" in finish(host, status=2)[1]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_port_that_is_taken_is_named(start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"--coordinator=127.0.0.1:{taken.getsockname()[1]}"
+        _, log = finish(start(tmp_path, address, "--hosts=2", "--host-id=0"), status=2)
+    assert log.splitlines()[-1].endswith("Is the port free?")

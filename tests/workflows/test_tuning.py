@@ -189,6 +189,9 @@ def test_a_search_goes_on_past_networks_too_large_and_refuses_if_none_can_fit(ba
     with pytest.warns(LiquidJaxWarning, match="hidden_size is limited to 256"):
         run = tune(bars, tmp_path / "some", space__hidden_size=(17, 2048), **config)
     assert set(run.trials["status"]) == {"ok", "too_large"}
+    unlimited = config | {"swarm__memory_mb": None, "search__generations": 2}
+    extended = tune(bars, tmp_path / "some", space__hidden_size=(17, 2048), **unlimited)
+    assert set(extended.trials["status"][3:]) == {"ok"}
     with pytest.raises(LiquidJaxError, match="needs about"):
         tune(bars, tmp_path / "none", space__hidden_size=(100_000, 100_000))
     assert not (tmp_path / "none").exists()
