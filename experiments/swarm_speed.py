@@ -22,9 +22,10 @@ _JSON = flags.DEFINE_string("json", None, "Also write the figures to this file."
 
 _COLUMNS = {
     "first_seconds": ("first s", ".2f"),
-    "seconds": ("then s", ".2f"),
+    "seconds": ("best s", ".2f"),
+    "slowest_seconds": ("worst s", ".2f"),
     "first_ratio": ("first ×", ".2f"),
-    "ratio": ("then ×", ".2f"),
+    "ratio": ("best ×", ".2f"),
     "programs": ("programs", "d"),
     "padding": ("padding", ".2f"),
     "megabytes": ("peak MB", ".0f"),

@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.contenders = ("ncps", "grouped", "single", "plain")
     config.particles = config_dict.placeholder(int)  # Default: each workload's own number.
     config.epochs = 1
-    config.repeats = 3  # Timed runs once compiled, of which the median is reported.
-    config.patience_seconds = 10.0  # Stop repeating a contender after this long.
+    config.repeats = 10  # The most timed runs once compiled.
+    config.patience_seconds = 30.0  # Stop repeating a contender after this long.
     config.race = {"seeds": 3, "seconds": 60.0, "epochs": 20, "bars": 40_000}
     return config.lock()

@@ -84,7 +84,8 @@ class Workload:
             seconds.append(time.perf_counter() - began)
         return {
             "first_seconds": seconds[0],
-            "seconds": statistics.median(seconds[1:]),
+            "seconds": min(seconds[1:]),  # Other tenants of a machine only ever add time.
+            "slowest_seconds": max(seconds[1:]),
             "val_loss": statistics.median(losses),
         }
 

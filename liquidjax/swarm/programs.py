@@ -1,6 +1,5 @@
 """Compiles the training loop for a group, once for each shape."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -12,11 +11,8 @@ from jaxtyping import PyTree
 
 from liquidjax.swarm import loop, machine
 
-# The loop is many small kernels. On a CPU, each of these halves its compiling and does not slow it.
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_use_fusion_emitters": False,
-}
+# On the loop's many small kernels, LLVM's higher levels double the compiling and gain nothing.
+_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
 _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 
 
@@ -25,7 +21,7 @@ class Program:
 
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         self._lowered: jax.stages.Lowered | None = lowered
-        self._options = _compiler_options()
+        self._options = None if machine.has_accelerator() else _CPU_OPTIONS
         self._lock = threading.Lock()
 
     @property
@@ -123,17 +119,6 @@ def _lower(
         state, members.tree, schedule, integers(), shared.tree
     )
     return Programs(start, Program(lowered), shapes)
-
-
-@functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """Those of `_CPU_OPTIONS` that this version of XLA knows."""
-    known: dict[str, Any] = {}
-    for name, value in {} if machine.has_accelerator() else _CPU_OPTIONS.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: 0).lower().compile({name: value})
-            known[name] = value
-    return known
 
 
 def _over_members(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:

@@ -85,7 +85,7 @@ def _backward(
 
     def gradient(name: str, part: str) -> Array:
         z, d_y = (jax.lax.collapse(steps[name], 0, 2) for steps in (tape.inputs, d_outputs))
-        return d_y.sum(axis=0) if part == "bias" else z.T @ d_y
+        return d_y.sum(axis=0) if part == "bias" else _transposed(z) @ d_y
 
     d_layers = {name: {part: gradient(name, part) for part in layers[name]} for name in layers}
     return d_layers, None, None
