@@ -62,7 +62,8 @@ def test_shapes_already_seen_compile_nothing():
     swarm.evaluate(SWARM, TRAIN, VALIDATION, epochs=1, layout="single")
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    others = [p | {"hidden_size": 3 + i, "batch_size": 9 + 2 * i} for i, p in enumerate(SWARM)]
+    # Batches of 9 to 16 share a tile on any device.
+    others = [p | {"hidden_size": 3 + i, "batch_size": 9 + i % 8} for i, p in enumerate(SWARM)]
     swarm.evaluate(others, TRAIN, VALIDATION, epochs=2, seed=5, layout="single")
     assert events == []
     jax.jit(lambda x: x + 1)(1)

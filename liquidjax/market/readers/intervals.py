@@ -42,7 +42,7 @@ def _infer(times: np.ndarray, wanted: np.timedelta64 | None) -> np.timedelta64:
     usual = steps[counts.argmax()]
     if wanted is not None and steps[0] == wanted < usual:
         return wanted
-    return steps[(usual % steps == np.timedelta64(0)) & (2 * counts >= counts.max())][0]
+    return steps[(usual % steps == np.timedelta64(0, "ns")) & (2 * counts >= counts.max())][0]
 
 
 def check_alike(parts: Mapping[str, Rows]) -> None:
