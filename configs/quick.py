@@ -2,7 +2,7 @@
 
     liquidjax tune --config configs/quick.py --data BARS
 
-On the simulated market it takes about 30 s on two cores, and finds skill and an edge.
+On the simulated market it takes about 15 s on two cores.
 """
 
 from ml_collections import ConfigDict
