@@ -82,7 +82,9 @@ def assert_same_search(folder, expected):
 def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
     two = "--xla_force_host_platform_device_count=2"
     _, log = finish(start(tmp_path, XLA_FLAGS=two, JAX_LOG_COMPILES="1"))
-    assert log.count("Finished XLA compilation of jit(epoch)") == 2, "One half of the batch for each device."
+    assert log.count("Finished XLA compilation of jit(epoch)") == 2, (
+        "One half of the batch for each device."
+    )
     assert_same_search(tmp_path, alone)
 
 
