@@ -2,7 +2,7 @@
 
     liquidjax tune --config configs/quick.py --data BARS
 
-On the simulated market it takes about 15 s on two cores.
+On 50,000 simulated bars it takes about 15 s on two cores.
 """
 
 from ml_collections import ConfigDict

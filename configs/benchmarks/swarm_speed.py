@@ -2,7 +2,7 @@
 
     python experiments/swarm_speed.py --config configs/benchmarks/swarm_speed.py
 
-It takes about 45 minutes on two cores. docs/performance.md has the results.
+On a CPU, `single` on the wide workload takes many minutes. docs/performance.md has results.
 """
 
 from ml_collections import ConfigDict, config_dict
