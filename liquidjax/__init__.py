@@ -19,7 +19,7 @@ _HOMES = {
     "train": "workflows.tuning",
     "tune": "workflows.tuning",
 }
-_SUBPACKAGES = ("cfc", "market", "search", "swarm")
+_SUBPACKAGES = ("cfc", "lora", "market", "optim", "search", "swarm")
 
 __all__ = [
     "Forecaster",
@@ -29,7 +29,9 @@ __all__ = [
     "cfc",
     "default_config",
     "load",
+    "lora",
     "market",
+    "optim",
     "refit",
     "search",
     "swarm",

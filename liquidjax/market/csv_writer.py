@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from liquidjax.atomic import write_atomically
 from liquidjax.market.times import iso
+from liquidjax.storage.atomic import write_atomically
 
 _ROWS_AT_ONCE = 2**16
 

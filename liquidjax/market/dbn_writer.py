@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 import zstandard
 
-from liquidjax.atomic import write_atomically
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, Bars
 from liquidjax.market.readers.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
 from liquidjax.market.readers.symbols import is_continuous
 from liquidjax.market.times import describe_interval
+from liquidjax.storage.atomic import write_atomically
 
 
 def write_dbn(bars: Bars, path: str | os.PathLike) -> None:

@@ -1,3 +1,3 @@
-"""The run folder: its format, its lock and its checkpoints. Internal; see docs/run-folder.md."""
+"""The run folder: its format and its lock. Internal; see docs/run-folder.md."""
 
 __all__: list[str] = []

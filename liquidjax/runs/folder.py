@@ -17,9 +17,9 @@ from typing import Any
 import filelock
 
 import liquidjax
-from liquidjax.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 from liquidjax.errors import RunError
-from liquidjax.runs import checkpoint
+from liquidjax.storage import checkpoint
+from liquidjax.storage.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 
 FORMAT = 1
 _LOCK = ".lock"

@@ -5,8 +5,8 @@ from liquidjax.market import Bars
 from liquidjax.market.csv_writer import write_csv
 from liquidjax.market.splits import Splits
 from liquidjax.report.progress import Display
-from liquidjax.runs import checkpoint
 from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.storage import checkpoint
 from liquidjax.workflows.forecaster import load
 from liquidjax.workflows.generations import best_trial
 

@@ -14,8 +14,8 @@ from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
-from liquidjax.runs import checkpoint
 from liquidjax.runs.folder import RunFolder
+from liquidjax.storage import checkpoint
 from liquidjax.workflows import inference
 from liquidjax.workflows.model import Model
 from liquidjax.workflows.stream import Stream

@@ -13,8 +13,8 @@ from liquidjax.errors import RunError
 from liquidjax.market.backtest import Thresholds
 from liquidjax.market.scaling import Scaler
 from liquidjax.market.times import iso, to_time
-from liquidjax.runs import checkpoint, orbax_io
 from liquidjax.runs.folder import check_format
+from liquidjax.storage import checkpoint, orbax_io
 
 FORMAT = 1
 

@@ -8,8 +8,8 @@ from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.splits import fewest_training_rows
 from liquidjax.report.progress import Display
-from liquidjax.runs import checkpoint
 from liquidjax.runs.folder import RunFolder
+from liquidjax.storage import checkpoint
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows import inference, manifest
 from liquidjax.workflows.dataset import Dataset

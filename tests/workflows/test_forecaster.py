@@ -9,7 +9,7 @@ import pytest
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import COLUMNS, PRICES
-from liquidjax.runs import checkpoint
+from liquidjax.storage import checkpoint
 from liquidjax.workflows.forecaster import load_model
 from tests.small import SMALL, contents
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from liquidjax.atomic import explaining_failure, scratch_path, sync
 from liquidjax.errors import RunError
-from liquidjax.runs import orbax_io
+from liquidjax.storage import orbax_io
+from liquidjax.storage.atomic import explaining_failure, scratch_path, sync
 
 _OVERHEAD_BYTES = 2**18
 

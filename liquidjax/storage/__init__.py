@@ -1,0 +1,3 @@
+"""Writes and checkpoints that a crash cannot leave half done. Internal."""
+
+__all__: list[str] = []
