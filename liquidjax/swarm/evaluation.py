@@ -12,6 +12,7 @@ import numpy as np
 from liquidjax import cfc
 from liquidjax.errors import ConfigError, DataError, warn
 from liquidjax.swarm import loop, memory
+from liquidjax.swarm.folds import Fold, pool, portions
 from liquidjax.swarm.group import Budget, History
 from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.network import PaddedNetwork, Settings
@@ -66,7 +67,7 @@ def evaluate(
     parsed = [Particle.parse(values, seed) for values in particles]
     budget = Budget(epochs, patience, windows_per_epoch)
     curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
-    budget = dataclasses.replace(budget, prune_above=median_bar(curves, epochs))
+    budget = dataclasses.replace(budget, prune_above=(median_bar(curves, epochs),))
     swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout, memory_mb, precision))
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
@@ -74,7 +75,10 @@ def evaluate(
 
 
 class Swarm:
-    """`evaluate` for a whole search: the data goes to the device once."""
+    """`evaluate` for a whole search: the data goes to the device once.
+
+    With several `folds`, a particle is that many members, pooled into one trial.
+    """
 
     def __init__(
         self,
@@ -83,7 +87,9 @@ class Swarm:
         mode: str,
         plan: Plan,
         keeps_outputs: bool = False,
+        folds: Sequence[Fold] = (),
     ) -> None:
+        self._folds, self._portions, self._validation = folds, portions(folds), validation
         self._base = cfc.Spec(train.input_size, 1, train.output_size, mode)
         self._plan, self._length = plan, train.length
         self._trainer = Trainer(train, validation)
@@ -92,7 +98,9 @@ class Swarm:
             self._output_bytes = 3 * memory.tree_bytes(validation.table.y)
 
     def planner(self, particles: Sequence[Particle]) -> Planner:
-        demands = [Demand(p.spec(self._base), p.batch_size) for p in particles]
+        demands = [
+            Demand(p.spec(self._base), p.batch_size) for p in particles for _ in self._portions
+        ]
         room = self._plan.memory_mb * 10**6 - self._trainer.shared_bytes
         return Planner(self._plan, demands, self._length, room, self._output_bytes)
 
@@ -104,7 +112,28 @@ class Swarm:
         hosts: Hosts | None = None,
     ) -> dict[int, Trial]:
         """Trials by their particle's index, in order: all of them, or this host's share."""
+        if (count := len(self._portions)) == 1:
+            return self._evaluate_members(particles, budget, observe, hosts)
+        assert self._validation is not None
+        # A particle's folds stay on one host, to be pooled there.
+        mine = range(len(particles))[
+            slice(hosts.index, None, hosts.count) if hosts else slice(None)
+        ]
+        members = self._evaluate_members([particles[i] for i in mine], budget, observe, None)
+        return {
+            i: pool([members[n * count + k] for k in range(count)], self._folds, self._validation)
+            for n, i in enumerate(mine)
+        }
+
+    def _evaluate_members(
+        self,
+        particles: Sequence[Particle],
+        budget: Budget,
+        observe: Observer | None,
+        hosts: Hosts | None,
+    ) -> dict[int, Trial]:
         planner = self.planner(particles)
+        particles = [particle for particle in particles for _ in self._portions]
         index, count = (hosts.index, hosts.count) if hosts else (0, 1)
         dealt = deal(
             planner.groups(), count, jax.device_count() if hosts else jax.local_device_count()
@@ -133,7 +162,12 @@ class Swarm:
         def job(group: Group) -> Job:
             specs = {i: planner.demands[i].spec for i in group.indices}
             skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
-            members = [as_member(particles[i], Settings.of(specs[i], skips)) for i in specs]
+            members = [
+                as_member(particles[i], Settings.of(specs[i], skips))._replace(
+                    portion=self._portions[i % len(self._portions)]
+                )
+                for i in specs
+            ]
             model = PaddedNetwork(group.envelope, self._keeps_outputs)
             return Job(model, group.tile, members, planner.bytes(group))
 

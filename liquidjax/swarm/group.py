@@ -1,6 +1,7 @@
 """Drives one vmapped group from epoch to epoch, and decides when each member stops."""
 
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -23,13 +24,13 @@ class Budget:
         epochs: The most epochs.
         patience: Stop after this many in a row without a better validation loss.
         windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
-        prune_above: For each epoch, stop a member whose best validation loss is still above this.
+        prune_above: For each fold and epoch, the best validation loss above which a member stops.
     """
 
     epochs: int
     patience: int
     windows_per_epoch: int | None = None
-    prune_above: tuple[float, ...] = ()
+    prune_above: tuple[tuple[float, ...], ...] = ()
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, whole=True, at_least=1)
@@ -51,7 +52,7 @@ class History:
     outputs: np.ndarray | None = None
     params: PyTree = None
 
-    def record(self, info: loop.Info, seconds: float, budget: Budget) -> None:
+    def record(self, info: loop.Info, seconds: float, budget: Budget, fold: int) -> None:
         self.train_losses.append(float(info.train_loss))
         self.val_losses.append(float(info.val_loss))
         self.seconds += seconds
@@ -64,9 +65,10 @@ class History:
             or epochs - self.best_epoch >= budget.patience
             or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
         )
-        if budget.prune_above and self.best_epoch and not self.stopped:
+        bar = budget.prune_above[fold] if budget.prune_above else ()
+        if bar and self.best_epoch and not self.stopped:
             best = self.val_losses[self.best_epoch - 1]
-            self.stopped = self.pruned = best > budget.prune_above[epochs - 1]
+            self.stopped = self.pruned = best > bar[epochs - 1]
 
     @property
     def status(self) -> str:
@@ -100,8 +102,12 @@ class GroupRun:
     ) -> None:
         self.histories = [History() for _ in members]
         self._tile, self._members, self._shared, self._budget = tile, members, shared, budget
-        self._sequences = len(shared.train.starts)
-        self._epoch_size = min(self._sequences, budget.windows_per_epoch or self._sequences)
+        sequences = len(shared.train.starts)
+        self._epoch_size = min(sequences, budget.windows_per_epoch or sequences)
+        self._parts = [  # Each member's fold, first training sequence, and count of them.
+            (0, 0, sequences) if member.portion is None else tuple(map(int, member.portion[:3]))
+            for member in members
+        ]
         self._stacked = jax.device_put(
             jax.tree.map(lambda *values: np.stack(values), *members), shared.train.x.sharding
         )
@@ -125,22 +131,23 @@ class GroupRun:
             info = jax.device_get(info)
             share = (time.perf_counter() - began) / len(active)
             for i in active:
-                self.histories[i].record(_member(info, i), share, self._budget)
+                self.histories[i].record(_member(info, i), share, self._budget, self._parts[i][0])
 
         best = jax.device_get(state.best_params)
         for i, history in enumerate(self.histories):
             history.params = loop.unravel(self._programs.shapes, best[i])
 
     def _schedule(self, epoch: int, active: list[int]) -> tuple[loop.Schedule, np.int32]:
-        seeds = [int(member.seed) for member in self._members]
-        draws = {seed: draw_epoch(seed, epoch, self._sequences) for seed in set(seeds)}
-        salt = np.stack([draws[seed][0] for seed in seeds])
-        order = np.stack([draws[seed][1][: self._epoch_size] for seed in seeds])
-        count = np.zeros(len(seeds), np.int32)
-        count[active] = self._epoch_size
+        members, draw = len(self._members), functools.cache(draw_epoch)
+        salt, count = np.zeros(members, np.uint32), np.zeros(members, np.int32)
+        order = np.zeros((members, self._epoch_size), np.int32)
+        for i in active:
+            _, first, sequences = self._parts[i]
+            salt[i], shuffled = draw(int(self._members[i].seed), epoch, sequences)
+            count[i] = min(sequences, self._epoch_size)
+            order[i, : count[i]] = first + shuffled[: count[i]]
         iterations = max(
-            tiles_needed(self._epoch_size, int(self._members[i].batch_size), self._tile)
-            for i in active
+            tiles_needed(count[i], int(self._members[i].batch_size), self._tile) for i in active
         )
         return loop.Schedule._make([salt, order, count]), np.int32(iterations)
 

@@ -40,6 +40,15 @@ class Model(Protocol):
         """
 
 
+class Portion(NamedTuple):
+    """The sequences of one fold."""
+
+    fold: Int[Array, ""]
+    first: Int[Array, ""]  # It trains on so many `sequences`, from this one on.
+    sequences: Int[Array, ""]
+    held_out: Int[Array, " n"]  # The validation sequences that it scores, padded with -1.
+
+
 class Member(NamedTuple):
     """One member's hyperparameters. `settings` goes to the model unread."""
 
@@ -51,6 +60,7 @@ class Member(NamedTuple):
     momentum: Float[Array, ""]
     epsilon: Float[Array, ""]
     settings: PyTree
+    portion: Portion | None = None  # None takes all the data.
 
 
 class Shared(NamedTuple):
@@ -160,7 +170,9 @@ def run_epoch(
         val_loss, outputs = train_loss, None
         improved = jnp.isfinite(progress.params).all()
     else:
-        val_loss, outputs = _validate(loss, tile, progress.params, shared.validation)
+        every = jnp.arange(len(shared.validation.starts))
+        held_out = every if member.portion is None else member.portion.held_out
+        val_loss, outputs = _validate(loss, tile, progress.params, shared.validation, held_out)
         improved = (val_loss < state.best_loss) & (schedule.taken > 0)
     best = optax.tree.where(
         improved, (progress.params, val_loss), (state.best_params, state.best_loss)
@@ -176,7 +188,8 @@ def _take_tile(
     places = p.cursor + jnp.arange(tile)
     index = jnp.take(schedule.order, places, mode="clip")
     batch = train.gather(index, live=places < batch_end)
-    key_data = jnp.stack([jnp.full(tile, schedule.salt), index.astype(jnp.uint32)], axis=1)
+    own = index if member.portion is None else index - member.portion.first
+    key_data = jnp.stack([jnp.full(tile, schedule.salt), own.astype(jnp.uint32)], axis=1)
     keys = jax.random.wrap_key_data(key_data, impl=_KEY_KIND)
     (total, _), gradient = jax.value_and_grad(loss, has_aux=True)(p.params, batch, keys)
     weight = batch.weight.sum()
@@ -202,17 +215,16 @@ def _take_tile(
 
 
 def _validate(
-    loss: _Loss, tile: int, params: Float[Array, " n"], table: Table
+    loss: _Loss, tile: int, params: Float[Array, " n"], table: Table, held_out: Int[Array, " count"]
 ) -> tuple[Float[Array, ""], Any]:
-    count = len(table.starts)
+    count = len(held_out)
 
-    def score(places: Int[Array, " tile"]) -> tuple[Array, Array, Any]:
-        batch = table.gather(jnp.minimum(places, count - 1), live=places < count)
+    def score(index: Int[Array, " tile"]) -> tuple[Array, Array, Any]:
+        batch = table.gather(jnp.maximum(index, 0), live=index >= 0)
         total, outputs = loss(params, batch, None)
         return total, batch.weight.sum(), outputs
 
-    losses, weights, outputs = jax.lax.map(
-        score, jnp.arange(-(-count // tile) * tile).reshape(-1, tile)
-    )
+    padded = jnp.pad(held_out, (0, -count % tile), constant_values=-1)
+    losses, weights, outputs = jax.lax.map(score, padded.reshape(-1, tile))
     outputs = jax.tree.map(lambda tiles: tiles.reshape(-1, *tiles.shape[2:])[:count], outputs)
     return losses.sum() / weights.sum(), outputs

@@ -1,5 +1,7 @@
 """Training data: equal-length sequences, kept as windows over one table of rows."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -129,11 +131,18 @@ class Sequences:
         if len(x) < length:
             raise DataError(f"A window of {length} steps needs {length} rows; got {len(x)}.")
 
-        starts = np.arange(0, len(x) - length + 1, stride)
-        unscored = np.full(len(starts), burn_in)
-        if left_over := len(x) - length - starts[-1]:
-            starts = np.append(starts, len(x) - length)
-            unscored = np.append(unscored, max(burn_in, length - left_over))
+        return cls._over(x, y, dt, length, *window_starts(range(len(x)), length, stride, burn_in))
+
+    @classmethod
+    def _over(
+        cls,
+        x: Float[np.ndarray, "rows features"],
+        y: Float[np.ndarray, "rows outputs"],
+        dt: ArrayLike | None,
+        length: int,
+        starts: Int[np.ndarray, " n"],
+        unscored: Int[np.ndarray, " n"],
+    ) -> "Sequences":
         self = cls.__new__(cls)
         self._keep(
             x=x,
@@ -191,6 +200,44 @@ class Sequences:
                 f"{name} is {fault} in {is_bad.sum()} rows, first in row {is_bad.argmax()} of"
                 " all sequences. Remove them, or give Sequences(...) a mask or weight to hide them."
             )
+
+
+def window_starts(
+    rows: range, length: int, stride: int, burn_in: int
+) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, " n"]]:
+    """Each window's first row, and how many of its first steps are not scored."""
+    starts = np.arange(rows.start, rows.stop - length + 1, stride)
+    unscored = np.full(len(starts), burn_in)
+    if left_over := rows.stop - length - starts[-1]:
+        starts = np.append(starts, rows.stop - length)
+        unscored = np.append(unscored, max(burn_in, length - left_over))
+    return starts, unscored
+
+
+def windows_by_part(
+    x: Float[np.ndarray, "rows features"],
+    y: Float[np.ndarray, "rows outputs"],
+    dt: Float[np.ndarray, " rows"] | None,
+    parts: Sequence[tuple[slice, int]],
+    length: int,
+    burn_in: int,
+) -> tuple[Sequences, list[range]]:
+    """The windows of each part, given as rows and a stride, over one copy of the series.
+
+    Returns them all, and which of them are each part's.
+    """
+    first, stop = min(rows.start for rows, _ in parts), max(rows.stop for rows, _ in parts)
+    cuts = [
+        window_starts(range(rows.start - first, rows.stop - first), length, stride, burn_in)
+        for rows, stride in parts
+    ]
+    ends = itertools.accumulate((len(starts) for starts, _ in cuts), initial=0)
+    starts, unscored = map(np.concatenate, zip(*cuts, strict=True))
+    span = slice(first, stop)
+    windows = Sequences._over(
+        x[span], y[span], None if dt is None else dt[span], length, starts, unscored
+    )
+    return windows, [range(*pair) for pair in itertools.pairwise(ends)]
 
 
 def scored_steps(windows: Sequences) -> Bool[np.ndarray, "n time"]:

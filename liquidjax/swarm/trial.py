@@ -44,6 +44,8 @@ class Trial:
     params: parameters.Params | None = dataclasses.field(repr=False)
     # The best epoch's validation outputs, where a `Swarm` was asked to keep them.
     outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
+    # Each fold's own trial, where a `Swarm` was given several.
+    folds: tuple["Trial", ...] = dataclasses.field(default=(), repr=False)
 
 
 def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Trial:

@@ -81,7 +81,7 @@ class Study:
         budget = self._settings.budget
         if self._settings["search.prune"]:
             curves = [trial["curves"]["val_loss"] for trial in earlier if trial["status"] == "ok"]
-            budget = dataclasses.replace(budget, prune_above=median_bar(curves, budget.epochs))
+            budget = dataclasses.replace(budget, prune_above=(median_bar(curves, budget.epochs),))
         trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
         self._warn_if_out_of_reach(list(trials.values()), space)
         return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
