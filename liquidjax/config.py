@@ -19,6 +19,7 @@ def default_config() -> ConfigDict:
         "method": "pso",
         "neighbourhood": "star",
         "prune": False,
+        "ensemble": 1,
     }
     config.space = {
         "learning_rate": (3e-4, 1e-2),
@@ -57,7 +58,7 @@ def default_config() -> ConfigDict:
         "precision": "default",
     }
     config.target = {"kind": "return", "horizon": 1}
-    config.split = {"holdout": 0.2}
+    config.split = {"holdout": 0.2, "folds": 1}
     config.backtest = {"cost_bps": 1.0}
     return config.lock()
 

@@ -14,6 +14,7 @@ from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.bars import describe
 from liquidjax.market.csv_writer import write_csv
 from liquidjax.market.reading import between
+from liquidjax.market.scorecard import explain_nulls
 from liquidjax.report import tables
 
 
@@ -32,7 +33,7 @@ def search(flags: Namespace) -> str:
     cluster.join(flags)
     run = getattr(liquidjax, flags.command)(bars, config, flags.workdir)
     origin = "" if flags.data is not None else " (a simulated market)"
-    return f"\n{run}\nSaved in {run.path}{origin}."
+    return f"\n{run}\nSaved in {run.path}{origin}. Its report.html has the charts."
 
 
 def refit(flags: Namespace) -> str:
@@ -50,10 +51,16 @@ def predict(flags: Namespace) -> str:
 
 
 def backtest(flags: Namespace) -> str:
-    card = liquidjax.load(flags.run).backtest(_read(flags), flags.start, flags.cost_bps)
+    forecaster = liquidjax.load(flags.run)
+    card = forecaster.backtest(_read(flags), flags.start, flags.cost_bps)
+    reasons = explain_nulls(card.figures, forecaster.horizon)
     if flags.json:
-        return _json(card.figures | {"verdict": card.verdict})
-    return tables.backtest_text(card.figures, card.verdict)
+        return _json(card.figures | {"verdict": card.verdict, "reasons": reasons})
+    return tables.backtest_text(card.figures, card.verdict, reasons)
+
+
+def report(flags: Namespace) -> str:
+    return f"Wrote {liquidjax.Run(flags.run).write_report()}."
 
 
 def inspect(flags: Namespace) -> str:
@@ -75,6 +82,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "refit": refit,
     "predict": predict,
     "backtest": backtest,
+    "report": report,
     "inspect": inspect,
     "simulate": simulate,
 }

@@ -56,6 +56,9 @@ def build_parser() -> argparse.ArgumentParser:
     backtest.add_argument("--cost-bps", type=float, metavar="BPS", help="default: the run's cost")
     backtest.add_argument("--json", action="store_true", help="print JSON")
 
+    report = command("report", "Write a run's report.html again.")
+    report.add_argument("run", metavar="RUN", help="a finished run's folder")
+
     inspect = command("inspect", "Show what is read from a file.")
     inspect.add_argument("data", metavar="PATH", help=_DATA)
     _add_reading_flags(inspect)

@@ -7,7 +7,7 @@ from jaxtyping import Float32
 
 from liquidjax.errors import DataError
 from liquidjax.market.bars import Bars
-from liquidjax.market.returns import Series, close_to_close, root_mean_square
+from liquidjax.market.returns import close_to_close
 
 _CLIP = 6.0
 
@@ -45,8 +45,3 @@ class Scaler:
         features -= self.mean
         features /= self.spread
         return np.clip(features, -_CLIP, _CLIP, out=features)
-
-    def target_unit(self, bars: Bars, horizon: int) -> Series:
-        """Basis points in one unit of the network's output: recent volatility over the horizon."""
-        recent = root_mean_square(close_to_close(bars), 66)
-        return np.maximum(recent, self.volatility_floor) * np.sqrt(horizon)

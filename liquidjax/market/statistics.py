@@ -1,14 +1,17 @@
 """Figures of merit, in float64. A figure that does not exist is None."""
 
+from typing import NamedTuple
+
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from liquidjax.market.returns import BPS, Series
 
 
-def r_squared(actual: Series, forecast: Series) -> float | None:
-    """Against a forecast of zero: `1 − Σ(y − f)² / Σy²`."""
-    total = np.sum(actual**2)
+def r_squared(actual: Series, forecast: Series, reference: float = 0.0) -> float | None:
+    """Against always forecasting `reference`: `1 − Σ(y − f)² / Σ(y − reference)²`."""
+    total = np.sum((actual - reference) ** 2)
     return float(1 - np.sum((actual - forecast) ** 2) / total) if total > 0 else None
 
 
@@ -17,6 +20,11 @@ def information_coefficient(actual: Series, forecast: Series) -> float | None:
     if _is_constant(actual) or _is_constant(forecast):
         return None
     return float(np.corrcoef(actual, forecast)[0, 1])
+
+
+def rank_information_coefficient(actual: Series, forecast: Series) -> float | None:
+    """Spearman's correlation over time."""
+    return information_coefficient(*(pd.Series(x).rank().to_numpy() for x in (actual, forecast)))
 
 
 def sharpe(pnl: Series, periods_per_year: float = 1.0) -> float | None:
@@ -56,9 +64,26 @@ def covariance_p_value(forecast: Series, outcome: Series, horizon: int) -> float
     if _is_constant(forecast) or _is_constant(outcome):
         return None
     products = (forecast - forecast.mean()) * (outcome - outcome.mean())
-    lags = max(2 * horizon, int(4 * (len(products) / 100) ** (2 / 9)))
-    error = newey_west_error(products, lags)
+    error = newey_west_error(products, _usual_lags(len(products), horizon))
     return float(special.ndtr(-products.mean() / error)) if error > 0 else None
+
+
+class Comparison(NamedTuple):
+    statistic: float
+    p_value: float
+
+
+def diebold_mariano(
+    losses: Series, rivals: Series, horizon: int, lags: int | None = None
+) -> Comparison | None:
+    """One-sided, for `losses` being the lower, in the small-sample form."""
+    differences, count = losses - rivals, len(losses)
+    if _is_constant(differences) or count <= horizon:
+        return None
+    error = newey_west_error(differences, _usual_lags(count, horizon) if lags is None else lags)
+    correction = np.sqrt((count - horizon) * (count - horizon + 1)) / count
+    statistic = float(correction * differences.mean() / error)
+    return Comparison(statistic, float(special.stdtr(count - 1, statistic)))
 
 
 def newey_west_error(values: Series, lags: int) -> float:
@@ -68,6 +93,10 @@ def newey_west_error(values: Series, lags: int) -> float:
     for lag in range(1, min(lags, len(values) - 1) + 1):
         total += 2 * (1 - lag / (lags + 1)) * (centred[lag:] @ centred[:-lag])
     return float(np.sqrt(max(total, 0)) / len(values))
+
+
+def _usual_lags(count: int, horizon: int) -> int:
+    return max(2 * horizon, int(4 * (count / 100) ** (2 / 9)))
 
 
 def _is_constant(values: Series) -> bool:

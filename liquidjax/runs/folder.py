@@ -1,8 +1,8 @@
 """The files of one run.
 
 `trials.jsonl` is the only record of progress, and it is replaced whole, once a generation. The best
-trial's model is saved before the line that names it, and `summary.json` is written last of all. So
-whenever a run dies, its folder describes some complete generation.
+trials' models are saved before the lines that name them, and `summary.json` after all that it sums
+up. So whenever a run dies, its folder describes some complete generation.
 """
 
 import contextlib
@@ -10,18 +10,18 @@ import importlib.metadata
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pandas as pd
 
 import liquidjax
 from liquidjax.errors import RunError
-from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 _LOCK = ".lock"
 _LIBRARIES = ("jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "databento-dbn")
 
@@ -41,6 +41,9 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
+        self.holdout = self.path / "holdout.csv"
+        self.baselines = self.path / "baselines.csv"
+        self.report = self.path / "report.html"
 
     def read_config(self) -> Record | None:
         """What `write_config` wrote, or None where a run may start."""
@@ -74,22 +77,39 @@ class RunFolder:
     def read_summary(self) -> Record | None:
         return next(iter(self._read("summary.json")), None)
 
+    def require_summary(self) -> Record:
+        command = self.require_config().get("command")
+        if (summary := self.read_summary()) is None:
+            why = "a refit has none" if command == "refit" else "run its command again to finish it"
+            raise RunError(f"{self.path} has no results: {why}.")
+        return summary
+
     def write_summary(self, summary: Record) -> None:
         self._write("summary.json", [summary], indent=2)
 
+    def read_table(self, path: Path) -> pd.DataFrame:
+        """`holdout` or `baselines`."""
+        try:
+            text = pd.read_csv(path, dtype=str)  # So that no digit is lost.
+            numbers = text.drop(columns="time").astype(float)
+            return pd.concat([pd.to_datetime(text["time"], format="ISO8601"), numbers], axis=1)
+        except (OSError, ValueError, KeyError) as error:
+            fault = "is damaged. Remove it, and run" if path.exists() else "is missing. Run"
+            raise RunError(f"{path} {fault} the same command again to write it.") from error
+
     def leader(self, trial: int) -> Path:
-        """Where the best model so far waits for the search to end."""
+        """Where one of the best models so far waits for the search to end."""
         return self.path / f"leader-{trial}"
 
-    def drop_leaders(self, keep: int | None) -> None:
+    def drop_leaders(self, keep: Collection[int]) -> None:
         for path in [*self.path.glob("leader-*"), *self.path.glob(f".leader-*{SCRATCH_SUFFIX}")]:
-            if keep is None or path != self.leader(keep):
+            if path not in map(self.leader, keep):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def crown(self, trial: int) -> None:
-        """Makes this trial's model the run's, unless it already is."""
-        if self.leader(trial).exists():
-            checkpoint.move(self.leader(trial), self.model)
+    def drop_report(self) -> None:
+        """Before new results are written, so that no crash leaves the old report beside them."""
+        with explaining_failure(self.report):
+            self.report.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,51 +1,92 @@
 """The end of a search: the winner meets the holdout."""
 
+import dataclasses
+
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.csv_writer import write_csv
-from liquidjax.market.splits import Splits
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.storage import checkpoint
-from liquidjax.workflows.forecaster import load
-from liquidjax.workflows.generations import best_trial
+from liquidjax.workflows import holdout, luck
+from liquidjax.workflows.forecaster import load_model
+from liquidjax.workflows.generations import best_trials
+from liquidjax.workflows.model import Model
+from liquidjax.workflows.reporting import write_report
+from liquidjax.workflows.study import Study
 
 
-def conclude(folder: RunFolder, bars: Bars, splits: Splits, display: Display) -> Record:
-    """Writes the model, `holdout.csv` and the summary, unless they are there. Returns the last."""
-    trials, earlier = folder.read_trials(), folder.read_summary()
-    is_scored = earlier is not None and earlier["trials"] == len(trials)
-    rows = folder.path / "holdout.csv"
-    if earlier is not None and is_scored and rows.exists() and checkpoint.exists(folder.model):
+def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: Display) -> Record:
+    """Writes the model, the holdout's results and the report, unless they are there.
+
+    Returns the summary.
+    """
+    trials, summary = folder.read_trials(), folder.read_summary()
+    is_scored = summary is not None and summary["trials"] == len(trials)
+    parts = (folder.holdout.exists(), folder.baselines.exists(), checkpoint.exists(folder.model))
+    if summary is not None and is_scored and all(parts):
         display.say(f"{folder.path} is finished, with {len(trials)} trials.")
-        return earlier
-    if (best := best_trial(trials)) is None:
-        raise RunError(f"{_why_none(trials)}, and start again in another folder.")
-    if best["train_loss"] is None or best["train_loss"] > 10:
+        if not folder.report.exists():
+            write_report(folder.path)
+        return summary
+
+    leaders = best_trials(trials, study.settings["search.ensemble"])
+    _check_winner(leaders, trials)
+    findings = holdout.examine(_crown(folder, [t["trial"] for t in leaders]), study, bars, rows)
+    checks = {
+        "deflated_sharpe": luck.deflated_sharpe(trials, leaders[0]),
+        "pbo": luck.overfitting_probability(trials),
+    }
+    summary = findings.summary | {
+        **{name: check.value for name, check in checks.items()},
+        "holdout_scored": (summary["holdout_scored"] if summary else 0) + (not is_scored),
+        "trials": len(trials),
+        "variants": sum(trial["variants"] for trial in trials),
+        "ensemble": [trial["trial"] for trial in leaders],
+        "best": leaders[0],
+    }
+    summary["reasons"] |= {name: check.reason for name, check in checks.items() if check.reason}
+    folder.drop_report()
+    write_csv(findings.rows, folder.holdout)
+    write_csv(findings.baselines, folder.baselines)
+    folder.write_summary(summary)
+    write_report(folder.path)
+    return summary
+
+
+def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
+    if not leaders:
+        why = (
+            "No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb"
+            if all(trial["status"] == "too_large" for trial in trials)
+            else f"Every trial diverged: none of {len(trials)} had a finite validation loss."
+            " Lower learning_rate"
+        )
+        raise RunError(f"{why}, and start again in another folder.")
+    if leaders[0]["train_loss"] is None or leaders[0]["train_loss"] > 10:
         warn(
             "Training failed: even the winner fits far worse than a forecast of zero. The verdict"
             " says nothing of the market. Lower learning_rate."
         )
 
-    folder.drop_leaders(keep=best["trial"])
-    folder.crown(best["trial"])
-    card = load(folder.path).backtest(bars, start=bars.time[splits.holdout.start])
-    write_csv(card.rows, rows)
-    summary = {
-        "verdict": card.verdict,
-        "holdout": card.figures,
-        "holdout_scored": (earlier["holdout_scored"] if earlier else 0) + (not is_scored),
-        "trials": len(trials),
-        "best": best,
-    }
-    folder.write_summary(summary)
-    return summary
 
+def _crown(folder: RunFolder, leaders: list[int]) -> Model:
+    """Makes these trials' networks the run's model.
 
-def _why_none(trials: list[Record]) -> str:
-    if all(trial["status"] == "too_large" for trial in trials):
-        return "No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb"
-    return (
-        f"Every trial diverged: none of {len(trials)} had a finite validation loss."
-        " Lower learning_rate"
-    )
+    Each waits in a folder of its own or, if it led before the run was extended, is in the model.
+    """
+    waiting = {n: Model.load(folder.leader(n)) for n in leaders if folder.leader(n).exists()}
+    if not waiting:
+        return load_model(folder.path)
+    networks = {n: model.networks[0]._replace(trial=n) for n, model in waiting.items()}
+    model = waiting.get(leaders[0])
+    if model is None or len(waiting) < len(leaders):
+        earlier = load_model(folder.path)
+        networks |= {n.trial: n for n in earlier.networks if n.trial is not None}
+        model = model or earlier
+    if missing := [n for n in leaders if n not in networks]:
+        raise RunError(f"{folder.leader(missing[0])} is missing. Start again in another folder.")
+    model = dataclasses.replace(model, networks=tuple(networks[n] for n in leaders))
+    model.save(folder.model)
+    folder.drop_leaders(keep=())
+    return model

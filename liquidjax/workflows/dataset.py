@@ -1,16 +1,20 @@
 """From bars to the sequences that the swarm trains on."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Float32
 
 from liquidjax.market import Bars, compute_features
 from liquidjax.market.bars import elapsed
-from liquidjax.market.returns import Series, future_return
+from liquidjax.market.returns import Series
 from liquidjax.market.scaling import Scaler
+from liquidjax.market.splits import Split
+from liquidjax.market.targets import Frame, Target
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.sequences import scored_steps
+from liquidjax.swarm.folds import Fold
+from liquidjax.swarm.sequences import scored_steps, windows_by_part
 
 _FEWEST_WINDOWS = 256
 
@@ -20,38 +24,67 @@ class Dataset:
     """Scaled features and targets for every bar, to be cut into windows of `length`."""
 
     scaler: Scaler
+    target: Target
     x: Float32[np.ndarray, "bars features"]
     y: Float32[np.ndarray, " bars"]
     dt: Float32[np.ndarray, " bars"]
-    unit_bps: Series
+    frame: Frame
     length: int
 
     @classmethod
-    def build(cls, bars: Bars, train: slice, horizon: int, length: int) -> "Dataset":
+    def build(
+        cls, bars: Bars, train: slice, horizon: int, length: int, kind: str = "return"
+    ) -> "Dataset":
         """Only the `train` rows fit the scaler."""
         features = compute_features(bars)
         scaler = Scaler.fit(bars, features, train, horizon)
-        unit = scaler.target_unit(bars, horizon)
-        y = (future_return(bars, horizon) / unit).astype(np.float32)
+        target = Target(kind, horizon, scaler.volatility_floor)
+        return cls.scaled(bars, features, scaler, target, length)
+
+    @classmethod
+    def scaled(
+        cls,
+        bars: Bars,
+        features: Float32[np.ndarray, "bars features"],
+        scaler: Scaler,
+        target: Target,
+        length: int,
+    ) -> "Dataset":
+        """With a scaler that is already fitted. It overwrites `features`."""
+        frame = target.frame(bars)
+        y = frame.scale(target.actual(bars)).astype(np.float32)
         dt = elapsed(bars).astype(np.float32)
-        return cls(scaler, scaler.apply_in_place(features), y, dt, unit, length)
+        return cls(scaler, target, scaler.apply_in_place(features), y, dt, frame, length)
 
     def training(self, rows: slice) -> Sequences:
-        return self._windows(rows, training_stride(rows, self.length))
+        return self._training([rows])[0]
 
     def validation(self, rows: slice) -> Sequences:
         """Scores each of `rows` once. Earlier bars warm the first window up."""
-        return self._windows(slice(rows.start - burn_in(self.length), rows.stop))
+        return self._validation([rows])[0]
+
+    def folded(self, splits: Sequence[Split]) -> tuple[Sequences, Sequences, list[Fold]]:
+        """Every fold's training windows, every fold's validation windows, and which are whose."""
+        train, trained = self._training([split.train for split in splits])
+        validation, scored = self._validation([split.validation for split in splits])
+        return train, validation, list(map(Fold, trained, scored))
 
     def forecasts(
-        self, windows: Sequences, outputs: Float[np.ndarray, "n time 1"], rows: slice
+        self, windows: Sequences, outputs: Float[np.ndarray, "n time 1"], rows: slice | np.ndarray
     ) -> Series:
-        """A network's outputs on `validation(rows)`, as a forecast in basis points for each row."""
-        return outputs[scored_steps(windows), 0] * self.unit_bps[rows]
+        """A network's outputs on the validation windows of `rows`, as a forecast for each row."""
+        return self.frame.restore(outputs[scored_steps(windows), 0], rows)
 
-    def _windows(self, rows: slice, stride: int | None = None) -> Sequences:
-        x, y, dt = self.x[rows], self.y[rows], self.dt[rows]
-        return Sequences.windows(x, y, self.length, stride, burn_in(self.length), dt)
+    def _training(self, parts: Sequence[slice]) -> tuple[Sequences, list[range]]:
+        return self._windows([(rows, training_stride(rows, self.length)) for rows in parts])
+
+    def _validation(self, parts: Sequence[slice]) -> tuple[Sequences, list[range]]:
+        warm = burn_in(self.length)
+        return self._windows([(slice(p.start - warm, p.stop), self.length - warm) for p in parts])
+
+    def _windows(self, parts: Sequence[tuple[slice, int]]) -> tuple[Sequences, list[range]]:
+        y = self.y[:, None]
+        return windows_by_part(self.x, y, self.dt, parts, self.length, burn_in(self.length))
 
 
 def burn_in(length: int) -> int:

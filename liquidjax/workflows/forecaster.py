@@ -9,11 +9,13 @@ import pandas as pd
 from liquidjax import cfc
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, RunError, check_number, warn
-from liquidjax.market import Bars, backtest, verdict
+from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
+from liquidjax.market.scorecard import Scorecard
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
+from liquidjax.market.verdict import verdict
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
 from liquidjax.workflows import inference
@@ -39,20 +41,25 @@ def load_model(run: str | os.PathLike) -> Model:
 
 
 class Forecaster:
-    """Forecasts returns, in basis points, and turns them into positions. `load` makes one."""
+    """Forecasts returns, with positions to match, or volatility. `load` makes one."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
 
     @property
     def spec(self) -> cfc.Spec:
-        """The network's `cfc.Spec`."""
-        return self._model.spec
+        """The winning network's `cfc.Spec`."""
+        return self._model.networks[0].spec
 
     @property
     def params(self) -> Params:
-        """The network's weights."""
-        return self._model.params
+        """The winning network's weights."""
+        return self._model.networks[0].params
+
+    @property
+    def horizon(self) -> int:
+        """How many bars ahead it forecasts."""
+        return self._model.horizon
 
     @property
     def cut_off(self) -> np.datetime64:
@@ -71,9 +78,7 @@ class Forecaster:
         time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
         return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
 
-    def backtest(
-        self, bars: Bars, start: Any = None, cost_bps: float | None = None
-    ) -> verdict.Scorecard:
+    def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
         """Scores `predict`'s rows, as the holdout is scored, by default at the run's cost.
 
         Returns:
@@ -85,11 +90,11 @@ class Forecaster:
         inference.check_bars(self._model, bars, fewest=WARM_UP + horizon + 2)
         rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
         seen = self._count_seen(bars, rows)
-        card = verdict.score(bars, rows, *self._decide(bars, rows), horizon, cost_bps)
+        card = self._model.score(bars, rows, *self._decide(bars, rows), cost_bps)
         if not seen:
             return card
         text = f"No verdict: {seen:,} of these bars are no later than the model's training."
-        return card._replace(verdict={"skill": False, "edge": False, "text": text})
+        return card._replace(verdict=verdict(False, False, text))
 
     def stream(self, history: Bars) -> Stream:
         """Starts live use, from at least 200 bars of history."""
@@ -118,5 +123,5 @@ class Forecaster:
 
     def _decide(self, bars: Bars, rows: slice) -> tuple[Series, Series]:
         forecast, _ = inference.forecast(self._model, bars[: rows.stop])
-        position = backtest.positions(forecast, self._model.thresholds, self._model.horizon)
+        position = self._model.positions(forecast)
         return forecast[rows.start - WARM_UP :], position[rows.start - WARM_UP :]

@@ -61,15 +61,16 @@ class Search:
             {"trial": first + i, "generation": first // self._particles, **records[i]}
             for i in range(len(points))
         ]
-        best = best_trial(earlier + latest)
-        leader = None if best is None else best["trial"]
-        model = None if leader is None or leader < first else self._fetch(results, leader - first)
-        if hosts.index == 0:
-            if leader is not None and model is not None:
+        best = best_trials(earlier + latest, self._settings["search.ensemble"])
+        leaders = [trial["trial"] for trial in best]
+        for leader in (leader for leader in leaders if leader >= first):
+            model = self._fetch(results, leader - first)
+            if hosts.index == 0 and model is not None:
                 model.save(self._folder.leader(leader))
+        if hosts.index == 0:
             self._folder.write_trials(earlier + latest)
-            self._folder.drop_leaders(keep=leader)
-        self._display.finish_step(_standing(latest, best))
+            self._folder.drop_leaders(keep=leaders)
+        self._display.finish_step(_standing(latest, best[0] if best else None))
         return earlier + latest
 
     def _fetch(self, results: Mapping[int, Result], index: int) -> Model | None:
@@ -84,9 +85,9 @@ class Search:
         self._display.update(*progress)
 
 
-def best_trial(trials: Sequence[Record]) -> Record | None:
+def best_trials(trials: Sequence[Record], count: int) -> list[Record]:
     finished = (trial for trial in trials if trial["status"] == "ok")
-    return min(finished, key=lambda trial: _score(trial) or (), default=None)
+    return sorted(finished, key=lambda trial: _score(trial) or ())[:count]
 
 
 def _score(trial: Record) -> tuple[float, float] | None:

@@ -36,34 +36,31 @@ def check_bars(model: Model, bars: Bars, fewest: int) -> None:
 
 
 def forecast(
-    model: Model, bars: Bars, state: State | None = None, chunk: int = 4096
-) -> tuple[Series, State]:
-    """A forecast in basis points for each bar after warm-up, and the state after the last.
+    model: Model, bars: Bars, states: list[State] | None = None, chunk: int = 4096
+) -> tuple[Series, list[State]]:
+    """A forecast for each bar after warm-up, and each network's state after the last.
 
     Bars go through in padded chunks of one size, so one compiled program serves any history, and
     a forecast does not change, even in its last bit, with the number of bars that follow.
     """
-    dtype = jax.dtypes.canonicalize_dtype(model.params["input"]["kernel"].dtype)
-    state = np.zeros(model.spec.hidden_size, dtype) if state is None else state
-    outputs = [np.zeros(0)]
+    networks, carries_state = model.networks, model.sequence_length > 1
+    dtype = jax.dtypes.canonicalize_dtype(networks[0].params["input"]["kernel"].dtype)
+    states = states or [np.zeros(network.spec.hidden_size, dtype) for network in networks]
+    forecasts = [np.zeros(0)]
     for start in range(WARM_UP, len(bars), chunk):
         part = bars[start - WARM_UP : start + chunk]
         count = len(part) - WARM_UP
-        x, dt = np.zeros((chunk, model.spec.input_size), dtype), np.zeros(chunk, dtype)
+        x, dt = np.zeros((chunk, networks[0].spec.input_size), dtype), np.zeros(chunk, dtype)
         x[:count] = model.scaler.apply_in_place(compute_features(part)[WARM_UP:])
         dt[:count] = elapsed(part)[WARM_UP:]
-        scaled, state = _advance(
-            model.spec,
-            model.sequence_length > 1,
-            model.params,
-            state,
-            x,
-            dt,
-            np.arange(chunk) < count,
-        )
-        unit = model.scaler.target_unit(part, model.horizon)[WARM_UP:]
-        outputs.append(np.asarray(scaled)[:count] * unit)
-    return np.concatenate(outputs), state
+        results = [
+            _advance(n.spec, carries_state, n.params, state, x, dt, np.arange(chunk) < count)
+            for n, state in zip(networks, states, strict=True)
+        ]
+        states = [state for _, state in results]
+        scaled = np.array([outputs for outputs, _ in results], np.float64).mean(axis=0)[:count]
+        forecasts.append(model.target.frame(part).restore(scaled, slice(WARM_UP, None)))
+    return np.concatenate(forecasts), states
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

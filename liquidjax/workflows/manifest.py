@@ -8,6 +8,7 @@ from liquidjax import config
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import describe, fingerprint
+from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences, machine
 from liquidjax.swarm.evaluation import warn_if_forgetful
@@ -22,6 +23,13 @@ _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 def identity(command: str, bars: Bars, settings: Settings) -> Record:
     data = {"path": bars.source, "fingerprint": fingerprint(bars), **describe(bars)}
     return {"command": command, "config": config.nest(settings.values), "data": data}
+
+
+def reading_options(data: Record) -> Record:
+    """The arguments of `read_bars` that give a run's bars again, even if their file has grown."""
+    end = to_time(data["last_time"]) + np.timedelta64(round(data["interval_seconds"] * 1e9), "ns")
+    options = data.get("options", {"symbol": data["symbol"]} if data["symbol"] else {})
+    return options | {"start": data["first_time"], "end": iso(end)}
 
 
 def stored_run(folder: RunFolder, wanted: Record) -> Record | None:

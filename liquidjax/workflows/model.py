@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,37 +10,87 @@ import numpy as np
 from liquidjax import cfc
 from liquidjax.cfc import parameters
 from liquidjax.errors import RunError
+from liquidjax.market import Bars, backtest, scorecard
 from liquidjax.market.backtest import Thresholds
+from liquidjax.market.linear import Har
+from liquidjax.market.returns import Series
 from liquidjax.market.scaling import Scaler
+from liquidjax.market.targets import Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import check_format
 from liquidjax.storage import checkpoint, orbax_io
 
-FORMAT = 1
+FORMAT = 2
+_ABSENT_FROM_FORMAT_1: dict[str, Any] = {
+    "kind": "return",
+    "har": None,
+    "trial": None,
+    "companions": [],
+}
+_TIMES = ("cut_off", "last_seen")
+_PLAIN = ("kind", "horizon", "sequence_length", "cost_bps", "symbol")
+
+
+class Network(NamedTuple):
+    """A trained network, with how it was trained (for `refit`) and in which trial."""
+
+    spec: cfc.Spec
+    params: parameters.Params
+    hyperparameters: dict[str, float]
+    epochs: int
+    trial: int | None = None
+
+    def describe(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in self._fields[2:]}
+        return {"spec": dataclasses.asdict(self.spec), **plain}
+
+    @classmethod
+    def described(cls, description: dict[str, Any], params: parameters.Params) -> "Network":
+        plain = (description[name] for name in cls._fields[2:])
+        return cls(cfc.Spec(**description["spec"]), params, *plain)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """
     Attributes:
+        networks: The winner, then any runners-up whose forecasts are averaged with its own.
+        thresholds: Only for the `kind` "return".
+        har: Only for "volatility": what its forecasts are judged against.
         cut_off: The last bar given to the run, holdout included.
-        last_seen: The last bar that trained or selected the network.
-        hyperparameters, epochs: How it was trained, for `refit`.
+        last_seen: The last bar that trained or selected a network.
     """
 
-    spec: cfc.Spec
-    params: parameters.Params
+    networks: tuple[Network, ...]
     scaler: Scaler
-    thresholds: Thresholds
+    kind: str
     horizon: int
+    thresholds: Thresholds | None
+    har: Har | None
     sequence_length: int
     cost_bps: float
     interval: np.timedelta64
     symbol: str | None
     cut_off: np.datetime64
     last_seen: np.datetime64
-    hyperparameters: dict[str, float]
-    epochs: int
+
+    @property
+    def target(self) -> Target:
+        return Target(self.kind, self.horizon, self.scaler.volatility_floor)
+
+    def positions(self, forecast: Series) -> Series:
+        """NaN for a forecast that is not traded."""
+        if self.thresholds is None:
+            return np.full(len(forecast), np.nan)
+        return backtest.positions(forecast, self.thresholds, self.horizon)
+
+    def score(
+        self, bars: Bars, rows: slice, forecast: Series, position: Series, cost_bps: float
+    ) -> scorecard.Scorecard:
+        """Scores anyone's forecasts of this model's target."""
+        if self.har is not None:
+            return scorecard.score_volatility(bars, rows, forecast, self.target, self.har)
+        return scorecard.score_returns(bars, rows, forecast, position, self.horizon, cost_bps)
 
     def save(self, path: Path) -> None:
         checkpoint.save(path, *self._parts())
@@ -49,11 +99,15 @@ class Model:
     def load(cls, path: Path) -> "Model":
         arrays, description = checkpoint.load(path)
         check_format(path, description.get("format"), FORMAT)
+        if description["format"] == 1:
+            description = _ABSENT_FROM_FORMAT_1 | description
         try:
             model = cls._from_parts(arrays, description)
         except (KeyError, TypeError) as error:
             raise RunError(f"The model {path} is damaged: {error!r}.") from error
-        if jax.tree.map(np.shape, model.params) != parameters.shapes(model.spec):
+        if any(
+            jax.tree.map(np.shape, n.params) != parameters.shapes(n.spec) for n in model.networks
+        ):
             raise RunError(f"The model {path} is damaged: its weights do not fit its description.")
         return model
 
@@ -65,32 +119,40 @@ class Model:
     def from_bytes(cls, packed: bytes) -> "Model":
         return cls._from_parts(*orbax_io.unpack(packed))
 
-    def _parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        scaler = {"mean": self.scaler.mean, "spread": self.scaler.spread}
+    def _parts(self) -> orbax_io.Content:
+        winner, *companions = self.networks
+        arrays = {
+            "params": winner.params,
+            "scaler": {"mean": self.scaler.mean, "spread": self.scaler.spread},
+            **{f"companion_{i}": network.params for i, network in enumerate(companions)},
+        }
         description = {
             "format": FORMAT,
-            "spec": dataclasses.asdict(self.spec),
+            **winner.describe(),
+            "companions": [network.describe() for network in companions],
             "volatility_floor": self.scaler.volatility_floor,
-            "thresholds_bps": self.thresholds._asdict(),
+            "thresholds_bps": self.thresholds and self.thresholds._asdict(),
+            "har": self.har and self.har._asdict(),
             "interval_ns": int(self.interval.astype(np.int64)),
             **{name: iso(getattr(self, name)) for name in _TIMES},
             **{name: getattr(self, name) for name in _PLAIN},
         }
-        return {"params": self.params, "scaler": scaler}, description
+        return arrays, description
 
     @classmethod
     def _from_parts(cls, arrays: dict[str, Any], description: dict[str, Any]) -> "Model":
         fields: dict[str, Any] = {name: description[name] for name in _PLAIN}
         fields |= {name: to_time(description[name]) for name in _TIMES}
+        companions = [
+            Network.described(companion, arrays[f"companion_{i}"])
+            for i, companion in enumerate(description["companions"])
+        ]
+        thresholds, har = description["thresholds_bps"], description["har"]
         return cls(
-            spec=cfc.Spec(**description["spec"]),
-            params=arrays["params"],
+            networks=(Network.described(description, arrays["params"]), *companions),
             scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
-            thresholds=Thresholds(**description["thresholds_bps"]),
+            thresholds=thresholds and Thresholds(**thresholds),
+            har=har and Har(**har),
             interval=np.timedelta64(description["interval_ns"], "ns"),
             **fields,
         )
-
-
-_TIMES = ("cut_off", "last_seen")
-_PLAIN = ("horizon", "sequence_length", "cost_bps", "symbol", "hyperparameters", "epochs")

@@ -6,6 +6,7 @@ import os
 from liquidjax.errors import RunError
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.linear import Har
 from liquidjax.market.splits import fewest_training_rows
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import RunFolder
@@ -14,6 +15,7 @@ from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows import inference, manifest
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecaster import Forecaster, load_model
+from liquidjax.workflows.model import Network
 from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.study import as_particle
 
@@ -37,29 +39,35 @@ def refit(
 
     check_is_free()
     rows = slice(WARM_UP, len(bars) - horizon)
-    dataset = Dataset.build(bars, rows, horizon, length)
+    dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
     plan = settings.plan()
-    swarm = Swarm(dataset.training(rows), None, winner.spec.mode, plan)
-    budget = dataclasses.replace(settings.budget, epochs=winner.epochs, patience=winner.epochs)
-    particle = as_particle(winner.hyperparameters, settings["seed"])
+    swarm = Swarm(dataset.training(rows), None, settings["model.mode"], plan)
     with folder.locked(), Display(1, visible=progress) as display:
         check_is_free()
         folder.write_config(
             manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
         )
-        display.say(f"Refitting for {winner.epochs} epochs on {bars}.")
-        trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
-        if trial.status == "too_large":
-            raise RunError("The winner does not fit in this machine's memory with these bars.")
-        if trial.params is None or trial.best_epoch != winner.epochs:
-            raise RunError("The refit diverged on these bars. Tune on them instead.")
+        epochs = ", ".join(str(network.epochs) for network in winner.networks)
+        display.say(f"Refitting for {epochs} epochs on {bars}.")
         model = dataclasses.replace(
             winner,
-            params=trial.params,
+            networks=tuple(_retrain(n, swarm, settings, display) for n in winner.networks),
             scaler=dataset.scaler,
+            har=winner.har and Har.fit(bars, rows, dataset.target),
             symbol=bars.symbol,
             cut_off=bars.time[-1],
             last_seen=max(bars.time[-1], winner.last_seen),
         )
         model.save(folder.model)
     return Forecaster(model)
+
+
+def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
+    budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
+    particle = as_particle(network.hyperparameters, settings["seed"])
+    trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
+    if trial.status == "too_large":
+        raise RunError("The winner does not fit in this machine's memory with these bars.")
+    if trial.params is None or trial.best_epoch != network.epochs:
+        raise RunError("The refit diverged on these bars. Tune on them instead.")
+    return network._replace(params=trial.params)

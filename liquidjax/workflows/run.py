@@ -8,13 +8,14 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from liquidjax import config
-from liquidjax.errors import RunError
+from liquidjax.report.page import summary_html
 from liquidjax.report.tables import summary_text
 from liquidjax.runs.folder import RunFolder
+from liquidjax.workflows.reporting import write_report
 
 
 class Run:
-    """The results in a run folder. Printing one shows the closing table.
+    """The results in a run folder. Printed, or in a notebook, it shows the closing table.
 
     It is path-like, so `liquidjax.load(run)` gives its forecaster.
 
@@ -25,13 +26,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike) -> None:
         self._folder = RunFolder(path)
-        command = self._folder.require_config().get("command")
-        summary = self._folder.read_summary()
-        if summary is None:
-            why = "a refit has none" if command == "refit" else "run its command again to finish it"
-            raise RunError(f"{self._folder.path} has no results: {why}.")
         self.path: Path = self._folder.path
-        self.summary: dict[str, Any] = summary
+        self.summary: dict[str, Any] = self._folder.require_summary()
 
     @classmethod
     def _with_summary(cls, path: Path, summary: dict[str, Any]) -> "Run":
@@ -56,14 +52,17 @@ class Run:
     @property
     def holdout(self) -> pd.DataFrame:
         """The content of `holdout.csv`."""
-        if not (path := self.path / "holdout.csv").exists():
-            raise RunError(f"{path} is missing. Run the same command again to write it.")
-        text = pd.read_csv(path, dtype=str)  # So that no digit is lost.
-        numbers = text.drop(columns="time").astype(float)
-        return pd.concat([pd.to_datetime(text["time"], format="ISO8601"), numbers], axis=1)
+        return self._folder.read_table(self._folder.holdout)
+
+    def write_report(self) -> Path:
+        """Writes `report.html` again, and returns its path."""
+        return write_report(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
         return summary_text(self.summary)
+
+    def _repr_html_(self) -> str:
+        return summary_html(self.summary)

@@ -9,6 +9,8 @@ from ml_collections import ConfigDict
 from liquidjax import config as config_module
 from liquidjax.cfc.spec import HEADS
 from liquidjax.errors import ConfigError, check_choice, check_number
+from liquidjax.market.splits import Splits, purged_splits
+from liquidjax.market.targets import KINDS
 from liquidjax.search import Dimension
 from liquidjax.search.pso import NEIGHBOURHOODS
 from liquidjax.swarm.group import Budget
@@ -34,10 +36,12 @@ _HYPERPARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {  # Each one's scale 
     "signal_high_bps": ("linear", {"at_least": 0}),
     "signal_low_bps": ("linear", {"at_least": 0}),
 }
+SCALES = {name: scale for name, (scale, _) in _HYPERPARAMETERS.items()}
 _NUMBERS: dict[str, dict[str, Any]] = {
     "seed": {"whole": True, "at_least": 0, "below": 2**31},
     "search.particles": _COUNT,
     "search.generations": _COUNT,
+    "search.ensemble": _COUNT,
     "train.epochs": _COUNT,
     "train.patience": _COUNT,
     "train.sequence_length": _COUNT,
@@ -45,6 +49,7 @@ _NUMBERS: dict[str, dict[str, Any]] = {
     "swarm.memory_mb": _POSITIVE,
     "target.horizon": _COUNT,
     "split.holdout": {"above": 0, "below": 1},
+    "split.folds": _COUNT | {"below": 1000},
     "backtest.cost_bps": {"at_least": 0},
 } | {f"hyperparameters.{name}": limits for name, (_, limits) in _HYPERPARAMETERS.items()}
 _OPTIONAL = ("train.windows_per_epoch", "swarm.memory_mb")
@@ -55,7 +60,7 @@ _CHOICES = {
     "model.mode": tuple(HEADS),
     "swarm.layout": LAYOUTS,
     "swarm.precision": PRECISIONS,
-    "target.kind": ("return",),
+    "target.kind": KINDS,
 }
 
 
@@ -76,6 +81,10 @@ class Settings:
         if not isinstance(values["search.prune"], bool):
             raise ConfigError(
                 f"search.prune must be True or False; got {values['search.prune']!r}."
+            )
+        if values["search.objective"] == "sharpe" and values["target.kind"] != "return":
+            raise ConfigError(
+                "search.objective=sharpe needs target.kind=return: volatility is not traded."
             )
         for name, (_, limits) in _HYPERPARAMETERS.items():
             _check_range(f"space.{name}", values[f"space.{name}"], limits)
@@ -100,6 +109,10 @@ class Settings:
     def hyperparameters(self) -> dict[str, float]:
         return {name: self[f"hyperparameters.{name}"] for name in _HYPERPARAMETERS}
 
+    def splits(self, bars: int) -> Splits:
+        keys = ("split.holdout", "target.horizon", "train.sequence_length", "split.folds")
+        return purged_splits(bars, *(self[key] for key in keys))
+
     def plan(self) -> Plan:
         keys = ("swarm.layout", "swarm.memory_mb", "swarm.precision")
         return Plan.for_this_machine(*(self[key] for key in keys))
@@ -110,13 +123,14 @@ class Settings:
             name: (value, value) if fixed else self[f"space.{name}"]
             for name, value in self.hyperparameters.items()
             if self["model.mode"] == "tau" or name not in TIME_CONSTANTS
+            if self["target.kind"] == "return" or name not in THRESHOLDS
         }
 
 
 def as_space(ranges: Mapping[str, Any]) -> dict[str, Dimension]:
     return {
         name: Dimension(ranges[name][0], ranges[name][1], scale)
-        for name, (scale, _) in _HYPERPARAMETERS.items()
+        for name, scale in SCALES.items()
         if name in ranges
     }
 

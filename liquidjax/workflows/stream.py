@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from liquidjax.errors import DataError
-from liquidjax.market import Bars, backtest
+from liquidjax.market import Bars
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.times import describe_interval, iso, to_time
@@ -41,7 +41,7 @@ class Stream:
             contract: Its id as in `Bars.contract`; a new one marks a roll. Default: unchanged.
 
         Returns:
-            The forecast in basis points, and the position to hold from the next open.
+            The forecast, and the position to hold from the next open (NaN for volatility).
         """
         model, time, last = self._model, to_time(time), self._bars.time[-1]
         if time <= last:
@@ -64,6 +64,6 @@ class Stream:
 
         forecast, state = inference.forecast(model, bars, self._state, chunk=1)
         forecasts = np.append(self._forecasts, forecast)[-model.horizon :]
-        position = backtest.positions(forecasts, model.thresholds, model.horizon)[-1]
+        position = model.positions(forecasts)[-1]
         self._bars, self._state, self._forecasts = bars[1:], state, forecasts
         return float(forecast[0]), float(position)

@@ -11,6 +11,7 @@ from liquidjax.errors import ConfigError, warn
 from liquidjax.market import Bars
 from liquidjax.market.backtest import Fills, Thresholds
 from liquidjax.market.bars import bars_per_year
+from liquidjax.market.linear import Har
 from liquidjax.market.splits import Splits
 from liquidjax.runs.folder import Record
 from liquidjax.search import Dimension
@@ -22,9 +23,9 @@ from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.trainer import Observer
-from liquidjax.workflows import trading
+from liquidjax.workflows import luck, trading
 from liquidjax.workflows.dataset import Dataset
-from liquidjax.workflows.model import Model
+from liquidjax.workflows.model import Model, Network
 from liquidjax.workflows.settings import THRESHOLDS, TIME_CONSTANTS, Settings
 
 
@@ -44,19 +45,24 @@ class Study:
 
     def __init__(self, bars: Bars, splits: Splits, settings: Settings) -> None:
         self._cut_off, bars = bars.time[-1], bars[: splits.holdout.start]
-        self._bars, self._rows, self._settings = bars, splits.validation, settings
+        self._bars, self.settings, self.folds = bars, settings, splits.folds
         horizon, length = settings["target.horizon"], settings["train.sequence_length"]
-        self._dataset = Dataset.build(bars, splits.train, horizon, length)
-        self.train = self._dataset.training(splits.train)
-        self.validation = self._dataset.validation(splits.validation)
-        self._desk = trading.Desk(
-            Fills.of(bars, self._rows), horizon, settings["backtest.cost_bps"], bars_per_year(bars)
+        # The folds share their rows, so the scaler may see only what all of them train on.
+        self.dataset = Dataset.build(
+            bars, self.folds[0].train, horizon, length, settings["target.kind"]
         )
+        self.train, self.validation, self._windows = self.dataset.folded(self.folds)
+        self.rows = np.r_[*(fold.validation for fold in self.folds)]
+        stretches = [Fills.of(bars, fold.validation) for fold in self.folds]
+        cost = settings["backtest.cost_bps"]
+        self.desk = trading.Desk(stretches, horizon, cost, bars_per_year(bars))
+        target = self.dataset.target
+        self._har = None if target.is_traded else Har.fit(bars, self.folds[-1].train, target)
         self._has_warned = False
 
     def swarm(self, plan: Plan) -> Swarm:
-        mode = self._settings["model.mode"]
-        return Swarm(self.train, self.validation, mode, plan, keeps_outputs=True)
+        mode = self.settings["model.mode"]
+        return Swarm(self.train, self.validation, mode, plan, True, self._windows)
 
     def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
         smallest = self._particle({name: space[name].low for name in space})
@@ -78,81 +84,70 @@ class Study:
         hosts: Hosts,
     ) -> dict[int, Result]:
         """This host's share of the results. A point without thresholds takes a sweep's best."""
-        budget = self._settings.budget
-        if self._settings["search.prune"]:
-            curves = [trial["curves"]["val_loss"] for trial in earlier if trial["status"] == "ok"]
-            budget = dataclasses.replace(budget, prune_above=(median_bar(curves, budget.epochs),))
+        budget = self.settings.budget
+        if self.settings["search.prune"]:
+            finished = [t.get("folds") or [t] for t in earlier if t["status"] == "ok"]
+            bars = tuple(
+                median_bar([trial["curves"]["val_loss"] for trial in fold], budget.epochs)
+                for fold in zip(*finished, strict=True)
+            )
+            budget = dataclasses.replace(budget, prune_above=bars)
         trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
-        self._warn_if_out_of_reach(list(trials.values()), space)
+        if self.dataset.target.is_traded:
+            self._warn_if_out_of_reach(list(trials.values()), space)
         return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
 
     def _particle(self, point: Point) -> Particle:
-        return as_particle(_in_order(point), self._settings["seed"])
+        return as_particle(_in_order(point), self.settings["seed"])
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
-        curves = {"train_loss": trial.train_losses, "val_loss": trial.val_losses}
-        is_finite = all(math.isfinite(loss) for curve in curves.values() for loss in curve)
-        record: Record = {
-            "hyperparameters": point,
-            "status": trial.status,
-            "objective": None,
-            "val_loss": trial.val_loss,
-            "train_loss": trial.train_loss,
-            "epochs": trial.epochs,
-            "best_epoch": trial.best_epoch,
-            "sharpe": None,
-            "trades": None,
-            "health": [] if is_finite else ["non_finite"],
-            "seconds": round(trial.seconds, 4),
-            "variants": 0,
-            "blocks": None,
-            "curves": {
-                name: [loss if math.isfinite(loss) else None for loss in curve]
-                for name, curve in curves.items()
-            },
-        }
+        record = _record(point, trial)
         if trial.outputs is None:
             return Result(record, None)
+        forecast = self.dataset.forecasts(self.validation, trial.outputs, self.rows)
+        record |= {"objective": trial.val_loss, "variants": 1}
+        if not self.dataset.target.is_traded:
+            errors = forecast - self.dataset.frame.restore(self.dataset.y[self.rows], self.rows)
+            return Result(record | {"blocks": luck.blocks(errors**2)}, self._model(trial, point))
 
-        forecast = self._dataset.forecasts(self.validation, trial.outputs, self._rows)
         if THRESHOLDS[0] in point:
             candidates = [Thresholds(*(point[name] for name in THRESHOLDS))]
         else:
             candidates = trading.sweep(forecast, space)
-        outcome = self._desk.best(forecast, candidates)
-        by_loss = self._settings["search.objective"] == "loss"
+        outcome = self.desk.best(forecast, candidates)
+        point = point | dict(zip(THRESHOLDS, outcome.thresholds, strict=True))
         record |= {
-            "hyperparameters": point | dict(zip(THRESHOLDS, outcome.thresholds, strict=True)),
-            "objective": trial.val_loss if by_loss else outcome.objective,
+            "hyperparameters": point,
             "sharpe": outcome.sharpe,
             "trades": outcome.trades,
             "variants": len(candidates),
-            "blocks": outcome.blocks(),
+            "blocks": luck.blocks(outcome.pnl),
         }
-        return Result(record, self._model(trial, outcome.thresholds, record["hyperparameters"]))
+        if self.settings["search.objective"] == "sharpe":
+            record["objective"] = outcome.objective
+        return Result(record, self._model(trial, point, outcome.thresholds))
 
-    def _model(self, trial: Trial, thresholds: Thresholds, hyperparameters: Point) -> Model:
+    def _model(self, trial: Trial, point: Point, thresholds: Thresholds | None = None) -> Model:
         assert trial.params is not None
         assert trial.best_epoch is not None
         return Model(
-            spec=trial.spec,
-            params=trial.params,
-            scaler=self._dataset.scaler,
+            networks=(Network(trial.spec, trial.params, point, trial.best_epoch),),
+            scaler=self.dataset.scaler,
+            kind=self.dataset.target.kind,
+            horizon=self.dataset.target.horizon,
             thresholds=thresholds,
-            horizon=self._desk.horizon,
-            sequence_length=self._dataset.length,
-            cost_bps=self._desk.cost_bps,
+            har=self._har,
+            sequence_length=self.dataset.length,
+            cost_bps=self.desk.cost_bps,
             interval=self._bars.interval,
             symbol=self._bars.symbol,
             cut_off=self._cut_off,
             last_seen=self._bars.time[-1],
-            hyperparameters=hyperparameters,
-            epochs=trial.best_epoch,
         )
 
     def _warn_if_out_of_reach(self, trials: list[Trial], space: Mapping[str, Dimension]) -> None:
         ranges = [space[name] for name in THRESHOLDS]
-        is_swept = self._settings["search.objective"] == "loss" and not all(
+        is_swept = self.settings["search.objective"] == "loss" and not all(
             range_.is_fixed for range_ in ranges
         )
         trained = [trial for trial in trials if trial.outputs is not None]
@@ -160,7 +155,7 @@ class Study:
             return
         outputs = min(trained, key=lambda trial: trial.val_loss or 0).outputs
         assert outputs is not None
-        forecast = self._dataset.forecasts(self.validation, outputs, self._rows)
+        forecast = self.dataset.forecasts(self.validation, outputs, self.rows)
         large, least = np.quantile(np.abs(forecast), 0.99), min(range_.low for range_ in ranges)
         if least > large:
             self._has_warned = True
@@ -168,6 +163,36 @@ class Study:
                 f"The thresholds start at {least:g} bps, above 99% of the forecasts ({large:.2g}"
                 " bps), so there will be few trades. Lower signal_low_bps and signal_high_bps."
             )
+
+
+def _record(point: Point, trial: Trial) -> Record:
+    """A trial's line, but for what its forecasts decide."""
+    curves = [c for t in trial.folds or [trial] for c in (t.train_losses, t.val_losses)]
+    is_finite = all(math.isfinite(loss) for curve in curves for loss in curve)
+    return {
+        "hyperparameters": point,
+        "status": trial.status,
+        "objective": None,
+        "sharpe": None,
+        "trades": None,
+        "health": [] if is_finite else ["non_finite"],
+        "seconds": round(trial.seconds, 4),
+        "variants": 0,
+        "blocks": None,
+        **_learning(trial),
+        "folds": [_learning(fold) for fold in trial.folds],
+    }
+
+
+def _learning(trial: Trial) -> Record:
+    curves = {"train_loss": trial.train_losses, "val_loss": trial.val_losses}
+    return {
+        **{name: getattr(trial, name) for name in (*curves, "epochs", "best_epoch")},
+        "curves": {
+            name: [loss if math.isfinite(loss) else None for loss in curve]
+            for name, curve in curves.items()
+        },
+    }
 
 
 def _in_order(point: Point) -> Point:

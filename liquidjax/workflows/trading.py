@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from liquidjax.search import Dimension
 from liquidjax.workflows.settings import THRESHOLDS
 
 _QUANTILES = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
-_BLOCKS = 16
 
 
 class Outcome(NamedTuple):
@@ -31,46 +30,41 @@ class Outcome(NamedTuple):
             return 0.0
         return -self.sharpe * (min(1, self.trades / FEWEST_TRADES) if self.sharpe > 0 else 1)
 
-    def blocks(self) -> dict[str, Any]:
-        """Enough of the P&L, by consecutive block, to find a Sharpe ratio on any set of blocks."""
-        parts = np.array_split(self.pnl, _BLOCKS)
-        return {
-            "bars": [len(part) for part in parts],
-            "sum": [float(part.sum()) for part in parts],
-            "sum_of_squares": [float(np.sum(part**2)) for part in parts],
-        }
-
 
 @dataclasses.dataclass(frozen=True)
 class Desk:
-    """Trades any forecasts on one stretch of bars."""
+    """Trades any forecasts on some stretches of bars, starting each one flat."""
 
-    fills: Fills
+    stretches: Sequence[Fills]
     horizon: int
     cost_bps: float
     bars_per_year: float
 
     def trade(self, forecast: Series, thresholds: Thresholds) -> Outcome:
-        position = backtest.positions(forecast, thresholds, self.horizon)
-        pnl = backtest.profit(position, self.fills, self.cost_bps)
+        ends = np.cumsum([len(fills.rolls) for fills in self.stretches])[:-1]
+        held = [backtest.positions(f, thresholds, self.horizon) for f in np.split(forecast, ends)]
+        pairs = zip(held, self.stretches, strict=True)
+        pnl = np.concatenate([backtest.profit(*pair, self.cost_bps) for pair in pairs])
         sharpe = statistics.sharpe(pnl, self.bars_per_year)
-        return Outcome(thresholds, pnl, sharpe, backtest.count_trades(position))
+        return Outcome(thresholds, pnl, sharpe, sum(map(backtest.count_trades, held)))
 
     def best(self, forecast: Series, candidates: list[Thresholds]) -> Outcome:
         outcomes = (self.trade(forecast, thresholds) for thresholds in candidates)
         return min(outcomes, key=lambda outcome: outcome.objective)
 
 
-def sweep(forecast: Series, space: Mapping[str, Dimension]) -> list[Thresholds]:
+def sweep(forecast: Series, space: Mapping[str, Dimension] | None = None) -> list[Thresholds]:
     """Pairs from the forecast's own quantiles and from the space. A fixed threshold stays fixed.
 
     The quantiles matter because a typical forecast is 0.03 bps on minute bars and 5 on daily ones.
     """
     quantiles = np.quantile(np.abs(forecast), _QUANTILES).tolist()
-    lows, highs = (
-        [range_.low] if range_.is_fixed else [*quantiles, range_.low, range_.decode(0.5)]
-        for range_ in (space[name] for name in THRESHOLDS)
-    )
+    lows = highs = quantiles
+    if space is not None:
+        lows, highs = (
+            [range_.low] if range_.is_fixed else [*quantiles, range_.low, range_.decode(0.5)]
+            for range_ in (space[name] for name in THRESHOLDS)
+        )
     pairs = list(itertools.product(lows, highs))
     in_order = [pair for pair in pairs if pair[0] <= pair[1]] or pairs
     return sorted({Thresholds(*sorted(map(float, pair))) for pair in in_order})

@@ -8,7 +8,6 @@ from pathlib import Path
 from liquidjax.config import flatten
 from liquidjax.errors import DataError, RunError
 from liquidjax.market import Bars
-from liquidjax.market.splits import purged_splits
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm.hosts import Hosts, meeting
@@ -64,8 +63,7 @@ def _run(
         particles = generations = 1
 
     with meeting() as hosts, contextlib.ExitStack() as stack:
-        horizon, length = settings["target.horizon"], settings["train.sequence_length"]
-        splits = purged_splits(len(bars), settings["split.holdout"], horizon, length)
+        splits = settings.splits(len(bars))
         identity = manifest.identity(command, bars, settings)
         _check_hosts_agree(hosts, identity)
         study = Study(bars, splits, settings)
@@ -74,7 +72,8 @@ def _run(
             # All that can be refused is refused before the folder is touched.
             stored = manifest.stored_run(folder, identity)
             if stored is None:
-                record = manifest.decide(settings, study.train, fixed=command == "train")
+                shortest = study.dataset.training(splits.folds[0].train)
+                record = manifest.decide(settings, shortest, fixed=command == "train")
             else:
                 record = manifest.with_budget(stored, settings)
             study.check_fits(Plan(**record["plan"]), as_space(record["ranges"]))
@@ -97,7 +96,9 @@ def _run(
                 display.say(f"{'Resuming' if done else 'Starting'} {folder.path} on {bars}.")
                 search = Search(study, settings, record, particles, folder, hosts, display)
                 search.run(trials, generations)
-            summary = hosts.from_first(lambda: conclude(folder, bars, splits, display))
+            summary = hosts.from_first(
+                lambda: conclude(folder, study, bars, splits.holdout, display)
+            )
     return Run._with_summary(folder.path, summary)
 
 

@@ -1,0 +1,16 @@
+"""Forecasts the volatility of the next five bars, which real markets do make predictable.
+
+liquidjax tune --config configs/volatility.py --data BARS
+"""
+
+from ml_collections import ConfigDict
+
+import liquidjax
+
+
+def get_config() -> ConfigDict:
+    config = liquidjax.default_config()
+    config.target.kind = "volatility"
+    config.target.horizon = 5
+    config.search.ensemble = 4
+    return config

@@ -1,0 +1,70 @@
+"""Intervals for a scorecard's figures, by a bootstrap of consecutive blocks of rows.
+
+Whole blocks are drawn, because neighbouring rows share their outcome and their volatility. Each
+figure follows from a few sums for each block, so a long holdout costs no more than a short one.
+"""
+
+import math
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float64, Int
+
+from liquidjax.market.returns import BPS, Series
+
+LEVEL = 0.95
+FIGURES = ("r2", "ic", "sharpe", "max_drawdown", "total_pnl_bps")
+_DRAWS = 2000
+_FEWEST_BLOCKS = 10
+
+Draws = Float64[np.ndarray, " draws"]
+
+
+def bootstrap(
+    rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: float = 0.0
+) -> dict[str, list[float] | None]:
+    """The low and high end for each of `FIGURES`, or None. R² is against `reference`."""
+    blocks = len(rows) // max(math.isqrt(len(rows)), 4 * horizon)
+    if blocks < _FEWEST_BLOCKS:
+        return dict.fromkeys(FIGURES)
+    starts = np.arange(blocks) * len(rows) // blocks
+    drawn = np.random.default_rng(0).integers(blocks, size=(_DRAWS, blocks))
+
+    def total(values: Series) -> Draws:
+        return np.add.reduceat(values, starts)[drawn].sum(axis=1)
+
+    count = total(np.ones(len(rows)))
+
+    def covariance(a: Series, b: Series) -> Draws:
+        return (total(a * b) - total(a) * total(b) / count) / (count - 1)
+
+    y, f, pnl = (rows[name].to_numpy() for name in ("actual", "forecast", "pnl_bps"))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        draws = {
+            "r2": 1 - total((y - f) ** 2) / total((y - reference) ** 2),
+            "ic": covariance(y, f) / np.sqrt(covariance(y, y) * covariance(f, f)),
+            "sharpe": total(pnl) / count * np.sqrt(bars_per_year / covariance(pnl, pnl)),
+            "max_drawdown": _drawdowns(np.split(pnl / BPS, starts[1:]), drawn),
+            "total_pnl_bps": total(pnl),
+        }
+    return {name: _ends(draws[name]) for name in FIGURES}
+
+
+def _drawdowns(blocks: list[Series], drawn: Int[np.ndarray, "draws blocks"]) -> Draws:
+    paths = [np.r_[0, np.cumsum(block)] for block in blocks]
+    shapes = np.array(
+        [(p[-1], p.min(), p.max(), (np.maximum.accumulate(p) - p).max()) for p in paths]
+    )
+    below_peak, deepest = np.zeros((2, len(drawn)))
+    for column in drawn.T:
+        end, low, high, fall = shapes[column].T
+        deepest = np.maximum(deepest, np.maximum(fall, below_peak - low))
+        below_peak = np.maximum(below_peak, high) - end
+    return 1 - np.exp(-deepest)
+
+
+def _ends(draws: Draws) -> list[float] | None:
+    defined = draws[np.isfinite(draws)]
+    if len(defined) < LEVEL * len(draws):
+        return None
+    return np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()

@@ -1,0 +1,63 @@
+"""The linear forecasters that a network has to beat."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Float64
+
+from liquidjax.market.bars import Bars
+from liquidjax.market.returns import Series
+from liquidjax.market.targets import Target
+
+_HAR_WINDOWS = (5, 22, 66)
+_ROWS_AT_ONCE = 2**16
+
+Inputs = Float[np.ndarray, "rows features"]
+Weights = Float64[np.ndarray, "features+1 *fits"]  # The intercept comes first.
+
+
+def fit_ridge(x: Inputs, y: Series, penalties: Sequence[float]) -> Weights:
+    """For each penalty, minimises `Σ(y − b − x w)² + penalty · Σw²`."""
+    size = x.shape[1] + 1
+    gram, moments = np.zeros((size, size)), np.zeros(size)
+    for rows, design in _designs(x):
+        gram += design.T @ design
+        moments += design.T @ y[rows]
+    penalised = np.diag(np.arange(size) > 0)
+    fits = [np.linalg.lstsq(gram + penalty * penalised, moments)[0] for penalty in penalties]
+    return np.stack(fits, axis=1)
+
+
+def predict(x: Inputs, weights: Weights) -> Float64[np.ndarray, "rows *fits"]:
+    return np.concatenate([design @ weights for _, design in _designs(x)])
+
+
+def _designs(x: Inputs) -> Iterator[tuple[slice, Float64[np.ndarray, "chunk features+1"]]]:
+    """In chunks, since a float64 copy of every feature would treble a long history's memory."""
+    for start in range(0, len(x), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        yield rows, np.column_stack([np.ones(len(x[rows])), x[rows]])
+
+
+class Har(NamedTuple):
+    """Least squares on the log volatility of the last 5, 22 and 66 returns.
+
+    `mean` is the target's mean over the rows that it was fitted on.
+    """
+
+    weights: Sequence[float]
+    mean: float
+
+    @classmethod
+    def fit(cls, bars: Bars, rows: slice, target: Target) -> "Har":
+        actual = target.actual(bars)[rows]
+        weights = fit_ridge(_memories(bars, target)[rows], actual, [0.0])[:, 0]
+        return cls(weights.tolist(), float(actual.mean()))
+
+    def forecast(self, bars: Bars, rows: slice, target: Target) -> Series:
+        return predict(_memories(bars, target)[rows], np.asarray(self.weights))
+
+
+def _memories(bars: Bars, target: Target) -> Float64[np.ndarray, "bars 3"]:
+    return np.log(np.column_stack([target.volatility(bars, window) for window in _HAR_WINDOWS]))

@@ -1,0 +1,121 @@
+"""A summary as rows of words and numbers, for the closing table and the report alike."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+Summary = Mapping[str, Any]
+Row = tuple[str, ...]
+
+_ABSENT_FROM_FORMAT_1: Summary = {
+    "target": {"kind": "return"},
+    "intervals": {},
+    "baselines": {},
+    "costs": None,
+    "reasons": {},
+    "ensemble": [],
+}
+_FIGURES = {
+    "bars": ("bars", "{:,}"),
+    "r2": ("R² against zero", "{:.4f}"),
+    "ic": ("IC", "{:.4f}"),
+    "rank_ic": ("rank IC", "{:.4f}"),
+    "p_value": ("p-value of skill", "{:.2g}"),
+    "sharpe": ("Sharpe after costs", "{:.2f}"),
+    "psr": ("chance Sharpe > 0", "{:.1%}"),
+    "trades": ("trades", "{:,}"),
+    "max_drawdown": ("max drawdown", "{:.2%}"),
+    "total_pnl_bps": ("total P&L, bps", "{:,.0f}"),
+    "cost_bps": ("cost a trade, bps", "{:g}"),
+    "bars_per_year": ("bars a year", "{:,.0f}"),
+}
+_OF_VOLATILITY = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic")} | {
+    "r2": ("R² against the mean", "{:.4f}"),
+    "p_value": ("p-value against HAR", "{:.2g}"),
+}
+_SHARED = ("bars", "cost_bps", "bars_per_year")
+_CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
+
+
+def complete(summary: Summary) -> Summary:
+    return {**_ABSENT_FROM_FORMAT_1, **summary}
+
+
+def shown(value: Any, form: str = "{}") -> str:
+    return "n/a" if value is None else form.format(value)
+
+
+def title(summary: Summary) -> str:
+    if summary["trials"] == 1:
+        return "Model"
+    text = f"Winner of {summary['trials']}: trial {summary['best']['trial']}"
+    others = ", ".join(map(str, summary["ensemble"][1:]))
+    return f"{text}, averaged with {others}" if others else text
+
+
+def winner(summary: Summary) -> list[Row]:
+    values = {**summary["best"]["hyperparameters"], "validation loss": summary["best"]["val_loss"]}
+    return [(name, shown(value, "{:.4g}")) for name, value in values.items()]
+
+
+def figures(values: Summary) -> list[Row]:
+    return [(label, shown(values[name], form)) for name, (label, form) in _labels(values).items()]
+
+
+def comparison(summary: Summary) -> list[Row]:
+    """The holdout's figures, with their intervals and the baselines'. A heading comes first."""
+    holdout, baselines = summary["holdout"], summary["baselines"]
+    rows: list[Row] = [("Holdout", "model", "95% interval", *baselines)]
+    for name, (label, form) in _labels(holdout).items():
+        ends = " to ".join(map(form.format, summary["intervals"].get(name) or ()))
+        rivals = ("" if name in _SHARED else shown(b[name], form) for b in baselines.values())
+        rows.append((label, shown(holdout[name], form), ends, *rivals))
+    return rows
+
+
+def checks(summary: Summary) -> list[Row]:
+    return [(_CHECKS[name], shown(summary[name], "{:.1%}")) for name in _checks(summary)]
+
+
+def reasons(values: Summary, why: Mapping[str, str], extra: Mapping[str, str]) -> list[str]:
+    """A sentence for each reason why something shown is "n/a". `extra` labels other names."""
+    labels = {name: label for name, (label, _) in _labels(values).items()} | dict(extra)
+    by_reason = collections.defaultdict(list)
+    for name in (name for name in labels if name in why):
+        by_reason[why[name]].append(labels[name])
+    return [f"No {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
+
+
+def notes(summary: Summary) -> list[str]:
+    """What a reader should know beside the verdict."""
+    extra = {name: _CHECKS[name] for name in _checks(summary)} | {"intervals": "intervals"}
+    lines = reasons(summary["holdout"], summary["reasons"], extra)
+    name = "sharpe" if summary["verdict"]["edge"] else "r2"
+    if summary["verdict"]["skill"]:
+        ours, words = summary["holdout"][name], "Sharpe ratio" if name == "sharpe" else "R²"
+        rivals = {rival: b[name] for rival, b in summary["baselines"].items()}
+        lines += [
+            f"The {rival} baseline's {words} was at least as high."
+            for rival, theirs in rivals.items()
+            if theirs is not None and theirs >= ours
+        ]
+    if (times := summary["holdout_scored"]) > 1:
+        lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
+    return lines
+
+
+def bars(description: Summary) -> list[Row]:
+    """What was read, and what was dropped."""
+    dropped = "\n".join(f"{n:,} for {reason}" for reason, n in description["dropped"].items())
+    rows = {**description, "dropped": dropped or "none"}
+    return [(name, shown(value)) for name, value in rows.items()]
+
+
+def _labels(values: Summary) -> dict[str, tuple[str, str]]:
+    labels = _OF_VOLATILITY if values["trades"] is None else _FIGURES
+    return {name: label for name, label in labels.items() if name in values}
+
+
+def _checks(summary: Summary) -> list[str]:
+    names = _CHECKS if summary["target"]["kind"] == "return" else ["pbo"]
+    return [name for name in names if name in summary]

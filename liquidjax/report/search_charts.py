@@ -1,0 +1,90 @@
+"""Charts of the search, and of the winner's training."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from liquidjax.report.canvas import BAD, FAINT, OURS, Chart, draw
+from liquidjax.runs.folder import Record
+
+
+def progress(trials: Sequence[Record], best: Record, label: str) -> Chart:
+    def plot(axes: Axes) -> None:
+        numbers = [trial["trial"] for trial in trials]
+        _scatter(axes, trials, numbers, best, best["trial"])
+        finished = [t["objective"] if t["status"] == "ok" else np.nan for t in trials]
+        so_far = np.fmin.accumulate(finished)
+        axes.step(numbers, so_far, where="post", color=OURS, label="best so far")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set(xlabel="trial", ylabel=label)
+
+    return draw("The search's progress", plot)
+
+
+def by_hyperparameter(
+    trials: Sequence[Record], best: Record, scales: Mapping[str, str]
+) -> list[Chart]:
+    """A chart for each hyperparameter that varied."""
+    scored = [trial for trial in trials if trial["objective"] is not None]
+
+    def plot(name: str, axes: Axes) -> None:
+        values = [trial["hyperparameters"][name] for trial in scored]
+        _scatter(axes, scored, values, best, best["hyperparameters"][name], labelled=False)
+        if scales[name] == "log" and max(values) > 10 * min(values):
+            axes.set_xscale("log")
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=scales[name] == "integer"))
+
+    return [
+        draw(name, functools.partial(plot, name), is_small=True)
+        for name in best["hyperparameters"]
+        if len({trial["hyperparameters"][name] for trial in scored}) > 1
+    ]
+
+
+def learning_curves(best: Record) -> Chart:
+    def plot(axes: Axes) -> None:
+        epochs = np.arange(1, best["epochs"] + 1)
+        train, validation = (np.array(best["curves"][n], float) for n in ("train_loss", "val_loss"))
+        axes.plot(epochs, train, ".-", color=FAINT, label="training")
+        axes.plot(epochs, validation, ".-", color=OURS, label="validation")
+        kept = best["best_epoch"]
+        axes.plot(kept, validation[kept - 1], "*", color=BAD, markersize=12, label="epoch kept")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        axes.set(xlabel="epoch", ylabel="loss")
+
+    fold = ", in its last fold" if best.get("folds") else ""
+    return draw(f"The winner's learning curves{fold}", plot)
+
+
+def _scatter(
+    axes: Axes,
+    trials: Sequence[Record],
+    places: Sequence[float],
+    best: Record,
+    best_place: float,
+    labelled: bool = True,
+) -> None:
+    """A trial that blew up would flatten all the others, so it is pinned to the top edge."""
+    x, y = np.array(places, float), np.array([trial["objective"] for trial in trials], float)
+    least, middle = np.nanquantile(y, [0, 0.5])
+    top = min(np.nanmax(y), middle + 10 * (middle - least)) if middle > least else np.nanmax(y)
+
+    def mark(x: object, y: object, label: str, **style: object) -> None:
+        axes.scatter(x, y, label=label if labelled else None, **style)  # type: ignore[arg-type]
+
+    mark(x[y <= top], y[y <= top], "a trial", color=FAINT, s=12)
+    if (y > top).any():
+        mark(
+            x[y > top],
+            np.full((y > top).sum(), top),
+            "off the scale",
+            color=FAINT,
+            marker="^",
+            s=16,
+        )
+    mark(best_place, best["objective"], "the winner", color=BAD, marker="*", s=90, zorder=3)

@@ -1,0 +1,42 @@
+"""Writes a finished run's report."""
+
+import os
+import shlex
+from pathlib import Path
+
+from liquidjax import config
+from liquidjax.report.page import report_html
+from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.storage.atomic import write_atomically
+from liquidjax.workflows import manifest
+from liquidjax.workflows.settings import SCALES
+
+
+def write_report(run: str | os.PathLike) -> Path:
+    folder = RunFolder(run)
+    summary, stored = folder.require_summary(), folder.require_config()
+    page = report_html(folder, summary, SCALES, _command(stored, summary))
+    write_atomically(folder.report, [page.encode(errors="backslashreplace")])
+    return folder.report
+
+
+def _command(stored: Record, summary: Record) -> str:
+    """The shell command that gives these results. It needs no config file."""
+    values, defaults = config.flatten(stored["config"]), config.flatten(None)
+    if stored["command"] == "tune":  # An extension may be under way.
+        values["search.generations"] = summary["trials"] // values["search.particles"]
+    data = stored["data"]
+    flags = {"data": data["path"] or "BARS", **manifest.reading_options(data)}
+    words = [f"--{name.replace('_', '-')}={shlex.quote(str(flags[name]))}" for name in flags]
+    words += [
+        f"--config.{key}={shlex.quote(str(value))}"
+        for key, value in values.items()
+        if value != defaults[key]
+    ]
+    command = " \\\n  ".join([f"liquidjax {stored['command']}", *words])
+    if data["path"]:
+        return command
+    return (
+        "# These bars came from no file. Write them with market.write_dbn(bars, BARS) or, for the\n"
+        f"# default simulated market, with `liquidjax simulate --out BARS`.\n{command}"
+    )
