@@ -1,6 +1,8 @@
 """Forecasts the volatility of the next five bars, which real markets do make predictable.
 
 liquidjax tune --config configs/volatility.py --data BARS
+
+It takes as long as a default search. docs/results.md has its score on SPY, beside the baselines'.
 """
 
 from ml_collections import ConfigDict

@@ -44,10 +44,10 @@ class Chart(NamedTuple):
 
 def draw(title: str, plot: Callable[[Axes], None], is_small: bool = False) -> Chart:
     """Each chart is an image of its own, so that a narrow page can stack them."""
-    width, height = (3.4, 2.1) if is_small else (5.2, 3.0)
+    width, height = (3.0, 2.0) if is_small else (5.2, 3.0)
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(width, height))
-        axes = figure.add_axes((0.85 / width, 0.5 / height, 1 - 1.05 / width, 1 - 0.6 / height))
+        axes = figure.add_axes((0.2, 0.15, 0.75, 0.81) if is_small else (0.16, 0.17, 0.8, 0.8))
         axes.yaxis.set_major_locator(matplotlib.ticker.MaxNLocator(4 if is_small else 6))
         plot(axes)
         if len(axes.get_legend_handles_labels()[0]) > 1:

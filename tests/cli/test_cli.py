@@ -44,7 +44,10 @@ def test_from_simulating_to_deploying(cli):
 
     start = ["--start", run.holdout["time"][0].isoformat()]
     scored = cli("backtest", "runs/SIM", "--data", "sim.dbn.zst", *start, "--json")
-    assert json.loads(scored.out) == run.summary["holdout"] | {"verdict": run.summary["verdict"]}
+    assert json.loads(scored.out) == run.summary["holdout"] | {
+        "verdict": run.summary["verdict"],
+        "reasons": {},
+    }
     assert scored.err == ""
     assert "No verdict" in cli("backtest", "runs/SIM", "--data", "sim.dbn.zst").out
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from liquidjax import market
-from liquidjax.market import backtest, returns, statistics, verdict
+from liquidjax.market import backtest, returns, scorecard, statistics, verdict
 from liquidjax.market.backtest import Fills, Thresholds
 from liquidjax.market.bars import PRICES, bars_per_year
 
@@ -80,7 +80,7 @@ def test_the_test_of_skill_keeps_its_size_when_outcomes_overlap():
 def score(bars, forecast, cost=1.0):
     rows = slice(len(bars) - 2)
     position = backtest.positions(forecast[rows], Thresholds(1, 3), 1)
-    return verdict.score(bars, rows, forecast[rows], position, 1, cost)
+    return scorecard.score_returns(bars, rows, forecast[rows], position, 1, cost)
 
 
 def test_the_true_signal_scores_its_strength_and_has_an_edge_until_costs_take_it():
@@ -90,7 +90,7 @@ def test_the_true_signal_scores_its_strength_and_has_an_edge_until_costs_take_it
     assert (card.verdict["skill"], card.verdict["edge"]) == (True, True)
     dear = score(bars, signal, cost=10).verdict
     assert (dear["skill"], dear["edge"]) == (True, False)
-    assert "too few" in verdict.judge(card.figures | {"trades": 29})["text"]
+    assert "too few" in verdict.judge_returns(card.figures | {"trades": 29}, 1)["text"]
 
 
 def test_the_planted_signal_is_not_linear_in_the_features_nor_in_one_bar():

@@ -97,7 +97,7 @@ def test_features_and_targets_agree_with_pandas():
 
 @pytest.mark.parametrize("horizon", [1, 5, 40])
 def test_each_parts_outcomes_end_before_the_next_begins(horizon):
-    train, validation, holdout = purged_splits(10_000, 0.2, horizon, 32)
+    [(train, validation)], holdout = purged_splits(10_000, 0.2, horizon, 32)
     assert (train.start, validation.start, holdout.start) == (200, 6440, 8000)
     for part, following in ((train, 6440), (validation, 8000), (holdout, 10_000)):
         last_open_read = part.stop - 1 + 1 + horizon

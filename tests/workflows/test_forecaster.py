@@ -123,8 +123,9 @@ def test_refit_trains_the_winner_on_every_bar_and_claims_nothing(run, bars, tmp_
     before = contents(run)
     refitted = liquidjax.refit(run, bars, tmp_path / "live", progress=False)
     winner, model = load_model(run), load_model(tmp_path / "live")
-    assert (model.spec, model.thresholds) == (winner.spec, winner.thresholds)
-    assert (model.epochs, model.last_seen) == (run.summary["best"]["best_epoch"], bars.time[-1])
+    assert (refitted.spec, model.thresholds) == (liquidjax.load(run).spec, winner.thresholds)
+    assert model.networks[0].epochs == run.summary["best"]["best_epoch"]
+    assert model.last_seen == bars.time[-1]
     assert refitted.backtest(bars, bars.time[8000]).figures["r2"] > run.summary["holdout"]["r2"]
     with pytest.raises(LiquidJaxError, match="a refit has none"):
         liquidjax.Run(tmp_path / "live")
@@ -140,6 +141,12 @@ def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
     card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
     pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
     assert run.summary["verdict"]["text"] in str(run).replace("\n", " ")
+
+    assert run.summary["verdict"]["text"] in run.write_report().read_text()
+
+    completed = liquidjax.tune(bars, run.config, run.path, progress=False).summary
+    assert "ridge" in completed["baselines"]
+    assert (completed["best"], completed["holdout_scored"]) == (run.summary["best"], 1)
 
     config = run.config
     config.search.generations += 1

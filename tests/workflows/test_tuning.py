@@ -15,7 +15,6 @@ from liquidjax.search import Dimension
 from liquidjax.swarm import machine
 from liquidjax.workflows import trading
 from liquidjax.workflows.dataset import Dataset
-from liquidjax.workflows.forecaster import load_model
 from tests.small import SMALL, trials
 
 HOLDOUT = slice(8000, 9998)
@@ -54,7 +53,7 @@ def test_changing_the_holdout_changes_no_trial(run, bars, tmp_path):
 
 
 def test_the_saved_winner_reproduces_its_score(run, bars):
-    model, splits = load_model(run), purged_splits(len(bars), 0.2, 1, 32)
+    model, splits = liquidjax.load(run), purged_splits(len(bars), 0.2, 1, 32).folds[0]
     dataset = Dataset.build(bars, splits.train, 1, 32)
     table = dataset.validation(splits.validation).table
     rows = table.starts[:, None] + np.arange(32)
@@ -68,7 +67,7 @@ def test_the_saved_winner_reproduces_its_score(run, bars):
     # Carrying the state from bar to bar, as the holdout does, scores nearly as windows do.
     with pytest.warns(LiquidJaxWarning, match="trained or selected"):
         card = liquidjax.load(run).backtest(bars[:8000], start=bars.time[splits.validation.start])
-    carried = (card.rows["forecast"] - card.rows["actual"]) / dataset.unit_bps[splits.validation]
+    carried = (card.rows["forecast"] - card.rows["actual"]) / dataset.frame.unit[splits.validation]
     assert np.mean(carried**2) == pytest.approx(loss, rel=0.01)
     assert card.figures["sharpe"] == pytest.approx(run.summary["best"]["sharpe"], rel=0.1)
 
@@ -126,7 +125,7 @@ def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
 
 def test_each_threshold_changes_the_objective_and_few_trades_count_for_less():
     bars, signal = market.simulate(2000)
-    desk = trading.Desk(Fills.of(bars, slice(1998)), 1, 1.0, 252)
+    desk = trading.Desk([Fills.of(bars, slice(1998))], 1, 1.0, 252)
     outcomes = [desk.trade(signal[:1998], Thresholds(*pair)) for pair in [(1, 4), (2, 4), (1, 5)]]
     assert len({outcome.objective for outcome in outcomes}) == 3
     assert outcomes[0]._replace(sharpe=2.0, trades=15).objective == -1
