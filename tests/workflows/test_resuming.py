@@ -14,6 +14,7 @@ import liquidjax
 from liquidjax import LiquidJaxError, market
 from liquidjax.runs.folder import RunFolder
 from liquidjax.swarm.evaluation import Swarm
+from liquidjax.workflows import reporting
 from tests.small import SMALL, contents, flags, trials
 
 TWO = SMALL | {"search.generations": 2}
@@ -21,6 +22,16 @@ TWO = SMALL | {"search.generations": 2}
 
 def tune(bars, folder, config=SMALL):
     return liquidjax.tune(bars, config, folder, progress=False)
+
+
+@pytest.fixture(autouse=True)
+def reports_without_charts(monkeypatch):
+    """A hundred runs end here, and a chart takes as long as a trial."""
+    monkeypatch.setattr(
+        reporting,
+        "report_html",
+        lambda folder, summary, *_: summary["verdict"]["text"] + str(summary["trials"]),
+    )
 
 
 def assert_same_result(folder, run):
@@ -95,6 +106,7 @@ def test_a_run_that_dies_at_any_rename_resumes(bars, tmp_path, monkeypatch, reme
             liquidjax.load(folder)  # A run that was once finished always has a model.
         tune(bars, folder)
         assert_same_result(folder, run)
+        assert (folder / "report.html").read_text() == (run.path / "report.html").read_text()
 
 
 def test_a_full_disk_is_named_and_loses_nothing(bars, tmp_path, monkeypatch, remembered_trials):
