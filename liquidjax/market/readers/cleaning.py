@@ -15,8 +15,9 @@ def clean(rows: Rows) -> Rows:
     for fault, has_it in find_faults(rows.frame).items():
         rows = rows.drop(has_it[is_kept], fault)
         is_kept &= ~has_it
-    rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
-    if rows.are_trades or rows.frame["time"].is_unique:
+    if not rows.frame["time"].is_monotonic_increasing:
+        rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
+    if rows.are_trades or not _repeats_a_time(rows):
         return rows
 
     repeats = rows.frame.duplicated(["time", "publisher", *PRICES, "volume"])
@@ -30,7 +31,13 @@ def clean(rows: Rows) -> Rows:
         )
     superseded = rows.frame.duplicated(["time", "publisher"], keep="last")
     rows = rows.drop(superseded.to_numpy(), "a different bar later for the same time")
-    return rows if rows.frame["time"].is_unique else _merge_publishers(rows)
+    return _merge_publishers(rows) if _repeats_a_time(rows) else rows
+
+
+def _repeats_a_time(rows: Rows) -> bool:
+    """Of rows in time order. `is_unique` would hash them, which is slow once past the cache."""
+    times = rows.frame["time"].to_numpy()
+    return bool((times[1:] == times[:-1]).any())
 
 
 def _merge_publishers(rows: Rows) -> Rows:

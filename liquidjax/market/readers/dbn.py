@@ -138,7 +138,9 @@ def _choose_type(name: str, types: UInt8[np.ndarray, " records"], wanted: object
 def _as_frame(records: np.ndarray) -> pd.DataFrame:
     def prices(field: str) -> np.ndarray:
         fixed = records[field]
-        return np.where(fixed == databento_dbn.UNDEF_PRICE, np.nan, fixed / PRICE_SCALE)
+        scaled = fixed / PRICE_SCALE
+        scaled[fixed == databento_dbn.UNDEF_PRICE] = np.nan
+        return scaled
 
     # Databento builds its own bars by when it received each trade.
     time, volume = ("ts_recv", "size") if records.dtype == TRADE else ("ts_event", "volume")

@@ -4,7 +4,6 @@ Formats are told by their first bytes, since names mislead: files named .dbn are
 """
 
 import functools
-import gzip
 import io
 import json
 import re
@@ -14,18 +13,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
-import zstandard
-
 from liquidjax.errors import DataError, warn
+from liquidjax.market.readers.compression import decompress, is_compressed
 from liquidjax.market.readers.options import Allowance
 
 SYMBOLOGY = ("symbology.json", "symbology.csv")
 _DATA = re.compile(r".*\.(dbn|csv|tsv|parquet|pq|zip)(\.gz|\.zstd?)?", re.IGNORECASE)
 _MAYBE_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(txt|dat|gz|zstd?)", re.IGNORECASE)
-_ZSTD, _GZIP, _ZIP = b"\x28\xb5\x2f\xfd", b"\x1f\x8b", b"PK\x03\x04"
-_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"
+_ZIP = b"PK\x03\x04"
 _DEEPEST = 4
-_KEPT_UNCOUNTED = 2**28
 
 
 class File(NamedTuple):
@@ -109,8 +105,8 @@ def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
 
 def _unpack(entry: _Entry, allowance: Allowance, depth: int) -> Iterator[File]:
     name, content = entry.name, _read(entry, allowance)
-    while chunks := _decompressor(content):
-        content = _gather(name, functools.partial(chunks, content), allowance)
+    while is_compressed(content):
+        content = decompress(name, content, allowance)
         if (depth := depth + 1) > _DEEPEST:
             break
     if depth > _DEEPEST:
@@ -144,44 +140,3 @@ def _members(name: str, content: bytes) -> list[_Entry]:
         for info in sorted(archive.infolist(), key=lambda info: info.filename)
         if not info.is_dir()
     ]
-
-
-def _decompressor(content: bytes) -> Callable[[bytes], Iterator[bytes]] | None:
-    if content.startswith(_ZSTD) or content[1:4] == _ZSTD_SKIPPABLE:
-        return _zstd_chunks
-    return _gzip_chunks if content.startswith(_GZIP) else None
-
-
-def _gather(name: str, chunks: Callable[[], Iterator[bytes]], allowance: Allowance) -> bytes:
-    """Large content is counted before it is kept, so a refusal comes before memory fills."""
-    kept, size = [], 0
-    try:
-        for chunk in chunks():
-            allowance.check_bytes(name, size := size + len(chunk))
-            if size <= _KEPT_UNCOUNTED:
-                kept.append(chunk)
-        return b"".join(kept if size <= _KEPT_UNCOUNTED else chunks())
-    except EOFError as error:
-        raise DataError(
-            f"{name} is cut short, inside a compressed frame. Download it again."
-        ) from error
-    except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(f"{name} is damaged ({error}). Download it again.") from error
-
-
-def _gzip_chunks(content: bytes) -> Iterator[bytes]:
-    with gzip.open(io.BytesIO(content)) as stream:
-        yield from iter(functools.partial(stream.read, 2**24), b"")
-
-
-def _zstd_chunks(content: bytes) -> Iterator[bytes]:
-    """Frame by frame, because zstandard's own readers stop silently where a file was cut."""
-    step, frame = 2**12, None  # This much input can give 128 MB.
-    for start in range(0, len(content), step):
-        pending = content[start : start + step]
-        while pending:
-            frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            yield frame.decompress(pending)
-            pending, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError

@@ -47,8 +47,12 @@ class Allowance:
         self._max_bars, self._max_mb = max_bars, max_mb
         self._rows = self._bytes = 0
 
+    def has_room(self, count: float) -> bool:
+        """For so many more bytes."""
+        return self._bytes + count <= self._max_mb * 10**6
+
     def check_bytes(self, name: str, count: int) -> None:
-        if self._bytes + count > self._max_mb * 10**6:
+        if not self.has_room(count):
             raise DataError(
                 f"{name} takes the data past the limit of {self._max_mb:,g} MB, decompressed."
                 " Raise it with --max-mb if there is memory for four times that."
