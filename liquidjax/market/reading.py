@@ -1,7 +1,7 @@
 """From a path or a DataFrame to one instrument's bars."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import COLUMNS, Bars
 from liquidjax.market.readers import adjusting, cleaning, dbn, intervals, sheet, symbols
 from liquidjax.market.readers.columns import parse_choices
+from liquidjax.market.readers.dates import Calendar, UnclearOrderError
 from liquidjax.market.readers.files import SYMBOLOGY, files_at
 from liquidjax.market.readers.naming import Span, read_symbology
 from liquidjax.market.readers.options import MAX_BARS, MAX_MB, Allowance, Options
@@ -55,17 +56,15 @@ def read_bars(
     """
     start, end = (None if time is None else to_time(time) for time in (start, end))
     interval = None if interval is None else to_interval(interval)
-    options, allowance = (
-        Options(timezone, date_order, decimal, columns),
-        Allowance(max_bars, max_mb),
-    )
+    options = Options(Calendar(date_order), timezone, decimal, columns)
+    allowance = Allowance(max_bars, max_mb)
     if isinstance(source, pd.DataFrame):
         name, path = "the DataFrame", None
         allowance.spend_rows("The DataFrame", len(source))
         rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
     elif isinstance(source, str | os.PathLike):
         name = str(path := Path(source).expanduser())
-        parts = dict(_read_files(path, options, allowance, interval))
+        parts = _read_files(path, options, allowance, interval)
         rows = concatenate(list(parts.values()))
         if len(parts) > 1:
             intervals.check_alike(parts)
@@ -109,18 +108,32 @@ def between(bars: Bars, start: Any, end: Any) -> Bars:
 
 def _read_files(
     path: Path, options: Options, allowance: Allowance, interval: np.timedelta64 | None
-) -> Iterator[tuple[str, Rows]]:
+) -> dict[str, Rows]:
     symbology: list[Span] = []
     chosen = parse_choices(options.columns)
+    parts: dict[str, Rows | sheet.Sheet] = {}
     for file in files_at(path, allowance):
         if Path(file.name).name in SYMBOLOGY and file.name != str(path):
             symbology += read_symbology(file)
         elif dbn.MAGIC.startswith(file.content[:3]) and file.content[3:4] < b"\t":
-            yield file.name, dbn.read_dbn(file, allowance, symbology, interval)
-        elif file.content.startswith(sheet.PARQUET):
-            yield file.name, read_table(sheet.from_parquet(file, allowance), options, symbology)
+            parts[file.name] = dbn.read_dbn(file, allowance, symbology, interval)
         else:
-            yield file.name, read_table(from_text(file, allowance, chosen), options, symbology)
+            is_parquet = file.content.startswith(sheet.PARQUET)
+            table = (
+                sheet.from_parquet(file, allowance)
+                if is_parquet
+                else from_text(file, allowance, chosen)
+            )
+            try:
+                parts[file.name] = read_table(table, options, symbology)
+            except UnclearOrderError:  # It waits until all the files' dates have been seen.
+                parts[file.name] = table
+    if any(isinstance(part, sheet.Sheet) for part in parts.values()):
+        options.calendar.settle()
+    return {
+        name: part if isinstance(part, Rows) else read_table(part, options, symbology)
+        for name, part in parts.items()
+    }
 
 
 def _counts(rows: Rows) -> str:

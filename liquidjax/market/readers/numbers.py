@@ -1,5 +1,6 @@
 """Numbers as they are written: decimal commas, thousands separators, currency signs and 38.1K."""
 
+import unicodedata
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,15 +9,12 @@ import pyarrow.compute as pc
 from jaxtyping import Float64
 
 from liquidjax.errors import DataError
+from liquidjax.market.readers.strings import distinct, is_text, marks_in
 
-_DECORATION = r"[\s\p{Z}\p{Sc}\"=]|^'|^[A-Z]{3}\s|\s[A-Z]{3}$"
+_AFFIX = r"^'|^[A-Z]{3}\s|\s[A-Z]{3}$"
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUPED = r"^[1-9]\d{0,2}\.\d{3}$"
-_MULTIPLES = {"[kK]": "e3", "[mM]": "e6", "[bB]": "e9"}
-
-
-def is_text(array: pa.Array) -> bool:
-    return pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9"}
 
 
 def parse_numbers(
@@ -28,6 +26,7 @@ def parse_numbers(
         try:
             if is_text(column) and (decimal == "comma" or _may_count_in_points(column[:1000])):
                 raise pa.ArrowInvalid
+            _floats(column[:1000])  # Failing on a whole column is slow.
             parsed[name] = _floats(column)
         except pa.ArrowInvalid:
             written[name] = column
@@ -36,19 +35,30 @@ def parse_numbers(
     if not written:
         return parsed
 
-    texts = {name: _undecorated(column) for name, column in columns.items() if is_text(column)}
+    cells = {name: distinct(column) for name, column in columns.items() if is_text(column)}
+    texts = {name: _undecorated(values) for name, (values, _) in cells.items()}
     uses_comma = (decimal or _find_mark(source, list(texts.values()))) == "comma"
     for name in texts if uses_comma else written:
-        text = pc.replace_substring(texts[name], "." if uses_comma else ",", "")
-        text = pc.replace_substring(text, ",", ".")
-        for suffix, exponent in _MULTIPLES.items():
-            text = pc.replace_substring_regex(text, f"{suffix}$", exponent)
+        values, which = cells[name]
+        text = _in_plain_notation(texts[name], uses_comma)
         is_number = pc.match_substring_regex(text, _PLAIN)
-        is_odd = pc.and_not(pc.match_substring_regex(texts[name], r"^[^#]*\d"), is_number)
-        if (odd := _first(columns[name], is_odd)) is not None:
+        others = pc.invert(is_number)
+        is_odd = pc.match_substring_regex(texts[name].filter(others), r"^[^#]*\d")
+        if (odd := _first(values.filter(others), is_odd)) is not None:
             raise DataError(f"{source}: the {name} {odd!r} is not a number.")
-        parsed[name] = _floats(pc.if_else(is_number, text, None))
+        parsed[name] = _floats(pc.if_else(is_number, text, None))[which]
     return parsed
+
+
+def _in_plain_notation(text: pa.Array, uses_comma: bool) -> pa.Array:
+    text = pc.replace_substring(text, "." if uses_comma else ",", "")
+    text = pc.replace_substring(text, ",", ".")
+    for mark in marks_in(text):
+        if exponent := _MULTIPLES.get(mark.lower()):
+            text = pc.if_else(
+                pc.ends_with(text, mark), pc.replace_substring(text, mark, exponent), text
+            )
+    return text
 
 
 def _may_count_in_points(text: pa.Array) -> bool:
@@ -62,11 +72,20 @@ def _floats(column: pa.Array) -> Float64[np.ndarray, " rows"]:
     return pc.cast(column, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _undecorated(column: pa.Array) -> pa.Array:
-    bare = pc.replace_substring_regex(pc.fill_null(column, ""), _DECORATION, "")
-    # Only in threes is an apostrophe a separator: 110'30 is a bond's price in 32nds.
-    bare = pc.replace_substring_regex(bare, r"['’](\d{3})", r"\1")
-    return pc.replace_substring_regex(bare, r"^[−(]([^)]*)\)?$", r"-\1")
+def _undecorated(text: pa.Array) -> pa.Array:
+    """Replacing by pattern is slow, so each is tried only where the column has its marks."""
+    marks = marks_in(text)
+    if "'" in marks or (any(map(str.isspace, marks)) and any(map(str.isupper, marks))):
+        text = pc.replace_substring_regex(text, _AFFIX, "")
+    for mark in marks:
+        if mark.isspace() or mark in '"=' or unicodedata.category(mark) == "Sc":
+            text = pc.replace_substring(text, mark, "")
+    if marks & set("'’"):
+        # Only in threes is an apostrophe a separator: 110'30 is a bond's price in 32nds.
+        text = pc.replace_substring_regex(text, r"['’](\d{3})", r"\1")
+    if marks & set("−("):
+        text = pc.replace_substring_regex(text, r"^[−(]([^)]*)\)?$", r"-\1")
+    return text
 
 
 def _find_mark(source: str, texts: list[pa.Array]) -> str:
@@ -85,10 +104,12 @@ def _find_mark(source: str, texts: list[pa.Array]) -> str:
     remedy = "Say which mark is the decimal one with --decimal point or --decimal comma."
     if point and comma:
         raise DataError(f"{source} writes numbers both as {point} and as {comma}. {remedy}")
+    if point or comma:
+        return "comma" if comma else "point"
     unclear = example(r"\d,\d") or (any(map(_may_count_in_points, texts)) and example(_GROUPED))
-    if unclear and not (point or comma):
+    if unclear:
         raise DataError(f"{source} has numbers such as {unclear} that read both ways. {remedy}")
-    return "comma" if comma else "point"
+    return "point"
 
 
 def _first(column: pa.Array, where: pa.Array) -> str | None:

@@ -5,6 +5,7 @@ import zoneinfo
 from collections.abc import Mapping
 
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
+from liquidjax.market.readers.dates import Calendar
 
 MAX_BARS = 30_000_000
 MAX_MB = 4_000
@@ -12,16 +13,14 @@ MAX_MB = 4_000
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`market.read_bars` describes each."""
+    """`market.read_bars` describes each. The calendar holds the date order."""
 
+    calendar: Calendar
     timezone: str | None = None
-    date_order: str | None = None
     decimal: str | None = None
     columns: str | Mapping[str, str | int] | None = None
 
     def __post_init__(self) -> None:
-        if self.date_order is not None:
-            check_choice("The date order", self.date_order, ("dmy", "mdy", "ymd"))
         if self.decimal is not None:
             check_choice("The decimal mark", self.decimal, ("point", "comma"))
         if self.timezone is not None and not is_zone(self.timezone):

@@ -1,49 +1,38 @@
-"""A column of times, in any usual form, as nanoseconds in UTC.
-
-Text is split into a date and a time of day. Each has few distinct values however long the column
-is, so each distinct value is parsed once, in Python.
-"""
+"""A column of times, in any usual form, as nanoseconds in UTC."""
 
 import contextlib
-import dataclasses
 import re
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Shaped
 
-from liquidjax.errors import DataError, warn
-from liquidjax.market.readers import dates
-from liquidjax.market.readers.numbers import is_text
-from liquidjax.market.readers.options import Options, is_zone
-from liquidjax.market.times import DAY, SECOND, iso
-
-Times = Shaped[np.ndarray, " rows"]
+from liquidjax.errors import DataError
+from liquidjax.market.readers import dates, zones
+from liquidjax.market.readers.options import Options
+from liquidjax.market.readers.strings import Forms, distinct, is_text, matches
+from liquidjax.market.readers.zones import Times, localize
+from liquidjax.market.times import DAY, SECOND
 
 _NAT = np.datetime64("NaT", "ns")
-_STAMP = (
-    rf"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?(?P<date>{dates.PATTERN})(?P<clock>.*)$"
-)
-_CLOCK = re.compile(
-    r"[.,;T_\s-]*(?:(?P<hours>\d{1,2})(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
-    r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d+))?)?)?"
-    r"(?:[-\s]?(?P<half>[AP])\.?M\.?)?)?\s*"
-    r"(?:(?:(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[-+−])(?P<east>\d\d?):?(?P<extra>\d\d)?)?)"
-    r"|(?P<zone>[A-Z][\w/+-]+))(?:\s*\(.*\))?",
-    re.IGNORECASE,
+_DATE = rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?(?P<date>(?>{dates.PATTERN}))"
+_STAMP = re.compile(
+    rf"{_DATE}[.,;T_\s-]*(?:(?P<hours>\d\d?)(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
+    r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d{1,9})\d*)?)?)?"
+    rf"(?:[-\s]?(?P<half>[AP])\.?M(?![a-z]{2})\.?)?)?"  # Not the start of America/Chicago.
+    rf"\s*(?P<zone>{zones.PATTERN})(?:\s*\(.*\))?",
+    re.IGNORECASE | re.ASCII,
 )
 
 
-def parse_times(source: str, column: pa.Array, clock: pa.Array | None, options: Options) -> Times:
-    """`clock` is a separate column of times of day. A cell without a digit is NaT."""
-    if clock is not None:
-        column = _join(column, clock)
+def parse_times(source: str, column: pa.Array, options: Options) -> Times:
+    """A cell without a digit is NaT."""
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return _from_arrow(source, column, options)
     if not is_text(column):
         return _from_numbers(source, column, options)
+    if matches(column[:100], r"^0\d{5}$").any():  # As a number, 050103 would be a count of days.
+        return _from_text(source, column, options)
     for kind in (pa.int64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             pc.cast(column[:100], kind)  # Failing on a whole column is slow.
@@ -51,25 +40,7 @@ def parse_times(source: str, column: pa.Array, clock: pa.Array | None, options: 
             break
     else:
         return _from_text(source, column, options)
-    return parse_times(source, typed, None, options)
-
-
-def with_stated_zone(source: str, label: str, options: Options) -> Options:
-    """Heeds a zone in the time column's name, such as "Gmt time" or "Time (Europe/Berlin)"."""
-    if re.search(r"(?i)(?<![a-z])(gmt|utc)(?![a-z]|\s*[-+]\s*\d)", label):
-        return dataclasses.replace(options, timezone=None)
-    stated = re.search(r"[A-Z]\w+/\w+|\(([A-Z]{1,3}T)\)|(?:GMT|UTC)\s*[-+]\s*\d+", label)
-    if stated is None or options.timezone is not None:
-        return options
-    if "/" in stated[0]:
-        return dataclasses.replace(options, timezone=stated[0]) if is_zone(stated[0]) else options
-    raise _unclear_zone(source, stated[1] or stated[0])
-
-
-def _unclear_zone(source: str, zone: str) -> DataError:
-    return DataError(
-        f"{source} gives its zone as {zone!r}. Name it with --timezone, as in America/New_York."
-    )
+    return parse_times(source, typed, options)
 
 
 def _from_arrow(source: str, column: pa.Array, options: Options) -> Times:
@@ -78,7 +49,7 @@ def _from_arrow(source: str, column: pa.Array, options: Options) -> Times:
         times = pc.cast(column, pa.timestamp("ns", zone)).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid as error:
         raise DataError(f"{source} has a time that is out of range: {error}.") from error
-    return times if zone else _localize(source, times, options.timezone)
+    return times if zone else localize(source, times, options.timezone)
 
 
 def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
@@ -92,15 +63,17 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
         (size >= 1e6) & (size < 32e6),
         *((size // 10**n >= 19) & (size // 10**n <= 20) for n in (10, 12)),
     ]
-    if any(map(np.all, is_date)):
+    is_short_date = 80_000 <= size.max() < 1e6 and not (size % 1).any()
+    if is_short_date or any(map(np.all, is_date)):
         digits = pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string())
-        return _from_text(source, pc.utf8_lpad(digits, 8, "0"), options, numeric=False)
+        digits = pc.utf8_lpad(digits, 6 if is_short_date else 8, "0")
+        return _from_text(source, digits, options, numeric=False)
     if np.all((size > 10_000) & (size < 80_000)):
         times[known] = (
             np.datetime64("1899-12-30", "ns")
             + np.rint(size * (DAY / SECOND)).astype(np.int64) * SECOND
         )
-        return _localize(source, times, options.timezone)
+        return localize(source, times, options.timezone)
 
     # From 1973 to 2255, the four units do not overlap.
     unit = 1000 ** np.searchsorted([-1e17, -1e14, -1e11], -size)
@@ -115,104 +88,65 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
 
 
 def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = True) -> Times:
-    column = pc.utf8_trim(pc.replace_substring_regex(column, r"\p{Z}", " "), " \t'\"=")
-    known = pc.fill_null(pc.match_substring_regex(column, r"\d"), False)
+    if not pc.all(pc.string_is_ascii(column)).as_py():
+        column = pc.replace_substring_regex(column, r"\p{Z}", " ")
+    column = pc.utf8_trim(column, " \t'\"=")
+    known = matches(column, r"\d")
     times, column = np.full(len(column), _NAT), column.filter(known)
-    known = known.to_numpy(zero_copy_only=False)
     if not len(column):
         return times
-    if numeric and pc.all(pc.match_substring_regex(column, r"^\d+([.,]\d+)?$")).as_py():
-        is_whole = pc.all(pc.match_substring_regex(column, r"^\d{1,18}$|^[1-8]\d{18}$")).as_py()
+    forms = Forms(column)
+    if numeric and forms.all_match(r"0+([.,]0+)?") and not forms.all_match("0{6}"):
+        is_whole = matches(column, r"^\d{1,18}$|^[1-8]\d{18}$").all()
         numbers = pc.cast(
             pc.replace_substring(column, ",", "."), "int64" if is_whole else "float64"
         )
         times[known] = _from_numbers(source, numbers, options)
-        return times
-
-    parts = pc.extract_regex(column, _STAMP)
-    if parts.null_count:
-        raise _unreadable(source, column.filter(parts.is_null())[0].as_py())
-    date, clock = (parts.field(name).dictionary_encode() for name in ("date", "clock"))
-    days = dates.parse_dates(source, date.dictionary.to_pylist(), options.date_order)
-    clocks = [_read_clock(source, text, options) for text in clock.dictionary.to_pylist()]
-    has_offsets = any(
-        re.search(r":\d\d.*[-+]0?[1-9]", text) for text in clock.dictionary.to_pylist()
-    )
-    which = clock.indices.to_numpy()
-    offsets = np.array([offset for offset, _ in clocks], "timedelta64[ns]")
-    local = days[date.indices.to_numpy()] + offsets[which]
-    if options.timezone is None and len({zone is None for _, zone in clocks}) > 1 and has_offsets:
-        raise DataError(f"{source} gives a UTC offset for only some times. Add --timezone.")
-    for zone in {zone for _, zone in clocks}:
-        rows = np.array([theirs == zone for _, theirs in clocks])[which]
-        local[rows] = _localize(source, local[rows], zone)
-    times[known] = local
+    else:
+        times[known] = _from_stamps(source, column, forms, options)
     return times
 
 
-def _read_clock(source: str, text: str, options: Options) -> tuple[int, str | None]:
-    """Nanoseconds after midnight, and the zone in which they are counted."""
-    if (match := _CLOCK.fullmatch(text)) is None:
-        raise _unreadable(source, text.strip())
-    hours, minutes, seconds, east, extra = (
-        int(match[name] or 0) for name in ("hours", "minutes", "seconds", "east", "extra")
-    )
-    if hours > (12 if match["half"] else 24) or max(minutes, seconds) > 59 or east > 14:
-        raise _unreadable(source, text.strip())
-    if match["half"]:
-        hours = hours % 12 + 12 * (match["half"].upper() == "P")
-    minutes -= (60 * east + extra) * (1 if match["sign"] == "+" else -1)
-    fraction = int((match["fraction"] or "").ljust(9, "0")[:9])
-    nanoseconds = (3600 * hours + 60 * minutes + seconds) * 10**9 + fraction
+def _from_stamps(source: str, column: pa.Array, forms: Forms, options: Options) -> Times:
+    """Dates and zones have few distinct values, so each of those is read once, in Python."""
+    found = []
+    for index, text in enumerate(forms.texts):
+        if (match := _STAMP.fullmatch(text)) is None:
+            raise _unreadable(source, column, forms.which == index)
+        found.append(match)
+    written, which = distinct(forms.cut(found, "date"))
+    times = options.calendar.parse(source, written.to_pylist())[which]
+    times = times + _times_of_day(source, column, forms, found)
 
-    if match["utc"] or match["sign"]:
-        return nanoseconds, "UTC"
-    if match["zone"] and "/" in match["zone"] and is_zone(match["zone"]):
-        return nanoseconds, match["zone"]
-    if match["zone"] and options.timezone is None:
-        raise _unclear_zone(source, match["zone"])
-    return nanoseconds, options.timezone
-
-
-def _localize(source: str, times: Times, zone: str | None) -> Times:
-    """The hour that repeats when clocks go back is told apart by the order of the rows."""
-    if zone in (None, "UTC") or not len(times):
-        return times
-    order = slice(None, None, -1 if times[0] > times[-1] else 1)
-    local = pd.DatetimeIndex(times[order])
-    try:
-        return local.tz_localize(zone, ambiguous="infer").tz_convert(None).to_numpy()[order]
-    except Exception as error:  # Its kind depends on the version of pandas.
-        placed = local.tz_localize(zone, ambiguous=np.ones(len(local), bool), nonexistent="NaT")
-        if (skipped := placed.isna() & local.notna()).any():
-            raise DataError(
-                f"{source}: {iso(local.to_numpy()[skipped][0])[:-1]} was skipped by a"
-                f" clock change in {zone}. Check --timezone; Etc/GMT+5 is a fixed UTC−5."
-            ) from error
-    warn(
-        f"{source} has times in the hour that {zone} repeats. They could be either, so are dropped."
-    )
-    return local.tz_localize(zone, ambiguous="NaT").tz_convert(None).to_numpy()[order]
+    written, which = distinct(forms.cut(found, "zone"))
+    stated = [zones.read_zone(source, text, options) for text in written.to_pylist()]
+    offsets, names = zip(*stated, strict=True)
+    if None in names and any(offsets):
+        raise DataError(f"{source} gives a UTC offset for only some times. Add --timezone.")
+    times -= np.array(offsets, "timedelta64[m]")[which]
+    for name in set(names):
+        rows = np.array([theirs == name for theirs in names])[which]
+        times[rows] = localize(source, times[rows], name)
+    return times
 
 
-def _join(date: pa.Array, clock: pa.Array) -> pa.Array:
-    date, clock = (pc.utf8_trim_whitespace(pc.cast(c, pa.large_string())) for c in (date, clock))
-    clock = pc.replace_substring_regex(clock, r"^(1899|1900)-\d\d-\d\d[ T]", "")  # A sheet's day 0.
-    if pc.any(pc.match_substring_regex(clock, r"^0\.\d")).as_py():
-        raise DataError("Times of day are given as fractions, such as 0.25. Format them as 06:00.")
-    if pc.any(pc.match_substring_regex(clock, r"\d+[-/]\d+[-/]\d|^\d{9}")).as_py():
-        return clock  # It is a whole time by itself.
-    date = pc.replace_substring_regex(date, r"[ T](0?0:00[0:.]*|12:00[0:]* ?AM)$", "")
-    if pc.any(pc.match_substring_regex(date, r"[ T]\d*[1-9]\d*:\d|^\d{9}")).as_py():
-        return date
-    is_bare = pc.match_substring_regex(clock, r"^\d+$")
-    if pc.any(is_bare).as_py():  # 930 has lost a zero.
-        longest = pc.max(pc.utf8_length(clock.filter(is_bare))).as_py()
-        clock = pc.if_else(is_bare, pc.utf8_lpad(clock, longest + longest % 2, "0"), clock)
-    joined = pc.binary_join_element_wise(date, clock, pa.scalar(" ", pa.large_string()))
-    is_whole = pc.and_(*(pc.match_substring_regex(part, r"\d") for part in (date, clock)))
-    return pc.if_else(is_whole, joined, None) if pc.any(is_whole).as_py() else date
+def _times_of_day(source: str, column: pa.Array, forms: Forms, found: list[re.Match[str]]) -> Times:
+    def number(group: str, width: int = 1) -> np.ndarray:
+        if not any(match[group] for match in found):
+            return np.zeros(len(column), np.int64)
+        return pc.cast(pc.ascii_rpad(forms.cut(found, group), width, "0"), pa.int64()).to_numpy()
+
+    hours, minutes, seconds = map(number, ("hours", "minutes", "seconds"))
+    half = np.array([(match["half"] or "").upper() for match in found])[forms.which]
+    is_odd = (hours > np.where(half == "", 24, 12)) | (minutes > 59) | (seconds > 59)
+    if is_odd.any():
+        raise _unreadable(source, column, is_odd)
+    hours = np.where(half == "", hours, hours % 12 + 12 * (half == "P"))
+    nanoseconds = (3600 * hours + 60 * minutes + seconds) * 10**9 + number("fraction", 9)
+    return nanoseconds.view("timedelta64[ns]")
 
 
-def _unreadable(source: str, text: str) -> DataError:
+def _unreadable(source: str, column: pa.Array, rows: np.ndarray) -> DataError:
+    """Names the first of `rows`, less its date if that part is readable."""
+    text = re.sub(f"(?i)^{_DATE}", "", column[rows.argmax()].as_py()).strip()
     return DataError(f"{source}: {text!r} is not a time. Write times as 2024-01-31 14:30:00.")

@@ -13,12 +13,15 @@ import pyarrow.compute as pc
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
 from liquidjax.market.readers import columns, dbn
+from liquidjax.market.readers.clocks import with_clock
 from liquidjax.market.readers.naming import Span, name_rows
-from liquidjax.market.readers.numbers import is_text, parse_numbers
+from liquidjax.market.readers.numbers import parse_numbers
 from liquidjax.market.readers.options import Options
 from liquidjax.market.readers.rows import TRADES, Rows, concatenate
 from liquidjax.market.readers.sheet import Sheet
-from liquidjax.market.readers.stamps import parse_times, with_stated_zone
+from liquidjax.market.readers.stamps import parse_times
+from liquidjax.market.readers.strings import distinct, is_text, matches
+from liquidjax.market.readers.zones import with_stated_zone
 
 
 def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Rows:
@@ -40,7 +43,9 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     zones = cells["zone"].unique().to_pylist() if "zone" in cells else []
     label = names[found["time"][0]] + "".join(f" ({zone})" for zone in zones)
     options = with_stated_zone(sheet.source, label, options)
-    frame["time"] = parse_times(sheet.source, cells["time"], cells.get("clock"), options)
+    if "clock" in cells:
+        cells["time"] = with_clock(sheet.source, cells["time"], cells["clock"], options)
+    frame["time"] = parse_times(sheet.source, cells["time"], options)
     if is_guess:
         _check_guess(sheet.source, frame)
     labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
@@ -105,10 +110,6 @@ def _without_other_lines(sheet: Sheet, found: dict[str, list[int]]) -> tuple[She
     if not all(map(is_text, prices)):
         return sheet, 0
 
-    def matches(column: pa.Array, pattern: str) -> np.ndarray:
-        hits = pc.fill_null(pc.match_substring_regex(column, pattern), False)
-        return hits.to_numpy(zero_copy_only=False)
-
     time = pc.cast(sheet.columns[found["time"][0]], pa.large_string())
     doubtful = np.flatnonzero(~matches(prices[-1], r"^\W*\d"))
     priced = np.any([matches(p.take(doubtful), r"^\W*\d") for p in prices], axis=0)
@@ -147,9 +148,9 @@ def _identify(
     def labels(role: str) -> pd.Categorical:
         if role not in cells:
             return pd.Categorical.from_codes(np.zeros(len(frame), np.int8), [""])
-        text = pc.utf8_trim_whitespace(pc.fill_null(pc.cast(cells[role], pa.large_string()), ""))
-        coded = text.dictionary_encode()
-        return pd.Categorical.from_codes(coded.indices.to_numpy(), coded.dictionary.to_pylist())
+        texts, which = distinct(cells[role])
+        names, name_of = distinct(pc.utf8_trim(pc.utf8_trim_whitespace(texts), '"'))
+        return pd.Categorical.from_codes(name_of[which], names.to_pylist())
 
     def numbered(values: pd.Categorical) -> np.ndarray:
         """A number for each label that is the same in every file."""
