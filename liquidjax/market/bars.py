@@ -28,6 +28,7 @@ class Bars:
         symbol: The instrument's name, if known.
         source: The path that the bars were read from, if any.
         dropped: How many rows reading left out, by reason.
+        columns: For a table, which columns were read, as `read_bars` takes them.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -41,6 +42,7 @@ class Bars:
     symbol: str | None = None
     source: str | None = None
     dropped: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    columns: str | None = None
 
     def __post_init__(self) -> None:
         for name in COLUMNS:
@@ -128,5 +130,6 @@ def describe(bars: Bars) -> dict[str, Any]:
         "last_close": float(bars.close[-1]),
         "interval_seconds": int(seconds) if seconds.is_integer() else seconds,
         "rolls": int(bars.is_roll.sum()),
+        **({"columns": bars.columns} if bars.columns else {}),
         "dropped": dict(bars.dropped),
     }

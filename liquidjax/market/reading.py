@@ -89,6 +89,7 @@ def read_bars(
         symbol=symbol or None,
         source=None if path is None else str(path.absolute()),
         dropped=dict(rows.dropped),
+        columns="; ".join(rows.columns) or None,
     )
     bars = between(whole, start, end)
     adjusting.warn_of_splits(bars)

@@ -11,7 +11,7 @@ from liquidjax.market.readers.strings import distinct, matches
 
 _MIDNIGHT = r"[ T](?:0?0:00[0:.]*|12:00[0:]* ?AM)"
 _ZONE = r"Z|(?:UTC|GMT)?[-+]\d\d(?::?\d\d)?|[A-Z]{3,4}|[A-Z]\w+/[\w/+-]+"
-_ZONED_DATE = rf"^(.*\d)(?:{_MIDNIGHT} ?({_ZONE})| ?(Z|UTC|GMT|[-+]\d\d:\d\d))$"
+_ZONED_DATE = rf"^(.*?\d)(?:{_MIDNIGHT} ?({_ZONE})| ?(Z|UTC|GMT|[-+]\d\d:\d\d))$"
 _SPACE = pa.scalar(" ", pa.large_string())
 
 

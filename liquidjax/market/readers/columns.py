@@ -33,10 +33,13 @@ _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "p
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
 REMEDY = "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
 
-Roles = dict[str, int]
+# For each role, the places of the columns that fit it.
+Found = dict[str, list[int]]
 
 
 def words(name: str) -> list[str]:
+    if name.endswith(".") and name.count(" ") >= 5:  # A tooltip, copied along with the name.
+        name = " ".join(name.split()[:2])
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", re.sub(r"\(.*?\)|\[.*?\]", " ", name))
     return re.findall(r"[^\W\d_]+", spaced.lower())
 
@@ -61,11 +64,11 @@ def parse_choices(columns: str | Mapping[str, str | int] | None) -> dict[str, st
     return chosen
 
 
-def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> dict[str, list[int]]:
+def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     """For each role that is found, the columns that fit it best; for volume, all that fit."""
     split = [words(name) for name in names]
     joined = ["".join(parts) for parts in split]
-    found: dict[str, list[int]] = {}
+    found: Found = {}
     for role, column in chosen.items():
         if isinstance(column, int):
             found[role] = [column - 1] if column <= len(names) else []
@@ -98,6 +101,18 @@ def _role_within(parts: list[str]) -> str | None:
     if role in (None, "close") and {"adj", "adjusted"} & set(parts) and parts[-1] != "factor":
         return "adjusted" if role or parts[-1] == "adjusted" else None
     return None if _OTHER_WORDS & set(parts) else role
+
+
+def describe(names: Sequence[str] | None, found: Mapping[str, list[int]]) -> str:
+    """The choice as `--columns` takes it: by name where that is plain, and else by position."""
+
+    def label(place: int) -> str:
+        name = names[place].strip() if names and place < len(names) else ""
+        is_plain = name and "," not in name and not name.isdigit()
+        is_unique = [other.strip().lower() for other in names or ()].count(name.lower()) == 1
+        return name if is_plain and is_unique else str(place + 1)
+
+    return ",".join(f"{role}={label(found[role][0])}" for role in _SETTABLE if role in found)
 
 
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:

@@ -93,7 +93,7 @@ def read_dbn(
         moments = np.cumsum(types == _MAPPING)[is_ours]
         frame = name_rows(frame, _live_spans(file.name, header, stream), moments)
     dropped = collections.Counter({"another kind of record": int(is_stray.sum())})
-    return Rows(frame, INTERVALS[kind], +dropped)
+    return Rows(frame, INTERVALS[kind], +dropped, has_ids=True)
 
 
 def _read_header(file: File) -> tuple[databento_dbn.Metadata, bytes]:

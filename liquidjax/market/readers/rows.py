@@ -24,12 +24,16 @@ class Rows:
         interval: A bar's length, if the file states it.
         dropped: How many rows have been left out, by reason.
         states_rolls: Whether `contract` changes only at rolls, which a vendor's id may not.
+        has_ids: Whether `contract` is Databento's instrument id.
+        columns: Which columns were read, once for each different header.
     """
 
     frame: pd.DataFrame
     interval: np.timedelta64 | None
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     states_rolls: bool = False
+    has_ids: bool = False
+    columns: tuple[str, ...] = ()
 
     @property
     def are_trades(self) -> bool:
@@ -61,6 +65,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         next(iter(intervals), None),
         sum((part.dropped for part in parts), collections.Counter[str]()),
         all(part.states_rolls for part in parts),
+        all(part.has_ids for part in parts),
+        tuple(dict.fromkeys(choice for part in parts for choice in part.columns)),
     )
     if not rows.are_trades:
         return rows

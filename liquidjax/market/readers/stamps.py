@@ -19,7 +19,7 @@ _DATE = rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?(?P<date>(?>{dates.PATT
 _STAMP = re.compile(
     rf"{_DATE}[.,;T_\s-]*(?:(?P<hours>\d\d?)(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
     r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d{1,9})\d*)?)?)?"
-    rf"(?:[-\s]?(?P<half>[AP])\.?M(?![a-z]{2})\.?)?)?"  # Not the start of America/Chicago.
+    r"(?:[-\s]?(?P<half>[AP])\.?M(?![a-z]{2})\.?)?)?"  # Not the start of America/Chicago.
     rf"\s*(?P<zone>{zones.PATTERN})(?:\s*\(.*\))?",
     re.IGNORECASE | re.ASCII,
 )

@@ -1,6 +1,7 @@
 """Chooses one series from a file's symbols, and finds where it rolls."""
 
 import re
+import string
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,8 @@ from liquidjax.errors import DataError
 from liquidjax.market.readers.rows import Rows
 from liquidjax.market.times import YEAR
 
-_OUTRIGHT = re.compile(r"([A-Z0-9]+?)[FGHJKMNQUVXZ]\d{1,2}")
+_MONTH_CODES = "FGHJKMNQUVXZ"
+_OUTRIGHT = re.compile(rf"([A-Z0-9]+?)[{_MONTH_CODES}]\d{{1,2}}")
 _SPREAD = re.compile(rf"{_OUTRIGHT.pattern}-.+|\w+:.+\d.*")
 _MOST_LISTED = 20
 
@@ -41,6 +43,11 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
     if not contracts:
         problem = f"There is no symbol {wanted!r}" if wanted else "There are several symbols"
         raise DataError(f"{problem} in the data. Choose one with --symbol: {_listing(present)}.")
+    if wanted is None and not spreads and _may_be_shares(rows, contracts):
+        raise DataError(
+            f"{' and '.join(contracts[:2])} may be classes of shares, or contracts of one future."
+            f" Choose one with --symbol: {', '.join(contracts)}; or {product}.FUT to roll them."
+        )
     own_spreads = [name for name in spreads if _product(re.split("[-:]", name)[0]) == product]
     rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
     rows = rows.replace(rows.frame[rows.frame["symbol"].isin(contracts)])
@@ -50,6 +57,23 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
 def _product(symbol: str) -> str | None:
     match = _OUTRIGHT.fullmatch(symbol)
     return match[1] if match else None
+
+
+def _may_be_shares(rows: Rows, names: list[str]) -> bool:
+    """Whether the names are one four-letter stem and a number, and none expires as it says.
+
+    KLBN3 and KLBN4 are a company's shares, but also read as KLB for July of two years.
+    """
+    stems = {name.rstrip(string.digits) for name in names}
+    stem = stems.pop()
+    if rows.has_ids or stems or not re.fullmatch("[A-Z]{4}", stem):
+        return False
+    ends = rows.frame.groupby("symbol", observed=True)["time"].max()
+    name, end = ends.idxmin(), ends.min()
+    year = name.removeprefix(stem)
+    expiry = 12 * int(year) + _MONTH_CODES.index(stem[-1]) + 1
+    months_left = (expiry - 12 * end.year - end.month) % (12 * 10 ** len(year))
+    return not (months_left <= 1 and ends.max() - end > pd.Timedelta(days=7))
 
 
 def _listing(present: list[str]) -> str:

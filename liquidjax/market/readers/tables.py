@@ -1,7 +1,6 @@
 """From a sheet's cells to rows."""
 
 import collections
-import re
 import zlib
 from collections.abc import Sequence
 
@@ -12,8 +11,9 @@ import pyarrow.compute as pc
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
-from liquidjax.market.readers import columns, dbn
+from liquidjax.market.readers import columns, dbn, headerless
 from liquidjax.market.readers.clocks import with_clock
+from liquidjax.market.readers.columns import Found
 from liquidjax.market.readers.naming import Span, name_rows
 from liquidjax.market.readers.numbers import parse_numbers
 from liquidjax.market.readers.options import Options
@@ -21,7 +21,11 @@ from liquidjax.market.readers.rows import TRADES, Rows, concatenate
 from liquidjax.market.readers.sheet import Sheet
 from liquidjax.market.readers.stamps import parse_times
 from liquidjax.market.readers.strings import distinct, is_text, matches
-from liquidjax.market.readers.zones import with_stated_zone
+from liquidjax.market.readers.zones import Times, with_stated_zone
+
+# A figure, with no word in it longer than a currency's code.
+_PRICE = r"^\W*\d[^A-Za-z]*([A-Za-z]{1,3}[^A-Za-z]+)*[A-Za-z]{0,3}$"
+_EVENT = r"\d.*[A-Za-z]{4}|[A-Za-z]{4}.*\d"  # Such as "0.24 Dividend" or "4:1 Stock Split".
 
 
 def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Rows:
@@ -30,7 +34,7 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
         return concatenate([read_table(_for_ticker(sheet, t), options, ()) for t in tickers])
     chosen = columns.parse_choices(options.columns)
     is_guess = sheet.names is None and not set(PRICES) <= set(chosen)
-    names = _guess_names(sheet) if is_guess else sheet.names or [""] * len(sheet.columns)
+    names = headerless.guess_names(sheet) if is_guess else sheet.names or [""] * len(sheet.columns)
     found = columns.candidates(names, chosen)
     if "time" not in found and not any(0 in places for places in found.values()):
         found["time"] = [0]  # An index is often saved without its name.
@@ -38,31 +42,37 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     are_trades = columns.are_trades(names, found)
     sheet, skipped = _without_other_lines(sheet, found)
     cells = {role: sheet.columns[places[0]] for role, places in found.items()}
-
-    frame = _read_figures(sheet, found, options)
-    zones = cells["zone"].unique().to_pylist() if "zone" in cells else []
-    label = names[found["time"][0]] + "".join(f" ({zone})" for zone in zones)
-    options = with_stated_zone(sheet.source, label, options)
-    if "clock" in cells:
-        cells["time"] = with_clock(sheet.source, cells["time"], cells["clock"], options)
-    frame["time"] = parse_times(sheet.source, cells["time"], options)
-    if is_guess:
-        _check_guess(sheet.source, frame)
     labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
+
+    times = _read_times(sheet.source, cells, names[found["time"][0]], options)
+    frame, found = _read_figures(sheet, found, options)
+    frame["time"] = times
+    if is_guess:
+        headerless.check_prices(sheet.source, frame)
+    if is_guess and "volume" in found and "volume" not in chosen:
+        places = headerless.find_volume(sheet, frame, found["volume"][0])
+        if places != found["volume"]:
+            frame, found = _read_figures(sheet, found | {"volume": places}, options)
+            frame["time"] = times
     has_ids = labels.get("contract") == "instrumentid"
     if has_ids or labels["time"] in ("tsevent", "tsrecv"):
         frame = _from_fixed_point(frame)
     frame = _identify(frame, cells, has_ids, symbology)
-    if frame["time"].is_monotonic_decreasing and frame["time"].nunique() > 1:
+    if frame["time"].is_monotonic_decreasing and not frame["time"].is_monotonic_increasing:
         frame = frame[::-1]  # Sorting would leave trades that share a time in reverse.
     if not frame["volume"].any() and len(frame) and len(names) > len(found) - ("volume" in found):
         warn(
             f"No volume was found in {sheet.source}, so it is zero. --columns can name its column."
         )
     interval = _stated_interval(sheet.source, cells.get("rtype"))
-    interval = TRADES if are_trades else interval
-    dropped = collections.Counter({"a line that is not a bar": skipped})
-    return Rows(frame, interval, +dropped, states_rolls="contract" in found and not has_ids)
+    return Rows(
+        frame,
+        TRADES if are_trades else interval,
+        +collections.Counter({"a line that is not a bar": skipped}),
+        states_rolls="contract" in found and not has_ids,
+        has_ids=has_ids,
+        columns=(columns.describe(sheet.names, found),),
+    )
 
 
 def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
@@ -74,46 +84,19 @@ def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
     return Sheet(sheet.source, [*names, "symbol"], [*cells, symbol])
 
 
-def _guess_names(sheet: Sheet) -> list[str]:
-    """Without a header: perhaps a symbol, a time in one column or two, then the usual five."""
-    first = pd.Series(
-        [str(column[0]).strip() for column in sheet.columns if len(column)], dtype=str
-    )
-    names = ["symbol"] * int(first[:1].str.match(r"[A-Za-z^][^\s,]*$").sum())
-    start = " ".join(first[len(names) : len(names) + 2])
-    has_room = len(first) >= len(names) + 7
-    is_split = bool(
-        re.search(r" \d\d?:\d\d[^ ]*( [AP]M)?$", start)
-        or (has_room and re.fullmatch(r"\d{8} \d{1,6}", start))
-    )
-    names += ["date", *["time"] * int(is_split), *PRICES, "volume"]
-    return (names + [""] * len(sheet.columns))[: len(sheet.columns)]
-
-
-def _check_guess(source: str, frame: pd.DataFrame) -> None:
-    bars = frame.sort_values("time")
-    opens, highs, lows, closes = (bars[name] for name in PRICES)
-    is_within = (lows <= np.minimum(opens, closes)) & (np.maximum(opens, closes) <= highs)
-    is_swapped = (opens - closes.shift()).abs().median() > 2 * (
-        closes - opens.shift()
-    ).abs().median()
-    if is_within.mean() < 0.9 or is_swapped:
-        raise DataError(
-            f"{source} has no header, and its columns are not time, open, high, low, close."
-            " List them in order with --columns, as in --columns time,low,high,open,close,volume."
-        )
-
-
-def _without_other_lines(sheet: Sheet, found: dict[str, list[int]]) -> tuple[Sheet, int]:
-    """Leaves out blank rows, and counts out footers, repeated headers and the like."""
+def _without_other_lines(sheet: Sheet, found: Found) -> tuple[Sheet, int]:
+    """Leaves out blank rows, and counts out footers, repeated headers, dividends and the like."""
     prices = [sheet.columns[found[name][0]] for name in PRICES if name in found]
     if not all(map(is_text, prices)):
         return sheet, 0
 
     time = pc.cast(sheet.columns[found["time"][0]], pa.large_string())
-    doubtful = np.flatnonzero(~matches(prices[-1], r"^\W*\d"))
-    priced = np.any([matches(p.take(doubtful), r"^\W*\d") for p in prices], axis=0)
-    other = doubtful[~priced & ~matches(time.take(doubtful), r"^\W*\d[\d\W]{4}|^\w+ \d+,? \d+")]
+    doubtful = np.flatnonzero(~matches(prices[-1], _PRICE))
+    cells = [price.take(doubtful) for price in prices]
+    is_priced = np.any([matches(cell, _PRICE) for cell in cells], axis=0)
+    is_dated = matches(time.take(doubtful), r"^\W*\d[\d\W]{4}|^\w+ \d+,? \d+")
+    is_event = np.any([matches(cell, _EVENT) for cell in cells], axis=0)
+    other = doubtful[~is_priced & (~is_dated | (is_event & (len(doubtful) < len(time))))]
     if not len(other):
         return sheet, 0
     is_kept = np.ones(len(time), bool)
@@ -122,14 +105,29 @@ def _without_other_lines(sheet: Sheet, found: dict[str, list[int]]) -> tuple[She
     return sheet._replace(columns=[c.filter(is_kept) for c in sheet.columns]), int(written.sum())
 
 
-def _read_figures(sheet: Sheet, found: dict[str, list[int]], options: Options) -> pd.DataFrame:
+def _read_times(source: str, cells: dict[str, pa.Array], label: str, options: Options) -> Times:
+    zones = cells["zone"].unique().to_pylist() if "zone" in cells else []
+    options = with_stated_zone(source, label + "".join(f" ({zone})" for zone in zones), options)
+    if "clock" not in cells:
+        return parse_times(source, cells["time"], options)
+    return parse_times(source, with_clock(source, cells["time"], cells["clock"], options), options)
+
+
+def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.DataFrame, Found]:
+    """Prices and volume; and `found`, with the one volume column that was taken."""
     cells = {role: sheet.columns[found[role][0]] for role in (*PRICES, "adjusted") if role in found}
-    volumes = {"volume" + " " * n: sheet.columns[i] for n, i in enumerate(found.get("volume", ()))}
-    figures = parse_numbers(sheet.source, cells | volumes, options.decimal)
+    volumes = {"volume" + " " * n: place for n, place in enumerate(found.get("volume", ()))}
+    cells |= {name: sheet.columns[place] for name, place in volumes.items()}
+    figures = parse_numbers(sheet.source, cells, options.decimal)
+    amounts = {place: figures.pop(name) for name, place in volumes.items()}
+    amounts = {place: np.where(np.isnan(v), 0, v) for place, v in amounts.items()}
+    frame = pd.DataFrame(dict.fromkeys(PRICES, figures["close"]) | figures | {"volume": 0.0})
+    found = {role: places for role, places in found.items() if role != "volume"}
+    if not amounts:
+        return frame, found
     # MetaTrader has a column of real volume that is all zeros, beside one that counts ticks.
-    amounts = [np.where(np.isnan(v), 0, v) for v in map(figures.pop, volumes)]
-    volume = next((amount for amount in amounts if amount.any()), 0.0)
-    return pd.DataFrame(dict.fromkeys(PRICES, figures["close"]) | figures | {"volume": volume})
+    place = max(amounts, key=lambda place: bool(amounts[place].any()))
+    return frame.assign(volume=amounts[place]), found | {"volume": [place]}
 
 
 def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:

@@ -1,59 +1,52 @@
-"""Delimited text: its encoding, its separator, and where the header and the data begin."""
+"""Delimited text: from bytes in any usual encoding to columns of cells."""
 
 import codecs
-import csv
 import io
 import itertools
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from liquidjax.errors import DataError
-from liquidjax.market.readers import columns
 from liquidjax.market.readers.files import File
+from liquidjax.market.readers.layout import Layout, figures, find_layout, split
 from liquidjax.market.readers.options import Allowance
 from liquidjax.market.readers.sheet import Sheet
+from liquidjax.market.readers.strings import matches
 
-_SEPARATORS = ("\t", ";", "|", ",", " ")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_TICKER_LABELS = ("ticker", "symbol")
 _SAMPLE_LINES = 200
-_FIGURE = re.compile(r"\W*\d[\d\W]*([eE][-+]?\d+|[A-Za-z]{0,3})\W*")
-
-
-class _Shape(NamedTuple):
-    separator: str
-    names: list[str] | None
-    tickers: list[str] | None
-    first_line: int  # Of the data.
-    width: int
+_SPACE = pa.scalar(" ", pa.large_string())
 
 
 def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int]) -> Sheet:
     content = _as_utf8(file)
-    allowance.spend_rows(file.name, content.count(b"\n") - 1)
+    line_count = content.count(b"\n") + (not content.endswith(b"\n"))
+    allowance.spend_rows(file.name, line_count - 1)
     lines = list(itertools.islice(io.BytesIO(content), _SAMPLE_LINES))
-    shape = _find_shape(
+    layout = find_layout(
         file.name, [line[: 2**16].decode(errors="ignore") for line in lines], chosen
     )
-    body = memoryview(content)[sum(map(len, lines[: shape.first_line])) :]
+    body = memoryview(content)[sum(map(len, lines[: layout.first_line])) :]
+    if layout.separator == " ":
+        body = memoryview(_single_spaced(bytes(body)))
     try:
-        cells = _parse_quickly(body, shape)
+        cells = _parse(body, layout)
     except pa.ArrowInvalid:
-        cells = _parse_ragged(file.name, bytes(body).decode(), shape)
-    if b'"' in content:
-        _check_quotes(file.name, cells, shape.separator)
-    return Sheet(file.name, shape.names, cells, shape.tickers)
+        cells = _parse_ragged(file.name, body, layout)
+    if len(cells[0]) < line_count - layout.first_line and b'"' in content:
+        _check_quotes(file.name, cells, layout.separator)
+    return Sheet(file.name, layout.names, _join_parts(cells, layout), layout.tickers)
 
 
 def _as_utf8(file: File) -> bytes:
@@ -75,56 +68,11 @@ def _as_utf8(file: File) -> bytes:
     return content if b"\n" in content[: 2**16] else content.replace(b"\r", b"\n")
 
 
-def _split(line: str, separator: str) -> list[str]:
-    line = line.strip() if separator == " " else line.rstrip("\r\n")
-    try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-    return [cell.strip() for cell in cells]
-
-
-def _figures(cells: list[str]) -> int:
-    return sum(_FIGURE.fullmatch(cell) is not None for cell in cells)
-
-
-def _find_shape(name: str, lines: list[str], chosen: Mapping[str, str | int]) -> _Shape:
-    tables = {s: [_split(line, s) for line in lines] for s in _SEPARATORS}
-    for separator, rows in tables.items():
-        first = next(
-            (i for i, row in enumerate(rows) if _figures(row) >= 4 and _is_data(row)), len(rows)
-        )
-        headers = [i for i in range(first) if columns.is_header(rows[i], chosen)]
-        if not headers:
-            continue
-        at = max(headers, key=lambda i: (len(columns.candidates(rows[i], {})), i))
-        first = next((i for i in range(at + 1, len(rows)) if _is_data(rows[i])), len(rows))
-        if first < len(rows) and len(rows[first]) < 3:
-            continue
-        tickers = _find_tickers(rows[at], rows[:at] + rows[at + 1 : first])
-        return _Shape(separator, rows[at], tickers, first, len(rows[at]))
-
-    for separator, rows in tables.items():
-        data = [i for i, row in enumerate(rows) if _figures(row) >= 4]
-        if data:
-            width = len(rows[data[0]])
-            above = next((row for row in reversed(rows[: data[0]]) if any(row)), [])
-            names = above if len(above) == width and sum(map(bool, above)) >= 4 else None
-            return _Shape(separator, names, None, data[0], width)
-    raise DataError(f"{name} holds no table of bars: no row has a time and four prices.")
-
-
-def _is_data(row: list[str]) -> bool:
-    return any(map(str.isdigit, "".join(row))) and row[0].lower() not in _TICKER_LABELS
-
-
-def _find_tickers(header: list[str], others: list[list[str]]) -> list[str] | None:
-    """A second header row that gives each column's symbol. Unlabelled, it might be units."""
-    labels = (*_TICKER_LABELS, "") if len(set(header)) < len(header) - 3 else _TICKER_LABELS
-    for row in others:
-        if len(row) == len(header) and row[0].lower() in labels and all(row[1:]):
-            return ["", *row[1:]]
-    return None
+def _single_spaced(body: bytes) -> bytes:
+    """Arrow takes every space for a separator, so padding has to go first."""
+    while b"  " in body:
+        body = body.replace(b"  ", b" ")
+    return body.replace(b"\n ", b"\n").replace(b" \r", b"\r").replace(b" \n", b"\n").strip(b" ")
 
 
 def _check_quotes(name: str, cells: list[pa.Array], separator: str) -> None:
@@ -135,38 +83,71 @@ def _check_quotes(name: str, cells: list[pa.Array], separator: str) -> None:
             raise DataError(f"{name} has a quotation mark that is not closed, in row {row + 1}.")
 
 
-def _parse_quickly(body: memoryview, shape: _Shape) -> list[pa.Array]:
-    if shape.separator == " ":
-        raise pa.ArrowInvalid("Arrow cannot join runs of spaces.")
-    names = list(map(str, range(shape.width)))
+def _parse(
+    body: memoryview, layout: Layout, uneven: dict[int, str] | None = None
+) -> list[pa.Array]:
+    """Given `uneven`, rows that are not of the usual length go there, by their place from 0."""
+
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        assert uneven is not None
+        uneven[row.number - 1] = row.text
+        return "skip"
+
+    is_careful = uneven is not None
+    width = layout.usual_length if is_careful else sum(layout.parts)
+    names = list(map(str, range(width)))
     table = pyarrow.csv.read_csv(
         pa.BufferReader(body),
-        pyarrow.csv.ReadOptions(column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=shape.separator),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=not is_careful),
+        pyarrow.csv.ParseOptions(
+            delimiter=layout.separator,
+            newlines_in_values=is_careful,
+            ignore_empty_lines=not is_careful,
+            invalid_row_handler=set_aside if is_careful else None,
+        ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )
     return [column.combine_chunks() for column in table.columns]
 
 
-def _parse_ragged(name: str, text: str, shape: _Shape) -> list[pa.Array]:
+def _parse_ragged(name: str, body: memoryview, layout: Layout) -> list[pa.Array]:
     """For rows of uneven length, such as footers, and rows whose empty last cells were trimmed."""
-    lines = io.StringIO(text, newline="")
-    reader = csv.reader(
-        map(str.strip, lines) if shape.separator == " " else lines,
-        delimiter=shape.separator,
-        skipinitialspace=True,
-    )
-    rows, lengths = [], [0, 0]
+    width, uneven = sum(layout.parts), dict[int, str]()
+    if not body:
+        return [pa.array([], pa.large_string())] * width
     try:
-        for row in reader:
-            if any(map(str.strip, row[shape.width :])) and _figures(row) >= 2:
-                raise csv.Error(
-                    f"it has {len(row)} cells, where the table has {shape.width} columns"
-                )
-            rows.append(row[: shape.width] + [""] * (shape.width - len(row)))
-            lengths = [lengths[1], len(row)]
-    except csv.Error as error:
-        raise DataError(f"{name}, line {shape.first_line + reader.line_num}: {error}.") from error
-    if lengths[1] < lengths[0] and _figures(rows[-1]) >= 2 and not text.endswith("\n"):
+        even = _parse(body, layout, uneven)
+    except pa.ArrowInvalid as error:  # A row runs on past one of Arrow's blocks.
+        raise DataError(f"{name} has a quotation mark that is not closed.") from error
+    places = np.delete(np.arange(len(even[0]) + len(uneven)), list(uneven))
+    rows = {place: split(text, layout.separator) for place, text in uneven.items()}
+
+    # Cells past the last column may be blank, as after a closing separator.
+    overfull = [np.flatnonzero(matches(extra, r"\S")) for extra in even[width:]]
+    suspects = (
+        (places[i], [column[i].as_py() for column in even]) for found in overfull for i in found
+    )
+    for place, row in itertools.chain(rows.items(), suspects):
+        if any(row[width:]) and figures(row) >= 2:
+            raise DataError(
+                f"{name}, line {layout.first_line + place + 1}: it has {len(row)} cells, where the"
+                f" table has {width} columns."
+            )
+    last = rows.get(len(places) + len(rows) - 1, [])
+    is_cut = len(last) < min(len(even), width) and figures(last) >= 2
+    if is_cut and body[-1:] not in (b"\n", b"\r"):
         raise DataError(f"{name} is cut short, inside its last row. Download it again.")
-    return [pa.array([row[i] for row in rows], pa.large_string()) for i in range(shape.width)]
+
+    order = np.argsort(np.r_[places, list(rows)], kind="stable")
+    even += [pa.repeat(pa.scalar("", pa.large_string()), len(places))] * (width - len(even))
+    padded = [row + [""] * width for row in rows.values()]
+    others = (pa.array([row[i] for row in padded], pa.large_string()) for i in range(width))
+    return [pa.concat_arrays(pair).take(order) for pair in zip(even, others, strict=False)]
+
+
+def _join_parts(cells: list[pa.Array], layout: Layout) -> list[pa.Array]:
+    edges = itertools.pairwise(itertools.accumulate(layout.parts, initial=0))
+    return [
+        pc.binary_join_element_wise(*cells[start:end], _SPACE) if end > start + 1 else cells[start]
+        for start, end in edges
+    ]

@@ -1,6 +1,24 @@
-import numpy as np
+import dataclasses
 
-from liquidjax.market.bars import COLUMNS
+import numpy as np
+import pandas as pd
+
+from liquidjax import market
+from liquidjax.market.bars import COLUMNS, PRICES
+
+FIGURES = (*PRICES, "volume")
+_SIMULATED = market.simulate(400).bars
+# Hourly, across the day on which New York's clocks go back and past the 12th of a month.
+BARS = dataclasses.replace(
+    _SIMULATED,
+    time=np.datetime64("2024-10-28") + np.arange(400) * np.timedelta64(1, "h"),
+    interval=np.timedelta64(1, "h"),
+    **{name: (50 * getattr(_SIMULATED, name)).round(2) for name in PRICES},
+)
+TIMES = pd.DatetimeIndex(BARS.time, tz="UTC")
+NEW_YORK = TIMES.tz_convert("America/New_York")
+FRAME = pd.DataFrame({name: getattr(BARS, name) for name in FIGURES}, TIMES.rename("time"))
+CLEAN = FRAME.to_csv(lineterminator="\n").splitlines()
 
 
 def assert_same(bars, expected, columns=COLUMNS):

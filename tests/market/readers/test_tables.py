@@ -1,5 +1,4 @@
 import csv
-import dataclasses
 import gzip
 import io
 import random
@@ -13,31 +12,7 @@ import zstandard
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import PRICES, describe
-from tests.market.readers.common import assert_same_bars
-
-FIGURES = (*PRICES, "volume")
-_SIMULATED = market.simulate(400).bars
-# Hourly, across the day on which New York's clocks go back and past the 12th of a month.
-BARS = dataclasses.replace(
-    _SIMULATED,
-    time=np.datetime64("2024-10-28") + np.arange(400) * np.timedelta64(1, "h"),
-    interval=np.timedelta64(1, "h"),
-    **{name: (50 * getattr(_SIMULATED, name)).round(2) for name in PRICES},
-)
-TIMES = pd.DatetimeIndex(BARS.time, tz="UTC")
-NEW_YORK = TIMES.tz_convert("America/New_York")
-FRAME = pd.DataFrame({name: getattr(BARS, name) for name in FIGURES}, TIMES.rename("time"))
-CLEAN = FRAME.to_csv(lineterminator="\n").splitlines()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        content = content if isinstance(content, bytes) else "\n".join([*content, ""]).encode()
-        (tmp_path / "bars.csv").write_bytes(content)
-        return market.read_bars(tmp_path / "bars.csv", **options)
-
-    return read
+from tests.market.readers.common import BARS, CLEAN, FRAME, NEW_YORK, TIMES, assert_same_bars
 
 
 def written_times(rng):

@@ -1,0 +1,114 @@
+"""What stands above, beside and between a table's bars, and which columns are chosen."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax.market.bars import describe
+from tests.market.readers.common import BARS, CLEAN, FRAME, TIMES, assert_same_bars
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def headerless(frame):
+    return frame.set_axis(BARS.time.astype(np.int64) // 10**9).to_csv(header=False).splitlines()
+
+
+def test_without_a_header_an_average_price_is_not_taken_for_the_volume(read):
+    frame = FRAME.assign(count=7)
+    frame.insert(4, "vwap", (FRAME["high"] + FRAME["low"]).round(1) / 2)
+    with pytest.warns(LiquidJaxWarning, match="column 7 for the volume"):
+        assert_same_bars(read(headerless(frame)), BARS)
+    assert_same_bars(read(headerless(frame), columns="volume=7"), BARS)
+    assert_same_bars(read(headerless(FRAME.assign(vwap=frame["vwap"]))), BARS)
+    assert set(read(headerless(FRAME.assign(volume=100, count=7))).volume) == {100}
+
+
+def test_without_a_header_an_adjusted_close_is_not_taken_for_the_volume(read):
+    frame = FRAME.copy()
+    frame.insert(4, "adjusted", FRAME["close"] / 2)
+    with pytest.raises(LiquidJaxError, match=r"follows the close.*--columns"):
+        read(headerless(frame))
+    bars = read(headerless(frame), columns="time,open,high,low,close,adjusted,volume")
+    np.testing.assert_array_equal([bars.close, bars.volume], [BARS.close / 2, BARS.volume])
+
+
+@pytest.mark.parametrize("ticker", ["SPY", "7203.T", "^GSPC"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_unlabelled_row_of_one_ticker_names_the_bars(read, ticker, place):
+    lines = [*CLEAN[:place], f",{ticker}" * 5, *CLEAN[place:]]
+    assert_same_bars(bars := read(lines), BARS)
+    assert bars.symbol == ticker
+    with pytest.raises(LiquidJaxError, match="no symbol 'QQQ'"):
+        read(lines, symbol="QQQ")
+
+
+@pytest.mark.parametrize("units", [",USD,USD,USD,USD,shares", ",USD,USD,USD,USD,", ",$,$,$,$,$"])
+def test_a_row_of_units_is_no_ticker(read, units):
+    assert read([CLEAN[0], units, *CLEAN[1:]], symbol="QQQ").symbol == "QQQ"
+
+
+def test_shares_named_like_futures_are_not_rolled_unasked():
+    both = pd.concat({"KLBN3": FRAME, "KLBN4": 2 * FRAME}, names=["symbol"])
+    with pytest.raises(LiquidJaxError, match=r"--symbol: KLBN3, KLBN4; or KLB\.FUT"):
+        market.read_bars(both)
+    assert_same_bars(market.read_bars(both, "KLBN3"), BARS)
+    with pytest.warns(LiquidJaxWarning, match="400 for a contract that was not the most traded"):
+        np.testing.assert_array_equal(market.read_bars(both, "KLB.FUT").close, 2 * BARS.close)
+
+
+@pytest.mark.parametrize("names", [("MESX4", "MESX5"), ("MESZ4", "MESH5"), ("ZCZ5", "ZCZ6")])
+def test_contracts_that_expire_or_are_not_named_like_shares_are_rolled(names):
+    bars = market.read_bars(FRAME.assign(symbol=np.repeat(names, 200)))
+    assert np.flatnonzero(bars.is_roll).tolist() == [200]
+
+
+@pytest.mark.parametrize("form", ["{}", "{},,,,", "{0},{0},{0},{0},{0}"])
+def test_dividends_and_splits_among_the_bars_are_counted_out(read, form):
+    events = [f"2024-10-28,{form.format(text)}" for text in ("0.24 Dividend", "4:1 Stock Splits")]
+    header = CLEAN[0].replace("close", "Close Close price adjusted for splits.")
+    with pytest.warns(LiquidJaxWarning, match="2 for a line that is not a bar"):
+        assert_same_bars(read([header, events[0], *CLEAN[1:9], events[1], *CLEAN[9:]]), BARS)
+
+
+@pytest.mark.parametrize("separator", [",", " ", "\t"])
+@pytest.mark.parametrize("frame", [FRAME, FRAME.reset_index()], ids=["times", "numbers"])
+def test_a_header_may_lack_the_name_of_the_row_names(read, frame, separator):
+    assert_same_bars(read(frame.to_csv(sep=separator, index_label=False).splitlines()), BARS)
+
+
+@pytest.mark.parametrize("name", ["time", "Datum"])
+def test_an_unnamed_last_column_does_not_shift_the_others(read, name):
+    with pytest.raises(LiquidJaxError, match="line 2: it has 7 cells"):
+        read([CLEAN[0].replace("time", name), *(f"{line},1" for line in CLEAN[1:])])
+    assert_same_bars(read([CLEAN[0], *(f"{line}," for line in CLEAN[1:])]), BARS)
+
+
+@pytest.mark.parametrize("header", ["time", "date time", "", None])
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d %H:%M", "%m/%d/%Y %I:%M %p", "%d %b %Y %H:%M %z", "%b %d, %Y %H:%M"]
+)
+def test_spaces_may_both_end_columns_and_lie_within_times(read, form, header):
+    rows = zip(TIMES.strftime(form), FRAME.to_numpy(), strict=True)
+    lines = [f" {time}" + "".join(f"{value:12}" for value in row) for time, row in rows]
+    above = [] if header is None else [f"{header}  open high low close volume"]
+    assert_same_bars(read([*above, *lines]), BARS)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["header", "none"])
+@pytest.mark.parametrize(
+    "title", ["SIM,60,400,2024,11", "SIM,60,400,2024,11,13", "2024-10-28,2024-11-13,60,400,,"]
+)
+def test_a_title_may_hold_four_numbers(read, title, first):
+    assert_same_bars(read([title, *CLEAN[first:]]), BARS)
+
+
+def test_the_chosen_columns_are_described_as_the_option_takes_them(read, tmp_path):
+    frame = FRAME.rename(columns={"close": "Last", "volume": "TickVol"}).assign(Vol=0)
+    chosen = describe(read(lines := frame.to_csv().splitlines()))["columns"]
+    assert chosen == "time=time,open=open,high=high,low=low,close=Last,volume=TickVol"
+    assert_same_bars(read(lines, columns=chosen), BARS)
+    assert describe(read(CLEAN[1:])[:9])["columns"] == "time=1,open=2,high=3,low=4,close=5,volume=6"
+    market.write_dbn(BARS, tmp_path / "bars.dbn")
+    assert "columns" not in describe(market.read_bars(tmp_path / "bars.dbn"))

@@ -1,0 +1,92 @@
+"""Dates and times in tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from liquidjax import LiquidJaxError, market
+from tests.market.readers.common import BARS, FRAME, NEW_YORK, TIMES, assert_same_bars
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def with_times(**columns):
+    count = len(next(iter(columns.values())))
+    return FRAME[:count].reset_index(drop=True).assign(**columns)
+
+
+def lines(**columns):
+    return with_times(**columns).to_csv(index=False).splitlines()
+
+
+@pytest.mark.parametrize("start", ["1999-12-01", "2005-01-03", "2024-01-02"])
+def test_yymmdd_is_read_from_dates_that_run_in_order(read, start):
+    days = pd.bdate_range(start, periods=60)
+    np.testing.assert_array_equal(read(lines(date=days.strftime("%y%m%d"))).time, days)
+
+
+def test_yymmdd_is_read_beside_a_clock_as_numbers_and_without_a_header(read):
+    frame = with_times(date=TIMES.strftime("%y%m%d"), time=TIMES.strftime("%H%M%S"))
+    assert_same_bars(market.read_bars(frame.astype({"date": int, "time": int})), BARS)
+    in_order = frame.set_index(["date", "time"])
+    assert_same_bars(read(in_order.to_csv(header=False).splitlines()), BARS)
+
+
+def test_ddmmyy_is_not_taken_for_yymmdd(read):
+    days = pd.bdate_range("2024-01-02", periods=60)
+    np.testing.assert_array_equal(read(lines(date=days.strftime("%d%m%y"))).time, days)
+
+
+@pytest.mark.parametrize(
+    "days", [pd.bdate_range("2024-01-02", periods=5), pd.date_range("2010", "2024", freq="MS")]
+)
+def test_six_digits_that_read_both_ways_need_their_order(read, days):
+    with pytest.raises(LiquidJaxError, match="--date-order ymd"):
+        read(content := lines(date=days.strftime("%y%m%d")))
+    np.testing.assert_array_equal(read(content, date_order="ymd").time, days)
+
+
+def test_a_year_and_a_month_are_not_taken_for_a_day(read):
+    with pytest.raises(LiquidJaxError, match="a year and a month"):
+        read(lines(date=pd.date_range("2010", periods=30, freq="MS").strftime("%Y%m")))
+
+
+def test_a_zones_name_may_begin_like_am(read):
+    stamps = NEW_YORK.strftime("%Y%m%d %H:%M:%S America/New_York")
+    assert_same_bars(read(lines(time=stamps)), BARS)
+
+
+def test_fractions_of_a_second_are_kept_whatever_their_length(read):
+    bars = read(lines(time=[f"13.01.2024 9:30:00{end}" for end in ("", ".25", ".5", ".750000")]))
+    np.testing.assert_array_equal(bars.time, pd.date_range("2024-01-13 9:30", None, 4, "250ms"))
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%dT00:00:00.000Z", "%Y-%m-%dZ", "%m/%d/%Y 00:00 UTC"])
+def test_a_date_in_utc_beside_a_clock(read, form):
+    assert_same_bars(read(lines(date=TIMES.strftime(form), time=TIMES.strftime("%H:%M"))), BARS)
+
+
+def test_a_zoned_date_lends_its_zone_to_the_clock(read):
+    columns = {"date": NEW_YORK.normalize(), "time": NEW_YORK.strftime("%H:%M")}
+    assert_same_bars(market.read_bars(frame := with_times(**columns)), BARS)
+    on_weekdays = NEW_YORK.weekday < 5
+    assert_same_bars(read(frame[on_weekdays].to_csv(index=False).splitlines()), BARS[on_weekdays])
+    with pytest.raises(LiquidJaxError, match=r"clocks change.*--timezone"):
+        read(lines(**columns))
+    assert_same_bars(read(lines(**columns), timezone="America/New_York"), BARS)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%y%m%d"])
+def test_a_folders_date_order_is_decided_from_all_its_files(tmp_path, form):
+    for day, frame in FRAME.groupby(TIMES.date):
+        frame.to_csv(tmp_path / f"{day}.csv", date_format=f"{form} %H:%M")
+    assert_same_bars(market.read_bars(tmp_path), BARS)
+
+
+def test_files_of_each_order_are_read_but_settle_nothing_for_a_third(tmp_path):
+    FRAME[:96].to_csv(tmp_path / "1.csv", date_format="%d/%m/%Y %H:%M")
+    FRAME[200:].to_csv(tmp_path / "3.csv", date_format="%m/%d/%Y %H:%M")
+    assert_same_bars(market.read_bars(tmp_path), BARS[np.r_[:96, 200:400]])
+    FRAME[96:200].to_csv(tmp_path / "2.csv", date_format="%d/%m/%Y %H:%M")
+    with pytest.raises(LiquidJaxError, match=r"2\.csv has dates that read both ways"):
+        market.read_bars(tmp_path)
