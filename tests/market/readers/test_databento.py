@@ -1,14 +1,19 @@
 """Databento's data as it really arrives: batches, live recordings, trades and exports."""
 
+import dataclasses
 import datetime
+import io
 import json
+import re
 import types
 import zipfile
+from pathlib import Path
 
 import databento_dbn as dbn
 import numpy as np
 import pandas as pd
 import pytest
+import requests
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from tests.market.readers.common import assert_same, assert_same_bars
@@ -213,3 +218,30 @@ def test_resampling_agrees_with_pandas(tmp_path, interval):
     np.testing.assert_array_equal(found.close, expected["close"])
     with pytest.raises(LiquidJaxError, match="multiple"):
         market.read_bars(tmp_path / "bars.dbn", interval="90s")
+
+
+def test_the_manuals_download_runs_with_databentos_client(tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[3] / "docs/data.md").read_text()
+    example = re.search(r"```python\n(import databento.*?)```", manual, re.DOTALL)[1]
+    rolling = dataclasses.replace(BARS, symbol="NQ.v.0", contract=np.arange(300) // 200 + 1)
+    market.write_dbn(rolling, served := tmp_path / "served.dbn.zst")
+    replies = {"metadata.get_cost": b"1.25", "timeseries.get_range": served.read_bytes()}
+    asked = []
+
+    def reply(adapter, request, **options):
+        asked.append(f"{request.url}&{request.body}")
+        response = requests.Response()
+        response.status_code = 200
+        response.raw = io.BytesIO(replies[request.path_url.split("?")[0].removeprefix("/v0/")])
+        return response
+
+    monkeypatch.setattr(
+        requests.adapters.HTTPAdapter, "send", reply
+    )  # Nothing reaches the network.
+    monkeypatch.setenv("DATABENTO_API_KEY", "db-made-up")
+    monkeypatch.chdir(tmp_path)
+    exec(example, {})
+    assert "1.25" in capsys.readouterr().out
+    for field in ("symbols=NQ.v.0", "stype_in=continuous", "schema=ohlcv-1m"):
+        assert [field in request for request in asked] == [True, True]
+    assert_same(market.read_bars("nq.dbn.zst"), rolling)
