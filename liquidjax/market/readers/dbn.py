@@ -50,11 +50,11 @@ class _Stream(NamedTuple):
 
     @property
     def types(self) -> UInt8[np.ndarray, " records"]:
-        return self.body[self.starts + 1]
+        return self.body[1:][self.starts]
 
     @property
     def sizes(self) -> Int64[np.ndarray, " records"]:
-        return np.diff(self.starts, append=len(self.body))
+        return np.multiply(self.body[self.starts], 4, dtype=np.int64)
 
 
 def read_dbn(
@@ -78,7 +78,7 @@ def read_dbn(
     is_ours = types == kind
     is_stray = ~is_ours & ~np.isin(types, (_MAPPING, _ERROR, _SYSTEM))
     size = layout.itemsize + 8 * metadata.ts_out
-    if (stream.sizes[is_ours] != size).any() or (schema and is_stray.any()):
+    if (is_ours & (stream.sizes != size)).any() or (schema and is_stray.any()):
         raise DataError(f"{file.name} is damaged: not all its records are as its header says.")
 
     if is_ours.all():
@@ -145,9 +145,10 @@ def _as_frame(records: np.ndarray) -> pd.DataFrame:
     # Databento builds its own bars by when it received each trade.
     time, volume = ("ts_recv", "size") if records.dtype == TRADE else ("ts_event", "volume")
     stamps = records[time].astype(np.int64)
+    stamps[stamps < 0] = np.iinfo(np.int64).min  # Undefined, and so NaT.
     return pd.DataFrame(
         {
-            "time": np.where(stamps < 0, np.iinfo(np.int64).min, stamps).view("datetime64[ns]"),
+            "time": stamps.view("datetime64[ns]"),
             **{name: prices("price" if records.dtype == TRADE else name) for name in PRICES},
             "volume": records[volume].astype(np.float64),
             "contract": records["instrument_id"].astype(np.int64),

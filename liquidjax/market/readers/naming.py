@@ -10,6 +10,7 @@ from jaxtyping import Int64
 
 from liquidjax.errors import DataError
 from liquidjax.market.readers.files import File
+from liquidjax.market.times import DAY
 
 # A symbol, its instrument id, and the first moment that it holds and the first that it does not.
 Span = tuple[str, int, int, int]
@@ -45,15 +46,16 @@ def name_rows(
     A row with two names (ES.v.0 and ES.c.0) appears under each; one with none is named by its id.
     """
     if moments is None:
-        days = frame["time"].to_numpy().astype("datetime64[D]")
-        moments = np.where(np.isnat(days), 0, days.astype(np.int64))
-    frame = frame.assign(key=moments << 32 | frame["contract"].to_numpy())
-    keys = frame["key"].unique()
+        moments = frame["time"].to_numpy().view(np.int64) // DAY.astype(np.int64)
+    which, keys = pd.factorize(moments << 32 | frame["contract"].to_numpy())
     seen = pd.DataFrame({"key": keys, "moment": keys >> 32, "contract": keys & 0xFFFFFFFF})
     table = pd.DataFrame(list(spans), columns=["symbol", "contract", "start", "end"])
     pairs = seen.merge(table.astype({"contract": np.int64}))
     held = pairs[(pairs["start"] <= pairs["moment"]) & (pairs["moment"] < pairs["end"])]
     names = seen.merge(held[["key", "symbol"]].drop_duplicates(), how="left")
     symbols = names["symbol"].astype(object).where(names["symbol"].notna(), names["contract"])
-    names = names[["key"]].assign(symbol=symbols.astype(str).astype("category"))
-    return frame.merge(names, how="left").drop(columns="key")
+    symbols = symbols.astype(str).astype("category")
+    if len(names) == len(seen):  # One name for each row, which needs no join.
+        return frame.assign(symbol=symbols.array.take(which))
+    names = names[["key"]].assign(symbol=symbols)
+    return frame.assign(key=keys[which]).merge(names, how="left").drop(columns="key")

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import gzip
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import zstandard
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import PRICES, describe
+from liquidjax.market.readers import compression
 from tests.market.readers.common import assert_same
 
 BARS = market.simulate(300).bars
@@ -66,6 +68,14 @@ def test_a_compressed_file_cut_inside_a_frame_is_always_refused(tmp_path, plain)
     for cut in [*cuts, len(frames[0]) + 1, len(whole) - 1]:
         with pytest.raises(LiquidJaxError, match="cut short"):
             read(tmp_path, whole[:cut])
+
+
+@pytest.mark.parametrize("pack", [zstandard.compress, gzip.compress])
+@pytest.mark.parametrize("ratio", [1, 30], ids=["counted first", "kept at once"])
+def test_large_content_is_whole_however_it_expands(tmp_path, plain, monkeypatch, pack, ratio):
+    monkeypatch.setattr(compression, "_ALWAYS_KEPT", 1000)
+    monkeypatch.setattr(compression, "_PLAUSIBLE_RATIO", ratio)
+    assert_same(read(tmp_path, pack(plain[:500]) + pack(plain[500:])), BARS)
 
 
 @pytest.mark.parametrize(
