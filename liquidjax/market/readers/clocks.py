@@ -1,5 +1,7 @@
 """Joins a column of dates to a separate column of times of day."""
 
+import dataclasses
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +24,10 @@ def with_clock(source: str, date: pa.Array, clock: pa.Array, options: Options) -
     days, clocks = pc.utf8_trim_whitespace(days), _tidy(pc.utf8_trim_whitespace(clocks))
     if matches(clocks, r"\d+[-/]\d+[-/]\d|^\d{9}").any():
         return clocks.take(clock_of)  # It is a whole time by itself.
+    if matches(days, r"^(\d{1,8})?$").all():  # Perhaps a sheet's count of days.
+        midnights = parse_times(source, days, dataclasses.replace(options, timezone=None))
+        days = pa.array(midnights.astype("datetime64[D]"), from_pandas=True)
+        days = pc.fill_null(pc.cast(days, pa.large_string()), "")
     plain = pc.replace_substring_regex(days, _ZONED_DATE, r"\1")
     plain = pc.replace_substring_regex(plain, f"{_MIDNIGHT}$", "")
     is_whole = matches(plain, r"\d")[day_of] & matches(clocks, r"\d")[clock_of]

@@ -63,7 +63,7 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
         (size >= 1e6) & (size < 32e6),
         *((size // 10**n >= 19) & (size // 10**n <= 20) for n in (10, 12)),
     ]
-    is_short_date = 80_000 <= size.max() < 1e6 and not (size % 1).any()
+    is_short_date = _are_short_dates(size)
     if is_short_date or any(map(np.all, is_date)):
         digits = pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string())
         digits = pc.utf8_lpad(digits, 6 if is_short_date else 8, "0")
@@ -85,6 +85,17 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
     fraction = np.round((size - whole) * unit, -3) if pa.types.is_floating(column.type) else 0
     times[known] = (whole * unit + np.asarray(fraction, np.int64)).view("datetime64[ns]")
     return times
+
+
+def _are_short_dates(numbers: np.ndarray) -> bool:
+    """Whether they are like 240131, or like 50131, which has lost a zero and could count days."""
+    if numbers.max() >= 1e6 or (numbers % 1).any():
+        return False
+    if numbers.max() >= 80_000:
+        return True
+    # A count of days would soon reach a 32nd of the month.
+    months, days = np.divmod(np.unique(numbers) % 10_000, 100)
+    return len(days) > 31 and months.max() <= 12 and days.max() <= 31
 
 
 def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = True) -> Times:

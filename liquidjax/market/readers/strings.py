@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int64
 
 _DIGITS = b"0123456789"
+_FEW = 8
 _AS_ZEROS = bytes.maketrans(_DIGITS, b"0" * 10)
 
 
@@ -33,7 +34,11 @@ def distinct(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
 
 def marks_in(column: pa.Array) -> set[str]:
     """The characters other than digits that occur in it."""
-    return set(_unpack(column)[1].translate(None, _DIGITS).decode())
+    rest, marks = _unpack(column)[1].translate(None, _DIGITS).decode(), set[str]()
+    while rest and len(marks) < _FEW:  # Striking out a few is quicker than hashing millions.
+        marks.add(rest[0])
+        rest = rest.replace(rest[0], "")
+    return marks | set(rest)
 
 
 class Forms:

@@ -59,7 +59,9 @@ def _as_utf8(file: File) -> bytes:
             text = content.decode(encoding or "utf-8")
         except UnicodeDecodeError:
             text = content.decode(encoding or "cp1252", "replace")
-        # Full-width digits and the like become the plain ones.
+        # Full-width digits and the like become the plain ones. That is slow unless there are none,
+        # so the spaces that group thousands go first.
+        text = text.replace("\xa0", " ").replace("\u202f", " ")
         content = unicodedata.normalize("NFKC", text).encode()
     if re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
         raise DataError(f"{file.name} is not a DBN, Parquet or CSV file.")

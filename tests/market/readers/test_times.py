@@ -22,7 +22,13 @@ def lines(**columns):
 @pytest.mark.parametrize("start", ["1999-12-01", "2005-01-03", "2024-01-02"])
 def test_yymmdd_is_read_from_dates_that_run_in_order(read, start):
     days = pd.bdate_range(start, periods=60)
-    np.testing.assert_array_equal(read(lines(date=days.strftime("%y%m%d"))).time, days)
+    for written in (text := days.strftime("%y%m%d"), text.astype(int)):
+        np.testing.assert_array_equal(read(lines(date=written)).time, days)
+
+
+def test_a_spreadsheets_count_of_days_beside_a_clock(read):
+    days = (TIMES.tz_localize(None) - pd.Timestamp("1899-12-30")).days
+    assert_same_bars(read(lines(date=days, time=TIMES.strftime("%H:%M"))), BARS)
 
 
 def test_yymmdd_is_read_beside_a_clock_as_numbers_and_without_a_header(read):
@@ -69,7 +75,7 @@ def test_a_date_in_utc_beside_a_clock(read, form):
 def test_a_zoned_date_lends_its_zone_to_the_clock(read):
     columns = {"date": NEW_YORK.normalize(), "time": NEW_YORK.strftime("%H:%M")}
     assert_same_bars(market.read_bars(frame := with_times(**columns)), BARS)
-    on_weekdays = NEW_YORK.weekday < 5
+    on_weekdays = NEW_YORK.day_of_week < 5
     assert_same_bars(read(frame[on_weekdays].to_csv(index=False).splitlines()), BARS[on_weekdays])
     with pytest.raises(LiquidJaxError, match=r"clocks change.*--timezone"):
         read(lines(**columns))
