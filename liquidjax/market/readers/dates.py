@@ -19,6 +19,7 @@ PATTERN = (
     rf"|\d{{1,4}}(?:st|nd|rd|th)?[-/. ]+(?:\d{{1,2}}|{_WORD})[-/., ]+\d{{1,4}}"
     rf"|\d{{1,2}}[A-Za-z]{{3}}\d{{2,4}}|{_WORD}[-/ ]+{_DAY}[-/, ]+\d{{2,4}}"
 )
+WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?"
 _ENGLISH = "january february march april may june july august september october november december"
 MONTHS = {name[:n]: i for i, name in enumerate(_ENGLISH.split(), 1) for n in (3, 4, len(name))}
 _ORDERS = ("ymd", "dmy", "mdy")

@@ -2,8 +2,8 @@
 
 import collections
 import csv
-import itertools
 import re
+import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,15 +11,20 @@ from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES
 from liquidjax.market.readers import columns
 from liquidjax.market.readers.dates import MONTHS
+from liquidjax.market.readers.spacing import count_parts
 
 _SEPARATORS = ("\t", ";", "|", ",", " ")
 _TICKER_LABELS = ("ticker", "symbol")
 _TICKER = re.compile(r"\^?[A-Z0-9][A-Z0-9.=/:&_!-]*")
 _CURRENCIES = "USD USDT EUR GBP GBX JPY CHF CAD AUD CNY HKD INR KRW BRL SEK NOK DKK PLN"
 _FIGURE = re.compile(r"\W*\d[\d\W]*([eE][-+]?\d+|[A-Za-z]{0,3})\W*")
-_DATE = re.compile(r"\d{8}|\d{6}$|\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|.*\b[A-Za-z]{3,9}\b.* \d{4}\b")
-_CLOCK = re.compile(r"(\S+T)?\d\d?:\d\d\S*")
-_AFTER_CLOCK = re.compile(r"[AaPp][Mm]|Z|UTC|GMT\S*|[-+]\d\d:?\d\d|[A-Z]\w+/\w+_?[a-z]\w*")
+_DATE = re.compile(
+    r"\d{8}|\d{6}$|\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}(?!\d)"
+    rf"|.*\b({'|'.join(MONTHS)})\b.* \d{{4}}\b",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"\d+([.,]\d+)?")
+
 
 Row = list[str]
 
@@ -32,6 +37,7 @@ class Layout(NamedTuple):
         first_line: Where the data begins.
         parts: For each column, how many cells it is written in: spaces may split a time.
         usual_length: How many cells most rows have.
+        doubtful: How many lines of figures were taken for titles, with no header to show it.
     """
 
     separator: str
@@ -40,6 +46,7 @@ class Layout(NamedTuple):
     first_line: int
     parts: list[int]
     usual_length: int
+    doubtful: int = 0
 
 
 def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) -> Layout:
@@ -48,11 +55,12 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
         if (at := _find_header(rows, chosen)) is None:
             continue
         first = next((i for i in range(at + 1, len(rows)) if _is_data(rows[i])), len(rows))
-        if first < len(rows) and all(len(row) < 3 for row in rows[first : first + 3]):
+        lengths = [len(row) for row in rows[first:] if any(row)]
+        if lengths and max(lengths[0], statistics.median(lengths)) < 3:
             continue
         names, usual = rows[at], _usual_row(rows[first:]) or rows[at]
         tickers = _find_tickers(names, rows[:at] + rows[at + 1 : first])
-        parts = _count_parts(usual, names, chosen) if separator == " " else [1] * len(usual)
+        parts = count_parts(usual, names, chosen) if separator == " " else [1] * len(usual)
         if len(parts) == len(names) + 1 and _has_row_names(usual, names, chosen):
             names, tickers = ["", *names], tickers and ["", *tickers]
         parts = (parts + [1] * len(names))[: len(names)]
@@ -63,11 +71,17 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
             usual = _usual_row([rows[i] for i in data])
             first = next(i for i in data if not _is_title(rows[i], usual))
             above = next((row for row in reversed(rows[:first]) if any(row)), [])
-            parts = (
-                _count_parts(usual, None, chosen) if separator == " " else [1] * len(rows[first])
-            )
+            parts = count_parts(usual, None, chosen) if separator == " " else [1] * len(rows[first])
             is_header = len(above) == len(parts) and sum(map(bool, above)) >= 4 > figures(above)
-            return Layout(separator, above if is_header else None, None, first, parts, len(usual))
+            return Layout(
+                separator,
+                above if is_header else None,
+                None,
+                first,
+                parts,
+                len(usual),
+                data.index(first),
+            )
     raise DataError(f"{source} holds no table of bars: no row has a time and four prices.")
 
 
@@ -106,7 +120,8 @@ def _find_header(rows: list[Row], chosen: Mapping[str, str | int]) -> int | None
     """The best one above the first bar. A title may hold numbers too, but not as the bars do."""
     numeric = [i for i, row in enumerate(rows) if figures(row) >= 4 and _is_data(row)]
     usual = _usual_row([rows[i] for i in numeric])
-    first = next((i for i in numeric if not _is_title(rows[i], usual)), len(rows))
+    bars = (i for i in numeric if len(rows[i]) == len(usual) and not _is_title(rows[i], usual))
+    first = next(bars, len(rows))
     headers = [i for i in range(first) if len(rows[i]) > 1 and columns.is_header(rows[i], chosen)]
     above = [i for i in headers if not numeric or i < numeric[0]]
     return max(
@@ -116,30 +131,13 @@ def _find_header(rows: list[Row], chosen: Mapping[str, str | int]) -> int | None
 
 def _is_title(row: Row, bar: Row) -> bool:
     """Whether it lacks a date where a bar has its time, or has a second one among the prices."""
-    if not (dated := _dated(bar)):
-        return bool(_FIGURE.fullmatch(bar[0])) and any(map(str.isalpha, row[0]))
-    theirs = [i for i in _dated(row) if not row[i].isdigit() or i == dated[0]]
-    return dated[0] not in theirs or not set(theirs) <= set(dated)
-
-
-def _count_parts(row: Row, names: Row | None, chosen: Mapping[str, str | int]) -> list[int]:
-    """Groups the cells of a time, such as 2 Jan 2024 9:30 AM, where spaces also end columns."""
-    has_clock_column = names is None or "clock" in columns.candidates(names, chosen)
-    month = next((i for i, cell in enumerate(row) if cell.lower().rstrip(".") in MONTHS), None)
-    joined = set[int]()  # The cells that continue the one before.
-    if month is not None and not _dated(row[:2]):
-        year = next((i for i in range(month, len(row)) if re.fullmatch(r"\d{4},?", row[i])), 0)
-        joined |= {year - 1, year} if year in (month + 1, month + 2) and year > 1 else set()
-    clock = next((i for i, cell in enumerate(row) if _CLOCK.fullmatch(cell)), None)
-    if clock is not None:
-        if clock and not has_clock_column and "T" not in row[clock][:11]:
-            joined.add(clock)
-        while (clock := clock + 1) < len(row) and _AFTER_CLOCK.fullmatch(row[clock]):
-            joined.add(clock)
-    if names is not None:
-        joined = set(sorted(joined)[: max(len(row) - len(names), 0)])
-    starts = [i for i in range(len(row) + 1) if i not in joined]
-    return [end - start for start, end in itertools.pairwise(starts)]
+    at = 0 if any(map(str.isdigit, bar[0])) or len(bar) < 2 else 1  # A symbol may come first.
+    if not row[at]:
+        return False
+    if at not in _dated(bar):
+        return bool(_NUMBER.fullmatch(bar[at])) and any(map(str.isalpha, row[at]))
+    is_extra = (i not in _dated(bar) and not _NUMBER.fullmatch(row[i]) for i in _dated(row))
+    return at not in _dated(row) or any(is_extra)
 
 
 def _has_row_names(row: Row, names: Row, chosen: Mapping[str, str | int]) -> bool:
@@ -169,5 +167,7 @@ def _lone_ticker(row: Row) -> str | None:
     cells = [cell for cell in row[1:] if cell]
     if len(cells) < len(PRICES) or len(set(cells)) > 1 or any(map(str.isdigit, row[0])):
         return None
-    is_name = _TICKER.fullmatch(name := cells[0]) and re.search("[A-Z]", name)
+    is_name = _TICKER.fullmatch(name := cells[0]) and re.search(r"[A-Z]|^\d{4,6}$", name)
+    if name.isdigit() and len(cells) == len(PRICES):  # It may be a flat bar without its time.
+        return None
     return name if is_name and name not in _CURRENCIES.split() else None

@@ -20,12 +20,14 @@ class Sheet(NamedTuple):
         source: What to call it in an error.
         names: The header, or None if it has none.
         tickers: Each column's symbol, where several instruments stand side by side.
+        skipped: How many lines that might have been bars are left out of it.
     """
 
     source: str
     names: list[str] | None
     columns: list[pa.Array]
     tickers: Sequence[str] | None = None
+    skipped: int = 0
 
 
 def from_parquet(file: File, allowance: Allowance) -> Sheet:

@@ -15,7 +15,7 @@ from liquidjax.market.readers.zones import Times, localize
 from liquidjax.market.times import DAY, SECOND
 
 _NAT = np.datetime64("NaT", "ns")
-_DATE = rf"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?(?P<date>(?>{dates.PATTERN}))"
+_DATE = rf"(?:{dates.WEEKDAY} +)?(?P<date>(?>{dates.PATTERN}))"
 _STAMP = re.compile(
     rf"{_DATE}[.,;T_\s-]*(?:(?P<hours>\d\d?)(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
     r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d{1,9})\d*)?)?)?"

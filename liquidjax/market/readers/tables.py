@@ -1,6 +1,7 @@
 """From a sheet's cells to rows."""
 
 import collections
+import re
 import zlib
 from collections.abc import Sequence
 
@@ -64,11 +65,12 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
         warn(
             f"No volume was found in {sheet.source}, so it is zero. --columns can name its column."
         )
-    interval = _stated_interval(sheet.source, cells.get("rtype"))
+    types = cells["rtype"].filter(~np.isnat(times)) if "rtype" in cells else None  # Not a total's.
+    interval = _stated_interval(sheet.source, types)
     return Rows(
         frame,
         TRADES if are_trades else interval,
-        +collections.Counter({"a line that is not a bar": skipped}),
+        +collections.Counter({"a line that is not a bar": sheet.skipped + skipped}),
         states_rolls="contract" in found and not has_ids,
         has_ids=has_ids,
         columns=(columns.describe(sheet.names, found),),
@@ -153,7 +155,8 @@ def _identify(
     def numbered(values: pd.Categorical) -> np.ndarray:
         """A number for each label that is the same in every file."""
         numbers = [
-            int(v) % 2**32 if v.isdecimal() else zlib.crc32(v.encode()) for v in values.categories
+            int(v) % 2**32 if v.isdecimal() else zlib.crc32(v.encode())
+            for v in map(_plain, values.categories)
         ]
         return np.array(numbers, np.int64)[values.codes]
 
@@ -165,8 +168,15 @@ def _identify(
     return frame.assign(symbol=symbol)
 
 
+def _plain(code: str) -> str:
+    """A whole number gains a point once its column has been through floats."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", code)
+
+
 def _stated_interval(source: str, types: pa.Array | None) -> np.timedelta64 | None:
-    kinds = [] if types is None else [str(kind).strip() for kind in types.unique().to_pylist()]
+    kinds = (
+        [] if types is None else [_plain(str(kind).strip()) for kind in types.unique().to_pylist()]
+    )
     stated = {dbn.INTERVALS.get(int(kind)) for kind in kinds if kind.isdecimal()}
     if len(stated) > 1 or None in stated:
         raise DataError(

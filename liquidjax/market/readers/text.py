@@ -46,7 +46,9 @@ def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int])
         cells = _parse_ragged(file.name, body, layout)
     if len(cells[0]) < line_count - layout.first_line and b'"' in content:
         _check_quotes(file.name, cells, layout.separator)
-    return Sheet(file.name, layout.names, _join_parts(cells, layout), layout.tickers)
+    return Sheet(
+        file.name, layout.names, _join_parts(cells, layout), layout.tickers, layout.doubtful
+    )
 
 
 def _as_utf8(file: File) -> bytes:

@@ -34,7 +34,7 @@ def test_without_a_header_an_adjusted_close_is_not_taken_for_the_volume(read):
     np.testing.assert_array_equal([bars.close, bars.volume], [BARS.close / 2, BARS.volume])
 
 
-@pytest.mark.parametrize("ticker", ["SPY", "7203.T", "^GSPC"])
+@pytest.mark.parametrize("ticker", ["SPY", "7203.T", "^GSPC", "2330"])
 @pytest.mark.parametrize("place", [0, 1])
 def test_an_unlabelled_row_of_one_ticker_names_the_bars(read, ticker, place):
     lines = [*CLEAN[:place], f",{ticker}" * 5, *CLEAN[place:]]
@@ -96,12 +96,37 @@ def test_spaces_may_both_end_columns_and_lie_within_times(read, form, header):
     assert_same_bars(read([*above, *lines]), BARS)
 
 
-@pytest.mark.parametrize("first", [0, 1], ids=["header", "none"])
+@pytest.mark.parametrize(
+    "time", ["%Y%m%d %H%M%S", "%a, %d %b %Y %H:%M", "%Y-%m-%d %H:%M EST", "%Y-%m-%dT%H:%M"]
+)
+def test_a_header_shows_how_many_cells_a_spaced_time_takes(read, time):
+    rows = zip(TIMES.strftime(time), FRAME.to_numpy(), strict=True)
+    lines = [" ".join([stamp, *map(str, row)]) for stamp, row in rows]
+    above = ["SIM 60 min 400 bars 2024 10", "time open high low close volume"]
+    assert_same_bars(read([*above, *lines], timezone="UTC"), BARS)
+
+
 @pytest.mark.parametrize(
     "title", ["SIM,60,400,2024,11", "SIM,60,400,2024,11,13", "2024-10-28,2024-11-13,60,400,,"]
 )
-def test_a_title_may_hold_four_numbers(read, title, first):
-    assert_same_bars(read([title, *CLEAN[first:]]), BARS)
+def test_a_title_may_hold_four_numbers(read, title):
+    assert_same_bars(read([title, *CLEAN]), BARS)
+    with pytest.warns(LiquidJaxWarning, match="1 for a line that is not a bar"):
+        assert_same_bars(read([title, *CLEAN[1:]]), BARS)
+
+
+def test_a_first_bar_is_no_title_for_a_volume_unlike_the_others(read):
+    frame = FRAME.assign(volume=np.r_[9, np.full(399, 240_102)])
+    days = frame.set_axis(BARS.time.astype(np.int64) / 86_400e9 + 25_569)
+    assert_same_bars(read(days.to_csv(header=False).splitlines()), market.read_bars(frame))
+
+
+def test_an_exports_codes_survive_floats_and_a_totals_row(read):
+    export = FRAME[::8].rename_axis("ts_event").assign(rtype=34.0, instrument_id=7.0, symbol="SIM")
+    with pytest.warns(LiquidJaxWarning, match="1 for no time"):
+        bars = read([*export.to_csv().splitlines(), "Total,9,9,9,9,9,1700,350,"])
+    assert_same_bars(bars, BARS[::8])
+    assert set(bars.contract) == {7}
 
 
 def test_the_chosen_columns_are_described_as_the_option_takes_them(read, tmp_path):
