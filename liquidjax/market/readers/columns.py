@@ -112,7 +112,7 @@ def describe(names: Sequence[str] | None, found: Mapping[str, list[int]]) -> str
         is_unique = [other.strip().lower() for other in names or ()].count(name.lower()) == 1
         return name if is_plain and is_unique else str(place + 1)
 
-    return ",".join(f"{role}={label(found[role][0])}" for role in _SETTABLE if role in found)
+    return ", ".join(f"{role}={label(found[role][0])}" for role in _SETTABLE if role in found)
 
 
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:

@@ -19,7 +19,7 @@ _TICKER = re.compile(r"\^?[A-Z0-9][A-Z0-9.=/:&_!-]*")
 _CURRENCIES = "USD USDT EUR GBP GBX JPY CHF CAD AUD CNY HKD INR KRW BRL SEK NOK DKK PLN"
 _FIGURE = re.compile(r"\W*\d[\d\W]*([eE][-+]?\d+|[A-Za-z]{0,3})\W*")
 _DATE = re.compile(
-    r"\d{8}|\d{6}$|\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}(?!\d)"
+    r"\d{8}|\d{6}$|\d{1,4}([-/.])(\d\d?|[a-z]{3,9})\1\d{1,4}(?!\d)"
     rf"|.*\b({'|'.join(MONTHS)})\b.* \d{{4}}\b",
     re.IGNORECASE,
 )
@@ -132,7 +132,7 @@ def _find_header(rows: list[Row], chosen: Mapping[str, str | int]) -> int | None
 def _is_title(row: Row, bar: Row) -> bool:
     """Whether it lacks a date where a bar has its time, or has a second one among the prices."""
     at = 0 if any(map(str.isdigit, bar[0])) or len(bar) < 2 else 1  # A symbol may come first.
-    if not row[at]:
+    if not row[at] or re.match(r"\d{5}", row[at]):  # A time is missing, or is a number.
         return False
     if at not in _dated(bar):
         return bool(_NUMBER.fullmatch(bar[at])) and any(map(str.isalpha, row[at]))

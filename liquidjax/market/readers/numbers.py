@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float64
 
 from liquidjax.errors import DataError
-from liquidjax.market.readers.strings import is_text, marks_in
+from liquidjax.market.readers.strings import condensed, is_text, marks_in
 
 _AFFIX = r"^'|^[A-Z]{3}\s|\s[A-Z]{3}$"
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -35,16 +35,18 @@ def parse_numbers(
     if not written:
         return parsed
 
-    texts = {name: _undecorated(column) for name, column in columns.items() if is_text(column)}
+    cells = {name: condensed(column) for name, column in columns.items() if is_text(column)}
+    texts = {name: _undecorated(values) for name, (values, _) in cells.items()}
     uses_comma = (decimal or _find_mark(source, list(texts.values()))) == "comma"
     for name in texts if uses_comma else written:
+        values, which = cells[name]
         text = _in_plain_notation(texts[name], uses_comma)
         is_number = pc.match_substring_regex(text, _PLAIN)
         others = pc.invert(is_number)
         is_odd = pc.match_substring_regex(texts[name].filter(others), r"^[^#]*\d")
-        if (odd := _first(columns[name].filter(others), is_odd)) is not None:
+        if (odd := _first(values.filter(others), is_odd)) is not None:
             raise DataError(f"{source}: the {name} {odd!r} is not a number.")
-        parsed[name] = _floats(pc.if_else(is_number, text, None))
+        parsed[name] = _floats(pc.if_else(is_number, text, None))[which]
     return parsed
 
 
@@ -75,7 +77,7 @@ def _floats(column: pa.Array) -> Float64[np.ndarray, " rows"]:
 
 def _undecorated(text: pa.Array) -> pa.Array:
     """Replacing by pattern is slow, so each is tried only where the column has its marks."""
-    text, marks = pc.fill_null(text, ""), marks_in(text)
+    marks = marks_in(text)
     if "'" in marks or (any(map(str.isspace, marks)) and any(map(str.isupper, marks))):
         text = pc.replace_substring_regex(text, _AFFIX, "")
     for mark in marks:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int64
 
 _DIGITS = b"0123456789"
 _FEW = 8
+_SAMPLE = 50_000
 _AS_ZEROS = bytes.maketrans(_DIGITS, b"0" * 10)
 
 
@@ -30,6 +31,14 @@ def distinct(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
     """The texts in the order in which they first appear, and which one each row has."""
     coded = _filled(column).dictionary_encode()
     return coded.dictionary, coded.indices.to_numpy()
+
+
+def condensed(column: pa.Array) -> tuple[pa.Array, Int64[np.ndarray, " rows"]]:
+    """As `distinct`, but texts that hardly repeat are left as they are: hashing would not pay."""
+    sample = column[:_SAMPLE]
+    if len(sample.unique()) > 0.9 * len(sample):
+        return _filled(column), np.arange(len(column))
+    return distinct(column)
 
 
 def marks_in(column: pa.Array) -> set[str]:

@@ -83,7 +83,7 @@ def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
     own = [i for i, theirs in enumerate(sheet.tickers) if theirs in ("", ticker)]
     symbol = pa.repeat(ticker, len(sheet.columns[0]))
     names, cells = [sheet.names[i] for i in own], [sheet.columns[i] for i in own]
-    return Sheet(sheet.source, [*names, "symbol"], [*cells, symbol])
+    return Sheet(sheet.source, [*names, "symbol (header row)"], [*cells, symbol])
 
 
 def _without_other_lines(sheet: Sheet, found: Found) -> tuple[Sheet, int]:

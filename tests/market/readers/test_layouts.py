@@ -132,8 +132,9 @@ def test_an_exports_codes_survive_floats_and_a_totals_row(read):
 def test_the_chosen_columns_are_described_as_the_option_takes_them(read, tmp_path):
     frame = FRAME.rename(columns={"close": "Last", "volume": "TickVol"}).assign(Vol=0)
     chosen = describe(read(lines := frame.to_csv().splitlines()))["columns"]
-    assert chosen == "time=time,open=open,high=high,low=low,close=Last,volume=TickVol"
+    assert chosen == "time=time, open=open, high=high, low=low, close=Last, volume=TickVol"
     assert_same_bars(read(lines, columns=chosen), BARS)
-    assert describe(read(CLEAN[1:])[:9])["columns"] == "time=1,open=2,high=3,low=4,close=5,volume=6"
+    by_position = "time=1, open=2, high=3, low=4, close=5, volume=6"
+    assert describe(read(CLEAN[1:])[:9])["columns"] == by_position
     market.write_dbn(BARS, tmp_path / "bars.dbn")
     assert "columns" not in describe(market.read_bars(tmp_path / "bars.dbn"))
