@@ -57,12 +57,14 @@ def _gzip_chunks(content: bytes) -> Iterator[_Chunk]:
 
 def _zstd_chunks(content: bytes) -> Iterator[_Chunk]:
     """Frame by frame, because zstandard's own readers stop silently where a file was cut."""
-    step, frame = 2**12, None  # This much input can give 128 MB.
-    for start in range(0, len(content), step):
-        pending = content[start : start + step]
+    used, step, frame = 0, 2**12, None  # This much input can give 128 MB.
+    while pending := content[used : used + step]:
+        used += len(pending)
         while pending:
             frame = frame or zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            yield frame.decompress(pending), min(start + step, len(content))
+            yield (chunk := frame.decompress(pending)), used
             pending, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+        # Small chunks reuse their memory, so a bomb is counted sooner.
+        step = 2**5 if len(chunk) > 2**18 else min(2 * step, 2**12)
     if frame is not None:
         raise EOFError
