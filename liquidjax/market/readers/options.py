@@ -5,6 +5,7 @@ import zoneinfo
 from collections.abc import Mapping
 
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
+from liquidjax.market.readers.dates import Calendar
 
 MAX_BARS = 30_000_000
 MAX_MB = 4_000
@@ -12,16 +13,14 @@ MAX_MB = 4_000
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`market.read_bars` describes each."""
+    """`market.read_bars` describes each. The calendar holds the date order."""
 
+    calendar: Calendar
     timezone: str | None = None
-    date_order: str | None = None
     decimal: str | None = None
     columns: str | Mapping[str, str | int] | None = None
 
     def __post_init__(self) -> None:
-        if self.date_order is not None:
-            check_choice("The date order", self.date_order, ("dmy", "mdy", "ymd"))
         if self.decimal is not None:
             check_choice("The decimal mark", self.decimal, ("point", "comma"))
         if self.timezone is not None and not is_zone(self.timezone):
@@ -47,8 +46,12 @@ class Allowance:
         self._max_bars, self._max_mb = max_bars, max_mb
         self._rows = self._bytes = 0
 
+    def has_room(self, count: float) -> bool:
+        """For so many more bytes."""
+        return self._bytes + count <= self._max_mb * 10**6
+
     def check_bytes(self, name: str, count: int) -> None:
-        if self._bytes + count > self._max_mb * 10**6:
+        if not self.has_room(count):
             raise DataError(
                 f"{name} takes the data past the limit of {self._max_mb:,g} MB, decompressed."
                 " Raise it with --max-mb if there is memory for four times that."
