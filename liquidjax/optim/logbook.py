@@ -24,7 +24,7 @@ _NOTHING = np.zeros(0)
 _LABELS = {"gradient_norm": "gradient", "update_norm": "update", "learning_rate": "rate"}
 
 
-def _to_standard_error(line: str) -> None:
+def to_standard_error(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
@@ -43,7 +43,7 @@ class Logbook:
         monitor: Monitor | None = None,
         *,
         log_frequency: int | None = 10,
-        write: Callable[[str], Any] = _to_standard_error,
+        write: Callable[[str], Any] = to_standard_error,
         tensorboard: str | os.PathLike | None = None,
     ) -> None:
         if not isinstance(monitor, Monitor | None):
@@ -70,15 +70,15 @@ class Logbook:
 
         It waits for the device. Call it after each step, or at least once a window to miss none.
         """
-        state = jax.device_get(unwrap(state))
-        if state.steps < self._followed_steps:  # The state was started afresh.
+        total, rings = jax.device_get(unwrap(state))
+        if total < self._followed_steps:  # The state was started afresh.
             self._followed_steps, self._followed = 0, {}
         curves = {}
-        for name, ring in state.rings.items():
+        for name, ring in rings.items():
             new = min(int(ring.pushed) - self._followed.get(name, 0), len(ring.values))
             curves[name] = ring.window().values[len(ring.values) - new :]
             self._followed[name] = int(ring.pushed)
-        steps, self._followed_steps = int(state.steps) - self._followed_steps, int(state.steps)
+        steps, self._followed_steps = int(total) - self._followed_steps, int(total)
         self.extend(curves, steps, time.perf_counter() - self._clock)
 
     def record_loss(self, loss: float) -> None:

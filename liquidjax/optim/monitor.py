@@ -59,7 +59,7 @@ class Monitor:
         """An empty state, which also serves to reset. `params` gives the parameters' names."""
         names = [name for name in self.metrics if name != "parameter_norms"]
         if "parameter_norms" in self.metrics:
-            names += _by_name(params)
+            names += parameter_names(params)
         rings = {name: Ring.empty(self.window) for name in names}
         return MonitorState(jnp.zeros((), jnp.int32), rings)
 
@@ -78,7 +78,7 @@ class Monitor:
         if updates is not None and "update_norm" in state.rings:
             values["update_norm"] = _norm(updates)
         if grads is not None and "parameter_norms" in self.metrics:
-            leaves = _by_name(grads)
+            leaves = dict(zip(parameter_names(grads), jax.tree.leaves(grads), strict=True))
             if strangers := [name for name in leaves if name not in state.rings]:
                 raise ConfigError(
                     f"The monitor has no place for {strangers[0]!r}. Give `init` the parameters."
@@ -141,19 +141,20 @@ def unwrap(state: MonitorState | MonitoredState) -> MonitorState:
     return state
 
 
+def parameter_names(params: PyTree) -> list[str]:
+    """The name of each parameter's gradient norm, in the order of the leaves."""
+    return [
+        f"gradient_norm/{jax.tree_util.keystr(path, simple=True, separator='/') or 'all'}"
+        for path, _ in jax.tree.leaves_with_path(params)
+    ]
+
+
 def _pushed(rings: dict[str, Ring], values: dict[str, Any]) -> dict[str, Ring]:
     given = {name: value for name, value in values.items() if value is not None and name in rings}
     for name, value in given.items():
         if jnp.ndim(value):
             raise ConfigError(f"The {name} must be one number; got shape {jnp.shape(value)}.")
     return rings | {name: rings[name].push(value) for name, value in given.items()}
-
-
-def _by_name(tree: PyTree) -> dict[str, Array]:
-    return {
-        f"gradient_norm/{jax.tree_util.keystr(path, simple=True, separator='/') or 'all'}": leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def _norm(tree: PyTree) -> Number:

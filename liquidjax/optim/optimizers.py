@@ -25,7 +25,7 @@ class HNAdamState(NamedTuple):
 
 
 class BGEAdamState(NamedTuple):
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     m: optax.Updates
     v: optax.Updates
     p: optax.Updates
@@ -128,7 +128,7 @@ def bge_adam(
     def update(
         grads: optax.Updates, state: BGEAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, BGEAdamState]:
-        t = optax.safe_increment(state.count)
+        t = optax.safe_increment(state.steps)
 
         def rule(g: Array, m: Array, v: Array, p: Array, z: Array, size: Any) -> tuple[Array, ...]:
             r = optax.tree.norm(g - m) / (optax.tree.norm(m) + 1e-8)
@@ -154,14 +154,15 @@ def bge_adam(
 def normal_for_each(tree: PyTree, seed: int | Int[Array, ""], step: Int[Array, ""]) -> PyTree:
     """A standard normal for each leaf, keyed by its name, so that other leaves cannot change it."""
     leaves, structure = jax.tree.flatten_with_path(tree)
-    names = np.array([zlib.crc32(jax.tree_util.keystr(path).encode()) for path, _ in leaves])
+    names = [zlib.crc32(jax.tree_util.keystr(path).encode()) for path, _ in leaves]
 
     def draw(name: Array) -> Float[Array, ""]:
         # The key is put together rather than folded in: each round of hashing is much to compile.
         words = jnp.stack([name ^ jnp.asarray(seed).astype(jnp.uint32), step.astype(jnp.uint32)])
         return jax.random.normal(jax.random.wrap_key_data(words, impl="threefry2x32"))
 
-    return jax.tree.unflatten(structure, jnp.unstack(jax.vmap(draw)(names.astype(np.uint32))))
+    draws = jax.vmap(draw)(jnp.asarray(np.array(names, np.uint32)))
+    return jax.tree.unflatten(structure, jnp.unstack(draws))
 
 
 def _map_to_four(rule: Any, grads: PyTree, *others: PyTree) -> tuple[PyTree, ...]:

@@ -22,8 +22,8 @@ class Twins(NamedTuple):
     def around(cls, name: str, value: float, change: float, whole: bool = False) -> "Twins":
         """Moves by the share `change`. At a lower limit the difference is one-sided."""
         if whole:
-            step = max(1, round(change * abs(value)))
-            return cls(max(value - step, min(value, 1)), value + step, value)
+            units = max(1, round(change * abs(value)))
+            return cls(max(value - units, min(value, 1)), value + units, value)
         if name == "momentum":  # What matters is the memory's length, 1 / (1 − β).
             step = change * (1 - value)
             return cls(max(0.0, value - step), value + step, 1 - value)

@@ -81,9 +81,9 @@ class Line(NamedTuple):
     """The least-squares line through a window, and what it leaves unexplained."""
 
     samples: Any
-    mean: Number
-    slope: Number
-    slope_error: Number
+    mean: Any
+    slope: Any
+    slope_error: Any
     residuals: Values  # Zero where the window is not filled.
 
     @classmethod

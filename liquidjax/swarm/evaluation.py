@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +12,11 @@ import numpy as np
 
 from liquidjax import cfc
 from liquidjax.errors import ConfigError, DataError, warn
+from liquidjax.optim import Monitor, catalog
 from liquidjax.swarm import loop, memory
 from liquidjax.swarm.folds import Fold, pool, portions
-from liquidjax.swarm.group import Budget, History
+from liquidjax.swarm.group import GroupRun
+from liquidjax.swarm.history import Budget, History
 from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.network import PaddedNetwork, Settings
 from liquidjax.swarm.particle import Particle
@@ -22,6 +25,7 @@ from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trainer import Job, Observer, Trainer
 from liquidjax.swarm.trial import Trial, as_trial
+from liquidjax.swarm.watch import DEFAULT_WATCH, Watch
 
 
 def evaluate(
@@ -38,8 +42,10 @@ def evaluate(
     prune_against: Sequence[Trial] = (),
     memory_mb: float | None = None,
     precision: str = "default",
+    optimizer: str = "adamw",
+    monitor: Monitor | None = None,
 ) -> list[Trial]:
-    """Trains a CfC for each particle under mean squared error, with clipping and AdamW.
+    """Trains a CfC for each particle under mean squared error, with clipping by global norm.
 
     Each result is what that network would reach alone, whatever it was batched with.
 
@@ -56,22 +62,27 @@ def evaluate(
         prune_against: Earlier trials. A network that trails their median is stopped early.
         memory_mb: What training may use on each device. Default: most of what is free.
         precision: Of matrix products. On a GPU, "highest" is float32 and "default" TensorFloat-32.
+        optimizer: "adamw", "adam", "sgd", "hn_adam" or "bge_adam".
+        monitor: The window, metrics and thresholds behind each trial's `health` and `convergence`.
+            Default: only the loss and the gradient norm, which the flags need.
 
     Returns:
         A trial for each particle, in the order given.
     """
-    if not (isinstance(train, Sequences) and isinstance(validation, Sequences)):
-        raise DataError("train and validation must each be a swarm.Sequences(x, y).")
+    check_sequences(train, validation)
     if isinstance(particles, Mapping):
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
     parsed = [Particle.parse(values, seed) for values in particles]
     budget = Budget(epochs, patience, windows_per_epoch)
     curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
     budget = dataclasses.replace(budget, prune_above=(median_bar(curves, epochs),))
-    swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout, memory_mb, precision))
+    plan = Plan.for_this_machine(layout, memory_mb, precision)
+    swarm = Swarm(train, validation, mode, plan, optimizer=optimizer)
+    warn_if_ignored(parsed, optimizer)
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
-    return list(swarm.evaluate(parsed, budget).values())
+    watch = DEFAULT_WATCH if monitor is None else Watch(monitor=monitor)
+    return list(swarm.evaluate(parsed, budget, watch=watch).values())
 
 
 class Swarm:
@@ -88,18 +99,28 @@ class Swarm:
         plan: Plan,
         keeps_outputs: bool = False,
         folds: Sequence[Fold] = (),
+        optimizer: str = "adamw",
     ) -> None:
+        catalog.entry(optimizer)
+        self.optimizer, self.train = optimizer, train
         self._folds, self._portions, self._validation = folds, portions(folds), validation
-        self._base = cfc.Spec(train.input_size, 1, train.output_size, mode)
+        self.base = cfc.Spec(train.input_size, 1, train.output_size, mode)
         self._plan, self._length = plan, train.length
         self._trainer = Trainer(train, validation)
         self._keeps_outputs, self._output_bytes = keeps_outputs, 0
         if keeps_outputs and validation is not None:
             self._output_bytes = 3 * memory.tree_bytes(validation.table.y)
 
+    def with_optimizer(self, name: str) -> "Swarm":
+        """The same swarm, sharing its data on the device, under another optimizer."""
+        catalog.entry(name)
+        other = copy.copy(self)
+        other.optimizer = name
+        return other
+
     def planner(self, particles: Sequence[Particle]) -> Planner:
         demands = [
-            Demand(p.spec(self._base), p.batch_size) for p in particles for _ in self._portions
+            Demand(p.spec(self.base), p.batch_size) for p in particles for _ in self._portions
         ]
         room = self._plan.memory_mb * 10**6 - self._trainer.shared_bytes
         return Planner(self._plan, demands, self._length, room, self._output_bytes)
@@ -110,20 +131,33 @@ class Swarm:
         budget: Budget,
         observe: Observer | None = None,
         hosts: Hosts | None = None,
+        watch: Watch = DEFAULT_WATCH,
     ) -> dict[int, Trial]:
         """Trials by their particle's index, in order: all of them, or this host's share."""
         if (count := len(self._portions)) == 1:
-            return self._evaluate_members(particles, budget, observe, hosts)
+            return self._evaluate_members(particles, budget, observe, hosts, watch)
         assert self._validation is not None
         # A particle's folds stay on one host, to be pooled there.
         mine = range(len(particles))[
             slice(hosts.index, None, hosts.count) if hosts else slice(None)
         ]
-        members = self._evaluate_members([particles[i] for i in mine], budget, observe, None)
+        members = self._evaluate_members([particles[i] for i in mine], budget, observe, None, watch)
         return {
             i: pool([members[n * count + k] for k in range(count)], self._folds, self._validation)
             for n, i in enumerate(mine)
         }
+
+    def alone(self, particle: Particle, budget: Budget) -> GroupRun:
+        """One particle (its last fold) ready to train by itself, for timing."""
+        planner, particles = self.planner([particle]), [particle] * len(self._portions)
+        job = self._job(planner.group([len(particles) - 1]), particles, planner)
+        with self._precision():
+            return self._trainer.prepare(job, budget, DEFAULT_WATCH, jax.local_devices()[0])
+
+    def _precision(self) -> contextlib.AbstractContextManager:
+        if self._plan.precision == "default":
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self._plan.precision)
 
     def _evaluate_members(
         self,
@@ -131,6 +165,7 @@ class Swarm:
         budget: Budget,
         observe: Observer | None,
         hosts: Hosts | None,
+        watch: Watch,
     ) -> dict[int, Trial]:
         planner = self.planner(particles)
         particles = [particle for particle in particles for _ in self._portions]
@@ -139,10 +174,8 @@ class Swarm:
             planner.groups(), count, jax.device_count() if hosts else jax.local_device_count()
         )
         elsewhere = {i for h in range(count) if h != index for g in dealt[h] for i in g.indices}
-        with contextlib.ExitStack() as stack:
-            if self._plan.precision != "default":
-                stack.enter_context(jax.default_matmul_precision(self._plan.precision))
-            histories = self._train(dealt[index], particles, planner, budget, observe)
+        with self._precision():
+            histories = self._train(dealt[index], particles, planner, budget, observe, watch)
         return {
             i: as_trial(particle, planner.demands[i].spec, histories.get(i))
             for i, particle in enumerate(particles)
@@ -156,26 +189,15 @@ class Swarm:
         planner: Planner,
         budget: Budget,
         observe: Observer | None,
+        watch: Watch,
     ) -> dict[int, History]:
         """A group that runs out of memory is retried smaller, until nothing smaller is left."""
-
-        def job(group: Group) -> Job:
-            specs = {i: planner.demands[i].spec for i in group.indices}
-            skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
-            members = [
-                as_member(particles[i], Settings.of(specs[i], skips))._replace(
-                    portion=self._portions[i % len(self._portions)]
-                )
-                for i in specs
-            ]
-            model = PaddedNetwork(group.envelope, self._keeps_outputs)
-            return Job(model, group.tile, members, planner.bytes(group))
-
         histories: dict[int, History] = {}
         rounds = collections.deque([groups])
         while rounds:
             groups = rounds.popleft()
-            results = self._trainer.run(list(map(job, groups)), budget, observe, planner.room)
+            jobs = [self._job(group, particles, planner) for group in groups]
+            results = self._trainer.run(jobs, budget, observe, planner.room, watch)
             for group, result in zip(groups, results, strict=True):
                 if result is not None:
                     histories.update(zip(group.indices, result, strict=True))
@@ -185,12 +207,41 @@ class Swarm:
                     rounds.append([group])
         return histories
 
+    def _job(self, group: Group, particles: Sequence[Particle], planner: Planner) -> Job:
+        folds = len(self._portions)
+        specs = {i: planner.demands[i].spec for i in group.indices}
+        skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
+        members = [
+            as_member(particles[i], Settings.of(specs[i], skips))._replace(
+                portion=self._portions[i % folds]
+            )
+            for i in specs
+        ]
+
+        def label(i: int) -> str:
+            particle = f"particle {i // folds}" if len(particles) > folds else ""
+            return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
+
+        model, labels = PaddedNetwork(group.envelope, self._keeps_outputs), list(map(label, specs))
+        return Job(model, group.tile, members, planner.bytes(group), self.optimizer, labels)
+
 
 def as_member(particle: Particle, settings: Any) -> loop.Member:
     rates = ("learning_rate", "gradient_clip", "weight_decay", "momentum", "epsilon")
     values: dict[str, Any] = {name: float(getattr(particle, name)) for name in rates}
     values |= {name: np.int32(getattr(particle, name)) for name in ("seed", "batch_size")}
     return loop.Member(settings=settings, **values)
+
+
+def check_sequences(train: object, validation: object) -> None:
+    if not (isinstance(train, Sequences) and isinstance(validation, Sequences)):
+        raise DataError("train and validation must each be a swarm.Sequences(x, y).")
+
+
+def warn_if_ignored(particles: Sequence[Particle], optimizer: str) -> None:
+    for name in catalog.entry(optimizer).ignores:
+        if any(getattr(particle, name) != getattr(Particle, name) for particle in particles):
+            warn(f"The optimizer {optimizer} has no {name}, so setting it changes nothing.")
 
 
 def warn_if_forgetful(train: Sequences, tau_max: float) -> None:

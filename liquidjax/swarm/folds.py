@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from liquidjax.optim.flags import FLAGS
 from liquidjax.swarm import loop
 from liquidjax.swarm.sequences import Sequences, scored_steps
 from liquidjax.swarm.trial import Trial
@@ -42,6 +43,7 @@ def pool(trials: Sequence[Trial], folds: Sequence[Fold], validation: Sequences) 
         trials[-1],
         status=min((trial.status for trial in trials), key=_WORST_FIRST.index),
         seconds=sum(trial.seconds for trial in trials),
+        health=[name for name in FLAGS if any(name in trial.health for trial in trials)],
         folds=tuple(trials),
     )
     losses = [trial.val_loss for trial in trials if trial.val_loss is not None]

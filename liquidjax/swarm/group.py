@@ -1,78 +1,21 @@
 """Drives one vmapped group from epoch to epoch, and decides when each member stops."""
 
-import dataclasses
 import functools
-import math
 import threading
 import time
 from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Int, PyTree
+from jaxtyping import Float, Int, PyTree
 
-from liquidjax.errors import check_number
+from liquidjax.optim.logbook import Curves
 from liquidjax.swarm import loop
-from liquidjax.swarm.programs import programs_for
-
-
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    """How long a member may train.
-
-    Attributes:
-        epochs: The most epochs.
-        patience: Stop after this many in a row without a better validation loss.
-        windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
-        prune_above: For each fold and epoch, the best validation loss above which a member stops.
-    """
-
-    epochs: int
-    patience: int
-    windows_per_epoch: int | None = None
-    prune_above: tuple[tuple[float, ...], ...] = ()
-
-    def __post_init__(self) -> None:
-        check_number("epochs", self.epochs, whole=True, at_least=1)
-        check_number("patience", self.patience, whole=True, at_least=1)
-        if self.windows_per_epoch is not None:
-            check_number("windows_per_epoch", self.windows_per_epoch, whole=True, at_least=1)
-
-
-@dataclasses.dataclass
-class History:
-    """One member's training so far. `params` is set when its group ends."""
-
-    train_losses: list[float] = dataclasses.field(default_factory=list)
-    val_losses: list[float] = dataclasses.field(default_factory=list)
-    best_epoch: int = 0  # Counted from 1; 0 until a validation loss is finite.
-    stopped: bool = False
-    pruned: bool = False
-    seconds: float = 0.0
-    outputs: np.ndarray | None = None
-    params: PyTree = None
-
-    def record(self, info: loop.Info, seconds: float, budget: Budget, fold: int) -> None:
-        self.train_losses.append(float(info.train_loss))
-        self.val_losses.append(float(info.val_loss))
-        self.seconds += seconds
-        epochs = len(self.val_losses)
-        if info.improved:
-            self.best_epoch = epochs
-            self.outputs = None if info.outputs is None else np.array(info.outputs)
-        self.stopped = (
-            epochs >= budget.epochs
-            or epochs - self.best_epoch >= budget.patience
-            or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
-        )
-        bar = budget.prune_above[fold] if budget.prune_above else ()
-        if bar and self.best_epoch and not self.stopped:
-            best = self.val_losses[self.best_epoch - 1]
-            self.stopped = self.pruned = best > bar[epochs - 1]
-
-    @property
-    def status(self) -> str:
-        return "pruned" if self.pruned else "ok" if self.best_epoch else "diverged"
+from liquidjax.swarm.history import Budget, History
+from liquidjax.swarm.method import Method, unravel
+from liquidjax.swarm.probe import Probe
+from liquidjax.swarm.programs import programs_for, stacked
+from liquidjax.swarm.watch import DEFAULT_WATCH, Watch
 
 
 def draw_epoch(
@@ -81,12 +24,6 @@ def draw_epoch(
     """One epoch's dropout salt, and its order of the training sequences."""
     rng = np.random.default_rng([seed, epoch])
     return rng.integers(2**32, dtype=np.uint32), rng.permutation(sequences).astype(np.int32)
-
-
-def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
-    """The iterations in an epoch: a tile never crosses the end of a batch."""
-    batches, rest = divmod(sequences, batch_size)
-    return batches * math.ceil(batch_size / tile) + math.ceil(rest / tile)
 
 
 class GroupRun:
@@ -99,8 +36,10 @@ class GroupRun:
         members: Sequence[loop.Member],
         shared: loop.Shared,
         budget: Budget,
+        optimizer: str = "adamw",
+        watch: Watch = DEFAULT_WATCH,
+        labels: Sequence[str] = (),
     ) -> None:
-        self.histories = [History() for _ in members]
         self._tile, self._members, self._shared, self._budget = tile, members, shared, budget
         sequences = len(shared.train.starts)
         self._epoch_size = min(sequences, budget.windows_per_epoch or sequences)
@@ -108,34 +47,75 @@ class GroupRun:
             (0, 0, sequences) if member.portion is None else tuple(map(int, member.portion[:3]))
             for member in members
         ]
-        self._stacked = jax.device_put(
-            jax.tree.map(lambda *values: np.stack(values), *members), shared.train.x.sharding
-        )
-        self._programs = programs_for(model, tile, self._stacked, shared, self._epoch_size)
+        self._stacked = stacked(members, shared)
+        method = Method(optimizer, tuple(watch.monitor.metrics))
+        self._programs = programs_for(model, tile, self._stacked, shared, self._epoch_size, method)
+        self._norm_names = method.norm_names(self._programs.shapes)
+        self._probes = {
+            i: Probe(tracker, model, tile, optimizer, member, shared, self._epoch_size)
+            for i, member in enumerate(members)
+            if (tracker := watch.tracker(member, optimizer))
+        }
+        labels = labels or [""] * len(members)
+        self.histories = [History(logbook=watch.logbook(label)) for label in labels]
 
     @property
     def is_compiling(self) -> bool:
         return not self._programs.epoch.is_compiled
 
     def train(self, cancelled: threading.Event) -> None:
-        start, run_epoch = self._programs.start.compile(), self._programs.epoch.compile()
-
-        state = start(self._stacked)
-        for epoch in range(self._budget.epochs):
-            active = [i for i, history in enumerate(self.histories) if not history.stopped]
-            if not active or cancelled.is_set():
-                break
-            began = time.perf_counter()
-            schedule, iterations = self._schedule(epoch, active)
-            state, info = run_epoch(state, self._stacked, schedule, iterations, self._shared)
-            info = jax.device_get(info)
-            share = (time.perf_counter() - began) / len(active)
-            for i in active:
-                self.histories[i].record(_member(info, i), share, self._budget, self._parts[i][0])
+        try:
+            state = self._programs.start.compile()(self._stacked)
+            for epoch in range(self._budget.epochs):
+                active = [i for i, history in enumerate(self.histories) if not history.stopped]
+                if not active or cancelled.is_set():
+                    break
+                state = self._train_epoch(state, epoch, active)
+        finally:
+            for history in self.histories:
+                history.logbook.close()
 
         best = jax.device_get(state.best_params)
         for i, history in enumerate(self.histories):
-            history.params = loop.unravel(self._programs.shapes, best[i])
+            history.params = unravel(self._programs.shapes, best[i])
+            history.convergence = history.report()
+            history.sensitivity = self._probes[i].tracker.report() if i in self._probes else None
+
+    def time_epoch(self, trains: bool) -> float:
+        """The seconds that a first epoch takes, or if it never `trains`, its validation alone."""
+        start, run_epoch = self._programs.start.compile(), self._programs.epoch.compile()
+        state = jax.block_until_ready(start(self._stacked))
+        schedule, iterations = self._schedule(0, list(range(len(self._members))))
+        began = time.perf_counter()
+        result = run_epoch(state, self._stacked, schedule, iterations * trains, self._shared)
+        jax.block_until_ready(result)
+        return time.perf_counter() - began
+
+    def _train_epoch(self, state: loop.State, epoch: int, active: list[int]) -> loop.State:
+        run_epoch = self._programs.epoch.compile()
+        schedule, iterations = self._schedule(epoch, active)
+        for i in self._probes.keys() & active:
+            alone = _member(state, slice(i, i + 1))
+            self._probes[i].measure(alone, _member(schedule, i), self.histories[i].steps)
+
+        began = time.perf_counter()
+        state, infos = run_epoch(state, self._stacked, schedule, iterations, self._shared)
+        infos = jax.device_get(infos)
+        share = (time.perf_counter() - began) / len(active)
+        for i in active:
+            history, info = self.histories[i], _member(infos, i)
+            curves = {} if info.trace is None else self._curves(i, info.trace[:iterations])
+            history.logbook.extend(curves, int(info.counts.steps), share)
+            history.record(info, share, self._budget, self._parts[i][0])
+        return state
+
+    def _curves(self, i: int, trace: Float[np.ndarray, "tiles columns"]) -> Curves:
+        """Each of member `i`'s metrics at each of an epoch's steps."""
+        weights, losses, *norms = trace[trace[:, 0] > 0].T
+        rates = np.full(len(weights), self._members[i].learning_rate)
+        # The division is done here: on the device it changes how XLA rounds the gradient's.
+        curves = {"loss": losses / weights, "learning_rate": rates}
+        return curves | dict(zip(self._norm_names, norms, strict=True))
 
     def _schedule(self, epoch: int, active: list[int]) -> tuple[loop.Schedule, np.int32]:
         members, draw = len(self._members), functools.cache(draw_epoch)
@@ -147,10 +127,11 @@ class GroupRun:
             count[i] = min(sequences, self._epoch_size)
             order[i, : count[i]] = first + shuffled[: count[i]]
         iterations = max(
-            tiles_needed(count[i], int(self._members[i].batch_size), self._tile) for i in active
+            loop.tiles_needed(count[i], int(self._members[i].batch_size), self._tile)
+            for i in active
         )
         return loop.Schedule._make([salt, order, count]), np.int32(iterations)
 
 
-def _member(stacked: PyTree, index: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[index], stacked)
+def _member(group: PyTree, index: int | slice) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], group)

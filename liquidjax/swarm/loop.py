@@ -14,17 +14,20 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from liquidjax.swarm.method import Method, ravel, unravel
 from liquidjax.swarm.sequences import Batch, Table
 
 _KEY_KIND = "threefry2x32"
 
 
 class Model(Protocol):
-    """What the loop trains. It must be hashable: equal models share a compiled program."""
+    """What the loop trains. It must be hashable: equal models share a compiled program.
+
+    A model that pads its weights also has `sizes(settings)`: each tensor's true number of elements.
+    """
 
     def __hash__(self) -> int: ...
 
@@ -86,11 +89,22 @@ class State(NamedTuple):
     best_loss: Float[Array, ""]
 
 
+class Counts(NamedTuple):
+    """The work that one member did in one epoch."""
+
+    steps: Int[Array, ""]
+    sequences: Int[Array, ""]
+    positions: Int[Array, ""]  # Targets with a weight above zero.
+
+
 class Info(NamedTuple):
     train_loss: Float[Array, ""]
     val_loss: Float[Array, ""]
     improved: Array
     outputs: Float[Array, "sequences ..."] | None
+    counts: Counts
+    # A row for each tile: its batch's weight (0 if it took no step) and loss, then `Method.norms`.
+    trace: Float[Array, "sequences columns"] | None
 
 
 _Loss = Callable[[Array, Batch, Array | None], tuple[Array, Any]]
@@ -103,41 +117,29 @@ class _Progress(NamedTuple):
     optimizer: optax.OptState
     cursor: Int[Array, ""]
     batch_gradient: Float[Array, " n"]
+    batch_loss: Float[Array, ""]
     batch_weight: Float[Array, ""]
     epoch_loss: Float[Array, ""]
     epoch_weight: Float[Array, ""]
+    steps: Int[Array, ""]
+    positions: Int[Array, ""]
 
 
-def optimizer(member: Member) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(member.gradient_clip),
-        optax.adamw(
-            member.learning_rate,
-            b1=member.momentum,
-            eps=member.epsilon,
-            weight_decay=member.weight_decay,
-        ),
-    )
+def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
+    """The iterations in an epoch: a tile never crosses the end of a batch."""
+    batches, rest = divmod(sequences, batch_size)
+    return batches * math.ceil(batch_size / tile) + math.ceil(rest / tile)
 
 
-def start(model: Model, member: Member) -> State:
+def start(model: Model, method: Method, member: Member) -> State:
     tree = model.init(jax.random.key(member.seed, impl=_KEY_KIND), member.settings)
-    params = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
-    worst = jnp.full_like(member.learning_rate, jnp.inf)
-    return State(params, optimizer(member).init(params), params, worst)
-
-
-def unravel(shapes: PyTree, vector: Float[Array | np.ndarray, " n"]) -> PyTree:
-    """Cuts a flat vector into `shapes`, the abstract form of what `Model.init` returns."""
-    leaves, tree = jax.tree.flatten(shapes)
-    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])[:-1]
-    parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends)
-    pairs = zip(parts, leaves, strict=True)
-    return jax.tree.unflatten(tree, [p.reshape(x.shape).astype(x.dtype) for p, x in pairs])
+    params, worst = ravel(tree), jnp.full_like(member.learning_rate, jnp.inf)
+    return State(params, method.transformation(member, tree).init(params), params, worst)
 
 
 def run_epoch(
     model: Model,
+    method: Method,
     shapes: PyTree,
     tile: int,
     state: State,
@@ -151,20 +153,49 @@ def run_epoch(
     def loss(params: Array, batch: Batch, keys: Array | None) -> tuple[Array, Any]:
         return model.loss(unravel(shapes, params), shared.frozen, member.settings, batch, keys)
 
-    def take_tile(_: Array, progress: _Progress) -> _Progress:
-        return _take_tile(loss, tile, progress, member, schedule, shared.train)
+    sizes = model.sizes(member.settings) if hasattr(model, "sizes") else None
+    optimizer = method.transformation(member, shapes, sizes)
+    zero, none = jnp.zeros_like(state.best_loss), jnp.zeros_like(schedule.taken)
+    columns = len(method.norm_names(shapes))
 
-    zero = jnp.zeros_like(state.best_loss)
+    def step(p: _Progress) -> tuple[_Progress, list[Array]]:
+        mean = p.batch_gradient / p.batch_weight
+        updates, moments = optimizer.update(mean, p.optimizer, p.params)
+        p = p._replace(
+            params=optax.apply_updates(p.params, updates),
+            optimizer=moments,
+            batch_gradient=jnp.zeros_like(mean),
+            batch_loss=zero,
+            batch_weight=zero,
+            steps=p.steps + 1,
+        )
+        return p, [norm.astype(zero.dtype) for norm in method.norms(shapes, mean, updates)]
+
+    def take_tile(i: Array, carry: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
+        p, trace = carry
+        p, is_due = _add_tile(loss, tile, p, member, schedule, shared.train)
+        batch = [jnp.where(is_due, p.batch_weight, 0), p.batch_loss]
+        p, norms = jax.lax.cond(is_due, step, lambda p: (p, [zero] * columns), p)
+        # Written by tile, a row's place is the same for every member, so `vmap` needs no scatter.
+        if trace is not None:
+            trace = jax.lax.dynamic_update_index_in_dim(trace, jnp.stack(batch + norms), i, axis=0)
+        return p, trace
+
     progress = _Progress(
         params=state.params,
         optimizer=state.optimizer,
-        cursor=jnp.zeros_like(schedule.taken),
+        cursor=none,
         batch_gradient=jnp.zeros_like(state.params),
+        batch_loss=zero,
         batch_weight=zero,
         epoch_loss=zero,
         epoch_weight=zero,
+        steps=none,
+        positions=none,
     )
-    progress = jax.lax.fori_loop(0, iterations, take_tile, progress)
+    # Every tile takes at least one sequence, so there is a row for each.
+    trace = jnp.zeros((len(schedule.order), 2 + columns), zero.dtype) if method.metrics else None
+    progress, trace = jax.lax.fori_loop(0, iterations, take_tile, (progress, trace))
     train_loss = progress.epoch_loss / progress.epoch_weight
     if shared.validation is None:
         val_loss, outputs = train_loss, None
@@ -177,13 +208,15 @@ def run_epoch(
     best = optax.tree.where(
         improved, (progress.params, val_loss), (state.best_params, state.best_loss)
     )
-    info = Info(train_loss, val_loss, improved, outputs)
+    counts = Counts(progress.steps, progress.cursor, progress.positions)
+    info = Info(train_loss, val_loss, improved, outputs, counts, trace)
     return State(progress.params, progress.optimizer, *best), info
 
 
-def _take_tile(
+def _add_tile(
     loss: _Loss, tile: int, p: _Progress, member: Member, schedule: Schedule, train: Table
-) -> _Progress:
+) -> tuple[_Progress, Bool[Array, ""]]:
+    """Adds the next tile to the batch, and says whether the batch is now ready for a step."""
     batch_end = jnp.minimum((p.cursor // member.batch_size + 1) * member.batch_size, schedule.taken)
     places = p.cursor + jnp.arange(tile)
     index = jnp.take(schedule.order, places, mode="clip")
@@ -196,22 +229,13 @@ def _take_tile(
     p = p._replace(
         cursor=jnp.minimum(p.cursor + tile, batch_end),
         batch_gradient=p.batch_gradient + gradient,
+        batch_loss=p.batch_loss + total,
         batch_weight=p.batch_weight + weight,
         epoch_loss=p.epoch_loss + total,
         epoch_weight=p.epoch_weight + weight,
+        positions=p.positions + (batch.weight > 0).sum(dtype=p.positions.dtype),
     )
-
-    def step(p: _Progress) -> _Progress:
-        mean = p.batch_gradient / p.batch_weight
-        updates, moments = optimizer(member).update(mean, p.optimizer, p.params)
-        return p._replace(
-            params=optax.apply_updates(p.params, updates),
-            optimizer=moments,
-            batch_gradient=jnp.zeros_like(mean),
-            batch_weight=jnp.zeros_like(p.batch_weight),
-        )
-
-    return jax.lax.cond((p.cursor == batch_end) & (p.batch_weight > 0), step, lambda p: p, p)
+    return p, (p.cursor == batch_end) & (p.batch_weight > 0)
 
 
 def _validate(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from liquidjax import cfc
 from liquidjax.cfc import cell
 from liquidjax.cfc.cell import Dials
-from liquidjax.cfc.parameters import Params, init_padded
+from liquidjax.cfc.parameters import Params, init_padded, shapes
 from liquidjax.swarm.recurrence import Conditions, states
 from liquidjax.swarm.sequences import Batch
 
@@ -40,6 +41,17 @@ class PaddedNetwork:
         depth = settings.dials.backbone_depth
         depth = self.envelope.backbone_depth if depth is None else depth
         return init_padded(key, self.envelope, settings.width, depth)
+
+    def sizes(self, settings: Settings) -> dict[str, dict[str, Int[Array, ""] | int]]:
+        """How many elements of each tensor are not padding."""
+        # An axis that differs between a network of one unit and one of two grows with the width.
+        one, two = (shapes(dataclasses.replace(self.envelope, hidden_size=n)) for n in (1, 2))
+
+        def size(narrow: tuple[int, ...], wide: tuple[int, ...]) -> Int[Array, ""] | int:
+            axes = zip(narrow, wide, strict=True)
+            return math.prod(n if n == other else n * settings.width for n, other in axes)
+
+        return jax.tree.map(size, one, two, is_leaf=lambda node: isinstance(node, tuple))
 
     def loss(
         self, params: Params, frozen: None, settings: Settings, batch: Batch, keys: Array | None

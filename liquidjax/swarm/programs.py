@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from liquidjax.swarm import loop, machine
+from liquidjax.swarm.method import Method
 
 # On the loop's many small kernels, LLVM's higher levels double the compiling and gain nothing.
 _CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
@@ -41,15 +42,29 @@ class Programs(NamedTuple):
     shapes: PyTree  # Of one member's weights.
 
 
+def stacked(members: Sequence[loop.Member], shared: loop.Shared) -> loop.Member:
+    """The members as a program takes them, on the device that holds `shared`."""
+    return jax.device_put(
+        jax.tree.map(lambda *values: np.stack(values), *members), shared.train.x.sharding
+    )
+
+
 def programs_for(
-    model: loop.Model, tile: int, members: loop.Member, shared: loop.Shared, epoch_size: int
+    model: loop.Model,
+    tile: int,
+    members: loop.Member,
+    shared: loop.Shared,
+    epoch_size: int,
+    method: Method,
 ) -> Programs:
     """The programs for these stacked `members`.
 
     Call it on the user's thread: JAX's contexts, such as 64-bit mode, are local to a thread.
     """
     context = tuple(getattr(jax.config, name) for name in _CONTEXT)
-    return _lower(model, tile, _Abstract.of(members), _Abstract.of(shared), epoch_size, context)
+    return _lower(
+        model, method, tile, _Abstract.of(members), _Abstract.of(shared), epoch_size, context
+    )
 
 
 class _Abstract(NamedTuple):
@@ -71,12 +86,12 @@ class _Abstract(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _lower_start(
-    model: loop.Model, members: _Abstract, context: tuple
+    model: loop.Model, optimizer: str, members: _Abstract, context: tuple
 ) -> tuple[Program, loop.State, PyTree]:
     """The program that starts a group, with the shapes of its state and of one member's weights."""
 
     def start(members: loop.Member) -> loop.State:
-        return _over_members(functools.partial(loop.start, model), members)
+        return _over_members(functools.partial(loop.start, model, Method(optimizer)), members)
 
     def weights(members: loop.Member) -> PyTree:
         return model.init(jax.random.key(0), jax.tree.map(lambda x: x[0], members.settings))
@@ -88,13 +103,14 @@ def _lower_start(
 @functools.lru_cache(maxsize=256)
 def _lower(
     model: loop.Model,
+    method: Method,
     tile: int,
     members: _Abstract,
     shared: _Abstract,
     epoch_size: int,
     context: tuple,
 ) -> Programs:
-    start, state, shapes = _lower_start(model, members, context)
+    start, state, shapes = _lower_start(model, method.optimizer, members, context)
 
     def epoch(
         state: loop.State,
@@ -104,7 +120,7 @@ def _lower(
         shared: loop.Shared,
     ) -> tuple[loop.State, loop.Info]:
         run = functools.partial(
-            loop.run_epoch, model, shapes, tile, iterations=iterations, shared=shared
+            loop.run_epoch, model, method, shapes, tile, iterations=iterations, shared=shared
         )
         return _over_members(run, state, members, schedule)
 

@@ -12,22 +12,42 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import DataError
 from liquidjax.swarm import loop, machine, memory
-from liquidjax.swarm.group import Budget, GroupRun, History
+from liquidjax.swarm.group import GroupRun
+from liquidjax.swarm.history import Budget, History
 from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.watch import DEFAULT_WATCH, Watch
 
 
 class Job(NamedTuple):
-    """Members that train as one vmapped batch, and the memory that they should need."""
+    """Members that train as one vmapped batch, and the memory that they should need.
+
+    `labels` tell the members apart in summary lines and in TensorBoard.
+    """
 
     model: loop.Model
     tile: int
     members: Sequence[loop.Member]
     bytes: int = 0
+    optimizer: str = "adamw"
+    labels: Sequence[str] = ()
 
 
 class Progress(NamedTuple):
+    """How far the jobs have come, and how the members that have started stand.
+
+    Attributes:
+        healthy: Training, with no flag but perhaps "plateaued".
+        stopped: Finished, stopped early or pruned.
+        diverged: Their latest validation loss is not finite.
+        flagged: Training, with some other flag raised.
+    """
+
     fraction: float
     compiling: bool
+    healthy: int = 0
+    stopped: int = 0
+    diverged: int = 0
+    flagged: int = 0
 
 
 Observer = Callable[[Progress], None]
@@ -53,6 +73,7 @@ class Trainer:
         budget: Budget,
         observe: Observer | None = None,
         room: float = math.inf,
+        watch: Watch = DEFAULT_WATCH,
     ) -> list[list[History] | None]:
         """Starts the jobs in order, each when a device has a free lane and `room` bytes allow.
 
@@ -68,7 +89,9 @@ class Trainer:
                 histories = [history for run in runs.values() for history in run.histories]
                 done = sum(h.stopped or len(h.val_losses) / budget.epochs for h in histories)
                 compiling = any(run.is_compiling for run in runs.values())
-                observe(Progress(done / sum(len(job.members) for job in jobs), compiling))
+                standings = collections.Counter(history.standing for history in histories)
+                members = sum(len(job.members) for job in jobs)
+                observe(Progress(done / members, compiling, **standings))
 
         def free_device(job: Job) -> jax.Device | None:
             for device in devices:
@@ -84,7 +107,7 @@ class Trainer:
             while waiting or running:
                 while waiting and (device := free_device(waiting[0][1])) is not None:
                     i, job = waiting.popleft()
-                    runs[i] = GroupRun(job.model, job.tile, job.members, self._on(device), budget)
+                    runs[i] = self.prepare(job, budget, watch, device)
                     running[pool.submit(runs[i].train, cancelled)] = (i, device)
                     report()
                 for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
@@ -98,6 +121,12 @@ class Trainer:
             cancelled.set()
             pool.shutdown(cancel_futures=True)
         return results
+
+    def prepare(self, job: Job, budget: Budget, watch: Watch, device: jax.Device) -> GroupRun:
+        shared = self._on(device)
+        return GroupRun(
+            job.model, job.tile, job.members, shared, budget, job.optimizer, watch, job.labels
+        )
 
     def _on(self, device: jax.Device) -> loop.Shared:
         if device not in self._copies:

@@ -8,7 +8,9 @@ from jaxtyping import Float
 
 from liquidjax import cfc
 from liquidjax.cfc import parameters
-from liquidjax.swarm.group import History
+from liquidjax.optim.reports import Convergence
+from liquidjax.optim.tracker import Tracking
+from liquidjax.swarm.history import History
 from liquidjax.swarm.particle import Particle
 
 
@@ -29,6 +31,8 @@ class Trial:
         seconds: This trial's share of its batch's training time.
         spec: The network, at its true size.
         params: The best epoch's weights, at that size.
+        health: The monitor's flags that training raised.
+        convergence: The monitor's report on the training loss and the gradients, step by step.
     """
 
     hyperparameters: dict[str, float]
@@ -44,6 +48,10 @@ class Trial:
     params: parameters.Params | None = dataclasses.field(repr=False)
     # The best epoch's validation outputs, where a `Swarm` was asked to keep them.
     outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
+    health: list[str] = dataclasses.field(default_factory=list)
+    convergence: Convergence | None = dataclasses.field(default=None, repr=False)
+    # Sensitivity during training, where a `Watch` asked for it.
+    sensitivity: Tracking | None = dataclasses.field(default=None, repr=False)
     # Each fold's own trial, where a `Swarm` was given several.
     folds: tuple["Trial", ...] = dataclasses.field(default=(), repr=False)
 
@@ -70,4 +78,7 @@ def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Tri
         spec=spec,
         params=parameters.trim(history.params, spec) if best else None,
         outputs=history.outputs,
+        health=list(history.convergence.flags) if history.convergence else [],
+        convergence=history.convergence,
+        sensitivity=history.sensitivity,
     )

@@ -82,7 +82,7 @@ class Search:
 
     def _observe(self, progress: Progress) -> None:
         self._hosts.check()
-        self._display.update(*progress)
+        self._display.update(progress.fraction, progress.compiling)
 
 
 def best_trials(trials: Sequence[Record], count: int) -> list[Record]:

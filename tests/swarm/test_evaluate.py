@@ -7,7 +7,7 @@ import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, swarm
 from liquidjax.swarm.evaluation import as_member
-from liquidjax.swarm.group import Budget
+from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.trainer import Job, Trainer
 
@@ -114,6 +114,8 @@ def test_time_constants_far_below_dt_get_a_warning():
         ({"learning_rate": float("nan")}, {}, "learning_rate"),
         ({}, {"layout": "stacked"}, "auto, single, grouped"),
         ({}, {"epochs": 0}, "epochs"),
+        ({}, {"optimizer": "lion"}, "adamw, adam, sgd, hn_adam, bge_adam"),
+        ({}, {"monitor": True}, "optim.Monitor"),
     ],
 )
 def test_mistakes_are_named(particle, options, cause):

@@ -4,7 +4,7 @@ import pytest
 from liquidjax import swarm
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.folds import Fold
-from liquidjax.swarm.group import Budget
+from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.sequences import scored_steps, windows_by_part
@@ -31,6 +31,8 @@ def test_each_fold_equals_a_swarm_given_only_its_rows(float64):
         alone = swarm.evaluate(PARTICLES, *data, epochs=3, layout="single", windows_per_epoch=30)
         for i, trial in enumerate(alone):
             assert pooled[i].folds[k].val_losses == pytest.approx(trial.val_losses, rel=1e-10)
+            assert pooled[i].folds[k].convergence.steps == trial.convergence.steps
+            assert set(trial.health) <= set(pooled[i].health)
 
     targets = np.concatenate([y[rows][1:] for rows in VALIDATION])
     for i, trial in pooled.items():

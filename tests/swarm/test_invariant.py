@@ -1,13 +1,16 @@
 """A member's result does not depend on its neighbours or its padding."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from liquidjax import cfc, swarm
+from liquidjax import cfc, optim, swarm
 from liquidjax.swarm.group import draw_epoch
+from tests.swarm.common import quick_jit
 
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
 MIXED = [
@@ -28,44 +31,58 @@ def arrays(seed, count, per_step):
     return x, y, dt, mask, weight
 
 
-def train_alone(trial, train, validation, epochs):
-    """The network at its true size, under a plain optax loop. Only the draws are shared."""
-    spec, settings = trial.spec, trial.hyperparameters
-
-    def loss(params, data, keys):
-        x, y, dt, mask, weight = data
-        hidden, last = jax.vmap(lambda x, dt, m, k: cfc.unroll(spec, params, x, dt, m, key=k))(
-            x, dt, mask, keys
-        )
-        weight = weight * (mask if y.ndim == 3 else mask.any(axis=1))
-        errors = cfc.readout(spec, params, hidden if y.ndim == 3 else last) - jnp.nan_to_num(y)
-        return jnp.sum(weight * jnp.mean(errors**2, axis=-1)) / weight.sum(), weight.sum()
-
-    tx = optax.chain(
-        optax.clip_by_global_norm(settings["gradient_clip"]),
-        optax.adamw(
-            settings["learning_rate"], settings["momentum"], weight_decay=settings["weight_decay"]
-        ),
+def loss(spec, params, data, keys):
+    x, y, dt, mask, weight = data
+    hidden, last = jax.vmap(lambda x, dt, m, k: cfc.unroll(spec, params, x, dt, m, key=k))(
+        x, dt, mask, keys
     )
+    weight = weight * (mask if y.ndim == 3 else mask.any(axis=1))
+    errors = cfc.readout(spec, params, hidden if y.ndim == 3 else last) - jnp.nan_to_num(y)
+    return jnp.sum(weight * jnp.mean(errors**2, axis=-1)) / weight.sum(), weight
 
-    @jax.jit
-    def step(params, state, data, keys):
-        gradient, weight = jax.grad(loss, has_aux=True)(params, data, keys)
+
+jit_with_spec = functools.partial(quick_jit, static_argnames="spec")
+init, validate = jit_with_spec(cfc.init), jit_with_spec(loss)
+gradient_of = jit_with_spec(jax.value_and_grad(loss, argnums=1, has_aux=True))
+
+PLAIN = {
+    "adamw": lambda h: optax.adamw(
+        h["learning_rate"], h["momentum"], weight_decay=h["weight_decay"]
+    ),
+    "adam": lambda h: optax.adam(h["learning_rate"], h["momentum"]),
+    "sgd": lambda h: optax.sgd(h["learning_rate"], h["momentum"]),
+    "hn_adam": lambda h: optim.hn_adam(h["learning_rate"], h["momentum"]),
+    "bge_adam": lambda h: optim.bge_adam(h["learning_rate"], seed=h["seed"]),
+}
+
+
+def train_alone(trial, train, validation, epochs, optimizer="adamw"):
+    """The network at its true size, under a plain optax loop. Only the draws are shared.
+
+    Returns each epoch's validation loss and weights, and each step's loss and gradient norm.
+    """
+    spec, settings = trial.spec, trial.hyperparameters
+    clip = optax.clip_by_global_norm(settings["gradient_clip"])
+    tx = optax.chain(clip, PLAIN[optimizer](settings))
+
+    @quick_jit
+    def step(params, state, gradient):
         updates, state = tx.update(gradient, state, params)
-        return optax.apply_updates(params, updates), state, weight
+        return optax.apply_updates(params, updates), state
 
-    params = jax.jit(cfc.init, static_argnums=1)(jax.random.key(settings["seed"]), spec)
-    state, history, validate = tx.init(params), [], jax.jit(loss)
+    params = init(jax.random.key(settings["seed"]), spec)
+    state, history, steps = tx.init(params), [], []
     for epoch in range(epochs):
         salt, order = draw_epoch(settings["seed"], epoch, len(train[0]))
         for start in range(0, len(order), settings["batch_size"]):
             batch = order[start : start + settings["batch_size"]]
             keys = jax.random.wrap_key_data(np.array([[salt, i] for i in batch], np.uint32))
-            *stepped, weight = step(params, state, [a[batch] for a in train], keys)
-            if weight > 0:
-                params, state = stepped
-        history.append((float(validate(params, validation, None)[0]), params))
-    return history
+            (value, weight), gradient = gradient_of(spec, params, [a[batch] for a in train], keys)
+            if np.sum(weight) > 0:
+                params, state = step(params, state, gradient)
+                steps.append((float(value), np.linalg.norm(cfc.flatten(gradient))))
+        history.append((float(validate(spec, params, validation, None)[0]), params))
+    return history, np.array(steps)
 
 
 @pytest.mark.parametrize(("mode", "per_step"), [("tau", True), ("gated", False)])
@@ -77,7 +94,7 @@ def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
         for layout in ("single", "grouped")
     )
     for particle, *trials in zip(MIXED, single, grouped, strict=True):
-        history = train_alone(trials[0], train, validation, epochs=4)
+        history, steps = train_alone(trials[0], train, validation, epochs=4)
         best_loss, best_params = min(history, key=lambda epoch: epoch[0])
         for trial in trials:
             assert trial.spec.hidden_size == particle["hidden_size"]
@@ -87,6 +104,28 @@ def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
             np.testing.assert_allclose(
                 cfc.flatten(trial.params), cfc.flatten(best_params), rtol=0, atol=1e-10
             )
+            assert trial.convergence.steps == len(steps)
+            for name, values in zip(("loss", "gradient_norm"), steps.T, strict=True):
+                seen = trial.convergence.metrics[name]
+                expected = values[-1], values.mean(), values.max()
+                assert (seen["current"], seen["mean"], seen["maximum"]) == pytest.approx(
+                    expected, rel=1e-9
+                )
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer .* has no")
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "hn_adam", "bge_adam"])
+def test_every_optimizer_keeps_the_invariant(float64, optimizer):
+    train, validation = arrays(0, 27, True), arrays(1, 13, True)
+    data = swarm.Sequences(*train), swarm.Sequences(*validation)
+    # It is padded in width, and by a layer that only its neighbour has.
+    padded = MIXED[0] | {"learning_rate": 3e-3, "momentum": 0.7, "seed": 7}
+    particles = [padded, MIXED[2]]
+    trial, _ = swarm.evaluate(particles, *data, epochs=3, layout="single", optimizer=optimizer)
+    history, _ = train_alone(trial, train, validation, 3, optimizer)
+    np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
+    best = history[trial.best_epoch - 1][1]
+    np.testing.assert_allclose(cfc.flatten(trial.params), cfc.flatten(best), rtol=0, atol=1e-10)
 
 
 def test_a_member_that_diverges_or_stops_changes_no_other(float64):

@@ -1,0 +1,23 @@
+"""One small task. All that trains on it has the same shapes, so tests share its programs."""
+
+import functools
+
+import jax
+import numpy as np
+
+from liquidjax import swarm
+
+# For a reference that runs a few times: optimizing it would take far longer than running it.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+NETWORK = {"hidden_size": 16, "backbone_depth": 1, "batch_size": 16, "dropout": 0.0}
+
+
+def arrays(seed):
+    x = np.random.default_rng(seed).normal(size=(64, 8, 2))
+    return x, np.tanh(x[..., :1] + 0.5 * x[..., 1:])
+
+
+def task(target=lambda y: y):
+    """Training and validation sequences, with `target` applied to their targets."""
+    return [swarm.Sequences(x, target(y)) for x, y in map(arrays, (0, 1))]
