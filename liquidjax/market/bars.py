@@ -29,6 +29,7 @@ class Bars:
         source: The path that the bars were read from, if any.
         dropped: How many rows reading left out, by reason.
         columns: For a table, which columns were read, as `read_bars` takes them.
+        options: The options of `read_bars` that chose and shaped them, but for `start` and `end`.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -43,6 +44,7 @@ class Bars:
     source: str | None = None
     dropped: Mapping[str, int] = dataclasses.field(default_factory=dict)
     columns: str | None = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in COLUMNS:

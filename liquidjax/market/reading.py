@@ -19,7 +19,7 @@ from liquidjax.market.readers.options import MAX_BARS, MAX_MB, Allowance, Option
 from liquidjax.market.readers.rows import Rows, concatenate
 from liquidjax.market.readers.tables import read_table
 from liquidjax.market.readers.text import from_text
-from liquidjax.market.times import to_interval, to_time
+from liquidjax.market.times import abbreviate, to_interval, to_time
 
 
 def read_bars(
@@ -58,6 +58,16 @@ def read_bars(
     interval = None if interval is None else to_interval(interval)
     options = Options(Calendar(date_order), timezone, decimal, columns)
     allowance = Allowance(max_bars, max_mb)
+    given = {
+        "symbol": None if symbol is None else str(symbol),
+        "interval": None if interval is None else abbreviate(interval),
+        "timezone": timezone,
+        "date_order": date_order,
+        "decimal": decimal,
+        "columns": ",".join(f"{role}={name}" for role, name in parse_choices(columns).items()),
+        "max_bars": int(max_bars) if max_bars > MAX_BARS else None,
+        "max_mb": float(max_mb) if max_mb > MAX_MB else None,
+    }
     if isinstance(source, pd.DataFrame):
         name, path = "the DataFrame", None
         allowance.spend_rows("The DataFrame", len(source))
@@ -90,6 +100,7 @@ def read_bars(
         source=None if path is None else str(path.absolute()),
         dropped=dict(rows.dropped),
         columns="; ".join(rows.columns) or None,
+        options={name: value for name, value in given.items() if value},
     )
     bars = between(whole, start, end)
     adjusting.warn_of_splits(bars)

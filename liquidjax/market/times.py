@@ -45,6 +45,12 @@ def to_interval(value: Any) -> np.timedelta64:
     return interval
 
 
+def abbreviate(interval: np.timedelta64) -> str:
+    """Such as "5m", which `to_interval` reads back."""
+    unit = next((unit for unit in "dhm" if not interval % _UNITS[unit]), "s")
+    return f"{interval / _UNITS[unit]:g}{unit}"
+
+
 def iso(times: Any) -> Any:
     """ISO 8601 text for one time or an array; fractions of a second only if there are any."""
     times = np.asarray(times, "datetime64[ns]")

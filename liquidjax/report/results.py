@@ -108,7 +108,7 @@ def bars(description: Summary) -> list[Row]:
     """What was read, and what was dropped."""
     dropped = "\n".join(f"{n:,} for {reason}" for reason, n in description["dropped"].items())
     rows = {**description, "dropped": dropped or "none"}
-    return [(name, shown(value)) for name, value in rows.items()]
+    return [(name, shown(value)) for name, value in rows.items() if name != "options"]
 
 
 def _labels(values: Summary) -> dict[str, tuple[str, str]]:

@@ -22,6 +22,7 @@ _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 
 def identity(command: str, bars: Bars, settings: Settings) -> Record:
     data = {"path": bars.source, "fingerprint": fingerprint(bars), **describe(bars)}
+    data["options"] = dict(bars.options)
     return {"command": command, "config": config.nest(settings.values), "data": data}
 
 

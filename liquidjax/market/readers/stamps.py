@@ -68,6 +68,10 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
         digits = pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string())
         digits = pc.utf8_lpad(digits, 6 if is_short_date else 8, "0")
         return _from_text(source, digits, options, numeric=False)
+    if _are_short_stamps(size):
+        digits = pc.cast(pc.cast(column, pa.int64(), safe=False), pa.string())
+        spaced = pc.utf8_replace_slice(pc.utf8_lpad(digits, 10, "0"), 6, 6, " ")
+        return _from_text(source, spaced, options, numeric=False)
     if np.all((size > 10_000) & (size < 80_000)):
         times[known] = (
             np.datetime64("1899-12-30", "ns")
@@ -96,6 +100,15 @@ def _are_short_dates(numbers: np.ndarray) -> bool:
     # A count of days would soon reach a 32nd of the month.
     months, days = np.divmod(np.unique(numbers) % 10_000, 100)
     return len(days) > 31 and months.max() <= 12 and days.max() <= 31
+
+
+def _are_short_stamps(numbers: np.ndarray) -> bool:
+    """Whether they are like 2401311430. Seconds since 1970 would soon reach a 60th minute."""
+    if numbers.min() < 1e6 or numbers.max() >= 1e10 or (numbers % 100 >= 60).any():
+        return False
+    months, hours = numbers // 10**6 % 100, numbers // 100 % 100
+    is_valid = ((months >= 1) & (months <= 31) & (hours < 24) & (numbers % 1 == 0)).all()
+    return bool(is_valid and len(np.unique(numbers // 100)) > 3 and (numbers % 60).any())
 
 
 def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = True) -> Times:

@@ -26,6 +26,16 @@ def test_yymmdd_is_read_from_dates_that_run_in_order(read, start):
         np.testing.assert_array_equal(read(lines(date=written)).time, days)
 
 
+def test_ten_digits_are_a_date_and_clock_only_if_they_cannot_be_an_epoch(read):
+    times = pd.date_range("2017-03-13 09:31", periods=200, freq="1min")
+    np.testing.assert_array_equal(
+        read(lines(date=times.strftime("%y%m%d%H%M")), date_order="ymd").time, times
+    )
+    for step in (1, 60):
+        seconds = 1703130900 + step * np.arange(200)
+        np.testing.assert_array_equal(read(lines(date=seconds)).time, seconds.astype("M8[s]"))
+
+
 def test_a_spreadsheets_count_of_days_beside_a_clock(read):
     days = (TIMES.tz_localize(None) - pd.Timestamp("1899-12-30")).days
     assert_same_bars(read(lines(date=days, time=TIMES.strftime("%H:%M"))), BARS)
