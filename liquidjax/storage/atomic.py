@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from liquidjax.errors import RunError
+from liquidjax.errors import ConfigError, RunError
 
 SCRATCH_SUFFIX = ".partial"
 
@@ -43,6 +45,56 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         finally:
             scratch.unlink(missing_ok=True)
         sync(path.parent)
+
+
+def check_apart(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuses an output that is an input, lies in one, or holds one, under any of its names."""
+    # The last part of `out` may be a link that leads out of an input, as in a model cache.
+    places = {out.resolve(), out.parent.resolve() / out.name if out.name != ".." else out.resolve()}
+    for given in inputs:
+        source = given.resolve()
+        if any(place.is_relative_to(source) or source.is_relative_to(place) for place in places):
+            raise ConfigError(
+                f"The output {out} would overwrite or lie in the input {given}. Choose another."
+            )
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether writing here loses nothing."""
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """Yields where to build a file or folder, which becomes `path` only once it is whole.
+
+    A killed process leaves a hidden scratch folder, which the next attempt removes.
+    """
+    with explaining_failure(path):
+        _check_vacant(path)
+        path = path.resolve()
+        scratch = scratch_path(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        # A name of its own, so that of two writers neither can publish the other's half.
+        private = Path(tempfile.mkdtemp(dir=scratch))
+        try:
+            fresh = private / "unfinished"
+            yield fresh
+            for part in [*fresh.rglob("*"), fresh]:
+                sync(part)
+            _check_vacant(path)
+            fresh.replace(path)
+            sync(path.parent)
+        finally:
+            shutil.rmtree(private, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                scratch.rmdir()
+
+
+def _check_vacant(path: Path) -> None:
+    if not is_vacant(path):
+        raise ConfigError(f"{path} already exists. Choose another path, or remove it first.")
 
 
 def sync(path: Path) -> None:

@@ -14,6 +14,13 @@ from liquidjax.storage import orbax_io
 from liquidjax.storage.atomic import explaining_failure, scratch_path, sync
 
 _OVERHEAD_BYTES = 2**18
+_ORBAX_ENTRIES = {
+    "_CHECKPOINT_METADATA",
+    "commit_success.txt",
+    "orbax.checkpoint",
+    "state",
+    "pytree",
+}
 
 
 def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
@@ -53,6 +60,11 @@ def move(source: Path, path: Path) -> None:
 
 def exists(path: Path) -> bool:
     return path.is_dir() or _previous(path).is_dir()
+
+
+def foreign_entries(path: Path) -> list[str]:
+    """What a folder holds besides a checkpoint, and would lose if one were saved there."""
+    return sorted({entry.name for entry in path.iterdir()} - _ORBAX_ENTRIES)
 
 
 def load(path: Path) -> orbax_io.Content:
