@@ -1,3 +1,29 @@
 """Low-rank adapters on any pytree of weights."""
 
-__all__: list[str] = []
+from liquidjax.lora.adapter import Factors, init
+from liquidjax.lora.base import fingerprint
+from liquidjax.lora.file_merge import merge_safetensors
+from liquidjax.lora.forward import affine, apply
+from liquidjax.lora.merging import merge, unmerge
+from liquidjax.lora.peft_layout import export_peft, read_peft
+from liquidjax.lora.record import capture, load, restore, save
+from liquidjax.lora.spectrum import analyse, combine
+
+__all__ = [
+    "Factors",
+    "affine",
+    "analyse",
+    "apply",
+    "capture",
+    "combine",
+    "export_peft",
+    "fingerprint",
+    "init",
+    "load",
+    "merge",
+    "merge_safetensors",
+    "read_peft",
+    "restore",
+    "save",
+    "unmerge",
+]

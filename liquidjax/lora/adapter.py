@@ -1,0 +1,200 @@
+"""What an adapter is: for each target `W [in, out]`, the update `s A B`.
+
+`A` is `[in, rank]` and `B` is `[rank, out]`. `s = alpha / rank`, or `alpha / √rank` for rsLoRA.
+"""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from liquidjax.errors import ConfigError, DataError, check_number
+from liquidjax.lora import paths
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """One target's update. Only `a` and `b` are leaves, so only they are ever trained.
+
+    Attributes:
+        a, b: The two factors.
+        alpha, rslora: What sets `scale`.
+        dropout: Share of the update's inputs dropped, where `affine` is given a key.
+    """
+
+    a: Float[Array | np.ndarray, "inputs rank"]
+    b: Float[Array | np.ndarray, "rank outputs"]
+    alpha: float = dataclasses.field(metadata={"static": True})
+    rslora: bool = dataclasses.field(default=False, metadata={"static": True})
+    dropout: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the update, and of its target."""
+        return self.a.shape[-2], self.b.shape[-1]
+
+    @property
+    def scale(self) -> float:
+        return float(scaling(self.alpha, self.rank, self.rslora))
+
+
+Adapter = dict[str, Factors]  # By the target's path.
+
+
+def scaling(alpha: Any, rank: Any, rslora: bool = False) -> Any:
+    """`s`. `alpha` and `rank` may be traced."""
+    return alpha / (rank**0.5 if rslora else rank)
+
+
+def init(
+    key: PRNGKeyArray,
+    weights: PyTree,
+    rank: int = 4,
+    *,
+    alpha: float | None = None,
+    targets: paths.Targets = None,
+    rslora: bool = False,
+    dropout: float = 0.0,
+    dtype: DTypeLike | None = None,
+) -> Adapter:
+    """A new adapter, which changes nothing: `A` is uniform with variance 1 / fan-in, `B` is zero.
+
+    Args:
+        key: A target's draws depend on this and on its path alone, and a smaller rank's `A` is
+            the first columns of a larger one's.
+        weights: Any pytree. Only shapes and dtypes are read, so it may come from `jax.eval_shape`.
+        rank: Of each update. It may exceed a target's smaller side.
+        alpha: Default: the rank.
+        targets: Glob patterns, each matching whole parts of a dotted path ("readout",
+            "backbone_*.kernel"), or a function of the path. Default: every floating-point matrix.
+        rslora: Divides `alpha` by the root of the rank, not by the rank.
+        dropout: The adapter's own rate.
+        dtype: Of the factors. Default: each target's, and at least float32.
+    """
+    check_number("rank", rank, whole=True, at_least=1)
+    alpha = rank if alpha is None else alpha
+    check_number("alpha", alpha, above=0)
+    check_number("dropout", dropout, at_least=0, below=1)
+    if dtype is not None:
+        _check_dtype(dtype)
+
+    chosen = paths.select(weights, targets)
+    draws = _first_factors(key, {path: target.shape[0] for path, target in chosen.items()}, rank)
+
+    def start(path: str, target: Array) -> Factors:
+        wide = np.float32 if target.dtype.itemsize < 4 else target.dtype
+        own = jax.dtypes.canonicalize_dtype(wide) if dtype is None else dtype
+        b = jnp.zeros((rank, target.shape[1]), own)
+        return Factors(draws[path].astype(own), b, float(alpha), bool(rslora), float(dropout))
+
+    return {path: start(path, target) for path, target in chosen.items()}
+
+
+def _first_factors(
+    key: PRNGKeyArray, fan_ins: dict[str, int], rank: int
+) -> dict[str, Float[Array, "inputs rank"]]:
+    """A key for each column, but one draw for each fan-in, since draws are slow to compile."""
+
+    def column(fan_in: int, own_salt: Array) -> Float[Array, " inputs"]:
+        limit = (3 / max(fan_in, 1)) ** 0.5
+        column_key = jax.random.fold_in(key, own_salt)
+        return jax.random.uniform(column_key, (fan_in,), minval=-limit, maxval=limit)
+
+    draws: dict[str, Array] = {}
+    for fan_in in set(fan_ins.values()):
+        alike = [path for path in fan_ins if fan_ins[path] == fan_in]
+        salts = np.array([salt(f"{path}[{i}]") for path in alike for i in range(rank)])
+        columns = jax.vmap(functools.partial(column, fan_in), out_axes=1)(salts)
+        draws.update(zip(alike, jnp.split(columns, len(alike), axis=1), strict=True))
+    return draws
+
+
+def salt(name: str) -> np.uint32:
+    """What to fold into a key so that draws depend on a name, and not on what else is drawn."""
+    return np.uint32(zlib.crc32(name.encode()))
+
+
+def weighted(
+    adapters: Adapter | Sequence[Adapter], scales: Sequence[float] | None, scale: float = 1.0
+) -> dict[str, list[tuple[float, Factors]]]:
+    """For each target, the terms `(c, factors)` whose products `c A B` sum to its update."""
+    adapters = adapters if isinstance(adapters, Sequence) else [adapters]
+    terms: dict[str, list[tuple[float, Factors]]] = {}
+    for adapter, share in zip(adapters, shares(len(adapters), scales, scale), strict=True):
+        check_values(adapter)
+        for path, factors in adapter.items():
+            terms.setdefault(path, []).append((share * factors.scale, factors))
+    return dict(sorted(terms.items()))
+
+
+def shares(count: int, scales: Sequence[float] | None, scale: float) -> list[float]:
+    """Each of `count` adapters' own scale, times the overall one."""
+    scales = [1.0] * count if scales is None else scales
+    if np.ndim(scales) != 1 or len(scales) != count:
+        raise ConfigError(f"scales must list a number for each of {count} adapters; got {scales}.")
+    for value in (*scales, scale):
+        check_number("An adapter's scale", value)
+    return [float(own * scale) for own in scales]
+
+
+def check_form(adapter: Any) -> None:
+    """Refuses what is not one adapter. It reads no values, so it works under `jax.jit`."""
+    if not isinstance(adapter, Mapping):
+        raise ConfigError(
+            f"An adapter is a dict from paths to Factors; got a {type(adapter).__name__}."
+            " What load, restore and read_peft return has it as `.adapter`."
+        )
+    for path, factors in adapter.items():
+        if not isinstance(factors, Factors):
+            raise ConfigError(
+                f"An adapter holds only Factors, but {path!r} is a {type(factors).__name__}."
+                " Weights outside an adapter need a full checkpoint."
+            )
+        a, b = factors.a, factors.b
+        if not (paths.is_matrix(a) and paths.is_matrix(b) and a.shape[1] == b.shape[0] > 0):
+            raise DataError(
+                f"The factors of {path} must be floating point, [in, rank] and [rank, out], with a"
+                f" rank of at least 1; got {np.shape(a)} and {np.shape(b)}."
+            )
+        check_number(f"The alpha of {path}", factors.alpha)
+        check_number(f"The dropout of {path}", factors.dropout, at_least=0, below=1)
+
+
+def check_values(adapter: Adapter) -> None:
+    check_form(adapter)
+    for path, factors in adapter.items():
+        if not all(np.isfinite(np.asarray(part)).all() for part in (factors.a, factors.b)):
+            raise DataError(
+                f"The adapter holds NaN or infinity at {path}. Train it again, at a lower rate."
+            )
+
+
+def check_fit(path: str, factors: Factors, target: Any) -> None:
+    """`target` is the base's leaf at `path`, or None if it has none."""
+    if not paths.is_matrix(target) or target.shape != factors.shape:
+        found = f"{target.dtype} {target.shape}" if hasattr(target, "shape") else "no such matrix"
+        raise DataError(
+            f"The adapter updates {path} as a floating-point {factors.shape}, but the weights have"
+            f" {found}. Use the base that it was made for."
+        )
+
+
+def _check_dtype(dtype: DTypeLike) -> None:
+    try:
+        is_float = jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise ConfigError(f"dtype must be floating point, such as float32; got {dtype!r}.")

@@ -1,0 +1,58 @@
+"""Adapters of several ranks as one batch, each padded with zeros to the largest.
+
+A padded component is zero in both `A` and `B`. The gradient of each is a multiple of the other, so
+it stays zero through training, with no mask. A padded adapter's own `s` is 1 and its dropout 0: a
+member gives its own, traced, as `affine(padded, key, scale=scaling(alpha, rank), dropout=rate)`.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from liquidjax.errors import ConfigError, check_number
+from liquidjax.lora.adapter import Adapter, Factors, check_form, init
+from liquidjax.lora.paths import Targets
+
+
+def init_padded(
+    key: PRNGKeyArray,
+    weights: PyTree,
+    envelope: int,
+    rank: Int[Array, ""] | int,
+    *,
+    targets: Targets = None,
+    dtype: DTypeLike | None = None,
+) -> Adapter:
+    """The factors that `init` gives at the (possibly traced) `rank`, padded to `envelope`."""
+    full = init(key, weights, envelope, targets=targets, dtype=dtype)
+    is_real = jnp.arange(envelope)[None, :] < rank
+    return {path: Factors(jnp.where(is_real, f.a, 0), f.b, f.alpha) for path, f in full.items()}
+
+
+def pad(adapter: Adapter, envelope: int) -> Adapter:
+    """An earlier adapter's factors in the form of `init_padded`, to go on training them."""
+    check_form(adapter)
+
+    def widened(path: str, factors: Factors) -> Factors:
+        if factors.rank > envelope:
+            raise ConfigError(f"{path} has rank {factors.rank}, which {envelope} cannot hold.")
+        none, extra = (0, 0), (0, envelope - factors.rank)
+        a, b = jnp.pad(factors.a, (none, extra)), jnp.pad(factors.b, (extra, none))
+        return Factors(a, b, float(envelope))
+
+    return {path: widened(path, factors) for path, factors in adapter.items()}
+
+
+def trim(
+    padded: Adapter, rank: int, alpha: float, *, rslora: bool = False, dropout: float = 0.0
+) -> Adapter:
+    """Copies one member out of its padding, as NumPy arrays, and gives it its own settings."""
+    check_form(padded)
+
+    def cut(factors: Factors) -> Factors:
+        check_number("rank", rank, whole=True, at_least=1, below=factors.rank + 1)
+        a, b = np.array(factors.a[:, :rank]), np.array(factors.b[:rank])
+        return Factors(a, b, float(alpha), bool(rslora), float(dropout))
+
+    return {path: cut(factors) for path, factors in padded.items()}

@@ -1,0 +1,131 @@
+"""Which tensor of a base each part of a PEFT adapter is for. Only names and shapes can tell."""
+
+import dataclasses
+
+from liquidjax.errors import DataError
+from liquidjax.lora.adapter import Adapter, Factors
+from liquidjax.lora.paths import listing
+from liquidjax.lora.peft_layout import PeftAdapter
+from liquidjax.lora.tensor_file import FLOATS, Tensor
+
+_REMEDY = "Use the base that the adapter was trained on."
+
+
+class Catalogue:
+    """A base's tensors, found by the names that PEFT gives them."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+        self._without_prefix: dict[str, list[str]] = {}
+        for name in tensors:
+            self._without_prefix.setdefault(name.partition(".")[2], []).append(name)
+
+    def find(self, name: str) -> str | None:
+        """Either name may lack the model's prefix, such as "transformer."."""
+        for candidate in (name, name.partition(".")[2]):
+            # With the module's own name taken off, "weight" would match by chance.
+            if candidate in self.tensors and (candidate == name or "." in candidate):
+                return candidate
+        longer = self._without_prefix.get(name, [])
+        if len(longer) > 1:
+            raise DataError(f"The adapter's {name} could be any of {listing(longer)}. {_REMEDY}")
+        return longer[0] if longer else None
+
+    def neighbours_are_in_out(self, name: str) -> set[bool]:
+        """Whether the layers beside `name` are stored `[in, out]`, where a bias gives it away."""
+        parent, found = _parent(_parent(name)), set()
+        for other, tensor in self.tensors.items():
+            if other.endswith(".weight") and _parent(_parent(other)) == parent:
+                bias = self.tensors.get(f"{_parent(other)}.bias")
+                if bias and len(set(tensor.shape)) == len(tensor.shape) == 2:
+                    found.add(bias.shape == tensor.shape[1:])
+        return found
+
+
+def updates(peft: PeftAdapter, base: Catalogue) -> Adapter:
+    """The adapter by the base's names, with each update turned the way its tensor is stored."""
+    homes = {module: _home(peft, module, base) for module in peft.adapter}
+    if len(set(homes.values())) < len(homes):
+        raise DataError(f"{peft.path} has two modules for one tensor of the base. {_REMEDY}")
+    in_out = {
+        module: name.endswith(".kernel") or module in peft.embeddings
+        for module, name in homes.items()
+    }
+    undecided = [module for module, is_known in in_out.items() if not is_known]
+    in_out |= _orientations(peft, {module: homes[module] for module in undecided}, base)
+    fitted = {}
+    for module, name in homes.items():
+        factors = peft.adapter[module] if in_out[module] else _transposed(peft.adapter[module])
+        if factors.shape != base.tensors[name].shape:
+            raise DataError(
+                f"{peft.path} updates {name} with shape {factors.shape}, but the base has"
+                f" {base.tensors[name].shape}. {_REMEDY}"
+            )
+        fitted[name] = factors
+    return fitted
+
+
+def replacements(peft: PeftAdapter, base: Catalogue) -> dict[str, Tensor]:
+    """The adapter's whole tensors by the base's names. A new task's head keeps its own name."""
+    found = {name: base.find(name) for name in peft.replacements}
+    fitted = {}
+    for name, tensor in peft.replacements.items():
+        if (home := found[name]) is not None:
+            old = base.tensors[home]
+            can_cast = old.dtype == tensor.dtype or {old.dtype, tensor.dtype} <= FLOATS.keys()
+            if old.shape != tensor.shape or not can_cast:
+                raise DataError(
+                    f"{peft.path} replaces {home} with {tensor.dtype} {tensor.shape}, but the base"
+                    f" has {old.dtype} {old.shape}. {_REMEDY} If it was resized, save it so first."
+                )
+            fitted[home] = tensor
+        elif any(f"{saved}." in name for saved in peft.config.options["modules_to_save"]):
+            fitted[name] = tensor
+        # PEFT saves both ends of a tied embedding, of which a base's file holds one.
+        elif not any(found[other] and tensor.equals(t) for other, t in peft.replacements.items()):
+            raise DataError(f"{peft.path} replaces {name}, which the base lacks. {_REMEDY}")
+    return fitted
+
+
+def _home(peft: PeftAdapter, module: str, base: Catalogue) -> str:
+    names = (base.find(f"{module}.{leaf}") for leaf in ("weight", "kernel", "embedding"))
+    if (name := next(filter(None, names), None)) is None:
+        raise DataError(
+            f"{peft.path} updates {module}.weight, which the base lacks. {_REMEDY} If the tensor is"
+            " tied to another, as an lm_head often is, save the base untied first."
+        )
+    if (dtype := base.tensors[name].dtype) not in FLOATS:
+        raise DataError(f"{name} is {dtype}, which cannot hold an update. Use an unquantized base.")
+    return name
+
+
+def _orientations(peft: PeftAdapter, homes: dict[str, str], base: Catalogue) -> dict[str, bool]:
+    """Whether each linear layer is stored `[in, out]`.
+
+    PEFT goes by a layer's class, and saves one `fan_in_fan_out`: that of the last layer it met. So
+    shapes decide where they can, and the flag is believed for square layers if nothing belies it.
+    """
+    flag = peft.config.options["fan_in_fan_out"]
+    in_out, squares = {}, []
+    for module, name in homes.items():
+        shape, stored = peft.adapter[module].shape, base.tensors[name].shape
+        in_out[module] = flag if (stored == shape) == (stored == shape[::-1]) else stored == shape
+        if stored == shape == shape[::-1]:
+            squares.append(name)
+    is_mixed = any(way != flag for way in in_out.values())
+    for name in squares:
+        if is_mixed or base.neighbours_are_in_out(name) == {not flag}:
+            raise DataError(
+                f"Cannot tell which way round the square {name} is stored: {peft.path} has"
+                f" fan_in_fan_out={flag}, and other layers' shapes say the opposite. Correct that"
+                " option; if the adapter mixes Linear and Conv1D layers, merge it with PEFT itself."
+            )
+    return in_out
+
+
+def _transposed(factors: Factors) -> Factors:
+    return dataclasses.replace(factors, a=factors.b.T, b=factors.a.T)
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -1,0 +1,229 @@
+"""An adapter on disk: an orbax checkpoint of its factors alone, bound to its base."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from liquidjax.errors import ConfigError, DataError, RunError
+from liquidjax.lora.adapter import Adapter, Factors, check_fit, check_form, check_values
+from liquidjax.lora.base import Base, Leaf, fingerprint
+from liquidjax.lora.paths import by_path, listing
+from liquidjax.lora.peft_config import CONFIG_FILE
+from liquidjax.storage import checkpoint
+from liquidjax.storage.atomic import explaining_failure, is_vacant
+
+FORMAT = 1
+_KIND = "liquidjax adapter"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """
+    Attributes:
+        adapter: The factors, as NumPy arrays.
+        base: The `name` and the hash (`sha256`) of the weights that it was trained beside.
+        metadata: The caller's own notes, as JSON.
+    """
+
+    adapter: Adapter
+    base: Base
+    metadata: dict[str, Any]
+
+
+def capture(
+    adapter: Adapter, weights: PyTree, base: Base, metadata: Mapping[str, Any] | None = None
+) -> Record:
+    """Binds a trained adapter to its base, if the adapter is all that was trained.
+
+    Args:
+        adapter: As training left it.
+        weights: The rest of the model, as training left it.
+        base: The `fingerprint` of those weights from before training.
+        metadata: Anything that strict JSON can hold.
+    """
+    if not isinstance(base, Base):
+        raise ConfigError(f"base must come from lora.fingerprint; got a {type(base).__name__}.")
+    if changes := base.differences(fingerprint(weights, base.name)):
+        raise DataError(
+            f"Weights outside the adapter changed: {listing(changes, '; ')}. An adapter's record"
+            " would lose that. Freeze them, or save a full checkpoint."
+        )
+    _check_adapter(adapter, base)
+    return Record(jax.tree.map(np.array, adapter), base, _as_json(metadata or {}))
+
+
+def save(path: str | os.PathLike, record: Record) -> None:
+    """Writes a folder, whole or not at all. It replaces an earlier adapter, and nothing else."""
+    if not isinstance(record, Record):
+        raise ConfigError(f"save takes what lora.capture returns; got a {type(record).__name__}.")
+    _check_adapter(record.adapter, record.base)
+    targets = sorted(record.adapter.items())
+    # By number, since orbax reads meaning into the dots and slashes of a key.
+    arrays = {str(i): {"a": _bits(f.a), "b": _bits(f.b)} for i, (_, f) in enumerate(targets)}
+    description = {
+        "kind": _KIND,
+        "format": FORMAT,
+        "base": {"name": record.base.name, "leaves": record.base.leaves},
+        "targets": [{"path": target, **_settings(factors)} for target, factors in targets],
+        "metadata": _as_json(record.metadata),
+    }
+    description = json.loads(json.dumps(description))
+    check_destination(path)
+    sealed = description | {"sha256": _digest(arrays, description)}
+    checkpoint.save(Path(path).expanduser().resolve(), arrays, sealed)
+
+
+def check_destination(path: str | os.PathLike) -> None:
+    """Refuses what `save` would, so that a caller can learn it before training."""
+    path = Path(path).expanduser()
+    with explaining_failure(path):
+        if is_vacant(path):
+            return
+        try:
+            if path.is_dir() and not checkpoint.foreign_entries(path):
+                _read(path)
+                return
+        except RunError:
+            pass
+    raise ConfigError(
+        f"{path} holds something other than an adapter, which saving would destroy. Choose another"
+        " path, or remove it first."
+    )
+
+
+def load(path: str | os.PathLike) -> Record:
+    """Reads a record and checks that it is whole. To use it on a base, call `restore`."""
+    path = Path(path).expanduser()
+    arrays, description = _read(path)
+    if description.pop("sha256", None) != _digest(arrays, description):
+        raise RunError(
+            f"The adapter {path} is damaged: it does not match its digest. Copy or train it again."
+        )
+
+    def factors(parts: dict[str, np.ndarray], target: dict[str, Any]) -> Factors:
+        a, b = (parts[part].view(jnp.dtype(target["dtype"])) for part in "ab")
+        return Factors(a, b, target["alpha"], target["rslora"], target["dropout"])
+
+    adapter = {t["path"]: factors(arrays[str(i)], t) for i, t in enumerate(description["targets"])}
+    stored = description["base"]
+    leaves = {name: Leaf(tuple(shape), *rest) for name, (shape, *rest) in stored["leaves"].items()}
+    return Record(adapter, Base(stored["name"], leaves), description["metadata"])
+
+
+def restore(
+    path: str | os.PathLike,
+    weights: PyTree,
+    *,
+    name: str | None = None,
+    like: Adapter | None = None,
+) -> Record:
+    """Reads a record for use on `weights`, which must be its base bit for bit.
+
+    Args:
+        path: The record's folder.
+        weights: The base.
+        name: What the base must be called.
+        like: An adapter whose targets, ranks, alphas, scaling rules, dropouts and dtypes the
+            record's must equal, as when training is to go on. Its values are not read.
+    """
+    record = load(path)
+    base = record.base
+    wrong = base.differences(fingerprint(weights, base.name))
+    if name is not None and name != base.name:
+        wrong.insert(0, f"this one is named {name!r}")
+    if wrong:
+        raise RunError(
+            f"The adapter {path} belongs to another base, {base.name!r} ({base.sha256[:12]}):"
+            f" {listing(wrong, '; ')}. Use that base, or train an adapter for this one."
+        )
+    if like is not None and (wrong := _differences(record.adapter, like)):
+        raise RunError(
+            f"The adapter {path} is not the one asked for: {listing(wrong, '; ')}. Use its"
+            " settings, or start a new adapter."
+        )
+    return record
+
+
+def _read(path: Path) -> tuple[Any, dict[str, Any]]:
+    """An adapter's checkpoint, in a format that this version knows."""
+    if not checkpoint.exists(path := path.resolve()):
+        raise RunError(f"There is no adapter at {path}. Give the folder that one was saved to.")
+    if (path / CONFIG_FILE).exists():
+        raise RunError(f"{path} is in PEFT's layout, which fits a safetensors base only.")
+    try:
+        arrays, description = checkpoint.load(path)
+    except RunError as error:
+        raise RunError(
+            f"{path} is not an adapter, or is damaged. Check the path, or copy it again. ({error})"
+        ) from error
+    if description.get("kind") != _KIND or not isinstance(description.get("format"), int):
+        raise RunError(f"{path} is a checkpoint, but not an adapter. Give an adapter's folder.")
+    if description["format"] > FORMAT:
+        raise RunError(
+            f"{path} has format {description['format']}, and this liquidjax reads up to {FORMAT}."
+            " Upgrade it."
+        )
+    return arrays, description
+
+
+def _check_adapter(adapter: Adapter, base: Base) -> None:
+    check_values(adapter)
+    if not adapter:
+        raise ConfigError("The adapter has no targets, so there is nothing to record.")
+    for path, factors in adapter.items():
+        leaf = base.leaves.get(path)
+        check_fit(path, factors, leaf and jax.ShapeDtypeStruct(leaf.shape, jnp.dtype(leaf.dtype)))
+        if factors.a.dtype != factors.b.dtype:
+            raise DataError(f"The factors of {path} have two dtypes. Cast them to one.")
+
+
+def _settings(factors: Factors) -> dict[str, Any]:
+    return {
+        "shape": list(factors.shape),
+        "dtype": factors.a.dtype.name,
+        "rank": factors.rank,
+        "alpha": float(factors.alpha),
+        "rslora": bool(factors.rslora),
+        "dropout": float(factors.dropout),
+    }
+
+
+def _differences(stored: Adapter, wanted: Adapter) -> list[str]:
+    check_form(wanted)
+    found = [f"the target {path} is missing" for path in wanted if path not in stored]
+    found += [f"the target {path} is extra" for path in stored if path not in wanted]
+    for path in sorted(stored.keys() & wanted.keys()):
+        has, asked = _settings(stored[path]), _settings(wanted[path])
+        found += [f"{path} has {k} {has[k]}, not {asked[k]}" for k in has if has[k] != asked[k]]
+    return found
+
+
+def _bits(values: Any) -> np.ndarray:
+    """NumPy's own formats, which carry a checkpoint between hosts, have no bfloat16."""
+    values = np.ascontiguousarray(values)
+    return (
+        values if np.issubdtype(values.dtype, np.floating) else values.view(f"u{values.itemsize}")
+    )
+
+
+def _digest(arrays: PyTree, description: dict[str, Any]) -> str:
+    leaves = {path: Leaf.of(path, leaf) for path, leaf in by_path(arrays).items()}
+    return hashlib.sha256(json.dumps([leaves, description], sort_keys=True).encode()).hexdigest()
+
+
+def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(metadata), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"metadata must be a dict that strict JSON can hold, with None for NaN: {error}."
+        ) from error
