@@ -49,6 +49,10 @@ class Factors:
     def scale(self) -> float:
         return float(scaling(self.alpha, self.rank, self.rslora))
 
+    def transposed(self) -> "Factors":
+        """The same update, for a target that is stored the other way round."""
+        return dataclasses.replace(self, a=self.b.T, b=self.a.T)
+
 
 Adapter = dict[str, Factors]  # By the target's path.
 

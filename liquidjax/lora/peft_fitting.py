@@ -1,9 +1,7 @@
 """Which tensor of a base each part of a PEFT adapter is for. Only names and shapes can tell."""
 
-import dataclasses
-
 from liquidjax.errors import DataError
-from liquidjax.lora.adapter import Adapter, Factors
+from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing
 from liquidjax.lora.peft_layout import PeftAdapter
 from liquidjax.lora.tensor_file import FLOATS, Tensor
@@ -44,18 +42,18 @@ class Catalogue:
 
 def updates(peft: PeftAdapter, base: Catalogue) -> Adapter:
     """The adapter by the base's names, with each update turned the way its tensor is stored."""
-    homes = {module: _home(peft, module, base) for module in peft.adapter}
+    homes = {path: _home(peft, _parent(path), base) for path in peft.adapter}
     if len(set(homes.values())) < len(homes):
         raise DataError(f"{peft.path} has two modules for one tensor of the base. {_REMEDY}")
-    in_out = {
-        module: name.endswith(".kernel") or module in peft.embeddings
-        for module, name in homes.items()
+    # Tables and Flax's kernels are always `[in, out]`.
+    linear = {
+        path: name
+        for path, name in homes.items()
+        if path.endswith(".kernel") and name.endswith(".weight")
     }
-    undecided = [module for module, is_known in in_out.items() if not is_known]
-    in_out |= _orientations(peft, {module: homes[module] for module in undecided}, base)
-    fitted = {}
-    for module, name in homes.items():
-        factors = peft.adapter[module] if in_out[module] else _transposed(peft.adapter[module])
+    in_out, fitted = _orientations(peft, linear, base), {}
+    for path, name in homes.items():
+        factors = peft.adapter[path] if in_out.get(path, True) else peft.adapter[path].transposed()
         if factors.shape != base.tensors[name].shape:
             raise DataError(
                 f"{peft.path} updates {name} with shape {factors.shape}, but the base has"
@@ -107,9 +105,9 @@ def _orientations(peft: PeftAdapter, homes: dict[str, str], base: Catalogue) -> 
     """
     flag = peft.config.options["fan_in_fan_out"]
     in_out, squares = {}, []
-    for module, name in homes.items():
-        shape, stored = peft.adapter[module].shape, base.tensors[name].shape
-        in_out[module] = flag if (stored == shape) == (stored == shape[::-1]) else stored == shape
+    for path, name in homes.items():
+        shape, stored = peft.adapter[path].shape, base.tensors[name].shape
+        in_out[path] = flag if (stored == shape) == (stored == shape[::-1]) else stored == shape
         if stored == shape == shape[::-1]:
             squares.append(name)
     is_mixed = any(way != flag for way in in_out.values())
@@ -121,10 +119,6 @@ def _orientations(peft: PeftAdapter, homes: dict[str, str], base: Catalogue) -> 
                 " option; if the adapter mixes Linear and Conv1D layers, merge it with PEFT itself."
             )
     return in_out
-
-
-def _transposed(factors: Factors) -> Factors:
-    return dataclasses.replace(factors, a=factors.b.T, b=factors.a.T)
 
 
 def _parent(name: str) -> str:

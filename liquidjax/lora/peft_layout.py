@@ -31,15 +31,13 @@ _EMBEDDING = ("lora_embedding_A", "lora_embedding_B")
 class PeftAdapter:
     """
     Attributes:
-        adapter: The factors by module name, as `A [in, rank]` and `B [rank, out]`.
-        embeddings: The modules that are tables, which are always stored `[in, out]`.
+        adapter: The factors, under "MODULE.kernel" or "MODULE.embedding". Both are `[in, out]`.
         replacements: Whole tensors that take the place of the base's, by name. Not yet read.
         config: The options.
         path: The folder.
     """
 
     adapter: Adapter
-    embeddings: frozenset[str]
     replacements: dict[str, Tensor]
     config: PeftConfig
     path: Path
@@ -51,7 +49,7 @@ def is_peft(path: str | os.PathLike) -> bool:
 
 
 def read_peft(path: str | os.PathLike) -> PeftAdapter:
-    """Reads a folder that PEFT's `save_pretrained` wrote. Its `.adapter` is by module name."""
+    """Reads a folder that PEFT's `save_pretrained` wrote. The factors are its `.adapter`."""
     path = Path(path).expanduser()
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (path / name).is_file():
@@ -72,10 +70,12 @@ def read_peft(path: str | os.PathLike) -> PeftAdapter:
             replacements[name.replace(".base_layer.", ".")] = tensor
     if not modules:
         raise DataError(f"{path / WEIGHTS_FILE} holds no LoRA factors. Save the adapter again.")
-    adapter = {name: _factors(path, name, modules[name], config) for name in sorted(modules)}
+    adapter = {}
+    for module, parts in sorted(modules.items()):
+        leaf = "embedding" if _EMBEDDING[0] in parts else "kernel"
+        adapter[f"{module}.{leaf}"] = _factors(path, module, parts, config)
     check_values(adapter)
-    embeddings = frozenset(name for name, parts in modules.items() if _EMBEDDING[0] in parts)
-    return PeftAdapter(adapter, embeddings, replacements, config, path)
+    return PeftAdapter(adapter, replacements, config, path)
 
 
 def export_peft(
@@ -89,8 +89,8 @@ def export_peft(
 
     Args:
         path: The folder, which must be absent or empty.
-        adapter: The target "a.b.kernel" or "a.b.weight" becomes the module "a.b", and
-            "a.b.embedding" the embedding "a.b".
+        adapter: The target "a.b.kernel" `[in, out]` becomes the linear module "a.b", as does
+            "a.b.weight", which is stored as in the PyTorch model. "a.b.embedding" is a table.
         base_name: PEFT's `base_model_name_or_path`.
         fan_in_fan_out: Whether the PyTorch model stores its weights `[in, out]`, as GPT-2 does.
     """
@@ -103,6 +103,8 @@ def export_peft(
         )
     tensors = {}
     for target, factors in adapter.items():
+        if target.endswith(".weight") and not fan_in_fan_out:
+            factors = factors.transposed()
         parts = _EMBEDDING if target.endswith(".embedding") else _LINEAR
         for part, values in zip(parts, (factors.a, factors.b), strict=True):
             tensors[f"{_PREFIX}{_module(target)}.{part}"] = np.ascontiguousarray(values.T)

@@ -43,10 +43,10 @@ def fit(adapter, params, **dials):
 
 def test_a_new_adapter_changes_nothing():
     params = network()
-    adapter = jax.jit(lambda: lora.init(KEY, params, 4, dropout=0.5))()
+    adapter = lora.init(KEY, params, 4)
     assert list(adapter) == [f"{name}.kernel" for name in sorted(params)]
     assert adapter["readout.kernel"].b.shape == (4, 1)
-    assert bits(forecast(params, affine=lora.affine(adapter, KEY))) == bits(forecast(params))
+    assert bits(adapted(params, adapter)) == bits(jax.jit(forecast)(params))
     assert bits(lora.apply(params, adapter)) == bits(params)
     merged, report = lora.merge(params, adapter)
     assert bits(merged) == bits(params)

@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, lora
 from liquidjax.lora import peft_config
+from liquidjax.lora.peft_layout import is_peft
 from tests.lora.common import trained
 
 REASON = "PEFT is the peer: pip install 'liquidjax[peers]'"
@@ -141,15 +142,35 @@ def test_peft_reads_what_export_writes(tmp_path, rules):
     adapter = trained(ours, 4, alpha=6, rslora=rules[0], targets=others)
     adapter |= trained(ours, 2, alpha=5, rslora=rules[1], targets=lambda p: p[:3] in ("mix", "out"))
     adapter["mix.kernel"] = dataclasses.replace(adapter["mix.kernel"], alpha=1.0)
-    adapter["out.kernel"] = dataclasses.replace(
-        (out := adapter["out.kernel"]), a=jnp.asarray(out.a, "bfloat16"), b=jnp.asarray(out.b)
-    )
+    adapter["out.kernel"] = jax.tree.map(lambda x: x.astype("bfloat16"), adapter["out.kernel"])
     lora.export_peft(tmp_path, adapter)
     found = peft.PeftModel.from_pretrained(model, tmp_path).merge_and_unload().state_dict()
     for path, expected in lora.merge(ours, adapter)[0].items():
         module, _, leaf = path.rpartition(".")
         weight = found[f"{module}.weight"].numpy()
         np.testing.assert_allclose(weight.T if leaf == "kernel" else weight, expected, atol=1e-6)
+
+
+def test_an_adapter_on_pytorchs_own_weights_is_exported_the_right_way_round(tmp_path):
+    model = llama()
+    weights = {name: values.numpy().copy() for name, values in model.state_dict().items()}
+    adapter = trained(weights, targets=["q_proj", "up_proj"])
+    lora.export_peft(tmp_path, adapter)
+    expected = {name: torch.tensor(w) for name, w in lora.merge(weights, adapter)[0].items()}
+    assert_same_weights(
+        expected, peft.PeftModel.from_pretrained(model, tmp_path).merge_and_unload()
+    )
+
+
+def test_pefts_adapters_can_be_combined_and_handed_back(tmp_path):
+    options = {"target_modules": ["embed_tokens", "q_proj"], "rank_pattern": {"q_proj": 3}}
+    expected = merged_by_peft(llama(), tmp_path / "in", lora_alpha=5, **options)
+    assert is_peft(tmp_path / "in")
+    assert not is_peft(tmp_path)
+    adapter = lora.read_peft(tmp_path / "in").adapter
+    lora.export_peft(tmp_path / "out", lora.combine([adapter, adapter], [1.5, -0.5])[0])
+    found = peft.PeftModel.from_pretrained(llama(), tmp_path / "out").merge_and_unload()
+    assert_same_weights(found.state_dict(), expected)
 
 
 def test_every_option_of_peft_has_been_judged():
