@@ -119,7 +119,7 @@ def _first_factors(
     draws: dict[str, Array] = {}
     for fan_in in set(fan_ins.values()):
         alike = [path for path in fan_ins if fan_ins[path] == fan_in]
-        salts = np.array([salt(f"{path}[{i}]") for path in alike for i in range(rank)])
+        salts = jnp.asarray([salt(f"{path}[{i}]") for path in alike for i in range(rank)])
         columns = jax.vmap(functools.partial(column, fan_in), out_axes=1)(salts)
         draws.update(zip(alike, jnp.split(columns, len(alike), axis=1), strict=True))
     return draws

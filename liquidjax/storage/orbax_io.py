@@ -8,11 +8,13 @@ a script.
 import contextlib
 import io
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,7 @@ def read(path: Path) -> Content:
         return unpack(_in_helper("read", path, b""))
     from orbax.checkpoint import v1 as orbax
 
-    with _uninterrupted():
+    with _uninterrupted(), _failing_quietly():
         description = orbax.metadata(path).custom_metadata
         return orbax.load(path), dict(description)
 
@@ -82,6 +84,34 @@ def _uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(*held[0])
+
+
+@contextlib.contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """Lets the exception alone tell of a damaged checkpoint.
+
+    Orbax also logs it, and then closes its event loop on reads that are still in flight, each of
+    which prints a traceback from another thread.
+    """
+    logger, report = logging.getLogger("absl"), sys.unraisablehook
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return "orbax" not in record.pathname
+
+    def report_others(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    logger.addFilter(is_from_elsewhere)
+    sys.unraisablehook = report_others
+    try:
+        yield
+    except Exception:
+        time.sleep(0.2)  # Those reads cannot be joined.
+        raise
+    finally:
+        sys.unraisablehook = report
+        logger.removeFilter(is_from_elsewhere)
 
 
 if __name__ == "__main__":

@@ -125,11 +125,12 @@ def test_an_altered_record_is_refused(copy, damage, cause):
 
 @pytest.mark.parametrize("pattern", ["_CHECKPOINT_METADATA", "*/_METADATA", "**/d/*", "*/*.ocdbt"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"{")])
-def test_a_partial_record_is_refused(copy, pattern, damage):
+def test_a_partial_record_is_refused_with_one_message(copy, pattern, damage, caplog):
     for file in copy.glob(pattern):
         damage(file)
     with pytest.raises(LiquidJaxError, match=r"damaged|not an adapter"):
         lora.load(copy)
+    assert not caplog.records
 
 
 def test_other_folders_are_told_from_adapters(tmp_path):
