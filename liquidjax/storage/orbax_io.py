@@ -102,6 +102,8 @@ def _failing_quietly() -> Iterator[None]:
         if str(event.exc_value) != "Event loop is closed":
             report(event)
 
+    # This one stays: asyncio speaks up whenever the garbage collector finds a failed read.
+    logging.getLogger("asyncio").addFilter(_is_no_abandoned_read)
     logger.addFilter(is_from_elsewhere)
     sys.unraisablehook = report_others
     try:
@@ -112,6 +114,11 @@ def _failing_quietly() -> Iterator[None]:
     finally:
         sys.unraisablehook = report
         logger.removeFilter(is_from_elsewhere)
+
+
+def _is_no_abandoned_read(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    return not ("exception was never retrieved" in message and "tensorstore" in message)
 
 
 if __name__ == "__main__":

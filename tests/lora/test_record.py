@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -130,6 +131,7 @@ def test_a_partial_record_is_refused_with_one_message(copy, pattern, damage, cap
         damage(file)
     with pytest.raises(LiquidJaxError, match=r"damaged|not an adapter"):
         lora.load(copy)
+    gc.collect()  # Asyncio logs an abandoned read when it is collected.
     assert not caplog.records
 
 
