@@ -50,6 +50,7 @@ class History:
     val_losses: list[float] = dataclasses.field(default_factory=list)
     best_epoch: int = 0  # Counted from 1; 0 until a validation loss is finite.
     stopped: bool = False
+    stopped_early: bool = False
     pruned: bool = False
     seconds: float = 0.0
     outputs: np.ndarray | None = None
@@ -81,6 +82,7 @@ class History:
         if bar and self.best_epoch and not self.stopped:
             best = self.val_losses[self.best_epoch - 1]
             self.stopped = self.pruned = best > bar[epochs - 1]
+        self.stopped_early = self.stopped and epochs < budget.epochs
 
     @property
     def status(self) -> str:
@@ -88,10 +90,12 @@ class History:
 
     @property
     def standing(self) -> str:
-        """One of "diverged" and "stopped"; or, while it trains, "flagged" and "healthy"."""
+        """The first that fits of "diverged", "stopped" (early), "flagged" and "healthy"."""
         if self.val_losses and not math.isfinite(self.val_losses[-1]):
             return "diverged"
-        return "stopped" if self.stopped else "flagged" if self.logbook.faults else "healthy"
+        if self.stopped_early:
+            return "stopped"
+        return "flagged" if self.logbook.faults else "healthy"
 
     def report(self) -> Convergence:
         report = self.logbook.report()

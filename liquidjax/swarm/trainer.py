@@ -36,10 +36,10 @@ class Progress(NamedTuple):
     """How far the jobs have come, and how the members that have started stand.
 
     Attributes:
-        healthy: Training, with no flag but perhaps "plateaued".
-        stopped: Finished, stopped early or pruned.
+        healthy: Training or trained in full, with no flag but perhaps "plateaued".
+        stopped: Stopped early, for want of improvement or by pruning.
         diverged: Their latest validation loss is not finite.
-        flagged: Training, with some other flag raised.
+        flagged: Training or trained in full, with some other flag raised.
     """
 
     fraction: float

@@ -79,11 +79,11 @@ def test_a_users_thresholds_decide_and_a_setting_without_effect_gets_a_warning()
 
 def test_progress_counts_how_the_members_stand(monkeypatch):
     monkeypatch.setattr("liquidjax.swarm.machine.lanes_per_device", lambda: 1)
-    particles = [Particle(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 2e-3)]
+    particles = [Particle(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 1e-30)]
     seen = []
-    Swarm(*task(), "tau", PLAN()).evaluate(particles, Budget(3, 3), seen.append)
+    Swarm(*task(), "tau", PLAN()).evaluate(particles, Budget(3, 1), seen.append)
     assert seen[0].healthy + seen[0].stopped + seen[0].diverged >= 1
-    assert seen[-1] == Progress(1, compiling=False, healthy=0, stopped=2, diverged=1, flagged=0)
+    assert seen[-1] == Progress(1, compiling=False, healthy=1, stopped=1, diverged=1, flagged=0)
 
 
 def test_watching_everything_changes_nothing_and_writes_each_line():

@@ -128,7 +128,7 @@ def test_a_dimension_with_no_effect_is_under_the_noise_floor_and_results_repeat(
     assert (idle.sensitivity, idle.importance, idle.advice) == (0, 0, "safe to leave")
     assert 0 < result.noise_floor < rate.importance <= 1
     assert rate.advice == "tune with care"
-    assert (seen[-1].fraction, seen[-1].stopped) == (1, result.trials)
+    assert (seen[-1].fraction, sum(seen[-1][2:])) == (1, result.trials)
 
 
 @pytest.mark.parametrize(
