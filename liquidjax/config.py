@@ -51,6 +51,28 @@ def default_config() -> ConfigDict:
         "patience": 10,
         "sequence_length": 32,
         "windows_per_epoch": config_dict.placeholder(int),
+        "optimizer": "adamw",
+        "sensitivity": False,
+    }
+    config.monitor = {
+        "window": 100,
+        "metrics": config_dict.placeholder(tuple),
+        "log_frequency": 10,
+        "tensorboard": False,
+        "exploding": 100.0,
+        "vanishing": 1e-8,
+        "plateau": 1e-3,
+        "sigmas": 2.0,
+        "oscillation": 0.5,
+        "swing": 1e-3,
+        "min_samples": 10,
+    }
+    config.sensitivity = {
+        "dimensions": ("learning_rate", "momentum", "weight_decay", "epsilon"),
+        "every": 25,
+        "warm_up": 10,
+        "window": 50,
+        "change": 0.01,
     }
     config.swarm = {
         "layout": "auto",

@@ -15,7 +15,7 @@ from liquidjax.market.bars import describe
 from liquidjax.market.csv_writer import write_csv
 from liquidjax.market.reading import between
 from liquidjax.market.scorecard import explain_nulls
-from liquidjax.report import tables
+from liquidjax.report import diagnostics_text, tables
 
 
 def search(flags: Namespace) -> str:
@@ -63,6 +63,21 @@ def report(flags: Namespace) -> str:
     return f"Wrote {liquidjax.Run(flags.run).write_report()}."
 
 
+def sensitivity(flags: Namespace) -> str:
+    from liquidjax.cli import diagnostics
+
+    result = diagnostics.sensitivity(flags, _reading_options(flags))
+    saved = f"Saved in {flags.run}, as sensitivity.json and in report.html."
+    return _json(result) if flags.json else f"{diagnostics_text.sensitivity_text(result)}\n{saved}"
+
+
+def optimizers(flags: Namespace) -> str:
+    from liquidjax.cli import diagnostics
+
+    result = diagnostics.optimizers(flags, _reading_options(flags))
+    return _json(result) if flags.json else diagnostics_text.race_text(result)
+
+
 def inspect(flags: Namespace) -> str:
     description = describe(_read(flags, flags.start))
     return _json(description) if flags.json else tables.bars_text(description)
@@ -83,6 +98,8 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "predict": predict,
     "backtest": backtest,
     "report": report,
+    "sensitivity": sensitivity,
+    "optimizers": optimizers,
     "inspect": inspect,
     "simulate": simulate,
 }

@@ -4,6 +4,7 @@ import argparse
 from typing import NoReturn
 
 import liquidjax
+from liquidjax.cli import diagnostics_flags
 from liquidjax.errors import ConfigError
 
 
@@ -58,6 +59,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     report = command("report", "Write a run's report.html again.")
     report.add_argument("run", metavar="RUN", help="a finished run's folder")
+
+    sensitivity = command("sensitivity", "Measure which settings matter around a run's winner.")
+    diagnostics_flags.add_sensitivity(sensitivity)
+    _add_reading_flags(sensitivity)
+
+    optimizers = command("optimizers", "Race the five optimizers, and rank them for your needs.")
+    diagnostics_flags.add_optimizers(optimizers)
+    _add_reading_flags(optimizers)
 
     inspect = command("inspect", "Show what is read from a file.")
     inspect.add_argument("data", metavar="PATH", help=_DATA)

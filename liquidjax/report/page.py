@@ -1,18 +1,21 @@
 """`report.html`: one page, with nothing to fetch and no script."""
 
-import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import jinja2
 
-from liquidjax.report import results
-from liquidjax.report.results import Row, Summary
+from liquidjax.report import diagnostics, results
+from liquidjax.report.results import Summary
 from liquidjax.runs.folder import Record, RunFolder
 
 
 def report_html(
-    folder: RunFolder, summary: Summary, scales: Mapping[str, str], command: str
+    folder: RunFolder,
+    summary: Summary,
+    scales: Mapping[str, str],
+    command: str,
+    sensitivity: Record | None,
 ) -> str:
     """`scales` has each hyperparameter's scale, and `command` reproduces the run."""
     from liquidjax.report import holdout_charts, search_charts  # Matplotlib is slow to import.
@@ -34,7 +37,13 @@ def report_html(
         progress=search_charts.progress(trials, best, objective) if len(trials) > 1 else None,
         by_hyperparameter=search_charts.by_hyperparameter(trials, best, scales),
         learning_curves=search_charts.learning_curves(best),
-        health=_health(trials, best),
+        health=diagnostics.health(trials, best),
+        flags=diagnostics.flags(trials),
+        convergence=diagnostics.convergence(best),
+        tracking=diagnostics.tracking(best),
+        tracked_advice=diagnostics.recommendations(diagnostics.tracked(best)),
+        sensitivity=sensitivity
+        and _sensitivity(sensitivity, search_charts.importance(sensitivity)),
         data=results.bars(stored["data"]),
         command=command,
     )
@@ -50,14 +59,13 @@ def _headline(summary: Summary) -> Record:
     return {"summary": summary} | {name: getattr(results, name)(summary) for name in parts}
 
 
-def _health(trials: Sequence[Record], best: Record) -> list[Row]:
-    statuses = collections.Counter(trial["status"] for trial in trials)
-    flags = collections.Counter(flag for trial in trials for flag in trial["health"])
-    return [
-        *((f"trials with status {status}", str(count)) for status, count in statuses.most_common()),
-        *((f"trials flagged {flag}", str(count)) for flag, count in flags.most_common()),
-        ("the winner's flags", ", ".join(best["health"]) or "none"),
-    ]
+def _sensitivity(result: Record, chart: object) -> Record:
+    return {
+        "chart": chart,
+        "table": diagnostics.sensitivity(result),
+        "advice": diagnostics.recommendations(result["dimensions"]),
+        "note": diagnostics.sensitivity_note(result),
+    }
 
 
 @functools.cache

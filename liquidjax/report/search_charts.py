@@ -61,6 +61,23 @@ def learning_curves(best: Record) -> Chart:
     return draw(f"The winner's learning curves{fold}", plot)
 
 
+def importance(sensitivity: Record) -> Chart:
+    dimensions, floor = sensitivity["dimensions"][::-1], sensitivity["noise_floor"]
+
+    def plot(axes: Axes) -> None:
+        axes.set_position((0.29, 0.17, 0.67, 0.8))  # Room for the names.
+        for row, d in enumerate(dimensions):
+            axes.barh(row, d["importance"], 0.65, color=OURS if d["importance"] > floor else FAINT)
+            if d["interval"]:
+                axes.plot(d["interval"], [row, row], "|-", color="black", linewidth=1)
+        axes.axvline(floor, color=BAD, linestyle="--")
+        axes.set_yticks(range(len(dimensions)), [d["name"] for d in dimensions])
+        axes.grid(axis="y", visible=False)
+        axes.set(xlabel="importance", xlim=(0, None))
+
+    return draw("Importance, with 95% intervals and the noise floor (dashed)", plot)
+
+
 def _scatter(
     axes: Axes,
     trials: Sequence[Record],

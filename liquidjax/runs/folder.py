@@ -22,6 +22,17 @@ from liquidjax.errors import RunError
 from liquidjax.storage.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 
 FORMAT = 2
+SENSITIVITY_FORMAT = 1
+_SENSITIVITY_KEYS = {
+    "trial",
+    "dimensions",
+    "figure",
+    "loss",
+    "noise_floor",
+    "seed_noise",
+    "seeds",
+    "trials",
+}
 _LOCK = ".lock"
 _LIBRARIES = ("jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "databento-dbn")
 
@@ -44,6 +55,7 @@ class RunFolder:
         self.holdout = self.path / "holdout.csv"
         self.baselines = self.path / "baselines.csv"
         self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
 
     def read_config(self) -> Record | None:
         """What `write_config` wrote, or None where a run may start."""
@@ -86,6 +98,18 @@ class RunFolder:
 
     def write_summary(self, summary: Record) -> None:
         self._write("summary.json", [summary], indent=2)
+
+    def read_sensitivity(self) -> Record | None:
+        path = self.path / "sensitivity.json"
+        for record in self._read(path.name):
+            check_format(path, record.get("format"), SENSITIVITY_FORMAT)
+            if missing := _SENSITIVITY_KEYS - record.keys():
+                raise RunError(f"{path} is damaged: it has no {min(missing)!r}.")
+            return record
+        return None
+
+    def write_sensitivity(self, record: Record) -> None:
+        self._write("sensitivity.json", [{"format": SENSITIVITY_FORMAT} | record], indent=2)
 
     def read_table(self, path: Path) -> pd.DataFrame:
         """`holdout` or `baselines`."""

@@ -58,6 +58,7 @@ class Sensitivity(Plain):
         noise_floor: The same on the scale of importance. Below it, a dimension is as good as luck.
         seeds: The seeds that every sweep shared.
         trials: How many networks were trained.
+        figure: What "loss" stands for throughout, if a run's objective was something else.
     """
 
     dimensions: tuple[Influence, ...]
@@ -66,6 +67,7 @@ class Sensitivity(Plain):
     noise_floor: float
     seeds: tuple[int, ...]
     trials: int
+    figure: str = "loss"
 
 
 class Sweep(NamedTuple):
@@ -93,7 +95,11 @@ class Sweep(NamedTuple):
 
 
 def weigh(
-    sweeps: Sequence[Sweep], own: Float[np.ndarray, " seeds"], seeds: Sequence[int], trials: int
+    sweeps: Sequence[Sweep],
+    own: Float[np.ndarray, " seeds"],
+    seeds: Sequence[int],
+    trials: int,
+    figure: str,
 ) -> Sensitivity:
     """`own` holds the particle's own losses, which are finite and are a row of every sweep."""
     noise = float(max(2 * own.std(ddof=1), _ROUNDING * abs(own.mean())))
@@ -106,22 +112,25 @@ def weigh(
         zip(sweeps, weights, strict=True), key=lambda pair: (-pair[1], not pair[0].diverges_at)
     )
     return Sensitivity(
-        dimensions=tuple(_influence(sweep, weight, total, noise) for sweep, weight in pairs),
+        dimensions=tuple(
+            _influence(sweep, weight, total, noise, figure) for sweep, weight in pairs
+        ),
         loss=float(own.mean()),
         seed_noise=noise,
         noise_floor=noise / total,
         seeds=tuple(seeds),
         trials=trials,
+        figure=figure,
     )
 
 
-def _influence(sweep: Sweep, weight: float, total: float, noise: float) -> Influence:
+def _influence(sweep: Sweep, weight: float, total: float, noise: float, figure: str) -> Influence:
     from scipy import special  # Slow to import, and most users of the swarm never need it.
 
     gaps, best = sweep.gaps, sweep.values[int(np.nanargmin(sweep.means))]
     margin = special.stdtrit(len(gaps) - 1, 0.975) * gaps.std(ddof=1) / math.sqrt(len(gaps))
     low, high = np.clip([(weight - margin) / total, (weight + margin) / total], 0, 1).tolist()
-    advice, reason = _advice(sweep, best, noise)
+    advice, reason = _advice(sweep, best, noise, figure)
     return Influence(
         name=sweep.name,
         value=sweep.value,
@@ -138,12 +147,13 @@ def _influence(sweep: Sweep, weight: float, total: float, noise: float) -> Influ
     )
 
 
-def _advice(sweep: Sweep, best: float, noise: float) -> tuple[str, str]:
-    gaps, span = sweep.gaps, f"from {sweep.values[0]:.3g} to {sweep.values[-1]:.3g}"
+def _advice(sweep: Sweep, best: float, noise: float, figure: str) -> tuple[str, str]:
+    gaps, least, most = sweep.gaps, sweep.values[0], sweep.values[-1]
+    moves = f"from {least:.3g} to {most:.3g} it moves the {figure}"
     if sweep.diverges_at:
         return UNSTABLE, f"training diverged at {', '.join(f'{v:.3g}' for v in sweep.diverges_at)}"
     if gaps.mean() <= noise:
-        return SAFE, f"{span} it moves the loss no more than a change of seed does"
+        return SAFE, f"{moves} no more than a change of seed does"
     if gaps.std(ddof=1) > gaps.mean():
-        return UNSTABLE, f"{span} it moves the loss by {gaps.mean():.2g}, but the seeds disagree"
-    return CAREFUL, f"{span} it moves the loss by {gaps.mean():.2g}, and {best:.3g} did best"
+        return UNSTABLE, f"{moves} by {gaps.mean():.2g}, but the seeds disagree"
+    return CAREFUL, f"{moves} by {gaps.mean():.2g}, and {best:.3g} did best"

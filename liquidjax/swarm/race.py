@@ -22,7 +22,7 @@ from liquidjax.swarm.trainer import Observer, Progress
 from liquidjax.swarm.trial import Trial
 
 LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
-_SMALL = {"hidden_size": 32, "backbone_depth": 1}
+DEFAULT_NETWORK: dict[str, Any] = {"hidden_size": 32, "backbone_depth": 1}
 _NO_LEARNING = 1e-30  # A rate that leaves every weight as it started.
 _CHECKS = 15  # Of the validation loss, in one race.
 _TIMINGS = 7
@@ -60,7 +60,8 @@ def rank_optimizers(
     check_sequences(train, validation)
     assert train is not None
     values = {} if particle is None else particle
-    network = Particle.parse({**_SMALL, **values} if isinstance(values, Mapping) else values, seed)
+    values = {**DEFAULT_NETWORK, **values} if isinstance(values, Mapping) else values
+    network = Particle.parse(values, seed)
     swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout))
     return race(swarm, network, needs=needs, steps=steps, rates=learning_rates, observe=observe)
 

@@ -21,7 +21,7 @@ from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trainer import Observer
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
-Measure = Callable[[Sequence[Particle]], Sequence[float | None]]
+Measure = Callable[[Sequence[Any]], Sequence[float | None]]
 
 _WHOLE = ("hidden_size", "backbone_depth", "batch_size")
 
@@ -65,54 +65,37 @@ def sensitivity(
     centre = Particle.parse(particle, seed)
     swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout), optimizer=optimizer)
     warn_if_ignored([centre], optimizer)
-    return analyse(
-        swarm,
-        centre,
-        Budget(epochs, patience, windows_per_epoch),
-        ranges=ranges,
-        leave_out=leave_out,
-        seeds=seeds,
-        points=points,
-        change=change,
-        observe=observe,
-    )
-
-
-def analyse(
-    swarm: Swarm,
-    centre: Particle,
-    budget: Budget,
-    *,
-    ranges: Space | None = None,
-    leave_out: Collection[str] = (),
-    seeds: int = 3,
-    points: int = 3,
-    change: float = 0.01,
-    observe: Observer | None = None,
-) -> Sensitivity:
-    """`sensitivity`, on a swarm that is already set up."""
-    idle = [*catalog.entry(swarm.optimizer).ignores]
-    idle += [] if swarm.base.mode == "tau" else ["tau_min", "tau_max"]
-    space = _space(centre, {} if ranges is None else ranges, leave_out, idle)
+    budget = Budget(epochs, patience, windows_per_epoch)
+    space = dimensions(swarm, centre, {} if ranges is None else ranges, leave_out, more={})
 
     def measure(particles: Sequence[Particle]) -> list[float | None]:
-        unpruned = dataclasses.replace(budget, prune_above=())
-        trials = swarm.evaluate(particles, unpruned, observe).values()
+        trials = swarm.evaluate(particles, budget, observe).values()
         return [math.nan if trial.status == "diverged" else trial.val_loss for trial in trials]
 
     return experiment(measure, centre, space, seeds, points, change)
 
 
+def check_design(seeds: int, points: int, change: float) -> None:
+    check_number("seeds", seeds, whole=True, at_least=2)
+    check_number("points", points, whole=True, at_least=2)
+    check_number("change", change, above=0, below=1)
+
+
 def experiment(
-    measure: Measure, centre: Particle, space: Space, seeds: int, points: int, change: float
+    measure: Measure,
+    centre: Particle,
+    space: Space,
+    seeds: int,
+    points: int,
+    change: float,
+    figure: str = "loss",
 ) -> Sensitivity:
     """Asks `measure` once, for every distinct particle that the twins and sweeps need.
 
     Twins share the centre's seed, so theirs is the derivative of that very training run.
+    `figure` names what is measured.
     """
-    check_number("seeds", seeds, whole=True, at_least=2)
-    check_number("points", points, whole=True, at_least=2)
-    check_number("change", change, above=0, below=1)
+    check_design(seeds, points, change)
     repeats = [_with(centre, "seed", (centre.seed + k) % 2**31) for k in range(seeds)]
     twins = {name: _twins(centre, name, change) for name in space}
     pairs = {name: [_with(centre, name, end) for end in twins[name][:2]] for name in space}
@@ -142,11 +125,16 @@ def experiment(
         value, found = getattr(centre, name), np.array(list(table.values()), float)
         return Sweep(name, value, derivative, twins[name].scale, list(table), found)
 
-    return weigh(list(map(sweep, space)), own, [p.seed for p in repeats], len(particles))
+    return weigh(list(map(sweep, space)), own, [p.seed for p in repeats], len(particles), figure)
 
 
-def _space(centre: Particle, ranges: Space, leave_out: Collection[str], idle: list[str]) -> Space:
-    space = _nearby(centre)
+def dimensions(
+    swarm: Swarm, centre: Particle, ranges: Space, leave_out: Collection[str], more: Space
+) -> Space:
+    """The ranges to sweep. `more` has default ones for the fields of a subclass of `Particle`."""
+    idle = [*catalog.entry(swarm.optimizer).ignores]
+    idle += [] if swarm.base.mode == "tau" else ["tau_min", "tau_max"]
+    space = {**_nearby(centre), **more}
     if not isinstance(ranges, Mapping):
         raise ConfigError(f"ranges must map names to search.Dimension; got {ranges!r}.")
     if isinstance(leave_out, str):

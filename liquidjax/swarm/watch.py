@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Watch:
         tensorboard: A folder for each step's metrics.
         sensitivity_every: Steps from one measurement of sensitivity to the next; None for none.
         sensitivity_of: The optimizer's dimensions to measure.
+        sensitivity_options: `SensitivityTracker`'s other arguments.
     """
 
     monitor: Monitor = dataclasses.field(default=Monitor(metrics=("loss", "gradient_norm")))
@@ -31,6 +32,7 @@ class Watch:
     tensorboard: str | os.PathLike | None = None
     sensitivity_every: int | None = None
     sensitivity_of: Collection[str] = catalog.DIMENSIONS
+    sensitivity_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.monitor, Monitor):
@@ -56,7 +58,7 @@ class Watch:
         if self.sensitivity_every is None or not names:
             return None
         values = {name: float(getattr(member, name)) for name in names}
-        return SensitivityTracker(values, every=self.sensitivity_every)
+        return SensitivityTracker(values, every=self.sensitivity_every, **self.sensitivity_options)
 
 
 DEFAULT_WATCH = Watch()

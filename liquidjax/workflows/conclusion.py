@@ -5,10 +5,11 @@ import dataclasses
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.csv_writer import write_csv
+from liquidjax.report.diagnostics_text import training_text
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.storage import checkpoint
-from liquidjax.workflows import holdout, luck
+from liquidjax.workflows import holdout, luck, watching
 from liquidjax.workflows.forecaster import load_model
 from liquidjax.workflows.generations import best_trials
 from liquidjax.workflows.model import Model
@@ -22,6 +23,8 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     Returns the summary.
     """
     trials, summary = folder.read_trials(), folder.read_summary()
+    if study.settings["monitor.tensorboard"]:
+        watching.write_epoch_curves(folder, trials)
     is_scored = summary is not None and summary["trials"] == len(trials)
     parts = (folder.holdout.exists(), folder.baselines.exists(), checkpoint.exists(folder.model))
     if summary is not None and is_scored and all(parts):
@@ -31,6 +34,8 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
         return summary
 
     leaders = best_trials(trials, study.settings["search.ensemble"])
+    if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
+        display.say(why)
     _check_winner(leaders, trials)
     findings = holdout.examine(_crown(folder, [t["trial"] for t in leaders]), study, bars, rows)
     checks = {

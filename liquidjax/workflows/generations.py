@@ -9,6 +9,8 @@ from liquidjax.search.space import Point
 from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.trainer import Progress
+from liquidjax.swarm.watch import Watch
+from liquidjax.workflows import watching
 from liquidjax.workflows.model import Model
 from liquidjax.workflows.settings import THRESHOLDS, Settings, as_space
 from liquidjax.workflows.study import Result, Study
@@ -26,11 +28,13 @@ class Search:
         folder: RunFolder,
         hosts: Hosts,
         display: Display,
+        watch: Watch,
     ) -> None:
         self._study, self._settings, self._particles = study, settings, particles
         self._folder, self._hosts, self._display = folder, hosts, display
         self._space = as_space(manifest["ranges"])
         self._swarm = study.swarm(Plan(**manifest["plan"]))
+        self._watch, self._progress = watch, Progress(0, compiling=False)
 
     def run(self, trials: list[Record], generations: int) -> None:
         """Replays the recorded `trials` to the optimizer, then runs the rest of the generations."""
@@ -53,7 +57,7 @@ class Search:
     def _next_generation(self, points: list[Point], earlier: list[Record]) -> list[Record]:
         first, hosts = len(earlier), self._hosts
         results = self._study.evaluate(
-            self._swarm, points, self._space, earlier, self._observe, hosts
+            self._swarm, points, self._space, earlier, self._observe, hosts, self._watch
         )
         shares = hosts.gather_json([[i, result.record] for i, result in results.items()])
         records = dict(pair for share in shares for pair in share)
@@ -70,6 +74,9 @@ class Search:
         if hosts.index == 0:
             self._folder.write_trials(earlier + latest)
             self._folder.drop_leaders(keep=leaders)
+            if self._settings["monitor.tensorboard"]:
+                watching.write_epoch_curves(self._folder, latest)
+        self._display.count(*map(sum, zip(*hosts.gather_json(self._progress[2:]), strict=True)))
         self._display.finish_step(_standing(latest, best[0] if best else None))
         return earlier + latest
 
@@ -82,7 +89,8 @@ class Search:
 
     def _observe(self, progress: Progress) -> None:
         self._hosts.check()
-        self._display.update(progress.fraction, progress.compiling)
+        self._progress = progress
+        self._display.update(*progress)
 
 
 def best_trials(trials: Sequence[Record], count: int) -> list[Record]:
@@ -98,7 +106,7 @@ def _standing(latest: Sequence[Record], best: Record | None) -> str:
     parts = ["no winner yet"]
     if best is not None:
         parts = [f"best objective {best['objective']:.5g} (trial {best['trial']})"]
-    for status in ("pruned", "diverged", "too_large"):
+    for status in ("pruned", "too_large"):
         if count := sum(trial["status"] == status for trial in latest):
             parts.append(f"{count} {status.replace('_', ' ')}")
     return "; ".join(parts)

@@ -15,8 +15,8 @@ from liquidjax.swarm.evaluation import warn_if_forgetful
 from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
-# Keys that may differ when a run is continued.
-_FREE = ("search.generations", "swarm.memory_mb")
+# How the keys start that may differ when a run is continued.
+_FREE = ("search.generations", "swarm.memory_mb", "train.sensitivity", "monitor.", "sensitivity.")
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 
 
@@ -53,7 +53,9 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
         )
     old, new = config.flatten(stored["config"]), config.flatten(wanted["config"])
     changes = [
-        f"{k} was {old[k]}, not {new[k]}" for k in new if old[k] != new[k] and k not in _FREE
+        f"{k} was {old[k]}, not {new[k]}"
+        for k in new
+        if old[k] != new[k] and not k.startswith(_FREE)
     ]
     if changes:
         raise refuse(f"with other settings ({'; '.join(changes)})")

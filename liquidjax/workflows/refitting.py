@@ -41,7 +41,8 @@ def refit(
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
     plan = settings.plan()
-    swarm = Swarm(dataset.training(rows), None, settings["model.mode"], plan)
+    mode, optimizer = settings["model.mode"], settings["train.optimizer"]
+    swarm = Swarm(dataset.training(rows), None, mode, plan, optimizer=optimizer)
     with folder.locked(), Display(1, visible=progress) as display:
         check_is_free()
         folder.write_config(
@@ -65,7 +66,7 @@ def refit(
 def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
     budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
     particle = as_particle(network.hyperparameters, settings["seed"])
-    trial = swarm.evaluate([particle], budget, lambda p: display.update(*p[:2]))[0]
+    trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
     if trial.status == "too_large":
         raise RunError("The winner does not fit in this machine's memory with these bars.")
     if trial.params is None or trial.best_epoch != network.epochs:

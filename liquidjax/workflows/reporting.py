@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from liquidjax import config
+from liquidjax.errors import RunError, warn
 from liquidjax.report.page import report_html
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.storage.atomic import write_atomically
@@ -15,9 +16,20 @@ from liquidjax.workflows.settings import SCALES
 def write_report(run: str | os.PathLike) -> Path:
     folder = RunFolder(run)
     summary, stored = folder.require_summary(), folder.require_config()
-    page = report_html(folder, summary, SCALES, _command(stored, summary))
+    command = _command(stored, summary)
+    page = report_html(folder, summary, SCALES, command, _sensitivity(folder, summary))
     write_atomically(folder.report, [page.encode(errors="backslashreplace")])
     return folder.report
+
+
+def _sensitivity(folder: RunFolder, summary: Record) -> Record | None:
+    """The saved analysis, unless the search has since been extended to another winner."""
+    try:
+        saved = folder.read_sensitivity()
+    except RunError as error:
+        warn(f"{error} The report leaves it out.")
+        return None
+    return saved if saved and saved["trial"] == summary["best"]["trial"] else None
 
 
 def _command(stored: Record, summary: Record) -> str:

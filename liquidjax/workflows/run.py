@@ -1,6 +1,7 @@
 """A finished run, as its folder has it."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,14 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from liquidjax import config
+from liquidjax.report.diagnostics_text import training_text
 from liquidjax.report.page import summary_html
 from liquidjax.report.tables import summary_text
 from liquidjax.runs.folder import RunFolder
+from liquidjax.swarm.influence import Sensitivity
+from liquidjax.swarm.ranking import Race
+from liquidjax.workflows import selection, sensitivity
+from liquidjax.workflows.recorded_bars import Data
 from liquidjax.workflows.reporting import write_report
 
 
@@ -58,11 +64,56 @@ class Run:
         """Writes `report.html` again, and returns its path."""
         return write_report(self.path)
 
+    def sensitivity(
+        self,
+        data: Data = None,
+        *,
+        leave_out: Collection[str] = (),
+        seeds: int = 3,
+        points: int = 3,
+        change: float = 0.01,
+        epochs: int | None = None,
+        progress: bool = True,
+    ) -> Sensitivity:
+        """Measures which hyperparameters matter around the winner, without the holdout.
+
+        The result is saved in `sensitivity.json`, and the report is written again.
+
+        Args:
+            data: The run's bars, or their path. Default: where the run read them.
+            epochs: The most for each network. Default: the run's.
+            progress: Whether to show progress on standard error.
+
+        The other arguments are those of `swarm.sensitivity`.
+        """
+        return sensitivity.analyse(
+            self._folder,
+            data,
+            leave_out=leave_out,
+            seeds=seeds,
+            points=points,
+            change=change,
+            epochs=epochs,
+            progress=progress,
+        )
+
+    def rank_optimizers(
+        self,
+        data: Data = None,
+        *,
+        needs: Mapping[str, float] | None = None,
+        steps: int = 300,
+        progress: bool = True,
+    ) -> Race:
+        """`swarm.rank_optimizers` for the winner's network, on `data` as for `sensitivity`."""
+        return selection.race_winner(self._folder, data, {}, needs, steps, progress)
+
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return summary_text(self.summary)
+        training = training_text(self.summary["best"]) if self.summary["trials"] == 1 else ""
+        return "\n\n".join(filter(None, [training, summary_text(self.summary)]))
 
     def _repr_html_(self) -> str:
         return summary_html(self.summary)

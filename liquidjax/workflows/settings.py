@@ -1,19 +1,22 @@
 """A config, checked and turned into plain values."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
 from liquidjax import config as config_module
+from liquidjax import optim
 from liquidjax.cfc.spec import HEADS
-from liquidjax.errors import ConfigError, check_choice, check_number
+from liquidjax.errors import ConfigError, check_choice, check_number, unknown_name
 from liquidjax.market.splits import Splits, purged_splits
 from liquidjax.market.targets import KINDS
+from liquidjax.optim import catalog
+from liquidjax.optim.monitor import METRICS
 from liquidjax.search import Dimension
 from liquidjax.search.pso import NEIGHBOURHOODS
-from liquidjax.swarm.group import Budget
+from liquidjax.swarm.history import Budget
 from liquidjax.swarm.plan import LAYOUTS, PRECISIONS, Plan
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
@@ -46,6 +49,12 @@ _NUMBERS: dict[str, dict[str, Any]] = {
     "train.patience": _COUNT,
     "train.sequence_length": _COUNT,
     "train.windows_per_epoch": _COUNT,
+    "monitor.window": _COUNT,
+    "monitor.log_frequency": {"whole": True, "at_least": 0},
+    "sensitivity.every": _COUNT,
+    "sensitivity.warm_up": {"whole": True, "at_least": 0},
+    "sensitivity.window": _COUNT,
+    "sensitivity.change": {"above": 0, "below": 1},
     "swarm.memory_mb": _POSITIVE,
     "target.horizon": _COUNT,
     "split.holdout": {"above": 0, "below": 1},
@@ -53,6 +62,7 @@ _NUMBERS: dict[str, dict[str, Any]] = {
     "backtest.cost_bps": {"at_least": 0},
 } | {f"hyperparameters.{name}": limits for name, (_, limits) in _HYPERPARAMETERS.items()}
 _OPTIONAL = ("train.windows_per_epoch", "swarm.memory_mb")
+_SWITCHES = ("search.prune", "train.sensitivity", "monitor.tensorboard")
 _CHOICES = {
     "search.objective": ("loss", "sharpe"),
     "search.method": ("pso", "random"),
@@ -61,6 +71,7 @@ _CHOICES = {
     "swarm.layout": LAYOUTS,
     "swarm.precision": PRECISIONS,
     "target.kind": KINDS,
+    "train.optimizer": tuple(catalog.OPTIMIZERS),
 }
 
 
@@ -78,10 +89,15 @@ class Settings:
                 check_number(key, values[key], **limits)
         for key, choices in _CHOICES.items():
             check_choice(key, values[key], choices)
-        if not isinstance(values["search.prune"], bool):
-            raise ConfigError(
-                f"search.prune must be True or False; got {values['search.prune']!r}."
-            )
+        for key in _SWITCHES:
+            if not isinstance(values[key], bool):
+                raise ConfigError(f"{key} must be True or False; got {values[key]!r}.")
+        if values["monitor.metrics"] is not None:
+            values["monitor.metrics"] = _names(values, "monitor.metrics", METRICS)
+        values["sensitivity.dimensions"] = _names(
+            values, "sensitivity.dimensions", catalog.DIMENSIONS
+        )
+        _thresholds(values)
         if values["search.objective"] == "sharpe" and values["target.kind"] != "return":
             raise ConfigError(
                 "search.objective=sharpe needs target.kind=return: volatility is not traded."
@@ -109,6 +125,10 @@ class Settings:
     def hyperparameters(self) -> dict[str, float]:
         return {name: self[f"hyperparameters.{name}"] for name in _HYPERPARAMETERS}
 
+    def monitor(self, usual_metrics: Collection[str]) -> optim.Monitor:
+        metrics = usual_metrics if self["monitor.metrics"] is None else self["monitor.metrics"]
+        return optim.Monitor(self["monitor.window"], metrics, _thresholds(self.values))
+
     def splits(self, bars: int) -> Splits:
         keys = ("split.holdout", "target.horizon", "train.sequence_length", "split.folds")
         return purged_splits(bars, *(self[key] for key in keys))
@@ -133,6 +153,27 @@ def as_space(ranges: Mapping[str, Any]) -> dict[str, Dimension]:
         for name, scale in SCALES.items()
         if name in ranges
     }
+
+
+def _thresholds(values: Mapping[str, Any]) -> optim.Thresholds:
+    names = [field.name for field in dataclasses.fields(optim.Thresholds)]
+    try:
+        return optim.Thresholds(**{name: values[f"monitor.{name}"] for name in names})
+    except ConfigError as error:  # Its message starts with the name.
+        raise ConfigError(f"monitor.{error}") from error
+
+
+def _names(values: Mapping[str, Any], key: str, known: Collection[str]) -> tuple[str, ...]:
+    """A list of names, which a flag may give as `a,b`."""
+    names = values[key]
+    if isinstance(names, str):
+        names = tuple(name.strip() for name in names.split(",") if name.strip())
+    if not isinstance(names, tuple):
+        raise ConfigError(f"{key} must be a list of names; got {names!r}.")
+    for name in names:
+        if name not in known:
+            raise unknown_name(f"name in {key}:", name, known)
+    return tuple(dict.fromkeys(names))
 
 
 def _check_range(key: str, ends: Any, limits: dict[str, Any]) -> None:

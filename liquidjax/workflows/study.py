@@ -23,6 +23,7 @@ from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.trainer import Observer
+from liquidjax.swarm.watch import Watch
 from liquidjax.workflows import luck, trading
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.model import Model, Network
@@ -61,8 +62,8 @@ class Study:
         self._has_warned = False
 
     def swarm(self, plan: Plan) -> Swarm:
-        mode = self.settings["model.mode"]
-        return Swarm(self.train, self.validation, mode, plan, True, self._windows)
+        mode, optimizer = self.settings["model.mode"], self.settings["train.optimizer"]
+        return Swarm(self.train, self.validation, mode, plan, True, self._windows, optimizer)
 
     def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
         smallest = self._particle({name: space[name].low for name in space})
@@ -82,6 +83,7 @@ class Study:
         earlier: Sequence[Record],
         observe: Observer,
         hosts: Hosts,
+        watch: Watch,
     ) -> dict[int, Result]:
         """This host's share of the results. A point without thresholds takes a sweep's best."""
         budget = self.settings.budget
@@ -92,7 +94,7 @@ class Study:
                 for fold in zip(*finished, strict=True)
             )
             budget = dataclasses.replace(budget, prune_above=bars)
-        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
+        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts, watch)
         if self.dataset.target.is_traded:
             self._warn_if_out_of_reach(list(trials.values()), space)
         return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
@@ -167,19 +169,18 @@ class Study:
 
 def _record(point: Point, trial: Trial) -> Record:
     """A trial's line, but for what its forecasts decide."""
-    curves = [c for t in trial.folds or [trial] for c in (t.train_losses, t.val_losses)]
-    is_finite = all(math.isfinite(loss) for curve in curves for loss in curve)
     return {
         "hyperparameters": point,
         "status": trial.status,
         "objective": None,
         "sharpe": None,
         "trades": None,
-        "health": [] if is_finite else ["non_finite"],
         "seconds": round(trial.seconds, 4),
         "variants": 0,
         "blocks": None,
         **_learning(trial),
+        "convergence": trial.convergence and trial.convergence.to_json(),
+        "sensitivity": trial.sensitivity and trial.sensitivity.to_json(),
         "folds": [_learning(fold) for fold in trial.folds],
     }
 
@@ -187,7 +188,7 @@ def _record(point: Point, trial: Trial) -> Record:
 def _learning(trial: Trial) -> Record:
     curves = {"train_loss": trial.train_losses, "val_loss": trial.val_losses}
     return {
-        **{name: getattr(trial, name) for name in (*curves, "epochs", "best_epoch")},
+        **{name: getattr(trial, name) for name in (*curves, "epochs", "best_epoch", "health")},
         "curves": {
             name: [loss if math.isfinite(loss) else None for loss in curve]
             for name, curve in curves.items()

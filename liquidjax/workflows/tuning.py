@@ -12,7 +12,7 @@ from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm.hosts import Hosts, meeting
 from liquidjax.swarm.plan import Plan
-from liquidjax.workflows import manifest
+from liquidjax.workflows import manifest, watching
 from liquidjax.workflows.conclusion import conclude
 from liquidjax.workflows.generations import Search
 from liquidjax.workflows.run import Run
@@ -66,6 +66,7 @@ def _run(
         splits = settings.splits(len(bars))
         identity = manifest.identity(command, bars, settings)
         _check_hosts_agree(hosts, identity)
+        watching.check(command, settings)
         study = Study(bars, splits, settings)
 
         def open_folder() -> tuple[Record, list[Record]]:
@@ -94,11 +95,14 @@ def _run(
         with Display(generations, done=done, visible=progress and hosts.index == 0) as display:
             if done < generations:
                 display.say(f"{'Resuming' if done else 'Starting'} {folder.path} on {bars}.")
-                search = Search(study, settings, record, particles, folder, hosts, display)
+                watch = watching.plan(command, settings, folder, hosts, display.say)
+                search = Search(study, settings, record, particles, folder, hosts, display, watch)
                 search.run(trials, generations)
             summary = hosts.from_first(
                 lambda: conclude(folder, study, bars, splits.holdout, display)
             )
+    if command == "train":
+        watching.warn_if_untracked(settings, summary)
     return Run._with_summary(folder.path, summary)
 
 

@@ -162,7 +162,7 @@ def test_short_data_overlaps_its_windows_and_narrows_the_search(tmp_path, monkey
 def test_when_every_trial_diverges_there_is_no_winner(bars, tmp_path):
     with pytest.raises(LiquidJaxError, match="Every trial diverged"):
         tune(bars, tmp_path, space__learning_rate=(1e30, 1e31))
-    assert {(t["status"], t["objective"], *t["health"]) for t in trials(tmp_path)} == {
+    assert {(t["status"], t["objective"], t["health"][0]) for t in trials(tmp_path)} == {
         ("diverged", None, "non_finite")
     }
     assert not (tmp_path / "summary.json").exists()

@@ -1,0 +1,41 @@
+"""`sensitivity` and `optimizers`. They import JAX, which some other commands do without."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from liquidjax import market
+from liquidjax.cli.diagnostics_flags import NEEDS, SIZES
+from liquidjax.errors import ConfigError
+from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.workflows import selection
+from liquidjax.workflows.recorded_bars import recorded_bars
+from liquidjax.workflows.run import Run
+
+
+def sensitivity(flags: Namespace, reading: Mapping[str, Any]) -> Record:
+    design = _given(flags, ("leave_out", "seeds", "points", "change", "epochs"))
+    return Run(flags.run).sensitivity(_bars_of_run(flags, reading), **design).to_json()
+
+
+def optimizers(flags: Namespace, reading: Mapping[str, Any]) -> Record:
+    race = _given(flags, SIZES), _given(flags, NEEDS) or None, flags.steps
+    if flags.run is not None:
+        folder = RunFolder(flags.run)
+        folder.require_summary()
+        return selection.race_winner(folder, _bars_of_run(flags, reading), *race).to_json()
+    options = {**reading, **_given(flags, ("start", "end"))}
+    if flags.data is None and options:
+        flag = next(iter(options)).replace("_", "-")
+        raise ConfigError(f"--{flag} is for the file that --data names. Give --data too.")
+    bars = None if flags.data is None else market.read_bars(flags.data, **options)
+    return selection.race_without_run(bars, *race).to_json()
+
+
+def _bars_of_run(flags: Namespace, reading: Mapping[str, Any]) -> market.Bars:
+    recorded = RunFolder(flags.run).require_config()["data"]
+    return recorded_bars(recorded, flags.data, **reading, **_given(flags, ("start", "end")))
+
+
+def _given(flags: Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}

@@ -1,0 +1,158 @@
+"""Health, convergence, sensitivity and the optimizers' race, as rows of words and numbers."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from liquidjax.report.results import Row, shown
+
+Result = Mapping[str, Any]
+
+_MEANINGS = {
+    "non_finite": "A loss or a gradient was NaN or infinite. Lower the learning rate.",
+    "exploding": "The gradient grew very large before clipping. Lower the learning rate.",
+    "vanishing": "The gradient all but vanished, so the weights stopped learning.",
+    "plateaued": "By the end, the loss fell by less than its noise, as is usual on market data.",
+    "oscillating": "The loss swung back and forth. Lower the learning rate.",
+}
+_MOST_TRIALS_NAMED = 12
+
+
+def health(trials: Sequence[Result], best: Result) -> list[Row]:
+    statuses = collections.Counter(trial["status"] for trial in trials)
+    flags = collections.Counter(flag for trial in trials for flag in trial["health"])
+    return [
+        *((f"trials with status {status}", str(count)) for status, count in statuses.most_common()),
+        *((f"trials flagged {flag}", str(count)) for flag, count in flags.most_common()),
+        ("the winner's flags", ", ".join(best["health"]) or "none"),
+    ]
+
+
+def flags(trials: Sequence[Result]) -> list[Row]:
+    """Each flag that was raised, with what it means and, in a search, who raised it."""
+    rows: list[Row] = []
+    for flag, meaning in _MEANINGS.items():
+        if numbers := [str(trial["trial"]) for trial in trials if flag in trial["health"]]:
+            more = len(numbers) - _MOST_TRIALS_NAMED
+            who = ", ".join(numbers[:_MOST_TRIALS_NAMED]) + f" and {more} more" * (more > 0)
+            who = f" Raised by trial{'s' * (len(numbers) > 1)} {who}." if len(trials) > 1 else ""
+            rows.append((flag, meaning + who))
+    return rows
+
+
+def convergence(trial: Result) -> list[Row]:
+    """Nothing for a trial that never trained, or that an earlier release recorded."""
+    if not (report := trial.get("convergence")):
+        return []
+    norms = [
+        (f"mean {name.replace('_', ' ')}", shown(report["metrics"][name]["mean"], "{:.3g}"))
+        for name in ("gradient_norm", "update_norm")
+        if name in report["metrics"]
+    ]
+    return [
+        ("steps", f"{report['steps']:,}"),
+        ("first batch's loss", shown(report["first_loss"], "{:.4g}")),
+        ("best batch's loss", shown(report["best_loss"], "{:.4g}")),
+        ("mean loss, last window", shown(report["loss"], "{:.4g}")),
+        ("trend", shown(report["trend"])),
+        ("convergence rate, a step", shown(report["rate"], "{:.2g}")),
+        ("the same, over the loss", shown(report["relative_rate"], "{:.2g}")),
+        *norms,
+        ("flags", ", ".join(report["flags"]) or "none"),
+    ]
+
+
+def tracking(trial: Result) -> list[Row]:
+    """Sensitivity during training, if any was measured. A heading comes first."""
+    rows: list[Row] = [
+        (
+            d["name"],
+            f"{d['value']:.3g}",
+            f"{d['importance']:.2f}",
+            shown(d["sensitivity"], "{:+.2g}"),
+            shown(d["spread"], "{:.2g}"),
+            str(d["samples"]),
+        )
+        for d in tracked(trial)
+    ]
+    return rows and [("", "value", "importance", "sensitivity", "spread", "samples"), *rows]
+
+
+def tracked(trial: Result) -> Sequence[Result]:
+    return (trial.get("sensitivity") or {}).get("dimensions", [])
+
+
+def sensitivity(result: Result) -> list[Row]:
+    """Most important first, with the noise floor in its place among them. A heading comes first."""
+    rows: list[Row] = [
+        (
+            d["name"],
+            f"{d['value']:.4g}",
+            f"{d['importance']:.2f}",
+            " to ".join(f"{end:.2f}" for end in d["interval"] or ()) or "n/a",
+            shown(d["sensitivity"], "{:+.2g}"),
+            d["advice"],
+        )
+        for d in result["dimensions"]
+    ]
+    above = sum(d["advice"] != "safe to leave" for d in result["dimensions"])
+    rows.insert(above, ("(noise floor)", "", f"{result['noise_floor']:.2f}", "", "", ""))
+    return [("", "value", "importance", "95% interval", "sensitivity", "advice"), *rows]
+
+
+def sensitivity_note(result: Result) -> str:
+    figure = result["figure"]
+    return (
+        f"Importance is a share of how far sweeping each range moves the validation {figure}"
+        f" ({result['loss']:.5g} here; lower is better). Under the noise floor, a change of seed"
+        f" does as much ({result['seed_noise']:.2g}). Sensitivity is the value times the slope at"
+        f" that value: negative means that a higher one helps. From {result['trials']} networks"
+        f" on {len(result['seeds'])} seeds; the holdout was not used."
+    )
+
+
+def recommendations(dimensions: Sequence[Result]) -> list[Row]:
+    return [(d["name"], d["recommendation"]) for d in dimensions]
+
+
+def race(result: Result) -> list[Row]:
+    """Best first. A heading comes first."""
+    heading = ("", "score", "best rate", "loss", "step time", "state bytes", "steps to target")
+    rows: list[Row] = [
+        (
+            e["name"],
+            f"{e['score']:.2f}",
+            shown(e["learning_rate"], "{:g}"),
+            shown(e["val_loss"], "{:.4g}"),
+            f"{e['relative_step_time']:.2f}x",
+            f"{e['state_bytes']:,}",
+            "never" if e["steps_to_target"] is None else f"{e['steps_to_target']:.0f}",
+            f"{len(e['working_rates'])} of {len(result['learning_rates'])}",
+        )
+        for e in result["ranking"]
+    ]
+    return [(*heading, "rates work"), *rows]
+
+
+def race_title(result: Result) -> str:
+    needs = [
+        name if weight == 1 else f"{name} (weight {weight:g})"
+        for name, weight in result["needs"].items()
+        if weight
+    ]
+    size = result["hyperparameters"]
+    return (
+        f"Ranked for {', '.join(needs)}, on a network of {result['weights']:,} weights (hidden_size"
+        f" {size['hidden_size']}, backbone_depth {size['backbone_depth']}, batch_size"
+        f" {size['batch_size']})."
+    )
+
+
+def race_note(result: Result) -> str:
+    rates = result["learning_rates"]
+    return (
+        f"Each took {result['steps']} steps at each learning rate from {rates[0]:g} to"
+        f" {rates[-1]:g}, and is shown at its best. Step time is relative to Adam's. A rate works"
+        f" if the validation loss falls from {result['untrained_loss']:.4g} to the target,"
+        f" {result['target_loss']:.4g}. The race uses one seed, so close scores can swap places."
+    )
