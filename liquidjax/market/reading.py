@@ -85,11 +85,14 @@ def read_bars(
 
     rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
     if not rows.frame.empty:
+        rows = cleaning.drop_replayed_trades(rows)
         rows, symbol = symbols.choose(rows, None if symbol is None else str(symbol))
         rows = cleaning.clean(rows)
     if rows.frame.empty:
-        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.")
-    rows = intervals.at_interval(rows.replace(adjusting.apply_adjusted_close(rows.frame)), interval)
+        hint = f" If {rows.columns[0]} is wrong, use --columns." if rows.columns else ""
+        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.{hint}")
+    adjusted = adjusting.apply_adjusted_close(rows.frame)
+    rows = intervals.at_interval(rows.replace(adjusted), interval)
     if rows.dropped:
         warn(f"Rows left out of {name}: {_counts(rows)}.")
     assert rows.interval is not None
@@ -103,7 +106,7 @@ def read_bars(
         options={name: value for name, value in given.items() if value},
     )
     bars = between(whole, start, end)
-    adjusting.warn_of_splits(bars)
+    adjusting.warn_of_splits(adjusted, start, end)
     intervals.warn_of_sunday_stubs(bars)
     return bars
 

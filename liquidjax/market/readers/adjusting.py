@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import warn
-from liquidjax.market.bars import PRICES, Bars
-from liquidjax.market.returns import BPS, gaps
+from liquidjax.market.bars import PRICES
 from liquidjax.market.times import iso
 
 _RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
@@ -28,15 +27,22 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(**prices, volume=frame["volume"] / shares)
 
 
-def warn_of_splits(bars: Bars) -> None:
-    jumps = np.abs(gaps(bars)) / BPS
-    large = np.flatnonzero(jumps > 0.35)
+def warn_of_splits(
+    frame: pd.DataFrame, start: np.datetime64 | None, end: np.datetime64 | None
+) -> None:
+    """Looks at the rows as they were read, since a longer bar could hide the jump inside it."""
+    span = slice(*(None if t is None else frame["time"].searchsorted(t) for t in (start, end)))
+    time, opens, closes, contracts = (
+        frame[name].to_numpy()[span] for name in ("time", "open", "close", "contract")
+    )
+    jumps = np.abs(np.log(opens[1:] / closes[:-1]))
+    large = np.flatnonzero((jumps > 0.35) & (contracts[1:] == contracts[:-1]))
     suspects = large[np.abs(jumps[large, None] - np.log(_RATIOS)).min(axis=1) < 0.05]
     if len(suspects):
         at = suspects[0]
         others = f", as it does {len(suspects) - 1} more times" if len(suspects) > 1 else ""
         warn(
-            f"The price jumps from {bars.close[at - 1]:g} to {bars.open[at]:g} at"
-            f" {iso(bars.time[at])}, which looks like a split{others}. It will count as a return:"
+            f"The price jumps from {closes[at]:g} to {opens[at + 1]:g} at"
+            f" {iso(time[at + 1])}, which looks like a split{others}. It will count as a return:"
             " give adjusted prices, or an adjusted close."
         )

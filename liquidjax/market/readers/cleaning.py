@@ -5,8 +5,10 @@ import pandas as pd
 
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, find_faults
-from liquidjax.market.readers.rows import Rows
+from liquidjax.market.readers.rows import Rows, repeated_trades
 from liquidjax.market.times import iso
+
+_REPLAY = 10  # So many repeats in a row are no late report of an equal trade.
 
 
 def clean(rows: Rows) -> Rows:
@@ -27,11 +29,24 @@ def clean(rows: Rows) -> Rows:
         first = iso(rows.frame["time"].to_numpy()[conflicts][0])
         raise DataError(
             f"Most times have several different bars, first {first}."
-            " The data may mix instruments, or its times may have lost their clock: see --columns."
+            " If the data mixes instruments, or has the time of day in another column, name that"
+            " column, as in --columns symbol=Name or --columns clock=2."
         )
     superseded = rows.frame.duplicated(["time", "publisher"], keep="last")
     rows = rows.drop(superseded.to_numpy(), "a different bar later for the same time")
     return _merge_publishers(rows) if _repeats_a_time(rows) else rows
+
+
+def drop_replayed_trades(rows: Rows) -> Rows:
+    """Equal trades are real, unless time steps back and a whole stretch comes again."""
+    if not rows.are_trades or rows.frame["time"].is_monotonic_increasing:
+        return rows
+    times = rows.frame["time"].to_numpy()
+    stretch = np.cumsum(np.r_[False, times[1:] < times[:-1]])
+    repeats = repeated_trades(rows.frame, stretch)
+    is_opening = np.arange(len(times)) - stretch.searchsorted(stretch) < _REPLAY
+    is_replay = np.bincount(stretch, repeats & is_opening) == _REPLAY
+    return rows.drop(repeats & is_replay[stretch], "an exact duplicate")
 
 
 def _repeats_a_time(rows: Rows) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from liquidjax.errors import ConfigError, DataError, unknown_name
 from liquidjax.market.bars import PRICES
+from liquidjax.market.readers.zones import ABBREVIATIONS
 
 # For each role, its names in order of preference, in lower case and with letters alone.
 _NAMES = {
@@ -26,11 +27,12 @@ _NAMES = {
     "publisher": "publisherid",
     "rtype": "rtype",
 }
-_LAST_RESORTS = {"close": "price", "volume": "size quantity qty"}
+_LAST_RESORTS = {"close": "price lastprice pxlast latest", "volume": "size quantity qty"}
 _SETTABLE = ("time", "clock", *PRICES, "volume", "adjusted", "symbol", "contract")
 # A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
 _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
+_ZONE = re.compile(f"utc|gmt|{ABBREVIATIONS}")
 REMEDY = "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
 
 # For each role, the places of the columns that fit it.
@@ -68,6 +70,7 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     """For each role that is found, the columns that fit it best; for volume, all that fit."""
     split = [words(name) for name in names]
     joined = ["".join(parts) for parts in split]
+    unzoned = ["".join(word for word in parts if not _ZONE.fullmatch(word)) for parts in split]
     found: Found = {}
     for role, column in chosen.items():
         if isinstance(column, int):
@@ -79,14 +82,18 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     def free(indices: list[int]) -> list[int]:
         return [i for i in indices if not any(i in taken for taken in found.values())]
 
-    def exactly(aliases: str) -> list[list[int]]:
-        return [[i for i, name in enumerate(joined) if name == alias] for alias in aliases.split()]
+    def exactly(aliases: str, among: list[str] = joined) -> list[list[int]]:
+        return [[i for i, name in enumerate(among) if name == alias] for alias in aliases.split()]
 
     for role, aliases in _NAMES.items():
         if role in chosen:
             continue
         within = [i for i, parts in enumerate(split) if _role_within(parts) == role]
         ranked = [*exactly(aliases), within, *exactly(_LAST_RESORTS.get(role, ""))]
+        # Beside a whole time, "time_et" would be the same moment again, and no time of day.
+        is_beside_date = any(unzoned[i] == "date" for i in found.get("time", ()))
+        if role == "time" or (role == "clock" and is_beside_date):
+            ranked += exactly(aliases, unzoned)
         matches = [match for match in map(free, ranked) if match]
         if matches:
             found[role] = (

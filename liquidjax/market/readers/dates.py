@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Shaped
 
 from liquidjax.errors import DataError, check_choice
@@ -51,6 +52,26 @@ class Calendar:
             self._order = _only_reading("", list(self._seen), self._order)[0]
 
 
+def check_unswapped(source: str, days: Days) -> None:
+    """A program that guesses each date's order alone swaps day and month up to the 12th.
+
+    The dates stay valid, but are out of order until they are swapped back.
+    """
+    if _is_in_order(days := days[~np.isnat(days)]):
+        return
+    seen = pd.DatetimeIndex(days).unique()
+    if len(seen) <= 12 or seen.day.max() <= 12 or _is_in_order(seen.to_numpy()):
+        return
+    back = np.array([d.replace(month=d.day, day=d.month) if d.day <= 12 else d for d in seen.date])
+    if _is_in_order(back):
+        at = np.argmax(back != seen.date)
+        raise DataError(
+            f"{source} has day and month swapped in some rows, as a spreadsheet of another country"
+            f" leaves them: {seen.date[at]} stands where {back[at]} belongs. Use the file as it was"
+            " first exported."
+        )
+
+
 def _only_reading(source: str, texts: Sequence[str], order: str | None) -> tuple[str, Days]:
     if order is None and all(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])", text) for text in texts):
         raise UnclearOrderError(
@@ -67,6 +88,8 @@ def _only_reading(source: str, texts: Sequence[str], order: str | None) -> tuple
             readings[each] = np.array(dates, "datetime64[D]")
     if not readings:
         bad = texts[max(failures.values())]
+        if not any(_read(_fields(bad), each) for each in _ORDERS):
+            raise DataError(f"{source}: there is no such date as {bad!r}. Correct that row.")
         how = "in the same order as the others" if order is None else f"in the order {order}"
         raise DataError(f"{source}: {bad!r} is not a date {how}.")
     orders = _plausible(readings)

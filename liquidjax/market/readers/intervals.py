@@ -65,7 +65,19 @@ def check_alike(parts: Mapping[str, Rows]) -> None:
     }
     if len(stems) > 1:
         first, second, *_ = stems.values()
+        if _disagree(parts[first].frame, parts[second].frame):
+            raise DataError(
+                f"{first} and {second} name no symbol, and have different prices for the same"
+                " times. Give one instrument's files."
+            )
         warn(f"{first} and {second} name no symbol, and are joined as one instrument's bars.")
+
+
+def _disagree(first: pd.DataFrame, second: pd.DataFrame) -> bool:
+    """Whether most shared times have closes too far apart to be one's revision of the other."""
+    one, other = (frame.groupby("time")["close"].last() for frame in (first, second))
+    apart = (one / other - 1).dropna().abs()
+    return len(apart) >= 10 and bool(apart.median() > 0.02)
 
 
 def _resample(rows: Rows, interval: np.timedelta64) -> Rows:
@@ -79,7 +91,7 @@ def _resample(rows: Rows, interval: np.timedelta64) -> Rows:
 
 
 def warn_of_sunday_stubs(bars: Bars) -> None:
-    if bars.interval == DAY:
+    if bars.interval == DAY and not ((bars.time - MONDAY) % DAY).any():
         weekdays = np.bincount((bars.time - MONDAY) // DAY % 7, minlength=7)
         has_sundays = weekdays[6] > 2 * weekdays[5]
         if has_sundays and weekdays[4]:

@@ -167,7 +167,9 @@ def _lone_ticker(row: Row) -> str | None:
     cells = [cell for cell in row[1:] if cell]
     if len(cells) < len(PRICES) or len(set(cells)) > 1 or any(map(str.isdigit, row[0])):
         return None
-    is_name = _TICKER.fullmatch(name := cells[0]) and re.search(r"[A-Z]|^\d{4,6}$", name)
+    # A word in lower case may be the prices' unit, unless it stands over the volume too.
+    name = cells[0].upper() if len(cells) > len(PRICES) else cells[0]
+    is_name = _TICKER.fullmatch(name) and re.search(r"[A-Z]|^\d{4,6}$", name)
     if name.isdigit() and len(cells) == len(PRICES):  # It may be a flat bar without its time.
         return None
-    return name if is_name and name not in _CURRENCIES.split() else None
+    return cells[0] if is_name and name not in _CURRENCIES.split() else None

@@ -2,6 +2,7 @@
 
 import io
 import json
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,6 +19,11 @@ Span = tuple[str, int, int, int]
 
 def day_number(date: object) -> int:
     return int(np.datetime64(str(date)[:10], "D").astype(np.int64))
+
+
+def number_for(label: str) -> int:
+    """The same in every file."""
+    return int(label) % 2**32 if label.isdecimal() else zlib.crc32(label.encode())
 
 
 def read_symbology(file: File) -> list[Span]:

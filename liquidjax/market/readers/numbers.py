@@ -37,7 +37,7 @@ def parse_numbers(
 
     cells = {name: condensed(column) for name, column in columns.items() if is_text(column)}
     texts = {name: _undecorated(values) for name, (values, _) in cells.items()}
-    uses_comma = (decimal or _find_mark(source, list(texts.values()))) == "comma"
+    uses_comma = _find_mark(source, list(texts.values()), decimal) == "comma"
     for name in texts if uses_comma else written:
         values, which = cells[name]
         text = _in_plain_notation(texts[name], uses_comma)
@@ -91,7 +91,7 @@ def _undecorated(text: pa.Array) -> pa.Array:
     return text
 
 
-def _find_mark(source: str, texts: list[pa.Array]) -> str:
+def _find_mark(source: str, texts: list[pa.Array], given: str | None) -> str:
     def example(pattern: str) -> str | None:
         found = (_first(text, pc.match_substring_regex(text, pattern)) for text in texts)
         return next((cell for cell in found if cell is not None), None)
@@ -104,14 +104,24 @@ def _find_mark(source: str, texts: list[pa.Array]) -> str:
         )
 
     point, comma = shows_decimal(r"\.", ","), shows_decimal(",", r"\.")
-    remedy = "Say which mark is the decimal one with --decimal point or --decimal comma."
     if point and comma:
-        raise DataError(f"{source} writes numbers both as {point} and as {comma}. {remedy}")
-    if point or comma:
-        return "comma" if comma else "point"
+        raise DataError(
+            f"{source} writes numbers both as {point} and as {comma}. Write them all one way."
+        )
+    shown = "comma" if comma else "point" if point else None
+    if given and shown and given != shown:
+        raise DataError(
+            f"{source} has numbers such as {point or comma}, with a decimal {shown}."
+            f" Leave out --decimal {given}."
+        )
+    if mark := given or shown:
+        return mark
     unclear = example(r"\d,\d") or (any(map(_may_count_in_points, texts)) and example(_GROUPED))
     if unclear:
-        raise DataError(f"{source} has numbers such as {unclear} that read both ways. {remedy}")
+        raise DataError(
+            f"{source} has numbers such as {unclear} that read both ways. Say which mark is the"
+            " decimal one with --decimal point or --decimal comma."
+        )
     return "point"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
+from jaxtyping import Bool, Int64
 
 from liquidjax.errors import DataError
 from liquidjax.market.times import describe_interval
@@ -70,8 +70,14 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     )
     if not rows.are_trades:
         return rows
-    # Equal trades within a file are real. Only the same one in another file is a duplicate.
-    same = ["time", "symbol", "publisher", "close", "volume"]
-    turn = [p.frame.groupby(same, observed=True, dropna=False).cumcount() for p in parts]
-    repeats = rows.frame[same].assign(turn=np.concatenate(turn)).duplicated()
-    return rows.drop(repeats.to_numpy(), "an exact duplicate")
+    file = np.repeat(np.arange(len(parts)), [len(part.frame) for part in parts])
+    return rows.drop(repeated_trades(rows.frame, file), "an exact duplicate")
+
+
+def repeated_trades(
+    frame: pd.DataFrame, part: Int64[np.ndarray, " rows"]
+) -> Bool[np.ndarray, " rows"]:
+    """Equal trades within a part are real. Only the same one in a later part is a repeat."""
+    same = frame[["time", "symbol", "publisher", "close", "volume"]].reset_index(drop=True)
+    turn = same.groupby([*same, part], observed=True, dropna=False).cumcount()
+    return same.assign(turn=turn).duplicated().to_numpy()

@@ -54,10 +54,15 @@ def from_dataframe(source: str, frame: pd.DataFrame) -> Sheet:
             # An index of times outranks any column of dates beside it.
             is_time = isinstance(index, pd.DatetimeIndex) and not str(index.name).startswith("ts_")
             columns.insert(0, pd.Series(index))
-            names.insert(0, "open time" if is_time else index.name or "index")
+            names.insert(0, _time_index(index.name) if is_time else index.name or "index")
             tickers = tickers and ["", *tickers]
     header = None if is_unnamed else list(map(str, names))
     return Sheet(source, header, list(map(_as_arrow, columns)), tickers)
+
+
+def _time_index(name: object) -> str:
+    """A name that ranks first, and that keeps any zone in the index's own."""
+    return "open time" if name is None or str(name).isalpha() else f"open time [{name}]"
 
 
 def _as_arrow(column: pd.Series) -> pa.Array:

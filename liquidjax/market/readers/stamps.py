@@ -20,7 +20,7 @@ _STAMP = re.compile(
     rf"{_DATE}[.,;T_\s-]*(?:(?P<hours>\d\d?)(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
     r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d{1,9})\d*)?)?)?"
     r"(?:[-\s]?(?P<half>[AP])\.?M(?![a-z]{2})\.?)?)?"  # Not the start of America/Chicago.
-    rf"\s*(?P<zone>{zones.PATTERN})(?:\s*\(.*\))?",
+    rf"\s*(?P<zone>{zones.PATTERN})(?:\s*\(.*\)|(?<=[-+]\d\d:\d\d)\[.*\])?",
     re.IGNORECASE | re.ASCII,
 )
 
@@ -49,6 +49,7 @@ def _from_arrow(source: str, column: pa.Array, options: Options) -> Times:
         times = pc.cast(column, pa.timestamp("ns", zone)).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid as error:
         raise DataError(f"{source} has a time that is out of range: {error}.") from error
+    dates.check_unswapped(source, times.astype("datetime64[D]"))
     return times if zone else localize(source, times, options.timezone)
 
 
@@ -73,10 +74,7 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
         spaced = pc.utf8_replace_slice(pc.utf8_lpad(digits, 10, "0"), 6, 6, " ")
         return _from_text(source, spaced, options, numeric=False)
     if np.all((size > 10_000) & (size < 80_000)):
-        times[known] = (
-            np.datetime64("1899-12-30", "ns")
-            + np.rint(size * (DAY / SECOND)).astype(np.int64) * SECOND
-        )
+        times[known] = _from_day_counts(source, size)
         return localize(source, times, options.timezone)
 
     # From 1973 to 2255, the four units do not overlap.
@@ -89,6 +87,16 @@ def _from_numbers(source: str, column: pa.Array, options: Options) -> Times:
     fraction = np.round((size - whole) * unit, -3) if pa.types.is_floating(column.type) else 0
     times[known] = (whole * unit + np.asarray(fraction, np.int64)).view("datetime64[ns]")
     return times
+
+
+def _from_day_counts(source: str, counts: np.ndarray) -> Times:
+    if counts.max() < 30_000:  # In a spreadsheet, they would all be before 1982.
+        raise DataError(
+            f"{source} has dates such as {counts[0]:g}, which may count days from 1900, as"
+            " spreadsheets do, or from 1970, as R does. Write them as 2024-01-31."
+        )
+    seconds = np.rint(counts * (DAY / SECOND)).astype(np.int64)
+    return np.datetime64("1899-12-30", "ns") + seconds * SECOND
 
 
 def _are_short_dates(numbers: np.ndarray) -> bool:
@@ -120,7 +128,12 @@ def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = 
     if not len(column):
         return times
     forms = Forms(column)
-    if numeric and forms.all_match(r"0+([.,]0+)?") and not forms.all_match("0{6}"):
+    if forms.all_match(r"0([.,]0{1,5})?E\+00"):
+        raise DataError(
+            f"{source} has times such as {column[0]}, which a spreadsheet has rounded. Use the file"
+            " as it was first exported."
+        )
+    if numeric and forms.all_match(r"0+([.,]0+)?([eE]\+00)?") and not forms.all_match("0{6}"):
         is_whole = matches(column, r"^\d{1,18}$|^[1-8]\d{18}$").all()
         numbers = pc.cast(
             pc.replace_substring(column, ",", "."), "int64" if is_whole else "float64"
@@ -139,8 +152,9 @@ def _from_stamps(source: str, column: pa.Array, forms: Forms, options: Options) 
             raise _unreadable(source, column, forms.which == index)
         found.append(match)
     written, which = distinct(forms.cut(found, "date"))
-    times = options.calendar.parse(source, written.to_pylist())[which]
-    times = times + _times_of_day(source, column, forms, found)
+    days = options.calendar.parse(source, written.to_pylist())
+    dates.check_unswapped(source, days)
+    times = days[which] + _times_of_day(source, column, forms, found)
 
     written, which = distinct(forms.cut(found, "zone"))
     stated = [zones.read_zone(source, text, options) for text in written.to_pylist()]

@@ -7,11 +7,15 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError
+from liquidjax.market.readers.naming import number_for
 from liquidjax.market.readers.rows import Rows
 from liquidjax.market.times import YEAR
 
 _MONTH_CODES = "FGHJKMNQUVXZ"
-_OUTRIGHT = re.compile(rf"([A-Z0-9]+?)[{_MONTH_CODES}]\d{{1,2}}")
+# As ESZ5, ESZ25 or ESZ2025; or, as ICE writes it, BRN FMZ0025!.
+_OUTRIGHT = re.compile(
+    rf"([A-Z0-9]+?)(?:[{_MONTH_CODES}](?:\d\d?|20\d\d)| *FM[{_MONTH_CODES}]00\d\d!?)"
+)
 _SPREAD = re.compile(rf"{_OUTRIGHT.pattern}-.+|\w+:.+\d.*")
 _MOST_LISTED = 20
 
@@ -30,8 +34,9 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
         symbol = wanted or present[0]
         if len(present) > 1:
             rows = rows.replace(rows.frame[rows.frame["symbol"] == symbol])
-        keeps_ids = rows.states_rolls or is_continuous(symbol)
-        return (rows if keeps_ids else _ignore_new_ids(rows)), symbol
+        if rows.states_rolls:
+            return _choose_contracts(rows, symbol), symbol
+        return (rows if is_continuous(symbol) else _ignore_new_ids(rows)), symbol
 
     spreads = [name for name in present if _SPREAD.fullmatch(name)]
     products = {name: _product(name) for name in present if name not in spreads}
@@ -51,7 +56,15 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
     own_spreads = [name for name in spreads if _product(re.split("[-:]", name)[0]) == product]
     rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
     rows = rows.replace(rows.frame[rows.frame["symbol"].isin(contracts)])
-    return _follow_volume(rows), f"{product}.FUT"
+    return _follow_volume(rows, "symbol"), f"{product}.FUT"
+
+
+def _choose_contracts(rows: Rows, symbol: str) -> Rows:
+    """In a table with a column of contracts: the one that `symbol` names, or else all in turn."""
+    is_named = rows.frame["contract"] == number_for(symbol)
+    if symbol and is_named.any():
+        return rows.replace(rows.frame[is_named])
+    return _follow_volume(rows, "contract")
 
 
 def _product(symbol: str) -> str | None:
@@ -94,15 +107,26 @@ def _ignore_new_ids(rows: Rows) -> Rows:
     return rows.replace(frame.assign(contract=ids[reborn][np.cumsum(reborn) - 1]))
 
 
-def _follow_volume(rows: Rows) -> Rows:
+def _follow_volume(rows: Rows, by: str) -> Rows:
     """Keeps, each UTC day, the contract that traded most on the last earlier day with bars."""
-    frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"))
-    lives = frame.groupby("symbol", observed=True)["time"].agg(["min", "max"]).sort_values("min")
-    if (lives["min"].to_numpy()[1:] > lives["max"].to_numpy()[:-1]).all():
-        return rows  # One contract follows another: the series has been rolled already.
-    once = frame if rows.are_trades else frame.drop_duplicates(["time", "symbol", "publisher"])
-    volume = once.groupby(["day", "symbol"], observed=True)["volume"].sum().unstack()
-    leader: pd.Series = volume.idxmax(axis=1).astype(str)
+    codes = pd.factorize(rows.frame[by], sort=True)[0]
+    frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"), code=codes)
+    if _is_rolled(frame):
+        return rows
+    once = frame if rows.are_trades else frame.drop_duplicates(["time", "code", "publisher"])
+    volume = once.groupby(["day", "code"])["volume"].sum().unstack()
+    leader: pd.Series = volume.idxmax(axis=1)
     leader = leader.shift().fillna(leader)  # The first day has only its own volume to go by.
-    follows = frame["symbol"].astype(str).to_numpy() == leader[frame["day"]].to_numpy()
+    follows = codes == leader[frame["day"]].to_numpy()
     return rows.drop(~follows, "a contract that was not the most traded")
+
+
+def _is_rolled(frame: pd.DataFrame) -> bool:
+    """Whether one contract follows another. If a name comes back, by at most one roll a day."""
+    lives = frame.groupby("code")["time"].agg(["min", "max"]).sort_values("min")
+    if (lives["min"].to_numpy()[1:] > lives["max"].to_numpy()[:-1]).all():
+        return True
+    order = np.argsort(frame["time"].to_numpy(), kind="stable")
+    codes, days = (frame[name].to_numpy()[order] for name in ("code", "day"))
+    changed = days[1:][codes[1:] != codes[:-1]]
+    return not (changed[1:] == changed[:-1]).any()

@@ -1,8 +1,8 @@
 """From a sheet's cells to rows."""
 
 import collections
+import itertools
 import re
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,14 +15,14 @@ from liquidjax.market.bars import PRICES
 from liquidjax.market.readers import columns, dbn, headerless
 from liquidjax.market.readers.clocks import with_clock
 from liquidjax.market.readers.columns import Found
-from liquidjax.market.readers.naming import Span, name_rows
+from liquidjax.market.readers.naming import Span, name_rows, number_for
 from liquidjax.market.readers.numbers import parse_numbers
 from liquidjax.market.readers.options import Options
 from liquidjax.market.readers.rows import TRADES, Rows, concatenate
 from liquidjax.market.readers.sheet import Sheet
 from liquidjax.market.readers.stamps import parse_times
 from liquidjax.market.readers.strings import distinct, is_text, matches
-from liquidjax.market.readers.zones import Times, with_stated_zone
+from liquidjax.market.readers.zones import Times, in_stated_zone
 
 # A figure, with no word in it longer than a currency's code.
 _PRICE = r"^\W*\d[^A-Za-z]*([A-Za-z]{1,3}[^A-Za-z]+)*[A-Za-z]{0,3}$"
@@ -45,7 +45,8 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     cells = {role: sheet.columns[places[0]] for role, places in found.items()}
     labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
 
-    times = _read_times(sheet.source, cells, names[found["time"][0]], options)
+    label = " ".join(names[found[role][0]] for role in ("time", "clock") if role in found)
+    times = _read_times(sheet.source, cells, label, options)
     frame, found = _read_figures(sheet, found, options)
     frame["time"] = times
     if is_guess:
@@ -101,18 +102,33 @@ def _without_other_lines(sheet: Sheet, found: Found) -> tuple[Sheet, int]:
     other = doubtful[~is_priced & (~is_dated | (is_event & (len(doubtful) < len(time))))]
     if not len(other):
         return sheet, 0
+    _check_later_headers(sheet.source, [price.take(other).to_pylist() for price in prices])
     is_kept = np.ones(len(time), bool)
     is_kept[other] = False
     written = np.any([matches(c.take(other), r"\w") for c in (time, *prices)], axis=0)
     return sheet._replace(columns=[c.filter(is_kept) for c in sheet.columns]), int(written.sum())
 
 
+def _check_later_headers(source: str, prices: list[list[str | None]]) -> None:
+    """Files that were joined end to end must have their prices in the same places."""
+    for row in itertools.islice(dict.fromkeys(zip(*prices, strict=True)), 100):
+        found = columns.candidates([cell or "" for cell in row], {})
+        if sum(found.get(name, [i]) != [i] for i, name in enumerate(PRICES)) >= 2:
+            raise DataError(
+                f"{source} repeats its header with the columns in another order. Save each part as"
+                " a file of its own, and give their folder."
+            )
+
+
 def _read_times(source: str, cells: dict[str, pa.Array], label: str, options: Options) -> Times:
+    def parse(options: Options) -> Times:
+        if "clock" not in cells:
+            return parse_times(source, cells["time"], options)
+        whole = with_clock(source, cells["time"], cells["clock"], options)
+        return parse_times(source, whole, options)
+
     zones = cells["zone"].unique().to_pylist() if "zone" in cells else []
-    options = with_stated_zone(source, label + "".join(f" ({zone})" for zone in zones), options)
-    if "clock" not in cells:
-        return parse_times(source, cells["time"], options)
-    return parse_times(source, with_clock(source, cells["time"], cells["clock"], options), options)
+    return in_stated_zone(source, label + "".join(f" ({zone})" for zone in zones), options, parse)
 
 
 def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.DataFrame, Found]:
@@ -135,9 +151,9 @@ def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.Data
 def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:
     """Databento exports prices as decimals, or as whole numbers of 1e-9."""
     prices = frame[list(PRICES)]
-    if (prices % 1 > 0).any(axis=None) or not frame["close"].abs().median() >= 1e6:
-        return frame
-    return frame.assign(**prices.where(prices < 9.2e18) / dbn.PRICE_SCALE)
+    if not (prices % 1 > 0).any(axis=None) and frame["close"].abs().median() >= 1e6:
+        prices = prices / dbn.PRICE_SCALE
+    return frame.assign(**prices.where(prices < 9.2e9))  # The largest number means undefined.
 
 
 def _identify(
@@ -153,11 +169,7 @@ def _identify(
         return pd.Categorical.from_codes(name_of[which], names.to_pylist())
 
     def numbered(values: pd.Categorical) -> np.ndarray:
-        """A number for each label that is the same in every file."""
-        numbers = [
-            int(v) % 2**32 if v.isdecimal() else zlib.crc32(v.encode())
-            for v in map(_plain, values.categories)
-        ]
+        numbers = [number_for(_plain(label)) for label in values.categories]
         return np.array(numbers, np.int64)[values.codes]
 
     symbol = labels("symbol")

@@ -30,7 +30,7 @@ _SPACE = pa.scalar(" ", pa.large_string())
 
 
 def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int]) -> Sheet:
-    content = _as_utf8(file)
+    content = _unwrapped(_as_utf8(file))
     line_count = content.count(b"\n") + (not content.endswith(b"\n"))
     allowance.spend_rows(file.name, line_count - 1)
     lines = list(itertools.islice(io.BytesIO(content), _SAMPLE_LINES))
@@ -66,10 +66,21 @@ def _as_utf8(file: File) -> bytes:
         text = text.replace("\xa0", " ").replace("\u202f", " ")
         content = unicodedata.normalize("NFKC", text).encode()
     if re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
-        raise DataError(f"{file.name} is not a DBN, Parquet or CSV file.")
+        raise DataError(
+            f"{file.name} is not a DBN, Parquet or CSV file, plain or in gzip, zstd or zip."
+            " Unpack it, or save it as CSV."
+        )
     if not (content := content.replace(b"\0", b"").rstrip(b"\x1a")).strip():
         raise DataError(f"{file.name} is empty.")
     return content if b"\n" in content[: 2**16] else content.replace(b"\r", b"\n")
+
+
+def _unwrapped(content: bytes) -> bytes:
+    """A spreadsheet that expects another separator takes each line for a cell, and quotes it."""
+    lines = content[:4096].splitlines()[:-1]
+    if not lines or not all(re.fullmatch(rb'("([^"]|"")*")?', line) for line in lines):
+        return content
+    return re.sub(rb'(?m)^"|"(?=\r?$)', b"", content).replace(b'""', b'"')
 
 
 def _single_spaced(body: bytes) -> bytes:

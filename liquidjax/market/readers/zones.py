@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,12 @@ Times = Shaped[np.ndarray, " rows"]
 PATTERN = (
     r"(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[-+−])(?P<east>\d\d?):?(?P<extra>\d\d)?)?"
     r"|(?P<name>[A-Z][\w/+-]+)"
+)
+ABBREVIATIONS = "[ecmp][sd]?t|[ce]es?t|[bijk]st|hkt|sgt|ae[sd]t|msk"
+# An abbreviation has several meanings, and one offset may not hold all year.
+_UNCLEAR = re.compile(
+    r"\([A-Z]{1,3}T\)|(?:GMT|UTC)\s*[-+]\s*\d+|\([-+](?!00:?00)\d\d:?\d\d\)"
+    rf"|(?i:(?<![a-z])(?:{ABBREVIATIONS})(?![a-z]))"
 )
 
 
@@ -34,16 +41,23 @@ def read_zone(source: str, text: str, options: Options) -> tuple[int, str | None
     return 0, options.timezone
 
 
-def with_stated_zone(source: str, label: str, options: Options) -> Options:
+def in_stated_zone(
+    source: str, label: str, options: Options, parse: Callable[[Options], Times]
+) -> Times:
     """Heeds a zone in the time column's name, such as "Gmt time" or "Time (Europe/Berlin)"."""
+
+    def in_zone(zone: str | None) -> Times:
+        return parse(dataclasses.replace(options, timezone=zone))
+
     if re.search(r"(?i)(?<![a-z])(gmt|utc)(?![a-z]|\s*[-+]\s*\d)", label):
-        return dataclasses.replace(options, timezone=None)
-    stated = re.search(r"[A-Z]\w+/\w+|\(([A-Z]{1,3}T)\)|(?:GMT|UTC)\s*[-+]\s*\d+", label)
-    if stated is None or options.timezone is not None:
-        return options
-    if "/" in stated[0]:
-        return dataclasses.replace(options, timezone=stated[0]) if is_zone(stated[0]) else options
-    raise _unclear_zone(source, stated[1] or stated[0])
+        return in_zone(None)
+    named = next(filter(is_zone, re.findall(r"[A-Z]\w+/[\w/+-]+", label)), None)
+    times = in_zone(zone := options.timezone or named)
+    # Epochs and times with offsets come out the same in any zone, and so need none.
+    unclear = None if zone else _UNCLEAR.search(label)
+    if unclear and not np.array_equal(times, in_zone("Etc/GMT+5"), equal_nan=True):
+        raise _unclear_zone(source, unclear[0].strip("()"))
+    return times
 
 
 def _unclear_zone(source: str, zone: str) -> DataError:

@@ -34,7 +34,7 @@ def test_without_a_header_an_adjusted_close_is_not_taken_for_the_volume(read):
     np.testing.assert_array_equal([bars.close, bars.volume], [BARS.close / 2, BARS.volume])
 
 
-@pytest.mark.parametrize("ticker", ["SPY", "7203.T", "^GSPC", "2330"])
+@pytest.mark.parametrize("ticker", ["SPY", "7203.T", "^GSPC", "2330", "spy", "sh600000"])
 @pytest.mark.parametrize("place", [0, 1])
 def test_an_unlabelled_row_of_one_ticker_names_the_bars(read, ticker, place):
     lines = [*CLEAN[:place], f",{ticker}" * 5, *CLEAN[place:]]
@@ -44,7 +44,10 @@ def test_an_unlabelled_row_of_one_ticker_names_the_bars(read, ticker, place):
         read(lines, symbol="QQQ")
 
 
-@pytest.mark.parametrize("units", [",USD,USD,USD,USD,shares", ",USD,USD,USD,USD,", ",$,$,$,$,$"])
+@pytest.mark.parametrize(
+    "units",
+    [",USD,USD,USD,USD,shares", ",USD,USD,USD,USD,", ",$,$,$,$,$", ",pts" * 4 + ",", ",usd" * 5],
+)
 def test_a_row_of_units_is_no_ticker(read, units):
     assert read([CLEAN[0], units, *CLEAN[1:]], symbol="QQQ").symbol == "QQQ"
 
@@ -138,3 +141,50 @@ def test_the_chosen_columns_are_described_as_the_option_takes_them(read, tmp_pat
     assert describe(read(CLEAN[1:])[:9])["columns"] == by_position
     market.write_dbn(BARS, tmp_path / "bars.dbn")
     assert "columns" not in describe(market.read_bars(tmp_path / "bars.dbn"))
+
+
+@pytest.mark.parametrize("quoted", [False, True])
+def test_lines_that_a_spreadsheet_quoted_whole(read, quoted):
+    lines = [line.replace(",", '","').join('""') if quoted else line for line in CLEAN]
+    assert_same_bars(read(['"' + line.replace('"', '""') + '"\r' for line in lines]), BARS)
+
+
+def test_a_later_header_in_another_order_is_refused(read):
+    later = FRAME[200:][["close", "high", "low", "open", "volume"]].to_csv().splitlines()
+    with pytest.raises(LiquidJaxError, match="columns in another order"):
+        read([*CLEAN[:201], *later])
+
+
+@pytest.mark.parametrize("name", ["PX_LAST", "Last Price", "Latest"])
+def test_other_names_for_the_close(name):
+    assert_same_bars(market.read_bars(FRAME.rename(columns={"close": name})), BARS)
+
+
+def test_an_exports_undefined_price_is_known_once_scaled():
+    export = FRAME.rename_axis("ts_event").copy()
+    export.iloc[-1, :4] = (2**63 - 1) / 1e9
+    with pytest.warns(LiquidJaxWarning, match="1 for a missing or undefined price"):
+        assert_same_bars(market.read_bars(export), BARS[:-1])
+
+
+@pytest.mark.parametrize(
+    ("column", "names"),
+    [
+        ("contract", ("ESZ4", "ESH5")),
+        ("contract", ("202412", "202503")),
+        ("symbol", ("ESZ2024", "ESH2025")),
+        ("symbol", ("G   FMZ0024!", "G   FMF0025!")),
+    ],
+)
+def test_contracts_side_by_side_follow_the_previous_days_volume(column, names):
+    old = FRAME.assign(volume=np.where(np.arange(400) < 240, 9, 1))
+    both = pd.concat({names[0]: old, names[1]: (2 * FRAME).assign(volume=5)}, names=[column])
+    with pytest.warns(LiquidJaxWarning, match="400 for a contract that was not the most traded"):
+        bars = market.read_bars(both)
+    np.testing.assert_array_equal(bars.close, BARS.close * np.where(np.arange(400) < 264, 1, 2))
+    np.testing.assert_array_equal(market.read_bars(both, names[1]).close, 2 * BARS.close)
+
+
+def test_a_rolled_series_loses_no_bar_when_a_name_comes_back():
+    bars = market.read_bars(FRAME.assign(symbol=np.repeat(["ESZ4", "ESH5"] * 2, 100)))
+    assert (len(bars), np.flatnonzero(bars.is_roll).tolist()) == (400, [100, 200, 300])

@@ -217,7 +217,9 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, rows, cause, o
         (table(("2024-01-02", "5.5"), ("2024-01-03", "5,5")), {}, "both as 5.5 and as 5,5"),
         (table(("2024-03-10 02:30", 5)), {"timezone": "America/New_York"}, "clock change"),
         (table(("2024-01-02", 5), ("2024-01-02", 6)), {}, "several different bars"),
-        (table(("2024-01-02", 0)), {}, "No usable bar"),
+        (table(("2024-01-02", 0)), {}, "No usable bar.*close=close.*--columns"),
+        (CLEAN, {"decimal": "comma"}, "Leave out --decimal comma"),
+        (table(("2024-01-02", "5,5")), {"decimal": "point"}, "Leave out --decimal point"),
         (table((7, 5)), {}, "7 is not a time"),
         (table(), {}, "empty after its header"),
         (CLEAN, {"timezone": "Mars/Base"}, "Unknown time zone"),
@@ -242,7 +244,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, rows, cause, o
         (table(("2024-01-02", "995"), ("2024-01-03", "1.005")), {}, "--decimal"),
         (table(("24-Jan-02", 5), ("24-Jan-03", 5)), {}, "--date-order ymd"),
         (table(("2024-01-02 09:00-05:00", 5), ("2024-01-02 10:00", 5)), {}, "only some times"),
-        (["Time (EET),open,high,low,close,volume", *CLEAN[1:]], {}, "'EET'.*--timezone"),
+        (["Time (EET),open,high,low,close", "2024-01-02 09:00,5,5,5,5"], {}, "'EET'.*--timezone"),
         (["ts_recv,rtype,price,size", "2024-01-02,160,5.5,1"], {}, "rtype is 160"),
         (bytes(range(256)), {}, "not a DBN, Parquet or CSV file"),
     ],
@@ -287,6 +289,8 @@ def test_an_adjusted_close_removes_a_split_and_without_one_there_is_a_warning():
 def test_a_series_that_is_rolled_already_keeps_its_rolls(column):
     bars = market.read_bars(FRAME.assign(**{column: np.repeat(["ESZ4", "ESH5"], 200)}))
     assert (len(bars), np.flatnonzero(bars.is_roll).tolist()) == (400, [200])
+    bars = market.read_bars(FRAME[:6].assign(**{column: np.repeat(["ESZ4", "ESH5", "ESM5"], 2)}))
+    assert (len(bars), np.flatnonzero(bars.is_roll).tolist()) == (6, [2, 4])
 
 
 def test_a_bomb_is_refused_before_memory_fills(read):
@@ -313,3 +317,26 @@ def test_every_real_layout_equals_the_clean_file_or_is_refused_with_its_cause(da
         with pytest.raises(LiquidJaxError, match=causes.pop(path.name.partition(".")[0])):
             market.read_bars(path)
     assert not causes
+
+
+def test_a_split_inside_a_longer_bar_gets_its_warning_unless_it_is_cut_off(recwarn):
+    split = FRAME.mul(np.where(np.arange(400) < 250, 4, 1), axis=0)
+    market.read_bars(split, interval="1d", start="2024-11-08")
+    assert not recwarn
+    with pytest.warns(LiquidJaxWarning, match="2024-11-07T10:00:00Z, which looks like a split"):
+        market.read_bars(split, interval="1d")
+
+
+def test_two_instruments_files_are_not_joined(tmp_path):
+    FRAME.to_csv(tmp_path / "AAPL.csv")
+    (2 * FRAME[300:]).to_csv(tmp_path / "MSFT.csv")
+    with pytest.raises(LiquidJaxError, match="different prices for the same times"):
+        market.read_bars(tmp_path, "AAPL")
+
+
+def test_overlapping_trades_in_one_table_count_once_but_a_late_equal_trade_is_real():
+    trades = pd.DataFrame({"price": FRAME["close"], "size": 1}).iloc[np.repeat(range(400), 2)]
+    with pytest.warns(LiquidJaxWarning, match="200 for an exact duplicate"):
+        bars = market.read_bars(pd.concat([trades[:500], trades[300:]]), interval="1h")
+    assert (len(bars), set(bars.volume)) == (400, {2})
+    assert market.read_bars(pd.concat([trades, trades[:1]])).volume.sum() == 801

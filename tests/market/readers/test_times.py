@@ -106,3 +106,67 @@ def test_files_of_each_order_are_read_but_settle_nothing_for_a_third(tmp_path):
     FRAME[96:200].to_csv(tmp_path / "2.csv", date_format="%d/%m/%Y %H:%M")
     with pytest.raises(LiquidJaxError, match=r"2\.csv has dates that read both ways"):
         market.read_bars(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%Y-%m-%d", "%Y-%m-%d 09:30"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_day_and_month_swapped_up_to_the_12th_are_refused_but_a_shuffle_is_not(read, form, step):
+    days = pd.bdate_range("2024-01-02", periods=60)[::step]
+    swapped = form.translate(str.maketrans("dm", "md"))
+    with pytest.raises(LiquidJaxError, match="day and month swapped"):
+        read(lines(date=[day.strftime(swapped if day.day <= 12 else form) for day in days]))
+    shuffled = np.random.default_rng(0).permutation(days.strftime(form))
+    np.testing.assert_array_equal(read(lines(date=shuffled)).time.astype("M8[D]"), np.sort(days))
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "America/Indiana/Indianapolis"])
+def test_a_zone_in_the_name_of_a_clock_or_an_index_is_heeded(read, zone):
+    name = f"Time ({zone})"
+    columns = {"Date": NEW_YORK.strftime("%Y-%m-%d"), name: NEW_YORK.strftime("%H:%M")}
+    assert_same_bars(read(lines(**columns)), BARS)
+    local = NEW_YORK.tz_localize(None).rename(name)
+    assert_same_bars(market.read_bars(FRAME.set_axis(local)), BARS)
+
+
+@pytest.mark.parametrize(
+    ("name", "others"), [("timestamp_et", {}), ("Time EST", {}), ("time", {"tz": "-05:00"})]
+)
+def test_a_zone_that_is_only_hinted_at_must_be_named(read, name, others):
+    content = lines(**{name: NEW_YORK.tz_localize(None)}, **others)
+    with pytest.raises(LiquidJaxError, match="--timezone"):
+        read(content)
+    assert_same_bars(read(content, timezone="America/New_York"), BARS)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"time": [f"{time.value // 10**9:.18e}" for time in TIMES]},
+        {"time": [min(str(t.value // 10**6), f"{t.value / 1e6:.13g}", key=len) for t in TIMES]},
+        {"time": [f"{time.isoformat()}[America/New_York]" for time in NEW_YORK]},
+        {"timestamp_et": NEW_YORK},
+        {"timestamp_utc": TIMES.tz_localize(None), "time_et": NEW_YORK.tz_localize(None)},
+        {"Time (ET)": BARS.time.astype(np.int64)},
+        {"date": TIMES.date, "Time UTC": TIMES.time},
+    ],
+)
+def test_times_as_programs_write_them(read, columns):
+    assert_same_bars(read(lines(**columns)), BARS)
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        (["1.74096E+12", "1.74105E+12"], "a spreadsheet has rounded"),
+        ([19360, 19361], "from 1970, as R does"),
+        (["2024-02-28", "2024-02-30"], "no such date as '2024-02-30'"),
+    ],
+)
+def test_times_that_cannot_be_trusted_say_why(read, times, cause):
+    with pytest.raises(LiquidJaxError, match=cause):
+        read(lines(time=times))
+
+
+def test_days_that_begin_east_of_greenwich_are_no_sunday_stubs(read):
+    days = pd.bdate_range("2024-01-01", periods=400, tz="Europe/London")
+    np.testing.assert_array_equal(read(lines(date=days)).time, days.tz_convert(None))
