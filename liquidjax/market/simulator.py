@@ -8,6 +8,9 @@ With `r` a bar's return over its volatility, `v` its volume surprise and `dt` th
 So moves on high volume continue, and moves on low volume reverse. `m` has unit variance, which
 makes `strength` the R² of the best possible forecast. It is a product, so a linear model of the
 features finds under a tenth of it, and a running sum, so the last bar shows only about half.
+
+From the bar `flip_at` on, `√strength` takes the other sign: a change of regime that leaves the
+market as predictable as it was, and makes what was learnt of it wrong.
 """
 
 from typing import NamedTuple
@@ -38,6 +41,7 @@ def simulate(
     strength: float = 0.1,
     drift_bps: float = 0.0,
     bounce_bps: float = 0.0,
+    flip_at: int | None = None,
     seed: int = 0,
 ) -> Simulation:
     """Simulates minute bars, with missing minutes, nights and weekends.
@@ -47,12 +51,15 @@ def simulate(
         strength: The R² of the true signal; 0 gives a random walk.
         drift_bps: The mean return a bar. A typical move is 10.
         bounce_bps: Half the bid-ask spread: each open and close prints that far up or down.
+        flip_at: The first bar, counted from 0, whose return has the signal's sign reversed.
         seed: Seeds every draw.
     """
     check_number("bars", bars, whole=True, at_least=2, below=10**8 // 2)
     check_number("strength", strength, at_least=0, below=1)
     check_number("drift_bps", drift_bps)
     check_number("bounce_bps", bounce_bps, at_least=0)
+    if flip_at is not None:
+        check_number("flip_at", flip_at, whole=True, at_least=0, below=bars)
     check_number("seed", seed, whole=True, at_least=0)
     rng = np.random.default_rng(seed)
     time = _trading_minutes(bars, rng)
@@ -61,11 +68,13 @@ def simulate(
     # Bounding the surprise keeps the product's tails thin; 0.797 restores its unit variance.
     push = np.sqrt(1 - keep**2) * np.tanh(2 * surprise) / 0.797
 
-    weight, noise = strength**0.5, noise * (1 - strength) ** 0.5
+    weight, noise = np.full(bars + 1, strength**0.5), noise * (1 - strength) ** 0.5
+    if flip_at is not None:
+        weight[flip_at:] *= -1
     standard, memory, mood = np.zeros((3, bars + 1))
     m = level = 0.0
     for t in range(bars):
-        standard[t] = r = weight * m + noise[t]
+        standard[t] = r = weight[t] * m + noise[t]
         memory[t] = m = keep[t] * m + push[t] * r
         mood[t + 1] = level = 0.995 * level + 0.025 * shocks[t]
     volatility = _VOLATILITY_BPS * np.exp(mood)
@@ -95,7 +104,7 @@ def simulate(
         interval=_INTERVAL,
         symbol="SIM",
     )
-    return Simulation(simulated, weight * memory[:-1] * volatility[1:])
+    return Simulation(simulated, weight[1:] * memory[:-1] * volatility[1:])
 
 
 def _trading_minutes(count: int, rng: np.random.Generator) -> Shaped[np.ndarray, " count"]:
