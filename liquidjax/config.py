@@ -82,6 +82,17 @@ def default_config() -> ConfigDict:
     config.target = {"kind": "return", "horizon": 1}
     config.split = {"holdout": 0.2, "folds": 1}
     config.backtest = {"cost_bps": 1.0}
+    config.adapter = {
+        "rank": _one_or_several(4),
+        "alpha": config_dict.placeholder(float),
+        "targets": _one_or_several("head"),
+        "learning_rate": _one_or_several((3e-3, 1e-2, 3e-2)),
+        "epochs": 30,
+        "patience": 8,
+        "batch_size": 16,
+        "window": config_dict.placeholder(int),
+        "holdout": 0.2,
+    }
     return config.lock()
 
 
@@ -98,6 +109,14 @@ def flatten(config: ConfigDict | Mapping[str, Any] | None) -> dict[str, Any]:
     return values
 
 
+def stated(config: ConfigDict | Mapping[str, Any] | None) -> set[str]:
+    """The keys that the user chose: all of a dictionary's, and a `ConfigDict`'s that changed."""
+    if not isinstance(config, ConfigDict):
+        return set(_dotted(config or {}))
+    defaults = flatten(None)
+    return {key for key, value in flatten(config).items() if value != defaults[key]}
+
+
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `flatten`."""
     nested: dict[str, Any] = {}
@@ -105,6 +124,11 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     return nested
+
+
+def _one_or_several(value: Any) -> config_dict.FieldReference:
+    """A `ConfigDict` would otherwise hold the key to its default's type."""
+    return config_dict.FieldReference(value, field_type=object)
 
 
 def _dotted(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

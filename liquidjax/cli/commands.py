@@ -9,8 +9,8 @@ from typing import Any
 
 import liquidjax
 from liquidjax import market
-from liquidjax.cli.overrides import build_config
-from liquidjax.errors import ConfigError, DataError
+from liquidjax.cli.overrides import build_config, stated_config
+from liquidjax.errors import ConfigError, DataError, warn
 from liquidjax.market.bars import describe
 from liquidjax.market.csv_writer import write_csv
 from liquidjax.market.reading import between
@@ -41,17 +41,33 @@ def refit(flags: Namespace) -> str:
     return f"Saved in {flags.out}. It trained on every bar, so it has no verdict of its own."
 
 
+def adapt(flags: Namespace) -> str:
+    config = stated_config(flags.config, flags.overrides)
+    if unread := [k for k in flags.overrides if k != "seed" and not k.startswith("adapter.")]:
+        warn(f"`adapt` reads only seed and the adapter keys, not {', '.join(unread)}.")
+    adaptation = liquidjax.adapt(
+        flags.run, _read(flags), flags.out, config, adapter=flags.adapter, start=flags.start
+    )
+    return f"\n{adaptation}\nSaved in {flags.out}."
+
+
+def adapter(flags: Namespace) -> str:
+    from liquidjax.cli.adapter_commands import ACTIONS  # It imports JAX.
+
+    return ACTIONS[flags.action](flags)
+
+
 def predict(flags: Namespace) -> str:
     out = Path(flags.out).expanduser()
     _refuse_overwriting(out, unless=lambda path: _starts_with(path, b"time,forecast,position"))
-    table = liquidjax.load(flags.run).predict(_read(flags), flags.start)
+    table = liquidjax.load(flags.run, flags.adapter).predict(_read(flags), flags.start)
     write_csv(table, out)
     print(f"Wrote {len(table):,} forecasts to {out}.", file=sys.stderr)
     return ""
 
 
 def backtest(flags: Namespace) -> str:
-    forecaster = liquidjax.load(flags.run)
+    forecaster = liquidjax.load(flags.run, flags.adapter)
     card = forecaster.backtest(_read(flags), flags.start, flags.cost_bps)
     reasons = explain_nulls(card.figures, forecaster.horizon)
     if flags.json:
@@ -85,7 +101,7 @@ def inspect(flags: Namespace) -> str:
 
 def simulate(flags: Namespace) -> str:
     _refuse_overwriting(Path(flags.out).expanduser(), unless=_is_simulated)
-    names = ("bars", "strength", "drift_bps", "bounce_bps", "seed")
+    names = ("bars", "strength", "drift_bps", "bounce_bps", "flip_at", "seed")
     bars = market.simulate(**{name: getattr(flags, name) for name in names if name in flags}).bars
     market.write_dbn(bars, flags.out)
     return f"Wrote {bars}, to {flags.out}."
@@ -95,6 +111,8 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "tune": search,
     "train": search,
     "refit": refit,
+    "adapt": adapt,
+    "adapter": adapter,
     "predict": predict,
     "backtest": backtest,
     "report": report,

@@ -33,6 +33,13 @@ def build_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
     return config.flatten(config.flatten(None if file is None else _load(file)) | overrides)
 
 
+def stated_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """As `build_config`, with only the keys that the file or the overrides chose."""
+    loaded = None if file is None else _load(file)
+    values = config.flatten(config.flatten(loaded) | overrides)
+    return {key: values[key] for key in config.stated(loaded) | overrides.keys()}
+
+
 def _load(file: str) -> Any:
     if not Path(file).is_file():
         raise ConfigError(f"The config file {file} does not exist, or is not a file.")

@@ -57,6 +57,16 @@ def build_parser() -> argparse.ArgumentParser:
     backtest.add_argument("--cost-bps", type=float, metavar="BPS", help="default: the run's cost")
     backtest.add_argument("--json", action="store_true", help="print JSON")
 
+    for scoring in (predict, backtest):
+        scoring.add_argument("--adapter", metavar="DIR", help="an adapter from `adapt`, to apply")
+
+    adapt = command("adapt", "Train an adapter on the bars after a run's cut-off.", takes_run=True)
+    adapt.epilog = "Set an adapter key with --config.KEY=VALUE: --config.adapter.targets=cell."
+    adapt.add_argument("--adapter", metavar="DIR", help="an earlier adapter, to continue")
+    adapt.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    adapt.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    _add_adapter_actions(command("adapter", "Inspect, merge, combine or export adapters."))
+
     report = command("report", "Write a run's report.html again.")
     report.add_argument("run", metavar="RUN", help="a finished run's folder")
 
@@ -80,6 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--strength", float, "the planted signal's R²; 0 is a random walk (default: 0.1)"),
         ("--drift-bps", float, "the mean return a bar (default: 0)"),
         ("--bounce-bps", float, "half the bid-ask spread (default: 0)"),
+        ("--flip-at", int, "the bar from which the signal's sign is reversed (default: none)"),
         ("--seed", int, "default: 0"),
     ):
         simulate.add_argument(flag, type=kind, default=argparse.SUPPRESS, help=meaning)
@@ -87,6 +98,45 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 _DATA = "a DBN, CSV or Parquet file, or a folder or zip of them"
+
+
+def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    inspect = action("inspect", "Show the rank, norm and sparsity of each update.")
+    inspect.add_argument("adapter", metavar="DIR", help="our adapter, or PEFT's")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    merge = action("merge", "Fold our adapters into a run's model, or PEFT's into safetensors.")
+    merge.add_argument(
+        "--base",
+        required=True,
+        metavar="PATH",
+        help="a run, or a safetensors file, index or folder",
+    )
+    merge.add_argument("--scale", type=float, default=1.0, help="multiplies every adapter's scale")
+    combine = action("combine", "Make several adapters of one base into one.")
+    combine.add_argument("--rank", type=int, metavar="N", help="truncate to this (default: exact)")
+    for several in (merge, combine):
+        several.add_argument(
+            "--adapter",
+            dest="adapters",
+            action="append",
+            required=True,
+            metavar="DIR[:SCALE]",
+            help="give it once for each adapter",
+        )
+
+    export = action("export", "Write an adapter in PEFT's layout.")
+    export.add_argument("adapter", metavar="DIR", help="our adapter")
+    export.add_argument(
+        "--fan-in-fan-out", action="store_true", help="the PyTorch model stores weights [in, out]"
+    )
+    for writer in (merge, combine, export):
+        writer.add_argument("--out", required=True, metavar="PATH", help="it must not exist yet")
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:

@@ -92,7 +92,8 @@ class RunFolder:
     def require_summary(self) -> Record:
         command = self.require_config().get("command")
         if (summary := self.read_summary()) is None:
-            why = "a refit has none" if command == "refit" else "run its command again to finish it"
+            why = "run its command again to finish it"
+            why = f"a {command} has none" if command in ("refit", "merge") else why
             raise RunError(f"{self.path} has no results: {why}.")
         return summary
 

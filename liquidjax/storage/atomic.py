@@ -71,7 +71,7 @@ def creating(path: Path) -> Iterator[Path]:
     A killed process leaves a hidden scratch folder, which the next attempt removes.
     """
     with explaining_failure(path):
-        _check_vacant(path)
+        check_vacant(path)
         path = path.resolve()
         scratch = scratch_path(path)
         shutil.rmtree(scratch, ignore_errors=True)
@@ -83,7 +83,7 @@ def creating(path: Path) -> Iterator[Path]:
             yield fresh
             for part in [*fresh.rglob("*"), fresh]:
                 sync(part)
-            _check_vacant(path)
+            check_vacant(path)
             fresh.replace(path)
             sync(path.parent)
         finally:
@@ -92,9 +92,10 @@ def creating(path: Path) -> Iterator[Path]:
                 scratch.rmdir()
 
 
-def _check_vacant(path: Path) -> None:
-    if not is_vacant(path):
-        raise ConfigError(f"{path} already exists. Choose another path, or remove it first.")
+def check_vacant(path: Path) -> None:
+    with explaining_failure(path):
+        if not is_vacant(path):
+            raise ConfigError(f"{path} already exists. Choose another path, or remove it first.")
 
 
 def sync(path: Path) -> None:

@@ -1,6 +1,7 @@
 """A saved model, put to use."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,29 +12,50 @@ from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, RunError, check_number, warn
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.returns import Series
 from liquidjax.market.scorecard import Scorecard
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
 from liquidjax.market.verdict import verdict
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
-from liquidjax.workflows import inference
+from liquidjax.workflows import adapted, inference
 from liquidjax.workflows.model import Model
 from liquidjax.workflows.stream import Stream
 
+_CHECKPOINT = "_CHECKPOINT_METADATA"
 
-def load(run: str | os.PathLike) -> "Forecaster":
-    """Loads the model of a finished run, given the run's folder or its `model` folder."""
-    return Forecaster(load_model(run))
+
+def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "Forecaster":
+    """Loads the model of a finished run.
+
+    Args:
+        run: The run's folder, or its `model` folder.
+        adapter: A folder that `adapt` wrote for this model. It is folded into the loaded weights,
+            so a forecast costs no more.
+    """
+    model = load_model(run)
+    if adapter is None:
+        return Forecaster(model)
+    return Forecaster(adapted.merge(model, [adapted.restore(model, adapter)])[0], is_adapted=True)
 
 
 def load_model(run: str | os.PathLike) -> Model:
+    return Model.load(model_path(run))
+
+
+def is_run(path: str | os.PathLike) -> bool:
+    """Whether `path` is a run's or a model's. Other libraries' folders have a config.json too."""
+    folder = RunFolder(path)
+    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.path / "trials.jsonl")
+    return any(mark.exists() for mark in marks)
+
+
+def model_path(run: str | os.PathLike) -> Path:
     folder = RunFolder(run)
     if checkpoint.exists(folder.model):
-        return Model.load(folder.model)
-    if (folder.path / "_CHECKPOINT_METADATA").exists():
-        return Model.load(folder.path)
+        return folder.model
+    if (folder.path / _CHECKPOINT).exists():
+        return folder.path
     folder.require_config()
     if folder.read_summary() is not None:
         raise RunError(f"{folder.model} is missing. Put it back, or start again in another folder.")
@@ -43,8 +65,9 @@ def load_model(run: str | os.PathLike) -> Model:
 class Forecaster:
     """Forecasts returns, with positions to match, or volatility. `load` makes one."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, *, is_adapted: bool = False) -> None:
         self._model = model
+        self._subject = "the model or its adapter" if is_adapted else "the model"
 
     @property
     def spec(self) -> cfc.Spec:
@@ -53,7 +76,7 @@ class Forecaster:
 
     @property
     def params(self) -> Params:
-        """The winning network's weights."""
+        """The winning network's weights, with any adapter folded in."""
         return self._model.networks[0].params
 
     @property
@@ -63,7 +86,7 @@ class Forecaster:
 
     @property
     def cut_off(self) -> np.datetime64:
-        """The time of the last bar that the run was given."""
+        """The time of the last bar that the run was given or, if later, its adapter saw."""
         return self._model.cut_off
 
     def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
@@ -74,7 +97,7 @@ class Forecaster:
         inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
         rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
         self._count_seen(bars, rows)
-        forecast, position = self._decide(bars, rows)
+        forecast, position = inference.decide(self._model, bars, rows)
         time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
         return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
 
@@ -90,7 +113,7 @@ class Forecaster:
         inference.check_bars(self._model, bars, fewest=WARM_UP + horizon + 2)
         rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
         seen = self._count_seen(bars, rows)
-        card = self._model.score(bars, rows, *self._decide(bars, rows), cost_bps)
+        card = self._model.score(bars, rows, *inference.decide(self._model, bars, rows), cost_bps)
         if not seen:
             return card
         text = f"No verdict: {seen:,} of these bars are no later than the model's training."
@@ -111,17 +134,12 @@ class Forecaster:
     def _count_seen(self, bars: Bars, rows: slice) -> int:
         """Counts the rows that are not out of sample, and warns of those and of another symbol."""
         model = self._model
-        if bars.symbol and model.symbol and bars.symbol != model.symbol:
-            warn(f"The model was trained on {model.symbol}, and these bars are of {bars.symbol}.")
+        inference.warn_of_symbol(model, bars)
         seen = int(np.count_nonzero(bars.time[rows] <= model.last_seen))
         if seen:
             warn(
                 f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
-                " trained or selected the model. Results on them flatter it; start after that time."
+                f" trained or selected {self._subject}. Results on them flatter it; start after"
+                " that time."
             )
         return seen
-
-    def _decide(self, bars: Bars, rows: slice) -> tuple[Series, Series]:
-        forecast, _ = inference.forecast(self._model, bars[: rows.stop])
-        position = self._model.positions(forecast)
-        return forecast[rows.start - WARM_UP :], position[rows.start - WARM_UP :]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from liquidjax import cfc
 from liquidjax.cfc.parameters import Params
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.market import Bars, compute_features
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
@@ -33,6 +33,18 @@ def check_bars(model: Model, bars: Bars, fewest: int) -> None:
             f"Too few bars: {len(bars)} were given, and at least {fewest} are needed"
             f" ({WARM_UP} only warm the features up)."
         )
+
+
+def warn_of_symbol(model: Model, bars: Bars) -> None:
+    if bars.symbol and model.symbol and bars.symbol != model.symbol:
+        warn(f"The model was trained on {model.symbol}, and these bars are of {bars.symbol}.")
+
+
+def decide(model: Model, bars: Bars, rows: slice) -> tuple[Series, Series]:
+    """The forecast and the position at each of `rows`, given all the bars before it."""
+    forecasts, _ = forecast(model, bars[: rows.stop])
+    first = rows.start - WARM_UP
+    return forecasts[first:], model.positions(forecasts)[first:]
 
 
 def forecast(

@@ -16,7 +16,14 @@ from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
 # How the keys start that may differ when a run is continued.
-_FREE = ("search.generations", "swarm.memory_mb", "train.sensitivity", "monitor.", "sensitivity.")
+_FREE = (
+    "search.generations",
+    "swarm.memory_mb",
+    "train.sensitivity",
+    "monitor.",
+    "sensitivity.",
+    "adapter.",
+)
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 
 

@@ -18,6 +18,7 @@ from liquidjax.search import Dimension
 from liquidjax.search.pso import NEIGHBOURHOODS
 from liquidjax.swarm.history import Budget
 from liquidjax.swarm.plan import LAYOUTS, PRECISIONS, Plan
+from liquidjax.workflows.recipe import Recipe
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
 
@@ -110,6 +111,7 @@ class Settings:
         ):
             if least > most:
                 raise ConfigError(f"{prefix}.tau_min ({least}) is above {prefix}.tau_max ({most}).")
+        Recipe.parse(values)
         return cls(values)
 
     def __getitem__(self, key: str) -> Any:
