@@ -41,7 +41,8 @@ def refit(
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
     plan = settings.plan()
-    swarm = Swarm(dataset.training(rows), None, settings["model.mode"], plan)
+    mode, optimizer = settings["model.mode"], settings["train.optimizer"]
+    swarm = Swarm(dataset.training(rows), None, mode, plan, optimizer=optimizer)
     with folder.locked(), Display(1, visible=progress) as display:
         check_is_free()
         folder.write_config(
