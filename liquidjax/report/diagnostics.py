@@ -67,15 +67,15 @@ def tracking(trial: Result) -> list[Row]:
     rows: list[Row] = [
         (
             d["name"],
-            f"{d['value']:.3g}",
             f"{d['importance']:.2f}",
+            f"{d['value']:.3g}",
             shown(d["sensitivity"], "{:+.2g}"),
             shown(d["spread"], "{:.2g}"),
             str(d["samples"]),
         )
         for d in tracked(trial)
     ]
-    return rows and [("", "value", "importance", "sensitivity", "spread", "samples"), *rows]
+    return rows and [("", "importance", "value", "sensitivity", "spread", "samples"), *rows]
 
 
 def tracked(trial: Result) -> Sequence[Result]:
@@ -87,17 +87,17 @@ def sensitivity(result: Result) -> list[Row]:
     rows: list[Row] = [
         (
             d["name"],
-            f"{d['value']:.4g}",
             f"{d['importance']:.2f}",
             " to ".join(f"{end:.2f}" for end in d["interval"] or ()) or "n/a",
+            f"{d['value']:.4g}",
             shown(d["sensitivity"], "{:+.2g}"),
             d["advice"],
         )
         for d in result["dimensions"]
     ]
     above = sum(d["advice"] != "safe to leave" for d in result["dimensions"])
-    rows.insert(above, ("(noise floor)", "", f"{result['noise_floor']:.2f}", "", "", ""))
-    return [("", "value", "importance", "95% interval", "sensitivity", "advice"), *rows]
+    rows.insert(above, ("(noise floor)", f"{result['noise_floor']:.2f}", "", "", "", ""))
+    return [("", "importance", "95% interval", "value", "sensitivity", "advice"), *rows]
 
 
 def sensitivity_note(result: Result) -> str:
@@ -105,9 +105,10 @@ def sensitivity_note(result: Result) -> str:
     return (
         f"Importance is a share of how far sweeping each range moves the validation {figure}"
         f" ({result['loss']:.5g} here; lower is better). Under the noise floor, a change of seed"
-        f" does as much ({result['seed_noise']:.2g}). Sensitivity is the value times the slope at"
-        f" that value: negative means that a higher one helps. From {result['trials']} networks"
-        f" on {len(result['seeds'])} seeds; the holdout was not used."
+        f" does as much ({result['seed_noise']:.2g}). Sensitivity is the value times the slope"
+        " there, on one seed, so trust the sweeps where they disagree; negative means that a higher"
+        f" value helps. From {result['trials']} networks on {len(result['seeds'])} seeds, without"
+        " the holdout."
     )
 
 

@@ -55,13 +55,16 @@ def analyse(
     def measure(traders: Sequence[Trader]) -> list[float | None]:
         networks = list(dict.fromkeys(trader.network for trader in traders))
         display.say(f"Training {len(networks)} networks around trial {best['trial']} on {bars}.")
+        if len(networks) > 2 * summary["trials"]:
+            display.say("That is more than the run trained; --epochs and --leave-out shorten it.")
         trials = swarm.evaluate(networks, budget, lambda p: display.update(*p))
         trained.update(zip(networks, trials.values(), strict=True))
         display.finish_step()
         return [_score(study, trained[trader.network], trader, by_sharpe) for trader in traders]
 
     with folder.locked(), Display(1, visible=progress) as display:
-        best = folder.require_summary()["best"]
+        summary = folder.require_summary()  # Again, now that no extension can change it.
+        best = summary["best"]
         centre = _trader(best["hyperparameters"], settings["seed"])
         thresholds = {name: _around(getattr(centre, name)) for name in THRESHOLDS if by_sharpe}
         ranges = _searched_ranges(stored, by_sharpe)

@@ -43,13 +43,13 @@ def test_sensitivity_of_a_run_on_the_default_market_is_printed_saved_and_reporte
     assert re.search(rf"\(noise floor\) +{found['noise_floor']:.2f}\n", text)
     for d in found["dimensions"]:
         low, high = d["interval"]
-        assert re.search(rf"{d['name']} .* {d['importance']:.2f} +{low:.2f} to {high:.2f}", text)
+        assert re.search(rf"{d['name']} +{d['importance']:.2f} +{low:.2f} to {high:.2f}", text)
         assert d["recommendation"] in " ".join(text.split())
         assert d["recommendation"] in page
     assert "Chart: Importance" in page
     for trial in liquidjax.Run("sim").trials.itertuples():
         for flag in trial.health:
-            assert re.search(rf">{flag}</th><td>.*Raised by trial.*\b{trial.Index}\b", page)
+            assert re.search(rf">{flag}</b>: .*Raised by trial.*\b{trial.Index}\b", page)
 
 
 def test_optimizers_races_the_built_in_task_at_the_size_and_for_the_needs_given(cli, monkeypatch):

@@ -110,7 +110,7 @@ def test_train_shows_its_steps_its_convergence_and_its_sensitivity(bars, tmp_pat
     assert [float(loss) for _, loss in lines] == pytest.approx(losses[7::8], rel=1e-4)
     assert report["rate"] == pytest.approx(-np.polyfit(range(report["steps"]), losses, 1)[0], 1e-4)
     assert re.search(rf"convergence rate, a step +{report['rate']:.2g}\n", str(run))
-    assert re.search(r"Sensitivity during training\n.*\nmomentum +0.9 .* 3\n", str(run))
+    assert re.search(r"Sensitivity during training\n.*\nmomentum +1.00 +0.9 .* 3\n", str(run))
 
     quiet = {"monitor.log_frequency": 0, "monitor.metrics": ("loss", "gradient_norm")}
     plain = liquidjax.train(bars, ONE | quiet, tmp_path / "plain")
