@@ -52,6 +52,9 @@ def default_config() -> ConfigDict:
         "sequence_length": 32,
         "windows_per_epoch": config_dict.placeholder(int),
         "optimizer": "adamw",
+        "momentum": 0.9,
+        "weight_decay": 1e-4,
+        "epsilon": 1e-8,
         "sensitivity": False,
     }
     config.monitor = {

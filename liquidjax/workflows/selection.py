@@ -59,7 +59,8 @@ def _race(
     steps: int,
     progress: bool,
 ) -> Race:
-    particle, splits = as_particle(point, settings["seed"]), settings.splits(len(bars))
+    particle = as_particle({**point, **settings.unsearched}, settings["seed"])
+    splits = settings.splits(len(bars))
     train, validation = splits.folds[-1].train, splits.folds[-1].validation
     validation = slice(
         validation.start, min(validation.stop, validation.start + _MOST_VALIDATION_BARS)

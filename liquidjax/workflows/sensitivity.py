@@ -65,7 +65,7 @@ def analyse(
     with folder.locked(), Display(1, visible=progress) as display:
         summary = folder.require_summary()  # Again, now that no extension can change it.
         best = summary["best"]
-        centre = _trader(best["hyperparameters"], settings["seed"])
+        centre = _trader(best["hyperparameters"] | settings.unsearched, settings["seed"])
         thresholds = {name: _around(getattr(centre, name)) for name in THRESHOLDS if by_sharpe}
         ranges = _searched_ranges(stored, by_sharpe)
         space = sweeps.dimensions(swarm, centre, ranges, leave_out, thresholds)

@@ -50,6 +50,9 @@ _NUMBERS: dict[str, dict[str, Any]] = {
     "train.patience": _COUNT,
     "train.sequence_length": _COUNT,
     "train.windows_per_epoch": _COUNT,
+    "train.momentum": {"at_least": 0, "below": 1},
+    "train.weight_decay": {"at_least": 0},
+    "train.epsilon": _POSITIVE,
     "monitor.window": _COUNT,
     "monitor.log_frequency": {"whole": True, "at_least": 0},
     "sensitivity.every": _COUNT,
@@ -126,6 +129,11 @@ class Settings:
     @property
     def hyperparameters(self) -> dict[str, float]:
         return {name: self[f"hyperparameters.{name}"] for name in _HYPERPARAMETERS}
+
+    @property
+    def unsearched(self) -> dict[str, float]:
+        """The optimizer's hyperparameters that every trial shares."""
+        return {name: self[f"train.{name}"] for name in ("momentum", "weight_decay", "epsilon")}
 
     def monitor(self, usual_metrics: Collection[str]) -> optim.Monitor:
         metrics = usual_metrics if self["monitor.metrics"] is None else self["monitor.metrics"]

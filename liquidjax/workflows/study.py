@@ -100,7 +100,7 @@ class Study:
         return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
 
     def _particle(self, point: Point) -> Particle:
-        return as_particle(_in_order(point), self.settings["seed"])
+        return as_particle(_in_order(point) | self.settings.unsearched, self.settings["seed"])
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
         record = _record(point, trial)

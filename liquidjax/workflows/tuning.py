@@ -10,7 +10,9 @@ from liquidjax.errors import DataError, RunError
 from liquidjax.market import Bars
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.swarm.evaluation import warn_if_ignored
 from liquidjax.swarm.hosts import Hosts, meeting
+from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.workflows import manifest, watching
 from liquidjax.workflows.conclusion import conclude
@@ -67,6 +69,7 @@ def _run(
         identity = manifest.identity(command, bars, settings)
         _check_hosts_agree(hosts, identity)
         watching.check(command, settings)
+        warn_if_ignored([Particle.parse(settings.unsearched)], settings["train.optimizer"])
         study = Study(bars, splits, settings)
 
         def open_folder() -> tuple[Record, list[Record]]:

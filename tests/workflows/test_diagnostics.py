@@ -49,10 +49,11 @@ def scalars(folder, name):
 
 
 def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, monkeypatch):
-    config = BRIEF | {"train.optimizer": "sgd"}
+    config = BRIEF | {"train.optimizer": "sgd", "train.momentum": 0.5}
     run, settings = tune(bars, tmp_path / "run", config), Settings.parse(config)
     best, study = run.summary["best"], Study(bars, settings.splits(len(bars)), settings)
-    particle, networks = as_particle(best["hyperparameters"], 0), study.swarm(settings.plan())
+    particle = as_particle(best["hyperparameters"] | {"momentum": 0.5}, 0)
+    networks = study.swarm(settings.plan())
     by_sgd, by_adamw = (
         networks.with_optimizer(name).evaluate([particle], settings.budget)[0]
         for name in ("sgd", "adamw")
@@ -62,11 +63,11 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
     with pytest.raises(LiquidJaxError, match="optimizer was sgd, not adamw"):
         tune(bars, run.path)
 
-    def refuse(self, *_):
-        raise LiquidJaxError(self.optimizer)
+    def refuse(self, particles, *_):
+        raise LiquidJaxError(f"{self.optimizer} at {particles[0].momentum}")
 
     monkeypatch.setattr("liquidjax.swarm.evaluation.Swarm.evaluate", refuse)
-    with pytest.raises(LiquidJaxError, match=r"^sgd$"):
+    with pytest.raises(LiquidJaxError, match=r"^sgd at 0.5$"):
         liquidjax.refit(run, bars, tmp_path / "live", progress=False)
 
 
@@ -155,7 +156,10 @@ def test_sensitivity_sweeps_the_searched_range_and_never_sees_the_holdout(copy, 
 
 @pytest.mark.parametrize(
     "config",
-    [{"search.objective": "sharpe"}, {"target.kind": "volatility", "split.folds": 2}],
+    [
+        {"search.objective": "sharpe", "train.weight_decay": 3.0},
+        {"target.kind": "volatility", "split.folds": 2},
+    ],
     ids=["sharpe", "volatility in folds"],
 )
 def test_sensitivity_scores_the_winner_as_its_search_did(bars, tmp_path, config):
