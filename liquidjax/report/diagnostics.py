@@ -102,9 +102,12 @@ def sensitivity(result: Result) -> list[Row]:
 
 def sensitivity_note(result: Result) -> str:
     figure = result["figure"]
+    meaning = (
+        "lower is better" if figure == "loss" else "minus the Sharpe ratio, so lower is better"
+    )
     return (
         f"Importance is a share of how far sweeping each range moves the validation {figure}"
-        f" ({result['loss']:.5g} here; lower is better). Under the noise floor, a change of seed"
+        f" ({result['loss']:.5g} here; {meaning}). Under the noise floor, a change of seed"
         f" does as much ({result['seed_noise']:.2g}). Sensitivity is the value times the slope"
         " there, on one seed, so trust the sweeps where they disagree; negative means that a higher"
         f" value helps. From {result['trials']} networks on {len(result['seeds'])} seeds, without"

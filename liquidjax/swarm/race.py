@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
 DEFAULT_NETWORK: dict[str, Any] = {"hidden_size": 32, "backbone_depth": 1}
 _NO_LEARNING = 1e-30  # A rate that leaves every weight as it started.
 _CHECKS = 15  # Of the validation loss, in one race.
-_TIMINGS = 7
+_FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 7, 60, 4.0
 
 
 def rank_optimizers(
@@ -181,7 +182,8 @@ def _epoch_seconds(
 ) -> dict[str, float]:
     """The training in one epoch, without its validation.
 
-    The optimizers take turns and each keeps its least time, since other work only ever adds.
+    The optimizers take turns, and each keeps its lower quartile: other work only ever adds, but
+    on a shared machine the very least time is one lucky moment.
     """
     runs = {
         name: swarm.with_optimizer(name).alone(
@@ -190,11 +192,12 @@ def _epoch_seconds(
         )
         for name, trial in best.items()
     }
-    rounds = [
-        [[run.time_epoch(trains) for trains in (True, False)] for run in runs.values()]
-        for _ in range(_TIMINGS)
-    ]
-    whole, rest = np.min(rounds, axis=0).T
+    rounds, end = [], time.monotonic() + _TIMING_SECONDS
+    for count in range(_MOST_TIMINGS):
+        if count >= _FEWEST_TIMINGS and time.monotonic() > end:
+            break
+        rounds.append([[run.time_epoch(t) for t in (True, False)] for run in runs.values()])
+    whole, rest = np.quantile(rounds, 0.25, axis=0).T
     # Validation is the same work for all five. The floor holds if it swamps the training.
     return dict(zip(runs, np.maximum(whole - rest.min(), 0.01 * whole).tolist(), strict=True))
 
