@@ -7,31 +7,13 @@ member gives its own, traced, as `affine(padded, key, scale=scaling(alpha, rank)
 
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from liquidjax.errors import ConfigError, check_number
-from liquidjax.lora.adapter import Adapter, Factors, check_form, init
-from liquidjax.lora.paths import Targets
-
-
-def init_padded(
-    key: PRNGKeyArray,
-    weights: PyTree,
-    envelope: int,
-    rank: Int[Array, ""] | int,
-    *,
-    targets: Targets = None,
-    dtype: DTypeLike | None = None,
-) -> Adapter:
-    """The factors that `init` gives at the (possibly traced) `rank`, padded to `envelope`."""
-    full = init(key, weights, envelope, targets=targets, dtype=dtype)
-    is_real = jnp.arange(envelope)[None, :] < rank
-    return {path: Factors(jnp.where(is_real, f.a, 0), f.b, f.alpha) for path, f in full.items()}
+from liquidjax.lora.adapter import Adapter, Factors, check_form
 
 
 def pad(adapter: Adapter, envelope: int) -> Adapter:
-    """An earlier adapter's factors in the form of `init_padded`, to go on training them."""
+    """The same factors, at the rank `envelope`."""
     check_form(adapter)
 
     def widened(path: str, factors: Factors) -> Factors:

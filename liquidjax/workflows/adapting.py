@@ -168,7 +168,8 @@ def _check_continuable(
         "targets": (set(earlier), set(select(weights, recipe.patterns))),
     }
     for name, (has, asked) in forms.items():
-        if f"adapter.{name}" in stated and asked and has != asked:
+        fits = has <= asked if name == "rank" else has == asked  # It may have won among several.
+        if f"adapter.{name}" in stated and asked and not fits:
             raise ConfigError(
                 f"The adapter to continue has {name} {listing(map(str, sorted(has)))}, not"
                 f" {listing(map(str, sorted(asked)))}. Leave adapter.{name} out, or start anew."

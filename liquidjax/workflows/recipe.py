@@ -50,6 +50,7 @@ class Recipe:
                 "adapter.targets must be head, cell, or names of layers;"
                 f" got {values['adapter.targets']!r}."
             )
+        own |= {name: tuple(dict.fromkeys(own[name])) for name in _SEVERAL}
         return cls(**own, seed=values["seed"])
 
     @property

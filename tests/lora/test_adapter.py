@@ -76,12 +76,13 @@ def test_ranks_train_as_one_batch_as_they_would_alone_and_leave_the_base(float64
     params = jax.tree.map(jnp.asarray, network(dtype=float))
     before, targets = bits(params), ["recurrent", "readout"]
 
-    def member(rank, alpha, dropout):
-        start = padding.init_padded(KEY, params, 4, rank, targets=targets)
+    def member(start, rank, alpha, dropout):
         return fit(start, params, scale=scaling(alpha, rank, rslora=True), dropout=dropout)
 
     settings = np.array([2, 4]), np.array([3.0, 4.0]), np.array([0.25, 0.0])
-    batch, losses = jax.jit(jax.vmap(member))(*settings)
+    starts = [padding.pad(lora.init(KEY, params, rank, targets=targets), 4) for rank in (2, 4)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
+    batch, losses = jax.jit(jax.vmap(member))(stacked, *settings)
     own = {"rslora": True, "dropout": 0.25}
     alone, _ = jax.jit(
         lambda: fit(lora.init(KEY, params, 2, alpha=3, targets=targets, **own), params)
