@@ -5,7 +5,7 @@ python experiments/pruning_gain.py [--config FILE] [--seeds 3]
 
 import tempfile
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import liquidjax
 from liquidjax import market
@@ -16,6 +16,7 @@ _SEEDS = flags.DEFINE_integer("seeds", 3, "Markets to try.")
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     print("seed  prune  pruned  epochs  training s  winner's loss  holdout R²")
     for seed in range(_SEEDS.value):
         bars = market.simulate(seed=seed).bars

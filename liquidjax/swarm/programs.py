@@ -1,5 +1,6 @@
 """Compiles the training loop for a group, once for each shape."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -12,8 +13,12 @@ from jaxtyping import PyTree
 from liquidjax.swarm import loop, machine
 from liquidjax.swarm.method import Method
 
-# On the loop's many small kernels, LLVM's higher levels double the compiling and gain nothing.
-_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# On the loop's many small kernels, LLVM's higher levels and XLA's newer emitters each double the
+# compiling, and gain nothing.
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,
+}
 _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 
 
@@ -22,7 +27,7 @@ class Program:
 
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         self._lowered: jax.stages.Lowered | None = lowered
-        self._options = None if machine.has_accelerator() else _CPU_OPTIONS
+        self._options = None if machine.has_accelerator() else _cpu_options()
         self._lock = threading.Lock()
 
     @property
@@ -34,6 +39,17 @@ class Program:
             if self._lowered is not None:
                 self._compiled, self._lowered = self._lowered.compile(self._options), None
         return self._compiled
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Those that this version of XLA has."""
+    lowered, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _CPU_OPTIONS.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            lowered.compile({name: value})
+            known[name] = value
+    return known
 
 
 class Programs(NamedTuple):
