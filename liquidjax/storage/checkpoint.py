@@ -1,8 +1,10 @@
 """Arrays and their description, as an orbax checkpoint that is whole or absent."""
 
 import errno
+import glob
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,7 @@ def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             fresh = scratch.absolute() / "checkpoint"
             try:
-                orbax_io.write(fresh, (arrays, description))
+                _write(fresh, (arrays, description))
             except (ValueError, RuntimeError, ExceptionGroup) as error:
                 raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
             for part in [*fresh.rglob("*"), fresh]:
@@ -72,6 +74,16 @@ def load(path: Path) -> orbax_io.Content:
         return orbax_io.read((path if path.is_dir() else _previous(path)).absolute())
     except Exception as error:  # Orbax raises many kinds, by which file is broken.
         raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
+
+
+def _write(path: Path, content: orbax_io.Content) -> None:
+    if not glob.has_magic(str(path)):
+        orbax_io.write(path, content)
+        return
+    # Orbax globs its own path, and under a name such as `run[1]` silently leaves out a manifest.
+    with tempfile.TemporaryDirectory() as plain:
+        orbax_io.write(Path(plain, "checkpoint"), content)
+        shutil.copytree(Path(plain, "checkpoint"), path)
 
 
 def _previous(path: Path) -> Path:

@@ -18,7 +18,7 @@ BRIEF = SMALL | {"search.generations": 1, "target.horizon": 2}
 @pytest.fixture(scope="module")
 def awkward(bars, tmp_path_factory):
     """A run on a file whose symbol and path look like markup, and which has a row to drop."""
-    folder = tmp_path_factory.mktemp("report") / "it's <b>a $(folder)"
+    folder = tmp_path_factory.mktemp("report") / "it's <b>a[1] $(folder)"
     folder.mkdir()
     names = ("time", "open", "high", "low", "close", "volume")
     table = pd.DataFrame({name: getattr(bars, name) for name in names}).assign(symbol=SYMBOL)
@@ -52,7 +52,7 @@ def test_in_a_browser_it_is_whole_offline_and_fits(awkward, browser, tmp_path, w
     text = page.inner_text("body")
     assert text.startswith(awkward.summary["verdict"]["text"])
     assert page.title().startswith(SYMBOL)
-    for words in (SYMBOL, "it's <b>a $(folder)/bars.csv", "1 for a price that is not positive"):
+    for words in (SYMBOL, "it's <b>a[1] $(folder)/bars.csv", "1 for a price that is not positive"):
         assert words in text
     assert f"{awkward.summary['baselines']['ridge']['sharpe']:.2f}" in text
     assert page.evaluate("document.documentElement.scrollWidth") <= width
