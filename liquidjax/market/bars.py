@@ -72,7 +72,10 @@ class Bars:
     def __getitem__(self, rows: slice | np.ndarray) -> "Bars":
         if not isinstance(rows, slice) and np.ndim(rows) != 1:
             raise TypeError("Take bars by slice or mask, as in bars[:100]; or use bars.close[i].")
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in COLUMNS})
+        # Reading the source again, from a start to an end, gives only bars that lie together.
+        is_stretch = isinstance(rows, slice) and rows.step in (None, 1)
+        columns = {name: getattr(self, name)[rows] for name in COLUMNS}
+        return dataclasses.replace(self, source=self.source if is_stretch else None, **columns)
 
     def __repr__(self) -> str:
         what = f"{len(self):,} {describe_interval(self.interval)} bars"

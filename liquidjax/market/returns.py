@@ -41,6 +41,20 @@ def tradable_return(bars: Bars, horizon: int) -> Series:
     return lead(rolling(open_to_open(bars), horizon), horizon + 1)
 
 
+def hides_bounce(bars: Bars) -> bool:
+    """Whether returns tend to reverse, while each open only repeats the close before it.
+
+    Some vendors fill the open in that way. A fill at that open is then a fill at the very print
+    that the forecast saw, and bid-ask bounce looks like a profit.
+    """
+    moves = close_to_close(bars)
+    has_moved = moves[:-1] != 0
+    if not has_moved.any() or np.mean(gaps(bars)[1:][has_moved] == 0) < 0.9:
+        return False
+    products = (moves[1:] - moves.mean()) * (moves[:-1] - moves.mean())
+    return bool(products.sum() < -3 * np.sqrt(products @ products))
+
+
 def rolling(values: Series, window: int, combine: np.ufunc = np.add) -> Series:
     """Combines each value with the `window - 1` before it, or with as many as there are.
 

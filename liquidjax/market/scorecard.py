@@ -9,12 +9,12 @@ import pandas as pd
 from liquidjax.market import backtest, statistics, verdict
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.linear import Har
-from liquidjax.market.returns import Series, future_return, tradable_return
+from liquidjax.market.returns import Series, future_return, hides_bounce, tradable_return
 from liquidjax.market.targets import Target
 
 Figures = dict[str, Any]
 
-OF_FORECASTS = ("r2", "ic", "rank_ic", "p_value")
+OF_FORECASTS = ("r2", "ic", "rank_ic", "p_value", "hodrick_p_value")
 OF_TRADING = ("sharpe", "psr", "trades", "max_drawdown", "total_pnl_bps", "cost_bps")
 
 
@@ -31,11 +31,11 @@ def score_returns(
     actual = future_return(bars, horizon)[rows]
     pnl = backtest.profit(position, backtest.Fills.of(bars, rows), cost_bps)
     per_year = bars_per_year(bars)
+    # Skill is tested on what could be traded: bounce makes close-to-close returns predictable.
+    tradable, next_bar = tradable_return(bars, horizon)[rows], tradable_return(bars, 1)[: rows.stop]
     figures = _accuracy(actual, forecast) | {
-        # Against what could be traded: bid-ask bounce makes close-to-close returns predictable.
-        "p_value": statistics.covariance_p_value(
-            forecast, tradable_return(bars, horizon)[rows], horizon
-        ),
+        "p_value": statistics.covariance_p_value(forecast, tradable, horizon),
+        "hodrick_p_value": statistics.hodrick_p_value(forecast, next_bar, horizon),
         "sharpe": statistics.sharpe(pnl, per_year),
         "psr": statistics.chance_sharpe_exceeds(pnl),
         "trades": backtest.count_trades(position),
@@ -45,9 +45,12 @@ def score_returns(
         "bars_per_year": per_year,
     }
     if len(actual) < verdict.fewest_bars(horizon):
-        figures |= {"p_value": None, "psr": None}
+        figures |= dict.fromkeys(["p_value", "hodrick_p_value", "psr"])
+    may_be_bounce = hides_bounce(bars[rows]) and not verdict.is_significant(
+        statistics.covariance_p_value(forecast[:-1], tradable[1:], horizon)
+    )
     table = _table(bars, rows, forecast=forecast, actual=actual, position=position, pnl_bps=pnl)
-    return Scorecard(table, figures, verdict.judge_returns(figures, horizon))
+    return Scorecard(table, figures, verdict.judge_returns(figures, horizon, may_be_bounce))
 
 
 def score_volatility(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from liquidjax.market.returns import BPS, Series
+from liquidjax.market.returns import BPS, Series, lag, rolling
 
 
 def r_squared(actual: Series, forecast: Series, reference: float = 0.0) -> float | None:
@@ -68,6 +68,22 @@ def covariance_p_value(forecast: Series, outcome: Series, horizon: int) -> float
     return float(special.ndtr(-products.mean() / error)) if error > 0 else None
 
 
+def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | None:
+    """The same question as `covariance_p_value`, in terms that do not overlap (Hodrick 1992).
+
+    Each one-bar return meets the sum of the forecasts that covered it, and means are of the past
+    alone. On a random walk the products are then a martingale's steps, however slow the forecast.
+    `returns` ends with each forecast's next one, and may start earlier.
+    """
+    seen = np.arange(1, len(returns) + 1)
+    surprise = returns - lag(np.cumsum(returns) / seen, 1)
+    lean = forecast - np.cumsum(forecast) / seen[: len(forecast)]
+    products = rolling(lean, horizon) * surprise[-len(forecast) :]
+    if _is_constant(forecast) or not products.any():
+        return None
+    return float(special.ndtr(-products.sum() / np.sqrt(products @ products)))
+
+
 class Comparison(NamedTuple):
     statistic: float
     p_value: float
@@ -90,8 +106,8 @@ def newey_west_error(values: Series, lags: int) -> float:
     """The standard error of a mean of values that may be correlated up to `lags` apart."""
     centred = values - values.mean()
     total = centred @ centred
-    for lag in range(1, min(lags, len(values) - 1) + 1):
-        total += 2 * (1 - lag / (lags + 1)) * (centred[lag:] @ centred[:-lag])
+    for gap in range(1, min(lags, len(values) - 1) + 1):
+        total += 2 * (1 - gap / (lags + 1)) * (centred[gap:] @ centred[:-gap])
     return float(np.sqrt(max(total, 0)) / len(values))
 
 

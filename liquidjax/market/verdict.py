@@ -16,16 +16,29 @@ def verdict(skill: bool, edge: bool, text: str) -> dict[str, Any]:
     return {"skill": skill, "edge": edge, "text": text}
 
 
-def judge_returns(figures: Mapping[str, Any], horizon: int) -> dict[str, Any]:
-    r2, p_value, psr, trades = (figures[name] for name in ("r2", "p_value", "psr", "trades"))
+def is_significant(p_value: float | None) -> bool:
+    return p_value is not None and p_value < SIGNIFICANCE
+
+
+def judge_returns(
+    figures: Mapping[str, Any], horizon: int, may_be_bounce: bool = False
+) -> dict[str, Any]:
+    r2, psr, trades = (figures[name] for name in ("r2", "psr", "trades"))
     if figures["bars"] < fewest_bars(horizon):
         return _too_short(figures["bars"], horizon)
     if r2 is None or r2 <= 0:
         reason = "the forecasts were no better than always forecasting zero"
         return verdict(False, False, f"No skill and no edge: {reason}.")
-    if p_value is None or p_value >= SIGNIFICANCE:
+    if not (is_significant(figures["p_value"]) and is_significant(figures["hodrick_p_value"])):
         reason = "the forecasts did not follow tradable returns more closely than chance allows"
         return verdict(False, False, f"No skill and no edge: {reason}.")
+    if may_be_bounce:
+        text = (
+            "Skill, but no edge: the forecasts may predict only bid-ask bounce. Each open in these"
+            " bars repeats the close before it, returns tend to reverse, and the skill is gone if"
+            " orders fill one bar later."
+        )
+        return verdict(True, False, text)
     skill = "the forecasts predicted tradable returns"
     if trades < FEWEST_TRADES:
         reason = f"{trades} trades are too few to judge a profit ({FEWEST_TRADES} are needed)"
@@ -43,7 +56,7 @@ def judge_volatility(figures: Mapping[str, Any], horizon: int) -> dict[str, Any]
         return _too_short(figures["bars"], horizon)
     if r2 is None or r2 <= 0:
         return verdict(False, False, f"No skill: {subject} were no better than the training mean.")
-    if p_value is None or p_value >= SIGNIFICANCE:
+    if not is_significant(p_value):
         return verdict(False, False, f"No skill: {subject} were not reliably better than HAR's.")
     text = f"Skill: {subject} beat HAR's by more than chance allows; they are not traded."
     return verdict(True, False, text)

@@ -32,7 +32,6 @@ _STYLE: dict[str, Any] = {
     "legend.edgecolor": "none",
     "legend.fontsize": 9,
     "lines.linewidth": 1.3,
-    "date.converter": "concise",
 }
 
 

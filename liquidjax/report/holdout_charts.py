@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from liquidjax.market.returns import BPS, Series
 from liquidjax.report.canvas import FAINT, OURS, RIVALS, Chart, draw, extremes
@@ -42,14 +41,18 @@ def _contenders(table: pd.DataFrame, column: str) -> dict[str, Series]:
 
 
 def _lines(time: pd.Series, lines: dict[str, Series], label: str) -> Callable[[Axes], None]:
+    """The axis counts bars, so that nights and weekends take no room."""
+    ticks = np.linspace(0, len(time) - 1, 7).round().astype(int)[1::2]
+    is_long = time.iloc[-1] - time.iloc[0] > pd.Timedelta(days=7)
+
     def plot(axes: Axes) -> None:
-        times = time.dt.tz_localize(None).to_numpy()
         for name, values in lines.items():
             rows, is_ours = extremes(values), name == "model"
             colour = OURS if is_ours else RIVALS.get(name, FAINT)
-            axes.plot(times[rows], values[rows], label=name, color=colour, zorder=2 + is_ours)
-        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+            axes.plot(rows, values[rows], label=name, color=colour, zorder=2 + is_ours)
+        axes.set_xticks(
+            ticks, time.iloc[ticks].dt.strftime("%Y-%m-%d" if is_long else "%b %d, %H:%M")
+        )
         axes.set_ylabel(label)
 
     return plot
@@ -65,7 +68,7 @@ def _costs(summary: Summary) -> list[Chart]:
             axes.plot(paid, summary["holdout"][name], "o", color=OURS, label="as scored")
             if (even := costs["break_even_bps"]) is not None:
                 axes.plot(even, 0, "x", color="black", label=f"breaks even at {even:.3g}")
-            axes.set(xlabel="cost a trade, bps", ylabel=label)
+            axes.set(xlabel="cost to trade a position of 1, bps", ylabel=label)
 
         return plot
 

@@ -21,12 +21,13 @@ _FIGURES = {
     "ic": ("IC", "{:.4f}"),
     "rank_ic": ("rank IC", "{:.4f}"),
     "p_value": ("p-value of skill", "{:.2g}"),
+    "hodrick_p_value": ("the same, by Hodrick", "{:.2g}"),
     "sharpe": ("Sharpe after costs", "{:.2f}"),
     "psr": ("chance Sharpe > 0", "{:.1%}"),
     "trades": ("trades", "{:,}"),
     "max_drawdown": ("max drawdown", "{:.2%}"),
     "total_pnl_bps": ("total P&L, bps", "{:,.0f}"),
-    "cost_bps": ("cost a trade, bps", "{:g}"),
+    "cost_bps": ("cost to trade 1, bps", "{:g}"),
     "bars_per_year": ("bars a year", "{:,.0f}"),
 }
 _OF_VOLATILITY = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic")} | {
@@ -34,6 +35,7 @@ _OF_VOLATILITY = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic
     "p_value": ("p-value against HAR", "{:.2g}"),
 }
 _SHARED = ("bars", "cost_bps", "bars_per_year")
+_PLAUSIBLE_IC = 0.15
 _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
 
 
@@ -83,24 +85,40 @@ def reasons(values: Summary, why: Mapping[str, str], extra: Mapping[str, str]) -
     by_reason = collections.defaultdict(list)
     for name in (name for name in labels if name in why):
         by_reason[why[name]].append(labels[name])
-    return [f"No {', '.join(names)}: {reason}." for reason, names in by_reason.items()]
+    return [f"Not available ({', '.join(names)}): {reason}." for reason, names in by_reason.items()]
 
 
 def notes(summary: Summary) -> list[str]:
     """What a reader should know beside the verdict."""
     extra = {name: _CHECKS[name] for name in _checks(summary)} | {"intervals": "intervals"}
     lines = reasons(summary["holdout"], summary["reasons"], extra)
-    name = "sharpe" if summary["verdict"]["edge"] else "r2"
-    if summary["verdict"]["skill"]:
-        ours, words = summary["holdout"][name], "Sharpe ratio" if name == "sharpe" else "R²"
-        rivals = {rival: b[name] for rival, b in summary["baselines"].items()}
-        lines += [
-            f"The {rival} baseline's {words} was at least as high."
-            for rival, theirs in rivals.items()
-            if theirs is not None and theirs >= ours
-        ]
+    lines += _doubts(summary) if summary["verdict"]["skill"] else []
+    if idle := [name for name, b in summary["baselines"].items() if b["trades"] == 0]:
+        lines.append(f"A baseline that never trades ({', '.join(idle)}) has no Sharpe ratio.")
+    if summary["ensemble"][1:] and (thresholds := summary.get("thresholds_bps")):
+        lines.append(
+            "The average trades at its own thresholds: {low:.3g} and {high:.3g} bps.".format(
+                **thresholds
+            )
+        )
     if (times := summary["holdout_scored"]) > 1:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
+    return lines
+
+
+def _doubts(summary: Summary) -> list[str]:
+    """What weighs against a verdict of skill."""
+    holdout, has_edge = summary["holdout"], summary["verdict"]["edge"]
+    name, words = ("sharpe", "Sharpe ratio") if has_edge else ("r2", "R²")
+    lines = [
+        f"The {rival} baseline's {words} was at least as high."
+        for rival, figures in summary["baselines"].items()
+        if figures[name] is not None and figures[name] >= holdout[name]
+    ]
+    if has_edge and (summary["intervals"].get("sharpe") or [0])[0] < 0:
+        lines.append("The edge is marginal: the Sharpe ratio's 95% interval reaches below zero.")
+    if summary["target"]["kind"] == "return" and (holdout["ic"] or 0) > _PLAUSIBLE_IC:
+        lines.append("On a real, liquid market, an IC this high is usually a leak or bounce.")
     return lines
 
 

@@ -6,6 +6,7 @@ from liquidjax.market import Bars, backtest, compute_features, linear
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
 from liquidjax.market.scorecard import OF_FORECASTS, Scorecard
+from liquidjax.search.space import Space
 from liquidjax.workflows import trading
 from liquidjax.workflows.model import Model
 from liquidjax.workflows.study import Study
@@ -14,7 +15,7 @@ _PENALTIES = np.logspace(-1, 8, 19).tolist()
 
 
 def score_baselines(
-    study: Study, model: Model, bars: Bars, rows: slice
+    study: Study, space: Space, model: Model, bars: Bars, rows: slice
 ) -> tuple[dict[str, Scorecard], float]:
     """Each baseline's scorecard on `rows`, and the penalty that validation chose for ridge."""
 
@@ -23,20 +24,24 @@ def score_baselines(
 
     zero = np.zeros(rows.stop - rows.start)
     weights, penalty, validated = _fit_ridge(study)
-    features = compute_features(bars[rows.start - WARM_UP : rows.stop])[WARM_UP:]
+    # Like the model's, ridge's first positions take in the requests made just before.
+    earlier = model.horizon - 1
+    span = slice(rows.start - earlier, rows.stop)
+    features = compute_features(bars[span.start - WARM_UP : span.stop])[WARM_UP:]
     outputs = linear.predict(model.scaler.apply_in_place(features), weights)
-    ridge = model.target.frame(bars).restore(outputs, rows)
+    ridge = model.target.frame(bars).restore(outputs, span)
     if model.har is not None:
         har = model.har.forecast(bars, rows, model.target)
-        forecasts = {"mean": zero + model.har.mean, "har": har, "ridge": ridge}
+        forecasts = {"mean": zero + model.har.mean, "har": har, "ridge": ridge[earlier:]}
         return {name: score(forecast, zero) for name, forecast in forecasts.items()}, penalty
 
-    thresholds = study.desk.best(validated, trading.sweep(validated)).thresholds
+    thresholds = study.desk.best(validated, trading.sweep(validated, space)).thresholds
+    position = backtest.positions(ridge, thresholds, model.horizon)
     held = score(zero, zero + 1)
     return {
         "zero": score(zero, zero),
         "buy_and_hold": held._replace(figures=held.figures | dict.fromkeys(OF_FORECASTS)),
-        "ridge": score(ridge, backtest.positions(ridge, thresholds, model.horizon)),
+        "ridge": score(ridge[earlier:], position[earlier:]),
     }, penalty
 
 

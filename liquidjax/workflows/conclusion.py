@@ -8,12 +8,14 @@ from liquidjax.market.csv_writer import write_csv
 from liquidjax.report.diagnostics_text import training_text
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
 from liquidjax.workflows import holdout, luck, watching
 from liquidjax.workflows.forecaster import load_model
 from liquidjax.workflows.generations import best_trials
 from liquidjax.workflows.model import Model
 from liquidjax.workflows.reporting import write_report
+from liquidjax.workflows.settings import as_space
 from liquidjax.workflows.study import Study
 
 
@@ -37,7 +39,13 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
         display.say(why)
     _check_winner(leaders, trials)
-    findings = holdout.examine(_crown(folder, [t["trial"] for t in leaders]), study, bars, rows)
+    if len(trials) > 1 and len(leaders) < (wanted := study.settings["search.ensemble"]):
+        warn(
+            f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
+        )
+    space = as_space(folder.require_config()["ranges"])
+    model = _crown(folder, [t["trial"] for t in leaders], study, space)
+    findings = holdout.examine(model, study, space, bars, rows)
     checks = {
         "deflated_sharpe": luck.deflated_sharpe(trials, leaders[0]),
         "pbo": luck.overfitting_probability(trials),
@@ -75,7 +83,7 @@ def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
         )
 
 
-def _crown(folder: RunFolder, leaders: list[int]) -> Model:
+def _crown(folder: RunFolder, leaders: list[int], study: Study, space: Space) -> Model:
     """Makes these trials' networks the run's model.
 
     Each waits in a folder of its own or, if it led before the run was extended, is in the model.
@@ -92,6 +100,8 @@ def _crown(folder: RunFolder, leaders: list[int]) -> Model:
     if missing := [n for n in leaders if n not in networks]:
         raise RunError(f"{folder.leader(missing[0])} is missing. Start again in another folder.")
     model = dataclasses.replace(model, networks=tuple(networks[n] for n in leaders))
+    if len(leaders) > 1 and model.target.is_traded:
+        model = study.with_own_thresholds(model, space)
     model.save(folder.model)
     folder.drop_leaders(keep=())
     return model

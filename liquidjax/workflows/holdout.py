@@ -9,6 +9,7 @@ from liquidjax.market import Bars, backtest, intervals, statistics
 from liquidjax.market.scorecard import OF_FORECASTS, Figures, explain_nulls
 from liquidjax.market.verdict import fewest_bars
 from liquidjax.runs.folder import Record
+from liquidjax.search.space import Space
 from liquidjax.workflows.baselines import score_baselines
 from liquidjax.workflows.forecaster import Forecaster
 from liquidjax.workflows.model import Model
@@ -21,18 +22,21 @@ class Findings(NamedTuple):
     summary: Record
 
 
-def examine(model: Model, study: Study, bars: Bars, rows: slice) -> Findings:
+def examine(model: Model, study: Study, space: Space, bars: Bars, rows: slice) -> Findings:
     card = Forecaster(model).backtest(bars, start=bars.time[rows.start])
-    rivals, penalty = score_baselines(study, model, bars, rows)
+    rivals, penalty = score_baselines(study, space, model, bars, rows)
     figures = _credible(card.figures, model.horizon)
     reference = 0.0 if model.har is None else model.har.mean
     ends = intervals.bootstrap(card.rows, model.horizon, figures["bars_per_year"], reference)
     reasons = explain_nulls(figures, model.horizon)
     if figures["r2"] is not None and ends["r2"] is None:
         reasons["intervals"] = "the holdout is too short to be cut into ten blocks"
+    elif figures["sharpe"] is not None and ends["sharpe"] is None:
+        reasons["intervals"] = "for the Sharpe ratio, the trades fall in too few blocks"
     summary = {
         "verdict": card.verdict,
         "target": {"kind": model.kind, "horizon": model.horizon},
+        "thresholds_bps": model.thresholds and model.thresholds._asdict(),
         "holdout": figures,
         "intervals": {name: None if figures[name] is None else ends[name] for name in ends},
         "baselines": {name: _credible(c.figures, model.horizon) for name, c in rivals.items()},

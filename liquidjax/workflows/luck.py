@@ -36,10 +36,12 @@ def deflated_sharpe(trials: Sequence[Record], best: Record) -> Check:
     if _POWERS[-1] not in best["blocks"]:
         return Check(None, "the winner was recorded in format 1, without its skew and kurtosis")
     ratios = [_ratio(trial["blocks"]) for trial in trials if trial["sharpe"] is not None]
-    variance = float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0
+    count, *sums = (sum(best["blocks"][name]) for name in _POWERS)
+    # Each ratio is the best of its trial's thresholds, so they agree more than all the variants do.
+    # Those differ by at least a worthless ratio's own error.
+    variance = max(float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, 1 / (count - 1))
     luck = overfitting.luckiest_sharpe(variance, sum(trial["variants"] for trial in trials))
 
-    count, *sums = (sum(best["blocks"][name]) for name in _POWERS)
     m1, m2, m3, m4 = (total / count for total in sums)
     spread = np.sqrt(m2 - m1**2)
     skewness = (m3 - 3 * m1 * m2 + 2 * m1**3) / spread**3

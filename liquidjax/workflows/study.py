@@ -11,6 +11,7 @@ from liquidjax.errors import ConfigError, warn
 from liquidjax.market import Bars
 from liquidjax.market.backtest import Fills, Thresholds
 from liquidjax.market.bars import bars_per_year
+from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Har
 from liquidjax.market.splits import Splits
 from liquidjax.runs.folder import Record
@@ -24,7 +25,7 @@ from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.trainer import Observer
 from liquidjax.swarm.watch import Watch
-from liquidjax.workflows import luck, trading
+from liquidjax.workflows import inference, luck, trading
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.model import Model, Network
 from liquidjax.workflows.settings import THRESHOLDS, TIME_CONSTANTS, Settings
@@ -98,6 +99,17 @@ class Study:
         if self.dataset.target.is_traded:
             self._warn_if_out_of_reach(list(trials.values()), space)
         return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
+
+    def with_own_thresholds(self, ensemble: Model, space: Mapping[str, Dimension]) -> Model:
+        """A mean of forecasts is smaller than each, so it takes a sweep of its own.
+
+        The sweep is on the last fold's validation bars, the only ones that it did not train on.
+        """
+        rows = self.folds[-1].validation
+        forecast = inference.forecast(ensemble, self._bars[: rows.stop])[0][rows.start - WARM_UP :]
+        desk = dataclasses.replace(self.desk, stretches=self.desk.stretches[-1:])
+        best = desk.best(forecast, trading.sweep(forecast, space))
+        return dataclasses.replace(ensemble, thresholds=best.thresholds)
 
     def _particle(self, point: Point) -> Particle:
         return as_particle(_in_order(point), self.settings["seed"])

@@ -77,6 +77,16 @@ def test_the_test_of_skill_keeps_its_size_when_outcomes_overlap():
     assert 0.03 < np.mean(np.array(p_values) < 0.05) < 0.085
 
 
+@pytest.mark.parametrize(("rows", "horizon"), [(250, 1), (80, 20), (1000, 20)])
+def test_hodricks_test_keeps_its_size_for_a_slow_forecast_from_past_returns(rows, horizon):
+    rng, passed = np.random.default_rng(0), 0
+    for _ in range(600):
+        moves = 0.1 + rng.normal(size=5 * rows + 1)
+        reverting = -returns.rolling(moves[:-1], 66)[-rows:]
+        passed += statistics.hodrick_p_value(reverting, moves[1:], horizon) < 0.05
+    assert 0.02 < passed / 600 < 0.085
+
+
 def score(bars, forecast, cost=1.0):
     rows = slice(len(bars) - 2)
     position = backtest.positions(forecast[rows], Thresholds(1, 3), 1)
@@ -114,3 +124,13 @@ def test_drift_and_bounce_are_predictable_but_are_not_skill():
         card = score(bars, forecast)
         assert card.figures["r2"] > 0.005
         assert (card.verdict["skill"], card.verdict["edge"]) == (False, False)
+
+
+def test_bounce_has_no_edge_where_each_open_repeats_the_close_before_it():
+    bars = market.simulate(20_000, strength=0, bounce_bps=8).bars
+    copied = dataclasses.replace(bars, open=np.r_[bars.open[0], bars.close[:-1]])
+    card = score(copied, -0.25 * returns.close_to_close(copied))
+    assert card.figures["psr"] > 0.999
+    assert not card.verdict["edge"]
+    assert "bid-ask bounce" in card.verdict["text"]
+    assert not returns.hides_bounce(bars)

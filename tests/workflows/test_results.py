@@ -22,12 +22,19 @@ def tune(bars, config, folder):
     return liquidjax.tune(bars, config, folder, progress=False)
 
 
-def test_profit_and_sharpe_are_rebuilt_in_pandas_from_the_manual(bars, tmp_path):
+@pytest.mark.parametrize("horizon", [1, 3])
+def test_profit_and_sharpe_are_rebuilt_in_pandas_from_the_manual(bars, tmp_path, horizon):
     rolled = dataclasses.replace(bars, contract=np.arange(len(bars)) // 700)
-    run = tune(rolled, BRIEF | {"backtest.cost_bps": 0.7}, tmp_path)
+    run = tune(rolled, BRIEF | {"backtest.cost_bps": 0.7, "target.horizon": horizon}, tmp_path)
     b = pd.DataFrame({n: getattr(rolled, n) for n in ("open", "close", "contract")})
     b.index = pd.DatetimeIndex(rolled.time, tz="UTC")
     rows = pd.read_csv(tmp_path / "holdout.csv", parse_dates=["time"], index_col="time")
+
+    low, high = (run.summary["thresholds_bps"][name] for name in ("low", "high"))
+    size = rows["forecast"].abs()
+    asked = np.sign(rows["forecast"]) * (0.5 * (size >= low) + 0.5 * (size >= high))
+    positions = asked.rolling(horizon).mean().dropna()
+    np.testing.assert_allclose(positions, rows["position"][positions.index], atol=1e-12)
 
     rolls = b["contract"].shift(-1) != b["contract"]
     sold_at = b["open"].shift(-1).where(~rolls, b["close"])
@@ -61,13 +68,17 @@ def test_figures_lie_in_their_intervals_and_ridge_finds_only_what_is_linear(run,
     assert bouncing.summary["baselines"]["ridge"]["r2"] > 0.05
 
 
-def test_the_deflated_sharpe_from_blocks_equals_that_from_whole_series():
-    pnl = np.random.default_rng(0).standard_t(5, (12, 1000)) + 0.03
+@pytest.mark.parametrize("spread", [0.05, 0.0])
+def test_the_deflated_sharpe_from_blocks_equals_that_from_whole_series(spread):
+    """With no spread the trials are all alike, and a worthless ratio's own error stands in."""
+    rng = np.random.default_rng(0)
+    pnl = rng.standard_t(5, 1000) + 0.03 + spread * np.arange(-6, 6)[:, None]
     ratios = pnl.mean(axis=1) / pnl.std(axis=1, ddof=1)
     records = [{"blocks": luck.blocks(p), "sharpe": 1, "trades": 99, "variants": 3} for p in pnl]
     best, gamma = ratios.argmax(), np.euler_gamma
     quantiles = stats.norm.ppf([1 - 1 / 36, 1 - 1 / (36 * np.e)])
-    bar, s = ratios.std(ddof=1) * quantiles @ [1 - gamma, gamma], ratios[best]
+    error = ratios.std(ddof=1) if spread else 999**-0.5
+    bar, s = error * quantiles @ [1 - gamma, gamma], ratios[best]
     variance = 1 - stats.skew(pnl[best]) * s + (stats.kurtosis(pnl[best]) + 2) * s**2 / 4
     expected = stats.norm.cdf((s - bar) * np.sqrt(999 / variance))
     assert luck.deflated_sharpe(records, records[best]).value == pytest.approx(expected)
@@ -100,6 +111,8 @@ def test_an_ensemble_is_the_mean_of_the_best_even_across_an_extension(run, bars,
     assert ensemble.summary["ensemble"] == [n.trial for n in model.networks] == best
     assert min(best) < 6 <= max(best)
     assert not list(ensemble.path.glob("leader-*"))
+    assert ensemble.summary["thresholds_bps"] == model.thresholds._asdict()
+    assert model.thresholds != load_model(run).thresholds
 
     start = bars.time[9000]
     alone = [Forecaster(dataclasses.replace(model, networks=(n,))) for n in model.networks]
