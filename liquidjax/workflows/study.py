@@ -112,7 +112,7 @@ class Study:
         return dataclasses.replace(ensemble, thresholds=best.thresholds)
 
     def _particle(self, point: Point) -> Particle:
-        return as_particle(_in_order(point), self.settings["seed"])
+        return as_particle(_in_order(point) | self.settings.unsearched, self.settings["seed"])
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
         record = _record(point, trial)
