@@ -92,7 +92,7 @@ class Forecast:
     specs: tuple[cfc.Spec, ...]
 
     def init(self, key: PRNGKeyArray, settings: Start) -> PyTree:
-        return settings.params
+        return _widened(settings.params)
 
     def weights(self, params: PyTree, frozen: adapted.Weights, settings: Start) -> adapted.Weights:
         return params
@@ -104,7 +104,7 @@ class Forecast:
             alone = network.PaddedNetwork(spec, keeps_outputs=True)
             return alone.loss(own, None, network.Settings.of(spec, False), batch, keys)[1]
 
-        networks = adapted.by_network(self.weights(params, frozen, settings))
+        networks = adapted.by_network(self.weights(params, _widened(frozen), settings))
         mean = jnp.stack(list(map(outputs, self.specs, networks))).mean(axis=0)
         return (batch.weight * (mean[..., 0].T - batch.y[..., 0]) ** 2).sum(), None
 
@@ -200,10 +200,19 @@ def _draw(seed: int, tree: Any, shapes: tuple, rank: int, patterns: tuple[str, .
     return lora.init(jax.random.key(seed), jax.tree.unflatten(tree, shapes), rank, targets=patterns)
 
 
+def _widened(tree: PyTree) -> PyTree:
+    """The loop works in JAX's default float, which need not be the one that was stored."""
+    return jax.tree.map(lambda leaf: leaf.astype(float), tree)
+
+
 def _like(start: Adapter, padded: Adapter) -> Adapter:
     """The trained factors at each target's own rank, and with its own settings."""
     return {
-        path: dataclasses.replace(f, a=padded[path].a[:, : f.rank], b=padded[path].b[: f.rank])
+        path: dataclasses.replace(
+            f,
+            a=padded[path].a[:, : f.rank].astype(f.a.dtype),
+            b=padded[path].b[: f.rank].astype(f.b.dtype),
+        )
         for path, f in start.items()
     }
 

@@ -99,6 +99,8 @@ class Model:
     def load(cls, path: Path) -> "Model":
         arrays, description = checkpoint.load(path)
         check_format(path, description.get("format"), FORMAT)
+        if "targets" in description:
+            raise RunError(f"{path} is an adapter, not a model. Give its run, and it as --adapter.")
         if description["format"] == 1:
             description = _ABSENT_FROM_FORMAT_1 | description
         try:

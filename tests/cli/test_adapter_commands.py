@@ -167,6 +167,7 @@ def test_exports_combine_and_merge_into_safetensors(cli):
         ("adapter inspect partial", "damaged"),
         ("adapter merge --base run --adapter partial --out x", "damaged"),
         ("adapter export partial --out x", "damaged"),
+        ("predict a --data bars.dbn --out f.csv", "is an adapter, not a model"),
         ("adapter inspect nowhere", "no adapter"),
         ("adapter inspect run/model", "not an adapter"),
         ("adapter merge --base base.safetensors --adapter dora --out x", "use_dora"),

@@ -269,6 +269,12 @@ def test_a_stored_adapter_of_a_format_1_run_still_forecasts_and_continues(few, t
     assert "earlier" in str(later)
 
 
+def test_a_float32_model_adapts_in_64_bit_mode_and_stays_float32(few, tmp_path, float64):
+    adaptation = adapt(OLD_RUN, few, tmp_path, BRIEF | {"adapter.targets": "cell"})
+    assert {leaf.dtype.name for leaf in factors(adaptation)} == {"float32"}
+    assert all(leaf.any() for leaf in factors(adaptation))
+
+
 def test_adapter_keys_never_stop_a_run_from_resuming(run, bars, tmp_path):
     shutil.copytree(run, tmp_path / "run")
     config = run.config
