@@ -52,6 +52,9 @@ def merge_safetensors(
     catalogue = peft_fitting.Catalogue(tensors)
     terms = weighted([peft_fitting.updates(peft, catalogue) for peft in pefts], scales, scale)
     whole = _replacements(pefts, shares(len(pefts), scales, scale), catalogue)
+    if (table := model.tied_table()) is not None:
+        for peft in pefts:
+            peft_fitting.check_tie(peft, catalogue, table)
     added = {name: tensor for name, tensor in whole.items() if name not in tensors}
     if added:
         warn(

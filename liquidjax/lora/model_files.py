@@ -59,6 +59,17 @@ class ModelFiles:
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
+    def tied_table(self) -> str | None:
+        """The embedding that a language head would share, if a config.json beside it can tell."""
+        try:
+            config = read_json(self.shards[0].path.with_name("config.json"))
+        except DataError:
+            return None
+        text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        rows = (text.get("vocab_size"),)
+        tables = [name for name, tensor in self.tensors.items() if tensor.shape[:-1] == rows]
+        return tables[0] if len(tables) == 1 and config.get("tie_word_embeddings", True) else None
+
     def write(
         self, out: Path, contents: Mapping[str, Iterable[bytes]], added: Mapping[str, Tensor]
     ) -> None:

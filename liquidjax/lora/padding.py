@@ -2,7 +2,7 @@
 
 A padded component is zero in both `A` and `B`. The gradient of each is a multiple of the other, so
 it stays zero through training, with no mask. A padded adapter's own `s` is 1 and its dropout 0: a
-member gives its own, traced, as `affine(padded, key, scale=scaling(alpha, rank), dropout=rate)`.
+member gives its own, traced, to `apply` or `affine`.
 """
 
 import jax.numpy as jnp

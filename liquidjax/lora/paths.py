@@ -41,6 +41,10 @@ def select(weights: PyTree, targets: Targets) -> dict[str, Any]:
         chosen = set(filter(targets, matrices))
     else:
         patterns = [targets] if isinstance(targets, str) else targets
+        if not isinstance(patterns, Iterable):
+            raise ConfigError(
+                f"targets must be patterns, or a function of a path; got {targets!r}."
+            )
         chosen = {path for pattern in patterns for path in _matching(pattern, list(matrices))}
     if not chosen:
         raise ConfigError(

@@ -24,10 +24,12 @@ HEEDED: dict[str, Any] = {
     "modules_to_save": [],
     "init_lora_weights": True,
     "base_model_name_or_path": "",
+    "task_type": "",
+    "auto_mapping": {},
 }
 HARMLESS = {
     # Labels.
-    *("auto_mapping", "inference_mode", "peft_version", "revision", "runtime_config", "task_type"),
+    *("inference_mode", "peft_version", "revision", "runtime_config"),
     # They chose what to train, and the saved tensors show the outcome.
     *("bias", "exclude_modules", "layers_pattern", "layers_to_transform", "target_modules"),
     # Details of an option that is judged by itself.
@@ -68,6 +70,16 @@ class PeftConfig:
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         return cls(options)
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether the adapted model ends in a language head. PEFT names its task or its class."""
+        model = self.options["task_type"] or self.options["auto_mapping"].get("base_model_class")
+        return str(model).endswith(("LM", "LMHeadModel", "Generation"))
+
+    def is_saved_whole(self, name: str) -> bool:
+        """Whether a tensor is in one of `modules_to_save`, which PEFT trains as copies."""
+        return any(f"{module}." in name for module in self.options["modules_to_save"])
 
     def rank(self, module: str) -> int:
         return _look_up(self.options["rank_pattern"], module, self.options["r"])

@@ -1,6 +1,6 @@
 """Which tensor of a base each part of a PEFT adapter is for. Only names and shapes can tell."""
 
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing
 from liquidjax.lora.peft_layout import PeftAdapter
@@ -77,12 +77,34 @@ def replacements(peft: PeftAdapter, base: Catalogue) -> dict[str, Tensor]:
                     f" has {old.dtype} {old.shape}. {_REMEDY} If it was resized, save it so first."
                 )
             fitted[home] = tensor
-        elif any(f"{saved}." in name for saved in peft.config.options["modules_to_save"]):
+        elif peft.config.is_saved_whole(name):
             fitted[name] = tensor
         # PEFT saves both ends of a tied embedding, of which a base's file holds one.
         elif not any(found[other] and tensor.equals(t) for other, t in peft.replacements.items()):
             raise DataError(f"{peft.path} replaces {name}, which the base lacks. {_REMEDY}")
     return fitted
+
+
+def check_tie(peft: PeftAdapter, base: Catalogue, table: str) -> None:
+    """The base's files hold one `table` for the embedding and for a language head tied to it."""
+    if not peft.config.predicts_tokens:
+        return
+    copies = {
+        base.find(name)
+        for name, tensor in peft.replacements.items()
+        if peft.config.is_saved_whole(name) and tensor.shape == base.tensors[table].shape
+    }
+    if copies == {table}:
+        raise DataError(
+            f"{peft.path} replaces {table} but not the head that is tied to it, and the base's"
+            " files hold one tensor for both. Save the base untied first, or merge with PEFT."
+        )
+    if not copies and any(_home(peft, _parent(path), base) == table for path in peft.adapter):
+        warn(
+            f"{peft.path} updates {table}, which is tied to the head. As in PEFT's own merge, the"
+            " head changes too, so the result differs from the model that was trained. To avoid"
+            " that, save the base untied first."
+        )
 
 
 def _home(peft: PeftAdapter, module: str, base: Catalogue) -> str:

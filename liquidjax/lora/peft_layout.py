@@ -23,6 +23,8 @@ from liquidjax.storage.atomic import creating
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB])")
+# With bias="all", PEFT saves a module of `modules_to_save` again under its wrapper's inner names.
+_WRAPPED = re.compile(r"\.(original_module|modules_to_save)\.")
 _LINEAR = ("lora_A.weight", "lora_B.weight")
 _EMBEDDING = ("lora_embedding_A", "lora_embedding_B")
 
@@ -66,7 +68,7 @@ def read_peft(path: str | os.PathLike) -> PeftAdapter:
             modules[factor["module"]][factor["part"]] = tensor
         elif ".lora_" in name:
             raise DataError(f"{path} holds {key}, which is not plain LoRA. Merge it with PEFT.")
-        else:
+        elif not _WRAPPED.search(name):
             replacements[name.replace(".base_layer.", ".")] = tensor
     if not modules:
         raise DataError(f"{path / WEIGHTS_FILE} holds no LoRA factors. Save the adapter again.")
@@ -94,6 +96,14 @@ def export_peft(
         base_name: PEFT's `base_model_name_or_path`.
         fan_in_fan_out: Whether the PyTorch model stores its weights `[in, out]`, as GPT-2 does.
     """
+    labels = {"base_model_name_or_path": base_name and str(base_name)}
+    write_peft(path, adapter, bool(fan_in_fan_out), labels)
+
+
+def write_peft(
+    path: str | os.PathLike, adapter: Adapter, fan_in_fan_out: bool, labels: dict[str, Any]
+) -> None:
+    """As `export_peft`. `labels` are the options that say what model the adapter is for."""
     check_values(adapter)
     modules = {_module(target): factors for target, factors in adapter.items()}
     if not adapter or "" in modules or len(modules) < len(adapter):
@@ -108,10 +118,7 @@ def export_peft(
         parts = _EMBEDDING if target.endswith(".embedding") else _LINEAR
         for part, values in zip(parts, (factors.a, factors.b), strict=True):
             tensors[f"{_PREFIX}{_module(target)}.{part}"] = np.ascontiguousarray(values.T)
-    options = _options(modules) | {
-        "base_model_name_or_path": base_name,
-        "fan_in_fan_out": bool(fan_in_fan_out),
-    }
+    options = _options(modules) | labels | {"fan_in_fan_out": fan_in_fan_out}
     with creating(Path(path).expanduser()) as folder:
         folder.mkdir()
         (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")

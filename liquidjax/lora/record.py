@@ -77,13 +77,12 @@ def save(path: str | os.PathLike, record: Record) -> None:
         "metadata": _as_json(record.metadata),
     }
     description = json.loads(json.dumps(description))
-    check_destination(path)
+    _check_destination(path)
     sealed = description | {"sha256": _digest(arrays, description)}
     checkpoint.save(Path(path).expanduser().resolve(), arrays, sealed)
 
 
-def check_destination(path: str | os.PathLike) -> None:
-    """Refuses what `save` would, so that a caller can learn it before training."""
+def _check_destination(path: str | os.PathLike) -> None:
     path = Path(path).expanduser()
     with explaining_failure(path):
         if is_vacant(path):
@@ -161,9 +160,9 @@ def _read(path: Path) -> tuple[Any, dict[str, Any]]:
         raise RunError(f"{path} is in PEFT's layout, which fits a safetensors base only.")
     try:
         arrays, description = checkpoint.load(path)
-    except RunError as error:
+    except RunError as error:  # Orbax's own advice is about its API, and of no use here.
         raise RunError(
-            f"{path} is not an adapter, or is damaged. Check the path, or copy it again. ({error})"
+            f"{path} is not an adapter, or is damaged. Check the path, or copy it again."
         ) from error
     if description.get("kind") != _KIND or not isinstance(description.get("format"), int):
         raise RunError(f"{path} is a checkpoint, but not an adapter. Give an adapter's folder.")

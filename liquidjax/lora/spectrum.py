@@ -105,6 +105,8 @@ def _combine(
         a, b = left[:, :rank], singular[:rank, None] * right[:rank]
         error = float(np.linalg.norm(singular[rank:]) / (np.linalg.norm(singular) or 1))
     dtype = np.float64 if any(part.a.dtype == jnp.float64 for part in parts) else np.float32
+    if not abs(b).max() <= np.finfo(dtype).max:
+        raise DataError(f"Combining takes {path} beyond what a float can hold. Lower the scales.")
     dropout = min(part.dropout for part in parts)
     return Factors(a.astype(dtype), b.astype(dtype), float(len(b)), dropout=dropout), error
 

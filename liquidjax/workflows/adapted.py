@@ -38,12 +38,25 @@ def with_weights(model: Model, tree: Weights) -> Model:
 def restore(model: Model, path: str | os.PathLike) -> Record:
     """The adapter at `path`, which must have been trained beside this very model."""
     record = lora.restore(path, weights(model))
+    warn_if_undated(path, record)
+    symbol = record.metadata.get("symbol")
+    if symbol and model.symbol and symbol != model.symbol:
+        warn(f"The model was trained on {model.symbol}, and the adapter {path} on {symbol}.")
+    return record
+
+
+def warn_if_undated(path: str | os.PathLike, record: Record) -> None:
     if last_seen([record]) is None:
         warn(
             f"The adapter {path} does not say which bars trained it, so scoring those gives no"
             " warning. Adapters from `liquidjax adapt` do."
         )
-    return record
+
+
+def lineage(record: Record) -> list[str]:
+    """A hash of each adapter that this one continues, oldest first, and then its own."""
+    own = lora.fingerprint(record.adapter, "adapter").sha256[:12]
+    return [*record.metadata.get("continues", []), own]
 
 
 def merge(

@@ -1,17 +1,18 @@
 """What is done with saved adapters, ours or PEFT's: inspecting, merging, combining, exporting."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from liquidjax import lora
-from liquidjax.errors import ConfigError, RunError
+from liquidjax.errors import ConfigError, RunError, warn
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.merging import MergeReport
 from liquidjax.lora.paths import listing
-from liquidjax.lora.peft_layout import is_peft
+from liquidjax.lora.peft_layout import is_peft, write_peft
 from liquidjax.lora.record import Record
 from liquidjax.market.times import iso
 from liquidjax.runs.folder import RunFolder
@@ -20,6 +21,7 @@ from liquidjax.workflows import adapted
 from liquidjax.workflows.forecaster import is_run, load_model, model_path
 
 _Path = str | os.PathLike
+_PEFT_LABELS = ("base_model_name_or_path", "task_type", "auto_mapping")
 
 
 def inspect(path: _Path) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def merge(
     model = load_model(base)
     records = [adapted.restore(model, path) for path in adapters]
     model, report = adapted.merge(model, records, scales, scale)
+    _warn_of_overlap(adapters, records, [own * scale for own in scales])
     origins = [
         {"path": str(path), "scale": own * scale, "last_seen": record.metadata.get("last_seen")}
         for path, own, record in zip(adapters, scales, records, strict=True)
@@ -66,9 +69,9 @@ def combine(
     out = _destination(out, adapters)
     in_peft = [path for path in adapters if is_peft(path)]
     if in_peft and len(in_peft) < len(adapters):
-        raise ConfigError(
-            f"{in_peft[0]} is in PEFT's layout, and others are not. Export those first."
-        )
+        ours = next(path for path in adapters if path not in in_peft)
+        lora.load(ours)  # A mistyped path is no layout.
+        raise ConfigError(f"{in_peft[0]} is in PEFT's layout, and {ours} is not. Export it first.")
     combined, errors = (_combine_peft if in_peft else _combine_records)(adapters, scales, out, rank)
     return {path: (factors.rank, errors[path]) for path, factors in combined.items()}
 
@@ -94,8 +97,11 @@ def _combine_records(
                 " Combine adapters of one base."
             )
     combined, errors = lora.combine([record.adapter for record in records], scales, rank=rank)
+    _warn_of_overlap(paths, records, scales)
     # Their holdouts' figures say nothing of their sum, so only the time is passed on.
-    seen = adapted.last_seen(records)
+    if (seen := adapted.last_seen(records)) is not None:
+        for path, record in zip(paths, records, strict=True):
+            adapted.warn_if_undated(path, record)
     with creating(out) as fresh:
         lora.save(fresh, Record(combined, base, {} if seen is None else {"last_seen": iso(seen)}))
     return combined, errors
@@ -115,9 +121,25 @@ def _combine_peft(
     if any(other["fan_in_fan_out"] != first["fan_in_fan_out"] for other in others):
         raise ConfigError("The adapters differ in fan_in_fan_out. Combine adapters of one base.")
     combined, errors = lora.combine([peft.adapter for peft in pefts], scales, rank=rank)
-    name = first.get("base_model_name_or_path")
-    lora.export_peft(out, combined, base_name=name, fan_in_fan_out=first["fan_in_fan_out"])
+    if len(bases := {str(o["base_model_name_or_path"]) for o in (first, *others)} - {""}) > 1:
+        warn(f"The adapters name different bases: {listing(sorted(bases))}. Are they one model?")
+    # PEFT's Auto classes find the model by these.
+    labels = {name: first[name] or None for name in _PEFT_LABELS}
+    write_peft(out, combined, first["fan_in_fan_out"], labels)
     return combined, errors
+
+
+def _warn_of_overlap(
+    paths: Sequence[_Path], records: Sequence[Record], scales: Sequence[float]
+) -> None:
+    """A continued adapter holds the earlier one's update. A blend of them is fine; a sum is not."""
+    given = zip(paths, map(adapted.lineage, records), scales, strict=True)
+    for (earlier, older, x), (later, newer, y) in itertools.permutations(given, 2):
+        if older[-1] in newer[:-1] and min(x, y) > 0 and round(x + y, 6) > 1:
+            warn(
+                f"{later} continues {earlier}, so what they share is counted twice. Give only"
+                f" {later}, or scales that add up to 1."
+            )
 
 
 def _destination(out: _Path, inputs: Sequence[_Path]) -> Path:

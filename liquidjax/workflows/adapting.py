@@ -90,12 +90,12 @@ def adapt(
     weights = adapted.weights(model)
     identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
     if adapter is None:
-        starts, latest = adapter_training.new_adapters(model, recipe), model
+        starts, latest, continues = adapter_training.new_adapters(model, recipe), model, []
     else:
         earlier = adapted.restore(model, adapter)
         _check_continuable(earlier.adapter, weights, recipe, config_module.stated(config))
         starts, latest = [earlier.adapter], adapted.merge(model, [earlier])[0]
-        models["earlier"] = latest
+        models["earlier"], continues = latest, adapted.lineage(earlier)
     parts = split(bars, _first_new_row(latest, bars, start), recipe.holdout, model.horizon)
     lesson = Lesson.cut(model, bars, recipe, parts.train, parts.validation)
     inference.warn_of_symbol(model, bars)
@@ -110,6 +110,7 @@ def adapt(
     summary = {
         "last_seen": iso(bars.time[parts.holdout.start - 1]),
         "symbol": bars.symbol,
+        "continues": continues,
         "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
         "best": _describe_candidate(winner),
         "candidates": list(map(_describe_candidate, candidates)),

@@ -101,6 +101,26 @@ def test_from_adapting_to_deploying(cli):
         shutil.rmtree("next")
 
 
+def test_adding_an_adapter_to_one_that_continues_it_is_warned_of(cli):
+    brief = "--data bars.dbn --config.adapter.epochs=2 --config.adapter.learning_rate=0.01"
+    market.write_dbn(BARS[:1300], "first.dbn")
+    cli(f"adapt run --out one {brief} --data first.dbn")
+    cli(f"adapt run --adapter one --out two {brief}")
+    for action in ("merge --base run", "combine"):
+        for scales, is_twice in {(1, 1): True, (0.3, 0.7): False, (-1, 3): False}.items():
+            both = "--adapter one:{} --adapter two:{}".format(*scales)
+            assert ("two continues one" in cli(f"adapter {action} {both} --out x").err) == is_twice
+            shutil.rmtree("x")
+    assert not cli("adapter combine --adapter a --adapter two --out x").err
+
+
+def test_an_adapter_of_another_instrument_is_warned_of(cli):
+    record = lora.load("b")
+    lora.save("b", dataclasses.replace(record, metadata=record.metadata | {"symbol": "QQQ"}))
+    assert "adapter b on QQQ" in cli("predict run --adapter b --data bars.dbn --out f.csv").err
+    assert "adapter b on QQQ" in cli("adapter merge --base run --adapter b --out x").err
+
+
 def test_simulate_takes_the_flip(cli):
     cli("simulate --out flip.dbn --bars 900 --flip-at 400")
     expected = market.simulate(900, flip_at=400).bars
@@ -139,7 +159,7 @@ def test_combining_is_exact_or_says_its_error(cli):
     # Its targets now differ in rank, and training must keep each one's.
     shutil.rmtree("exact")
     lora.save("b", dataclasses.replace(lora.load("at-12:30"), metadata={}))
-    cli("adapter combine --adapter a --adapter b --out exact")
+    assert "b does not say which" in cli("adapter combine --adapter a --adapter b --out exact").err
     cli("adapt run --data bars.dbn --adapter exact --out on --config.adapter.epochs=1")
     ranks = {path: factors.rank for path, factors in lora.load("on").adapter.items()}
     assert (ranks["input.kernel"], ranks["readout.kernel"]) == (5, 2)
@@ -178,7 +198,9 @@ def test_exports_combine_and_merge_into_safetensors(cli):
         ("adapter merge --base run --adapter a:nan --out x", "finite"),
         ("adapter merge --base run --adapter= --out x", "path is empty"),
         ("predict run --adapter= --data bars.dbn --out f.csv", "path is empty"),
-        ("adapter combine --adapter a --adapter peft --out x", "Export those first"),
+        ("adapter combine --adapter a --adapter peft --out x", "a is not. Export it first"),
+        ("adapter combine --adapter peft --adapter nowhere --out x", "no adapter at"),
+        ("adapter combine --adapter a:1e300 --out x", "Lower the scales"),
         ("adapter combine --adapter gpt --adapter peft --out x", "fan_in_fan_out"),
         ("adapter combine --adapter whole --adapter peft --out x", "replaces norm.weight"),
         ("adapter export peft --out x", "already"),

@@ -186,6 +186,7 @@ def test_head_and_backbone_adapters_compose():
         (lambda p: lora.init(KEY, p, dtype="flaot32"), "floating point"),
         (lambda p: lora.init(KEY, p, targets=["input", "redout"]), "Did you mean 'readout'"),
         (lambda p: lora.init(KEY, p, targets=[]), "nothing to adapt"),
+        (lambda p: lora.init(KEY, p, targets=3), "targets must be patterns"),
         (lambda p: lora.init(KEY, {"a.b": X, "a": {"b": X}}), "the path 'a.b'"),
         (lambda p: lora.affine(trained({"cell": p})), "under="),
         (lambda p: lora.affine(trained(p), dropout=2), "dropout"),

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from liquidjax import LiquidJaxError, lora
+from liquidjax import LiquidJaxError, LiquidJaxWarning, lora
+from liquidjax.cli.main import main
 from liquidjax.lora import peft_config
 from liquidjax.lora.peft_layout import is_peft
 from tests.lora.common import trained
@@ -92,7 +93,6 @@ def test_distilgpt2_merges_as_in_peft(tmp_path):
         ),
         ({}, {"target_modules": ["lm_head"], "init_lora_weights": "nora", "saving": True}),
         ({"tie_word_embeddings": True}, {"target_modules": ["k_proj"], "saving": True}),
-        ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"], "saving": True}),
     ],
 )
 def test_a_sharded_model_of_linear_layers_merges_as_in_peft(tmp_path, model, options):
@@ -102,6 +102,49 @@ def test_a_sharded_model_of_linear_layers_merges_as_in_peft(tmp_path, model, opt
     lora.merge_safetensors(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
     found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_same_weights(found.state_dict(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*`tie_word_embeddings=")  # PEFT's own, which `warns` repeats.
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_changing_one_end_of_a_tied_embedding_is_never_silent(tmp_path, task):
+    llama(tie_word_embeddings=True).save_pretrained(base := tmp_path / "base")
+
+    def merge(name, base, **options):
+        model = llama(tie_word_embeddings=True)
+        expected = merged_by_peft(model, tmp_path / name, task_type=task, **options)
+        lora.merge_safetensors(base, tmp_path / name, out := tmp_path / f"{name}-out")
+        found = transformers.AutoModelForCausalLM.from_pretrained(out)
+        assert_same_weights(found.state_dict(), expected)
+
+    with pytest.warns(LiquidJaxWarning, match="the head changes too"):
+        merge("update", base, target_modules=["embed_tokens"], saving=True)
+    with pytest.warns(LiquidJaxWarning, match="no lm_head.weight"):
+        merge("both", base, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    one = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+    for given in (base, base / "model.safetensors"):
+        with pytest.raises(LiquidJaxError, match="not the head that is tied to it"):
+            merge("one", given, **one)
+    assert not (tmp_path / "one-out").exists()
+
+    untied = llama()
+    untied.load_state_dict(llama(tie_word_embeddings=True).state_dict())
+    untied.save_pretrained(tmp_path / "untied")
+    merge("one", tmp_path / "untied", **one)
+
+
+def test_a_classifier_on_a_tied_base_gains_its_head_and_no_other_tensor(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "vocab_size": 40, "num_hidden_layers": 1}
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(**sizes, num_attention_heads=1)
+    )
+    model.bert.save_pretrained(tmp_path / "base")
+    options = {"task_type": "SEQ_CLS", "bias": "all", "modules_to_save": ["word_embeddings"]}
+    expected = merged_by_peft(model, tmp_path / "adapter", target_modules=["query"], **options)
+    with pytest.warns(LiquidJaxWarning, match="no classifier.bias, classifier.weight, so"):
+        lora.merge_safetensors(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    found = files.load_file(tmp_path / "out" / "model.safetensors")
+    named = {k if k.startswith("classifier") else f"bert.{k}": v for k, v in found.items()}
+    assert_same_weights(named, expected)
 
 
 def test_bfloat16_stays_bfloat16_and_is_the_nearest_to_pefts_float32_merge(tmp_path):
@@ -171,6 +214,20 @@ def test_pefts_adapters_can_be_combined_and_handed_back(tmp_path):
     lora.export_peft(tmp_path / "out", lora.combine([adapter, adapter], [1.5, -0.5])[0])
     found = peft.PeftModel.from_pretrained(llama(), tmp_path / "out").merge_and_unload()
     assert_same_weights(found.state_dict(), expected)
+
+
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_pefts_auto_classes_load_a_combination(tmp_path, monkeypatch, capsys, task):
+    monkeypatch.chdir(tmp_path)
+    for name in ("base", "other"):
+        llama().save_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        expected = merged_by_peft(model, f"of-{name}", target_modules=["q_proj"], task_type=task)
+    combine = "adapter combine --adapter of-base:0.5 --adapter of-other:0.5 --out both"
+    assert main(combine.split()) == 0
+    assert "different bases: base, other" in capsys.readouterr().err
+    auto = peft.AutoPeftModelForCausalLM if task else peft.AutoPeftModel
+    assert_same_weights(auto.from_pretrained("both").merge_and_unload().state_dict(), expected)
 
 
 def test_every_option_of_peft_has_been_judged():
