@@ -16,6 +16,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             process.write_result(_dispatch(sys.argv[1:] if arguments is None else arguments))
     except LiquidJaxError as error:
         return process.fail(2, f"error: {error}")
+    except OSError as error:  # Even asking whether a path exists can fail, as without permission.
+        if error.filename is None:
+            raise
+        return process.fail(
+            2, f"error: Cannot use {error.filename}: {error.strerror}. Check the path."
+        )
     except KeyboardInterrupt:
         return process.fail(130, "\nInterrupted. The same command goes on from the last save.")
     return 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from liquidjax.lora.merging import MergeReport
+from liquidjax.lora.paths import listing
 from liquidjax.report import results
 from liquidjax.report.results import Row, Summary, shown
 from liquidjax.report.tables import columns, pairs, render
@@ -19,6 +20,7 @@ _ANALYSIS = {
     "rank_share": ("of rank", "{:.0%}"),
 }
 _SHOWN_VALUES = 8
+_WIDE = 240  # A target's name can be long, and one that is folded cannot be searched for.
 
 
 def adaptation_text(summary: Summary) -> str:
@@ -45,7 +47,7 @@ def inspection_text(found: Summary) -> str:
         ("base", shown(base["name"]) + (f" ({base['sha256'][:12]})" if base["sha256"] else "")),
         ("size", f"{found['parameters']:,} parameters, {found['bytes']:,} bytes"),
         *([("last bar seen", str(notes["last_seen"]))] if "last_seen" in notes else []),
-        *([("also replaces", ", ".join(found["replaces"]))] if found["replaces"] else []),
+        *([("also replaces", listing(found["replaces"]))] if found["replaces"] else []),
     ]
     sizes: list[Row] = [("target", *(label for label, _ in _ANALYSIS.values()))]
     spectra: list[Row] = [("target", "singular values")]
@@ -56,7 +58,7 @@ def inspection_text(found: Summary) -> str:
         spectra.append((path, " ".join(values[:_SHOWN_VALUES]) + rest))
     closing = ["", str(notes["text"])] if "helped" in notes and "text" in notes else []
     tables = (pairs(None, about, "left"), "", columns(sizes), "", columns(spectra, (0, 1)))
-    return render(*tables, *closing)
+    return render(*tables, *closing, table_width=_WIDE)
 
 
 def merge_text(report: MergeReport) -> str:
@@ -72,7 +74,7 @@ def merge_text(report: MergeReport) -> str:
 
 def combination_text(targets: Mapping[str, tuple[int, float]]) -> str:
     rows = [(path, str(rank), f"{error:.2%}") for path, (rank, error) in targets.items()]
-    return render(columns([("target", "rank", "error"), *rows]))
+    return render(columns([("target", "rank", "error"), *rows]), table_width=_WIDE)
 
 
 def _candidates(summary: Summary) -> list[Row]:

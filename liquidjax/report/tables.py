@@ -55,10 +55,10 @@ def columns(rows: Sequence[Row], words: Sequence[int] = (0,)) -> Table:
     return table
 
 
-def render(*parts: Table | str) -> str:
+def render(*parts: Table | str, table_width: int = _WIDTH) -> str:
     """Strings are never read as markup."""
     text = io.StringIO()
-    console = Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False)
+    console = Console(file=text, width=table_width, color_system=None, force_jupyter=False)
     for part in parts:
         if isinstance(part, str):
             print(textwrap.fill(part, _WIDTH), file=text)

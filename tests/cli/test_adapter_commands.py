@@ -145,6 +145,9 @@ def test_inspect_agrees_with_the_dense_update(cli):
         assert found["norm"] == pytest.approx(np.linalg.norm(update("b")))
         assert f"{found['norm']:.3g}" in cli(f"adapter inspect {folder}").out
     assert "norm.weight" in cli("adapter inspect whole").out
+    long = "model.language_model.layers.11.self_attn.q_proj.kernel"
+    lora.export_peft("long", {long: lora.load("b").adapter["input.kernel"]})
+    assert cli("adapter inspect long").out.count(long) == 2
 
 
 def test_combining_is_exact_or_says_its_error(cli):
@@ -188,6 +191,7 @@ def test_exports_combine_and_merge_into_safetensors(cli):
         ("adapter merge --base run --adapter partial --out x", "damaged"),
         ("adapter export partial --out x", "damaged"),
         ("predict a --data bars.dbn --out f.csv", "is an adapter, not a model"),
+        pytest.param(f"adapter inspect {'x' * 300}", "name too long", id="unusable path"),
         ("adapter inspect nowhere", "no adapter"),
         ("adapter inspect run/model", "not an adapter"),
         ("adapter merge --base base.safetensors --adapter dora --out x", "use_dora"),
