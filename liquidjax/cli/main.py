@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             2, f"error: Cannot use {error.filename}: {error.strerror}. Check the path."
         )
     except KeyboardInterrupt:
-        return process.fail(130, "\nInterrupted. The same command goes on from the last save.")
+        return process.fail(
+            130, "\nInterrupted. Run the same command again: a search goes on from its last save."
+        )
     return 0
 
 

@@ -152,3 +152,19 @@ def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
     config.search.generations += 1
     extended = liquidjax.tune(bars, config, run.path, progress=False)
     assert (len(extended.trials), extended.summary["holdout_scored"]) == (6, 2)
+
+
+@pytest.mark.parametrize("name", ["folds", "volatility"])
+def test_an_ensemble_of_format_2_opens_forecasts_and_extends(tmp_path, name):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    run = liquidjax.Run(shutil.copytree(fixtures / "format-2" / name, tmp_path / "run"))
+    bars = market.read_bars(fixtures / "format-1/bars.dbn.zst")
+    card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
+    pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
+    assert "averaged with" in str(run)
+    assert run.summary["verdict"]["text"] in run.write_report().read_text().replace("&#39;", "'")
+
+    config = run.config
+    config.search.generations += 1
+    extended = liquidjax.tune(bars, config, run.path, progress=False)
+    assert (len(extended.trials), extended.summary["holdout_scored"]) == (4, 2)
