@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from liquidjax.errors import ConfigError, check_number
 from liquidjax.optim import flags, reports, window
-from liquidjax.optim.monitor import Monitor, MonitoredState, MonitorState, unwrap
+from liquidjax.optim.monitor import Monitor, unwrap
 from liquidjax.optim.reports import Convergence, Usage, finite
 from liquidjax.optim.tensorboard import Board
 from liquidjax.optim.window import Statistics, Window
@@ -50,6 +50,10 @@ class Logbook:
             raise ConfigError(f"monitor must be an optim.Monitor; got {monitor!r}.")
         if log_frequency is not None:
             check_number("log_frequency", log_frequency, whole=True, at_least=1)
+        if not callable(write):
+            raise ConfigError(f"write must be a function, such as print; got {write!r}.")
+        if not isinstance(tensorboard, str | os.PathLike | None):
+            raise ConfigError(f"tensorboard must be a folder's path; got {tensorboard!r}.")
         self.monitor = monitor or Monitor()
         self._log_frequency, self._write = log_frequency, write
         self._board = None if tensorboard is None else Board(tensorboard)
@@ -61,11 +65,11 @@ class Logbook:
         self.steps, self._seconds, self._clock = 0, 0.0, time.perf_counter()
         self._recent: dict[str, np.ndarray] = {}
         self._first_loss: float | None = None
-        self._best_loss, self._peak_mb = math.inf, 0.0
+        self._best_loss = math.inf
         self._raised: set[str] = set()
         self._unjudged = 0
 
-    def follow(self, state: MonitorState | MonitoredState) -> None:
+    def follow(self, state: PyTree) -> None:
         """Takes in what `state` has recorded since the last call, and the time since then.
 
         It waits for the device. Call it after each step, or at least once a window to miss none.
@@ -75,8 +79,11 @@ class Logbook:
             self._followed_steps, self._followed = 0, {}
         curves = {}
         for name, ring in rings.items():
-            new = min(int(ring.pushed) - self._followed.get(name, 0), len(ring.values))
-            curves[name] = ring.window().values[len(ring.values) - new :]
+            kept = len(ring.values)
+            new = int(ring.pushed) - self._followed.get(name, 0)
+            curves[name] = ring.window().values[max(0, kept - new) :]
+            if name == "loss" and new > kept and self._first_loss is None:
+                self._first_loss = math.nan  # It has been overwritten.
             self._followed[name] = int(ring.pushed)
         steps, self._followed_steps = int(total) - self._followed_steps, int(total)
         self.extend(curves, steps, time.perf_counter() - self._clock)
@@ -115,14 +122,13 @@ class Logbook:
 
     def usage(self) -> Usage:
         host_mb = reports.host_megabytes()
-        self._peak_mb = max(self._peak_mb, host_mb)
         return Usage(
             steps=self.steps,
             seconds=self._seconds,
             step_seconds=self._seconds / self.steps if self.steps else None,
             host_mb=host_mb,
             device_mb=reports.device_megabytes("bytes_in_use"),
-            peak_host_mb=self._peak_mb,
+            peak_host_mb=max(host_mb, reports.peak_host_megabytes()),
             peak_device_mb=reports.device_megabytes("peak_bytes_in_use"),
         )
 

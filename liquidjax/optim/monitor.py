@@ -50,6 +50,8 @@ class Monitor:
         check_number("window", self.window, whole=True, at_least=1)
         if isinstance(self.metrics, str):
             raise ConfigError(f"metrics is a list of names; write [{self.metrics!r}].")
+        if not isinstance(self.metrics, Collection):
+            raise ConfigError(f"metrics must be a list of names; got {self.metrics!r}.")
         for name in self.metrics:
             if name not in METRICS:
                 raise unknown_name("metric", name, METRICS)
@@ -100,6 +102,8 @@ class Monitor:
         Wrap the whole chain, so that gradients are seen before clipping. An optimizer does not
         tell its learning rate, so to track that, give the same number or schedule here.
         """
+        if not hasattr(optimizer, "update"):
+            raise ConfigError(f"Wrap an optimizer such as optax.adam(1e-3); got {optimizer!r}.")
         inner = optax.with_extra_args_support(optimizer)
 
         def init(params: optax.Params) -> MonitoredState:
@@ -115,30 +119,31 @@ class Monitor:
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    def statistics(self, state: MonitorState | MonitoredState) -> dict[str, Statistics]:
+    def statistics(self, state: PyTree) -> dict[str, Statistics]:
         """Each metric's current value, mean, spread, extremes, slope and trend over the window."""
         limits = self.thresholds.plateau, self.thresholds.sigmas
         rings = unwrap(state).rings
         return {name: window.statistics(ring.window(), *limits) for name, ring in rings.items()}
 
-    def flags(self, state: MonitorState | MonitoredState) -> dict[str, Bool[Array, ""]]:
+    def flags(self, state: PyTree) -> dict[str, Bool[Array, ""]]:
         """Whether the window raises each flag. A metric that is switched off raises none."""
         rings = unwrap(state).rings
         loss, norm = (rings.get(name) or Ring.empty(1) for name in ("loss", "gradient_norm"))
         return flags.judge(loss.window(), norm.window(), self.thresholds)
 
 
-def unwrap(state: MonitorState | MonitoredState) -> MonitorState:
-    """One model's monitor state, from itself or from a wrapped optimizer's."""
-    state = state.monitor if isinstance(state, MonitoredState) else state
-    if not isinstance(state, MonitorState):
+def unwrap(state: PyTree) -> MonitorState:
+    """One model's monitor state, from any pytree that holds it, such as an optimizer's state."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, MonitorState))
+    found = [node for node in nodes if isinstance(node, MonitorState)]
+    if not found:
         raise ConfigError(
             f"Expected the state of a monitor, or of an optimizer that it wraps;"
             f" got a {type(state).__name__}."
         )
-    if jnp.ndim(state.steps):
+    if len(found) > 1 or jnp.ndim(found[0].steps):
         raise ConfigError("This state holds several models. Use jax.vmap, or pick one out of it.")
-    return state
+    return found[0]
 
 
 def parameter_names(params: PyTree) -> list[str]:
@@ -160,6 +165,8 @@ def _pushed(rings: dict[str, Ring], values: dict[str, Any]) -> dict[str, Ring]:
 def _norm(tree: PyTree) -> Number:
     # In half precision, the square of a gradient that is merely large or small is out of range.
     def widen(leaf: Array) -> Array:
+        if jnp.result_type(leaf) == jax.dtypes.float0:  # The gradient of an integer.
+            return jnp.zeros(())
         return jnp.asarray(leaf, jnp.promote_types(jnp.result_type(leaf), jnp.float32))
 
     return optax.tree.norm(jax.tree.map(widen, tree))

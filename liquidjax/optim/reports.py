@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ class Convergence(Plain):
 
     Attributes:
         steps: Optimizer steps.
-        first_loss: The first loss recorded.
+        first_loss: The first loss; None if it left the window before it was followed.
         best_loss: The lowest.
         loss: The mean over the last window.
         rate: Minus the loss's slope over that window: what one step gains.
@@ -53,7 +54,7 @@ class Usage(Plain):
         step_seconds: Their mean time; None before the first.
         host_mb: This process's resident memory.
         device_mb: In use on the local accelerators; None on a CPU.
-        peak_host_mb: The most resident memory at any reading since the last reset.
+        peak_host_mb: The most resident memory that this process has had.
         peak_device_mb: The most that the accelerators have held in this process.
     """
 
@@ -68,6 +69,15 @@ class Usage(Plain):
 
 def host_megabytes() -> float:
     return psutil.Process().memory_info().rss / 1e6
+
+
+def peak_host_megabytes() -> float:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e6
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def device_megabytes(figure: str) -> float | None:

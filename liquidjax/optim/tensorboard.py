@@ -1,5 +1,6 @@
 """Curves for TensorBoard, through the optional tensorboardX."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,9 +20,9 @@ class Board:
             raise RunError(f"Cannot write curves to {folder}: {error.strerror}.") from error
 
     def add(self, name: str, values: Iterable[float | None], first_step: int = 1) -> None:
-        """Adds points at consecutive steps. None leaves a gap."""
+        """Adds points at consecutive steps. One that is None or not finite leaves a gap."""
         for step, value in enumerate(values, first_step):
-            if value is not None:
+            if value is not None and math.isfinite(value):
                 self._writer.add_scalar(name, float(value), step)
 
     def close(self) -> None:

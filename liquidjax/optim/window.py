@@ -85,6 +85,7 @@ class Line(NamedTuple):
     slope: Any
     slope_error: Any
     residuals: Values  # Zero where the window is not filled.
+    runs_away: Any  # Whether the newest value dwarfs all of the older half.
 
     @classmethod
     @np.errstate(all="ignore")
@@ -99,13 +100,15 @@ class Line(NamedTuple):
         slope = (x * y).sum() / spread
         residuals = xp.where(filled, y - offset - slope * x, 0)
         error = xp.sqrt((residuals**2).sum() / xp.maximum(n - 2, 1) / spread)
-        return cls(n, values[-1] + offset, slope, error, residuals)
+        runs_away = abs(values[-1]) > 10 * xp.where(x < 0, abs(values), 0).max()
+        return cls(n, values[-1] + offset, slope, error, residuals, runs_away)
 
     @np.errstate(all="ignore")
     def is_flat(self, tolerance: float, sigmas: float) -> Any:
         """Whether it moves by under `tolerance` of its level, or within `sigmas` of chance."""
         is_slight = abs(self.slope) * (self.samples - 1) <= tolerance * abs(self.mean)
-        return is_slight | (abs(self.slope) <= sigmas * self.slope_error)
+        # A blow-up is so far from any line that its own residuals would pass for noise.
+        return is_slight | ((abs(self.slope) <= sigmas * self.slope_error) & ~self.runs_away)
 
 
 @np.errstate(all="ignore")

@@ -74,6 +74,8 @@ FALL = 3 - 0.02 * STEP
         (10 + 0.5 * (-1) ** STEP[:10], 1.0, {"oscillating", "plateaued"}, "flat"),
         (10 + 1e-4 * (-1) ** STEP, 1.0, {"plateaued"}, "flat"),
         (FALL + 0.2 * np.sin(STEP), 1.0, {"oscillating"}, "falling"),
+        (9.0 ** STEP[:30], 1.0, set(), "rising"),
+        (np.where(STEP == 59, 1e6, 1 + 0.1 * NOISE), 1.0, set(), "rising"),
         (FALL, np.where(STEP == 50, 101, 1), {"exploding"}, "falling"),
         (FALL, 99.0, set(), "falling"),
         (FALL, 1e-9, {"vanishing"}, "falling"),
@@ -206,6 +208,35 @@ def test_a_loss_without_a_step_and_a_reset(states):
     assert (log.steps, log.report().first_loss, log.flags()) == (2, states[1][5], ())
 
 
+def test_a_first_loss_that_was_missed_is_unknown(states):
+    log = optim.Logbook(MONITOR, log_frequency=None)
+    log.follow(states[0][-1])
+    assert (log.steps, log.report().first_loss) == (100, None)
+
+
+def test_the_peak_of_memory_counts_what_was_freed_between_readings():
+    log = optim.Logbook()
+    before = log.usage().host_mb
+    np.ones(10**7)
+    assert log.usage().peak_host_mb > before + 70
+
+
+def test_the_monitor_is_found_inside_another_transformation():
+    (_, state), _ = train(optax.apply_if_finite(MONITOR.wrap(optax.sgd(0.01)), 3), 5)
+    log = optim.Logbook(MONITOR)
+    log.follow(state)
+    assert log.steps == MONITOR.statistics(jax.device_get(state))["loss"].samples == 5
+    with pytest.raises(LiquidJaxError, match="several models"):
+        log.follow((state, state))
+
+
+def test_an_integer_among_the_parameters_has_no_gradient():
+    params = {"w": 1.0, "count": 3}
+    grads = jax.grad(lambda p: p["w"] * p["count"], allow_int=True)(params)
+    state = jax.device_get(MONITOR.update(MONITOR.init(params), grads=grads))
+    assert MONITOR.statistics(state)["gradient_norm"].current == 3
+
+
 def test_a_fault_stays_raised_after_the_window_has_passed_but_a_plateau_does_not():
     log = on_host(10 + 0.5 * (-1) ** STEP, 500.0)
     assert log.flags() == ("exploding", "plateaued", "oscillating")
@@ -226,7 +257,7 @@ def test_tensorboard_reads_the_curves_back(states, tmp_path):
             log.follow(state)
     assert read("live", "loss") == list(enumerate(states[1], 1))
     assert len(read("live", "gradient_norm/layer/kernel")) == 100
-    write_curves(tmp_path / "whole", {"val_loss": [2.0, None, 0.5]})
+    write_curves(tmp_path / "whole", {"val_loss": [2.0, None, 0.5, np.nan]})
     assert read("whole", "val_loss") == [(1, 2.0), (3, 0.5)]
 
 
@@ -241,6 +272,10 @@ def test_tensorboard_without_its_extra_says_what_to_install(monkeypatch, tmp_pat
     [
         (lambda: optim.Monitor(window=0), "window"),
         (lambda: optim.Monitor(metrics=["los"]), "Did you mean 'loss'"),
+        (lambda: optim.Monitor(metrics=iter(["loss"])), "list of names"),
+        (lambda: MONITOR.wrap(optax.adam), "such as optax.adam"),
+        (lambda: optim.Logbook(write=None), "write must be a function"),
+        (lambda: optim.Logbook(tensorboard=True), "folder's path"),
         (lambda: optim.Thresholds(exploding=0), "exploding"),
         (lambda: optim.Logbook(log_frequency=0), "log_frequency"),
         (lambda: optim.Logbook().record_loss("low"), "one number"),
