@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from liquidjax.errors import ConfigError, check_number
+from liquidjax.optim.catalog import DIMENSIONS
 from liquidjax.optim.reports import Plain, finite
-from liquidjax.optim.twins import CAREFUL, SAFE, UNSTABLE, Twins
+from liquidjax.optim.twins import CAREFUL, ROUNDING, SAFE, UNSTABLE, Twins
 
 # Under this share of the total, a hyperparameter is not worth the user's attention.
 _NEGLIGIBLE = 0.05
@@ -24,7 +25,8 @@ class Tracked(Plain):
         sensitivity: The mean of `h · Δloss/Δh`. Negative means that a higher value would help.
         spread: Its standard deviation.
         derivative: The mean of `Δloss/Δh`.
-        importance: Its mean absolute sensitivity, as a share of all the hyperparameters'.
+        importance: Its mean absolute sensitivity, as a share of all the hyperparameters'. A zero
+            has no sensitivity, so its derivative stands in.
         advice: "tune with care", "unstable" or "safe to leave".
         samples: Measurements in the window.
     """
@@ -51,8 +53,8 @@ class SensitivityTracker:
     """Keeps a window of central differences, for any model.
 
     Args:
-        hyperparameters: The values in use, by name. An `int` moves by whole steps, and
-            "momentum" through 1 − β.
+        hyperparameters: The values in use, by name. "momentum" moves through 1 − β, and an `int`
+            by whole steps, unless it is one of an optimizer's own dimensions or "dropout".
         every: Steps from one measurement to the next.
         warm_up: The first step that may be measured.
         window: How many measurements are kept.
@@ -78,10 +80,11 @@ class SensitivityTracker:
         check_number("change", change, above=0, below=1)
         self.hyperparameters, self._every, self._warm_up = dict(hyperparameters), every, warm_up
         self._twins = {
-            name: Twins.around(name, value, change, whole=isinstance(value, numbers.Integral))
+            name: Twins.around(name, value, change, whole=_is_whole(name, value))
             for name, value in hyperparameters.items()
         }
         self._derivatives: collections.deque[list[float]] = collections.deque(maxlen=window)
+        self._moved: collections.deque[list[bool]] = collections.deque(maxlen=window)
 
     def is_due(self, step: int) -> bool:
         return step >= self._warm_up and step % self._every == 0
@@ -98,9 +101,15 @@ class SensitivityTracker:
                 f"Give one loss for each of the {2 * len(self._twins)} twins;"
                 f" got shape {np.shape(losses)}."
             )
-        ends = np.asarray(losses, float).reshape(-1, 2).tolist()
+        try:
+            ends = np.reshape(list(map(float, losses)), (-1, 2)).tolist()
+        except (TypeError, ValueError):
+            raise ConfigError(f"Each twin's loss must be a number; got {losses!r}.") from None
+        if not np.isfinite(ends).any():
+            return  # The model itself is broken, which tells nothing of any one hyperparameter.
         pairs = zip(self._twins.values(), ends, strict=True)
         self._derivatives.append([twins.derivative(*pair) for twins, pair in pairs])
+        self._moved.append([not math.isclose(*pair, rel_tol=ROUNDING) for pair in ends])
 
     def update(self, step: int, loss_with: Callable[[dict[str, float]], float]) -> None:
         """Measures if `step` is due. `loss_with` tries hyperparameters on a copy of the model."""
@@ -109,19 +118,24 @@ class SensitivityTracker:
 
     def reset(self) -> None:
         self._derivatives.clear()
+        self._moved.clear()
 
     def report(self) -> Tracking:
         if not self._derivatives:
             return Tracking(())
         columns = dict(zip(self._twins, np.array(self._derivatives).T, strict=True))
         known = {name: column[np.isfinite(column)] for name, column in columns.items()}
-        sizes = {
-            name: float(np.abs(self._twins[name].scale * values).mean()) if len(values) else 0.0
-            for name, values in known.items()
-        }
+        # Shares always add up to one, so what only rounding has moved must get none.
+        moved = dict(zip(self._twins, np.any(self._moved, axis=0), strict=True))
+        sizes = {name: self._size(name, known[name]) if moved[name] else 0.0 for name in known}
         total = sum(sizes.values()) or 1.0
         tracked = (self._tracked(name, known[name], sizes[name] / total) for name in known)
         return Tracking(tuple(sorted(tracked, key=lambda dimension: -dimension.importance)))
+
+    def _size(self, name: str, derivatives: np.ndarray) -> float:
+        # A zero's twin is `change` away, as that of a value of 1 would be.
+        scale = abs(self._twins[name].scale) or 1.0
+        return scale * float(np.abs(derivatives).mean()) if len(derivatives) else 0.0
 
     def _tracked(self, name: str, derivatives: np.ndarray, importance: float) -> Tracked:
         scale, samples = self._twins[name].scale, len(self._derivatives)
@@ -148,3 +162,8 @@ class SensitivityTracker:
             recommendation=f"{advice.capitalize()}: {reason}.",
             samples=samples,
         )
+
+
+def _is_whole(name: str, value: float) -> bool:
+    """`weight_decay=0` is an `int` only by the way it was typed."""
+    return isinstance(value, numbers.Integral) and name not in (*DIMENSIONS, "dropout")

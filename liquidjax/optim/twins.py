@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 CAREFUL, UNSTABLE, SAFE = "tune with care", "unstable", "safe to leave"
 
+# Differences below this share of the loss are float32's rounding.
+ROUNDING = 1e-6
+
 
 class Twins(NamedTuple):
     """A hyperparameter a little lower and a little higher.

@@ -12,7 +12,10 @@ _MEANINGS = {
     "non_finite": "A loss or a gradient was NaN or infinite. Lower the learning rate.",
     "exploding": "The gradient grew very large before clipping. Lower the learning rate.",
     "vanishing": "The gradient all but vanished, so the weights stopped learning.",
-    "plateaued": "By the end, the loss fell by less than its noise, as is usual on market data.",
+    "plateaued": (
+        "By the end, the loss fell by less than its noise, as is usual on market data. If it never"
+        " fell and no other flag is raised, try a higher learning rate."
+    ),
     "oscillating": "The loss swung back and forth. Lower the learning rate.",
 }
 _MOST_TRIALS_NAMED = 12
@@ -84,11 +87,12 @@ def tracked(trial: Result) -> Sequence[Result]:
 
 def sensitivity(result: Result) -> list[Row]:
     """Most important first, with the noise floor in its place among them. A heading comes first."""
+    share = "{:.2f}" if result["noise_floor"] >= 0.01 else "{:.4f}"  # Or the floor reads as zero.
     rows: list[Row] = [
         (
             d["name"],
-            f"{d['importance']:.2f}",
-            " to ".join(f"{end:.2f}" for end in d["interval"] or ()) or "n/a",
+            share.format(d["importance"]),
+            " to ".join(map(share.format, d["interval"] or ())) or "n/a",
             f"{d['value']:.4g}",
             shown(d["sensitivity"], "{:+.2g}"),
             d["advice"],
@@ -96,7 +100,7 @@ def sensitivity(result: Result) -> list[Row]:
         for d in result["dimensions"]
     ]
     above = sum(d["advice"] != "safe to leave" for d in result["dimensions"])
-    rows.insert(above, ("(noise floor)", f"{result['noise_floor']:.2f}", "", "", "", ""))
+    rows.insert(above, ("(noise floor)", share.format(result["noise_floor"]), "", "", "", ""))
     return [("", "importance", "95% interval", "value", "sensitivity", "advice"), *rows]
 
 
@@ -160,3 +164,23 @@ def race_note(result: Result) -> str:
         f" if the validation loss falls from {result['untrained_loss']:.4g} to the target,"
         f" {result['target_loss']:.4g}. The race uses one seed, so close scores can swap places."
     )
+
+
+def race_choice(result: Result) -> list[str]:
+    """The flags that choose the first. It needs its own rates: SGD's are far above the default."""
+    first = result["ranking"][0]
+    name, best, working = first["name"], first["learning_rate"], first["working_rates"]
+    if best is None:
+        return [f"The first, {name}, diverged at every rate. Add --convergence to what you need."]
+    lines = [
+        f"To use the first: --config.train.optimizer={name}",
+        f"  with, for train: --config.hyperparameters.learning_rate={best:g}",
+    ]
+    if len(working) > 1:
+        span = f"({working[0]:g},{working[-1]:g})"
+    else:
+        span = f"({best / 3:.2g},{best * 3:.2g})"
+    lines.append(f'  or for tune: --config.space.learning_rate="{span}"')
+    if not working:
+        lines.append("It never reached the target. Add --convergence if that matters.")
+    return lines

@@ -30,6 +30,6 @@ def sensitivity_text(result: Result) -> str:
 
 def race_text(result: Result) -> str:
     uses = pairs("Good for", [(e["name"], e["good_for"]) for e in result["ranking"]], "left")
-    choice = f"To use the first: --config.train.optimizer={result['ranking'][0]['name']}"
+    choice = diagnostics.race_choice(result)
     title, table = diagnostics.race_title(result), columns(diagnostics.race(result))
-    return render(title, "", table, "", uses, "", diagnostics.race_note(result), "", choice)
+    return render(title, "", table, "", uses, "", diagnostics.race_note(result), "", *choice)

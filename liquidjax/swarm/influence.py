@@ -9,10 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from liquidjax.optim.reports import Plain, finite
-from liquidjax.optim.twins import CAREFUL, SAFE, UNSTABLE
-
-# Differences below this share of the loss are float32's rounding, whatever the seeds say.
-_ROUNDING = 1e-6
+from liquidjax.optim.twins import CAREFUL, ROUNDING, SAFE, UNSTABLE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,7 +99,7 @@ def weigh(
     figure: str,
 ) -> Sensitivity:
     """`own` holds the particle's own losses, which are finite and are a row of every sweep."""
-    noise = float(max(2 * own.std(ddof=1), _ROUNDING * abs(own.mean())))
+    noise = float(max(2 * own.std(ddof=1), ROUNDING * abs(own.mean())))
     effects = [float(sweep.gaps.mean()) for sweep in sweeps]
     # Divergence has no size, but nothing matters more, so it weighs as much as the largest.
     most = max([noise, *effects])
@@ -151,7 +148,8 @@ def _advice(sweep: Sweep, best: float, noise: float, figure: str) -> tuple[str, 
     gaps, least, most = sweep.gaps, sweep.values[0], sweep.values[-1]
     moves = f"from {least:.3g} to {most:.3g} it moves the {figure}"
     if sweep.diverges_at:
-        return UNSTABLE, f"training diverged at {', '.join(f'{v:.3g}' for v in sweep.diverges_at)}"
+        where = ", ".join(f"{value:.3g}" for value in sweep.diverges_at)
+        return UNSTABLE, f"training diverged at {where}, and {best:.3g} did best"
     if gaps.mean() <= noise:
         return SAFE, f"{moves} no more than a change of seed does"
     if gaps.std(ddof=1) > gaps.mean():

@@ -19,6 +19,7 @@ from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trainer import Observer
+from liquidjax.swarm.trial import Trial
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
 Measure = Callable[[Sequence[Any]], Sequence[float | None]]
@@ -69,10 +70,31 @@ def sensitivity(
     space = dimensions(swarm, centre, {} if ranges is None else ranges, leave_out, more={})
 
     def measure(particles: Sequence[Particle]) -> list[float | None]:
-        trials = swarm.evaluate(particles, budget, observe).values()
-        return [math.nan if trial.status == "diverged" else trial.val_loss for trial in trials]
+        return losses_of(list(swarm.evaluate(particles, budget, observe).values()), centre)
 
     return experiment(measure, centre, space, seeds, points, change)
+
+
+def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
+    """Each trial's validation loss, or NaN if it diverged.
+
+    So does one that turned non-finite, or that exploded and never got back to its first loss: the
+    size of such a loss is chance, and would dwarf every other effect. A flag that the centre itself
+    raises tells nothing, and is ignored.
+    """
+    own = [t for t in trials if Particle.parse(t.hyperparameters | {"seed": centre.seed}) == centre]
+    usual = {flag for trial in own for flag in trial.health}
+
+    def loss(trial: Trial) -> float | None:
+        new, report = set(trial.health) - usual, trial.convergence
+        if trial.status == "diverged" or "non_finite" in new:
+            return math.nan
+        if trial.val_loss is None or report is None or report.first_loss is None:
+            return trial.val_loss
+        is_lost = "exploding" in new and trial.val_loss > report.first_loss
+        return math.nan if is_lost else trial.val_loss
+
+    return list(map(loss, trials))
 
 
 def check_design(seeds: int, points: int, change: float) -> None:
@@ -139,6 +161,8 @@ def dimensions(
         raise ConfigError(f"ranges must map names to search.Dimension; got {ranges!r}.")
     if isinstance(leave_out, str):
         raise ConfigError(f"leave_out is a list of names; write [{leave_out!r}].")
+    if not isinstance(leave_out, Collection):
+        raise ConfigError(f"leave_out must be a list of names; got {leave_out!r}.")
     for name in (*ranges, *leave_out):
         if name not in space:
             raise unknown_name("dimension", name, space)

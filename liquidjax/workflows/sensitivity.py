@@ -60,7 +60,11 @@ def analyse(
         trials = swarm.evaluate(networks, budget, lambda p: display.update(*p))
         trained.update(zip(networks, trials.values(), strict=True))
         display.finish_step()
-        return [_score(study, trained[trader.network], trader, by_sharpe) for trader in traders]
+        found = sweeps.losses_of(list(trained.values()), centre.network)
+        losses = dict(zip(trained, found, strict=True))
+        if not by_sharpe:
+            return [losses[trader.network] for trader in traders]
+        return [_objective(study, trained[t.network], losses[t.network], t) for t in traders]
 
     with folder.locked(), Display(1, visible=progress) as display:
         summary = folder.require_summary()  # Again, now that no extension can change it.
@@ -100,11 +104,9 @@ def _searched_ranges(stored: Record, with_thresholds: bool) -> dict[str, Dimensi
     }
 
 
-def _score(study: Study, trial: Trial, trader: Trader, by_sharpe: bool) -> float | None:
-    if trial.status == "diverged":
-        return math.nan
-    if not by_sharpe or trial.outputs is None:
-        return trial.val_loss
+def _objective(study: Study, trial: Trial, loss: float | None, trader: Trader) -> float | None:
+    if loss is None or math.isnan(loss) or trial.outputs is None:
+        return loss
     forecast = study.dataset.forecasts(study.validation, trial.outputs, study.rows)
     thresholds = Thresholds(*sorted(getattr(trader, name) for name in THRESHOLDS))
     return study.desk.trade(forecast, thresholds).objective

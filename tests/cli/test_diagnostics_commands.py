@@ -60,7 +60,7 @@ def test_optimizers_races_the_built_in_task_at_the_size_and_for_the_needs_given(
     assert found["ranking"][0]["name"] == "sgd"
     text = cli("optimizers", *size, "--adaptive", "3", "--time", "0.1").out
     assert text.startswith("Ranked for time (weight 0.1), adaptive (weight 3)")
-    assert re.search("optimizer=(hn|bge)_adam$", text)
+    assert re.search("optimizer=(hn|bge)_adam$", text, re.MULTILINE)
     assert all(e["good_for"] in text for e in found["ranking"])
 
 

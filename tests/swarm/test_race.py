@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, swarm
+from liquidjax.report.diagnostics_text import race_text
 from liquidjax.swarm.race import built_in_task, epochs_to_reach
 from tests.swarm.common import NETWORK, task
 
@@ -66,6 +67,19 @@ def test_each_need_is_won_by_the_best_figure_for_it(race):
     }
     assert list(scores.values()) == sorted(scores.values(), reverse=True)
     assert (scores["sgd"], scores["hn_adam"]) == pytest.approx((0.75, 0.5))
+
+
+def test_the_advice_gives_the_rates_at_which_the_first_works(race):
+    def advice(**first):
+        result = race.to_json()
+        result["ranking"][0] |= first
+        return race_text(result).split("\n\n")[-1]
+
+    text = advice(learning_rate=0.1, working_rates=[0.03, 0.1, 0.3])
+    assert "hyperparameters.learning_rate=0.1\n" in text
+    assert text.endswith('space.learning_rate="(0.03,0.3)"')
+    assert "never reached the target" in advice(working_rates=[])
+    assert "--config" not in advice(learning_rate=None, working_rates=[])
 
 
 def test_the_target_is_crossed_between_epochs():

@@ -131,6 +131,26 @@ def test_a_dimension_with_no_effect_is_under_the_noise_floor_and_results_repeat(
     assert (seen[-1].fraction, sum(seen[-1][2:])) == (1, result.trials)
 
 
+def test_a_rate_that_explodes_counts_as_diverged_and_does_not_dwarf_the_rest():
+    options = {
+        "ranges": {"learning_rate": Dimension(1e-3, 10.0, "log")},
+        "leave_out": [*SHAPE, "tau_min", "tau_max", "epsilon", "weight_decay", "gradient_clip"],
+        "epochs": 3,
+    }
+    rate, *rest = swarm.sensitivity(
+        NETWORK | {"learning_rate": 1e-2}, *task(), **options
+    ).dimensions
+    assert (rate.name, rate.recommendation) == (
+        "learning_rate",
+        "Unstable: training diverged at 10, and 0.01 did best.",
+    )
+    assert sum(d.importance for d in rest) > 0.05
+
+    # A network that itself explodes is still told which value would have done better.
+    rate = swarm.sensitivity(NETWORK | {"learning_rate": 3.0}, *task(), **options).dimensions
+    assert next(d for d in rate if d.name == "learning_rate").best_value == 1e-3
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -139,6 +159,7 @@ def test_a_dimension_with_no_effect_is_under_the_noise_floor_and_results_repeat(
         ({"ranges": {"dropout": (0, 0.5)}}, "search.Dimension"),
         ({"ranges": {"dropout": Dimension(0, 2)}}, "dropout must be"),
         ({"ranges": {"hidden_size": Dimension(8, 16)}}, "integer"),
+        ({"leave_out": None}, "list of names"),
         ({"seeds": 1}, "seeds"),
         ({"change": 0}, "change"),
     ],
