@@ -93,6 +93,8 @@ class RunFolder:
         command = self.require_config().get("command")
         if (summary := self.read_summary()) is None:
             why = "run its command again to finish it"
+            if {trial.get("status") for trial in self.read_trials()} == {"diverged"}:
+                why = "every trial diverged. Lower learning_rate, and start again in another folder"
             why = f"a {command} has none" if command in ("refit", "merge") else why
             raise RunError(f"{self.path} has no results: {why}.")
         return summary

@@ -127,6 +127,8 @@ def test_a_train_that_diverges_says_why(bars, tmp_path, capsys):
     log = capsys.readouterr().err
     assert "0 healthy, 0 stopped, 1 diverged" in log
     assert re.search("non_finite +A loss or a gradient was NaN", log)
+    with pytest.raises(LiquidJaxError, match="no results: every trial diverged"):
+        liquidjax.Run(tmp_path).sensitivity(bars)
 
 
 def test_sensitivity_sweeps_the_searched_range_and_never_sees_the_holdout(copy, bars):
