@@ -1,11 +1,6 @@
-"""The CfC's update, unrolled over one sequence.
+"""One step of a CfC: mixed memory, then each cell's backbone and update."""
 
-With `z = backbone([x, h])`, affine maps `u, v, a, b` of `z`, and `dt` the time since the last step:
-
-    tau     h' = g + (h − g) exp(−dt / τ)     g = tanh(u), τ = tau_min + (tau_max − tau_min) σ(a)
-    gated   h' = (1 − s) tanh(u) + s tanh(v)  s = σ(a dt + b)
-"""
-
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,12 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from liquidjax.cfc import equations
+from liquidjax.cfc.equations import ACTIVATIONS, Gates, Units
+from liquidjax.cfc.layers import in_cell
 from liquidjax.cfc.parameters import Layer, Params
 from liquidjax.cfc.spec import HEADS, Spec
-from liquidjax.errors import DataError
 
 # (a layer's name, its weights, inputs [..., in]) -> outputs [..., out]
 Affine = Callable[[str, Layer, Array], Array]
+# (a layer's name, inputs) -> outputs, to which the layer's drive, if it has one, has been added
+Apply = Callable[[str, Array], Array]
+State = Float[Array, "*steps state"]
+
+# The layers that read the state, and the layer whose map of `x` drives each.
+DRIVERS = {"recurrent": "input", "memory": "memory_input"}
 
 
 class Dials(NamedTuple):
@@ -42,59 +45,11 @@ class Moment(NamedTuple):
 
 
 def dense(name: str, layer: Layer, x: Float[Array, "*steps inputs"]) -> Float[Array, "*steps out"]:
-    """The default affine map."""
+    """The default affine map. A layer without a kernel is a constant."""
+    if "kernel" not in layer:
+        return jnp.broadcast_to(layer["bias"], (*x.shape[:-1], len(layer["bias"])))
     y = x @ layer["kernel"]
     return y + jnp.broadcast_to(layer["bias"], y.shape) if "bias" in layer else y
-
-
-def unroll(
-    spec: Spec,
-    params: Params,
-    x: Float[ArrayLike, "time features"],
-    dt: Float[ArrayLike, " time"] | None = None,
-    mask: Bool[ArrayLike, " time"] | None = None,
-    state: Float[ArrayLike, " hidden"] | None = None,
-    key: PRNGKeyArray | None = None,
-    *,
-    affine: Affine = dense,
-) -> tuple[Float[Array, "time hidden"], Float[Array, " hidden"]]:
-    """Runs one sequence; use `jax.vmap` for a batch.
-
-    Args:
-        spec: The network's description.
-        params: Its weights.
-        x: The inputs.
-        dt: The time since the previous step, for each step or one value for all. Default: 1.
-        mask: False where a step is hidden. There the state is held, and `x` and `dt` may be NaN.
-        state: The state to go on from. Default: zeros.
-        key: Turns dropout on, with one draw for the whole sequence.
-        affine: Computes every affine map, as `affine(name, layer, inputs)`.
-
-    Returns:
-        The state after each step, and the last state.
-    """
-    _check_shapes(spec, x, dt, mask, state)
-    x = jnp.asarray(x)
-    dtype = jnp.result_type(x, params["input"]["kernel"])
-    dials = Dials.of(spec)
-    x, moments = hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
-    gains = dropout_gains(spec, dials.dropout, key if spec.dropout else None).astype(dtype)
-
-    def advance(h: Array, inputs: tuple[Array, Moment]) -> tuple[Array, Array]:
-        drive, moment = inputs
-
-        def apply(name: str, z: Array) -> Array:
-            y = affine(name, params[name], z)
-            return y + drive if name == "recurrent" else y
-
-        h = step(spec, dials, gains, apply, h, moment)
-        return h, h
-
-    # The inputs' share of the first layer needs no state, so it is one product for all steps.
-    drive = affine("input", params["input"], x)
-    state = jnp.zeros_like(drive, shape=spec.hidden_size) if state is None else state
-    last, hidden = jax.lax.scan(advance, jnp.asarray(state, dtype), (drive, moments))
-    return hidden, last
 
 
 def hide(
@@ -110,82 +65,85 @@ def hide(
     return jnp.where(visible, x, 0), Moment(jnp.where(visible, dt, 0), visible)
 
 
+def drives(
+    params: Params, x: Float[Array, "*steps features"], affine: Affine = dense
+) -> dict[str, Float[Array, "*steps out"]]:
+    """The inputs' share of each layer in `DRIVERS`. It needs no state, so all steps are one map."""
+    present = {driven: name for driven, name in DRIVERS.items() if name in params}
+    return {driven: affine(name, params[name], x) for driven, name in present.items()}
+
+
 def step(
     spec: Spec,
     dials: Dials,
-    gains: Float[Array, "depth *batch hidden"],
-    apply: Callable[[str, Array], Array],
-    h: Float[Array, "*batch hidden"],
+    gains: Float[Array, "depth *batch width"],
+    apply: Apply,
+    state: State,
     moment: Moment,
-) -> Float[Array, "*batch hidden"]:
-    """The next state. `apply(name, z)` is a layer's affine map; "recurrent" adds the input's."""
-    z = gains[0] * jnp.tanh(0.666 * apply("recurrent", h))
-    for i in range(1, spec.backbone_depth):
-        deeper = gains[i] * jnp.tanh(0.666 * apply(f"backbone_{i}", z))
-        z = (
-            deeper
-            if dials.backbone_depth is None
-            else jnp.where(i < dials.backbone_depth, deeper, z)
-        )
-    heads = jnp.split(apply("heads", z), HEADS[spec.mode], axis=-1)
-    updated = _UPDATES[spec.mode](h, moment.dt, dials, *heads)
-    return updated if moment.visible is None else jnp.where(moment.visible, updated, h)
+) -> tuple[State, list[Gates]]:
+    """The next state, and the gates of each cell in the series."""
+    h, memory = state, list[Units]()
+    if spec.mixed_memory:
+        h, c = jnp.split(state, 2, axis=-1)
+        h, *memory = equations.remember(c, apply("memory", h))
+
+    units, gates = list[Units](), []
+    for i, own in enumerate(_by_cell(spec, h)):
+        maps = apply(in_cell("recurrent", i), own)
+        if i:
+            maps += apply(in_cell("input", i), units[-1])
+        if spec.backbone_depth:
+            maps = apply("heads", _backbone(spec, dials, gains, apply, maps))
+        heads = jnp.split(maps, HEADS[spec.mode], axis=-1)
+        match spec.mode:
+            case "tau":
+                own, gate = equations.relax(own, moment.dt, dials.tau_min, dials.tau_max, *heads)
+            case "gated":
+                own, gate = equations.gated(moment.dt, *heads)
+            case "no_gate":
+                own, gate = equations.no_gate(moment.dt, *heads)
+            case "pure":
+                level, leak = (apply(in_cell(name, i), own) for name in ("level", "leak"))
+                own, gate = equations.pure(moment.dt, level, leak, *heads)
+        units.append(own)
+        gates.append(gate)
+
+    updated = jnp.concatenate(units + memory, axis=-1)
+    return updated if moment.visible is None else jnp.where(moment.visible, updated, state), gates
 
 
-def readout(
-    spec: Spec, params: Params, hidden: Float[Array, "*steps hidden"], *, affine: Affine = dense
-) -> Float[Array, "*steps outputs"]:
-    """Maps states linearly to outputs; the identity if the spec has no `output_size`."""
-    return hidden if spec.output_size is None else affine("readout", params["readout"], hidden)
-
-
-def _relax(h: Array, dt: Array, dials: Dials, u: Array, a: Array) -> Array:
-    goal = jnp.tanh(u)
-    tau = dials.tau_min + (dials.tau_max - dials.tau_min) * jax.nn.sigmoid(a)
-    return goal + (h - goal) * jnp.exp(-dt / tau)
-
-
-def _gate(h: Array, dt: Array, dials: Dials, u: Array, v: Array, a: Array, b: Array) -> Array:
-    share = jax.nn.sigmoid(a * dt + b)
-    return (1 - share) * jnp.tanh(u) + share * jnp.tanh(v)
-
-
-_UPDATES: dict[str, Callable[..., Array]] = {"tau": _relax, "gated": _gate}
+def output(spec: Spec, state: State) -> Units:
+    """The part of the state that is read out: the last cell's units."""
+    return state[..., spec.hidden_size - spec.layer_sizes[-1] : spec.hidden_size]
 
 
 def dropout_gains(
     spec: Spec, rate: Float[Array, ""] | float, key: PRNGKeyArray | None
-) -> Float[Array, "depth hidden"]:
-    """The factor on each unit's tanh: LeCun's 1.7159, times the unit's dropout mask."""
-    gains = jnp.full((spec.backbone_depth, spec.hidden_size), 1.7159)
-    if key is None:
+) -> Float[Array, "depth width"]:
+    """The factor on each backbone unit: its activation's gain, times its dropout mask."""
+    gains = jnp.full((spec.backbone_depth, spec.backbone_size), ACTIVATIONS[spec.activation].gain)
+    if key is None or not spec.backbone_depth:
         return gains
 
-    def draw(layer: Array) -> Float[Array, " hidden"]:
+    def draw(layer: Array) -> Float[Array, " width"]:
         # One 1-D draw a layer: its first values are the same however far it is padded.
-        return jax.random.uniform(jax.random.fold_in(key, layer), (spec.hidden_size,))
+        return jax.random.uniform(jax.random.fold_in(key, layer), (spec.backbone_size,))
 
     kept = jax.vmap(draw)(jnp.arange(spec.backbone_depth)) >= rate
     return jnp.where(kept, gains / (1 - rate), 0)
 
 
-def _check_shapes(
-    spec: Spec,
-    x: ArrayLike,
-    dt: ArrayLike | None,
-    mask: ArrayLike | None,
-    state: ArrayLike | None,
-) -> None:
-    shape = jnp.shape(x)
-    if shape[1:] != (spec.input_size,):
-        raise DataError(
-            f"x must have shape [time, {spec.input_size}]; got {shape}. For a batch, use jax.vmap."
-        )
-    expected: list[tuple[str, ArrayLike | None, list[tuple[int, ...]]]] = [
-        ("dt", dt, [shape[:1], ()]),
-        ("mask", mask, [shape[:1]]),
-        ("state", state, [(spec.hidden_size,)]),
-    ]
-    for name, value, allowed in expected:
-        if value is not None and jnp.shape(value) not in allowed:
-            raise DataError(f"{name} must have shape {allowed[0]}; got {jnp.shape(value)}.")
+def _by_cell(spec: Spec, h: Units) -> list[Units]:
+    ends = list(itertools.accumulate(spec.layer_sizes))[:-1]
+    return jnp.split(h, ends, axis=-1) if ends else [h]
+
+
+def _backbone(
+    spec: Spec, dials: Dials, gains: Float[Array, "depth *batch width"], apply: Apply, first: Array
+) -> Float[Array, "*batch width"]:
+    activate, depth = ACTIVATIONS[spec.activation].function, dials.backbone_depth
+    z = gains[0] * activate(first)
+    for i in range(1, spec.backbone_depth):
+        deeper = gains[i] * activate(apply(f"backbone_{i}", z))
+        z = deeper if depth is None else jnp.where(i < depth, deeper, z)
+    return z

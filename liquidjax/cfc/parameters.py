@@ -1,11 +1,6 @@
-"""A network's weights: their shapes, their first values, and their form as one vector.
+"""A network's weights: their first values, their padding, and their form as one vector.
 
-The weights are a dictionary of layers, each with a `kernel [in, out]` and a `bias [out]`:
-
-    input, recurrent   the first backbone layer, split into its parts for x and for h (no bias)
-    backbone_1, ...    the later backbone layers
-    heads              the maps that the state's update takes, side by side
-    readout            present if the spec has an `output_size`
+The weights are a dictionary of `layers`, each with a `kernel [in, out]` and a `bias [out]`.
 
 A network fits inside any wider one, padded with zeros. A padded unit outputs zero and nothing
 reads it, so its gradients are zero too and it stays padding through training, with no mask.
@@ -16,27 +11,14 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from liquidjax.cfc.layers import Layout, Size, in_cell, layouts, shapes
 from liquidjax.cfc.spec import HEADS, Spec
 from liquidjax.errors import DataError
 
 Layer = dict[str, Array]
 Params = dict[str, Layer]
-
-
-def shapes(spec: Spec) -> dict[str, dict[str, tuple[int, ...]]]:
-    def dense(inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
-        return {"kernel": (inputs, outputs), "bias": (outputs,)}
-
-    width = spec.hidden_size
-    layers = {"input": dense(spec.input_size, width)}
-    layers["recurrent"] = {"kernel": (width, width)}
-    layers |= {f"backbone_{i}": dense(width, width) for i in range(1, spec.backbone_depth)}
-    layers["heads"] = dense(width, HEADS[spec.mode] * width)
-    if spec.output_size is not None:
-        layers["readout"] = dense(width, spec.output_size)
-    return layers
 
 
 def size(spec: Spec) -> int:
@@ -46,66 +28,83 @@ def size(spec: Spec) -> int:
 
 def init(key: PRNGKeyArray, spec: Spec) -> Params:
     """Draws kernels uniformly with variance 1 / fan-in; biases are zero."""
-    return init_padded(key, spec, spec.hidden_size, spec.backbone_depth)
+    return connected(spec, init_padded(key, spec))
 
 
 def init_padded(
-    key: PRNGKeyArray, envelope: Spec, width: Int[Array, ""] | int, depth: Int[Array, ""] | int
+    key: PRNGKeyArray,
+    envelope: Spec,
+    hidden: Size | None = None,
+    depth: Size | None = None,
+    width: Size | None = None,
 ) -> Params:
-    """What `init` gives at the (possibly traced) `width` and `depth`, padded to `envelope`."""
-    inputs, padded, heads = envelope.input_size, envelope.hidden_size, HEADS[envelope.mode]
-    outputs = envelope.output_size or 0
-    is_real = jnp.arange(padded) < width
-    square = is_real[:, None] & is_real[None, :]
-    draws = _uniform_matrices(
-        key,
-        count=3 + heads + envelope.backbone_depth - 1,
-        rows=max(inputs, outputs, padded),
-        columns=padded,
-    )
-    first, later = jnp.sqrt(3 / (inputs + width)), jnp.sqrt(3 / width)
-    kernels = {
-        "input": first * draws[0, :inputs] * is_real[None, :],
-        "recurrent": first * draws[1, :padded] * square,
-        "readout": later * draws[2, :outputs].T * is_real[:, None],
-        "heads": jnp.hstack([later * draws[3 + i, :padded] * square for i in range(heads)]),
-    }
-    for i in range(1, envelope.backbone_depth):
-        kernels[f"backbone_{i}"] = later * draws[2 + heads + i, :padded] * square * (i < depth)
-    return {
-        name: {
-            part: kernels[name] if part == "kernel" else jnp.zeros(shape)
-            for part, shape in layer.items()
-        }
-        for name, layer in shapes(envelope).items()
-    }
+    """What `init` gives at these sizes, which may be traced, padded to `envelope`."""
+    padded, true = layouts(envelope), layouts(envelope, hidden, width)
+    if depth is not None:
+        for i in range(1, envelope.backbone_depth):
+            name = f"backbone_{i}"
+            true[name] = true[name]._replace(outputs=jnp.where(i < depth, true[name].outputs, 0))
+    draws = _uniform_blocks(key, padded)
+
+    def layer(name: str) -> Layer:
+        inputs, outputs, blocks, fan_in, _, bias = true[name]
+        is_output = jnp.arange(padded[name].outputs) < outputs
+        parts = {} if bias is None else {"bias": jnp.tile(jnp.where(is_output, bias, 0.0), blocks)}
+        if inputs is not None:
+            is_real = jnp.outer(jnp.arange(padded[name].inputs) < inputs, is_output)
+            parts["kernel"] = jnp.hstack([jnp.sqrt(3 / fan_in) * d * is_real for d in draws[name]])
+        return {part: array.astype(float) for part, array in parts.items()}
+
+    return {name: layer(name) for name in padded}
 
 
-def _uniform_matrices(
-    key: PRNGKeyArray, count: int, rows: int, columns: int
-) -> Float[Array, "count rows columns"]:
-    """Uniform draws in (-1, 1), a row at a time, so that a larger table extends a smaller one."""
+def _uniform_blocks(
+    key: PRNGKeyArray, layers: dict[str, Layout]
+) -> dict[str, list[Float[Array, "inputs outputs"]]]:
+    """Uniform draws in (-1, 1), a row at a time, so that a larger block extends a smaller one."""
+    sizes = {name: (x.inputs, x.outputs) for name, x in layers.items() if x.inputs is not None}
+    if "readout" in sizes:  # It is drawn transposed: a row for each output.
+        sizes["readout"] = sizes["readout"][::-1]
+    streams = [layers[name].stream + i for name in sizes for i in range(layers[name].blocks)]
+    rows, columns = map(max, zip(*sizes.values(), strict=True))
 
-    def row(matrix: Array, index: Array) -> Float[Array, " columns"]:
-        row_key = jax.random.fold_in(key, matrix * 2**20 + index)
+    def row(stream: Array, index: Array) -> Float[Array, " columns"]:
+        row_key = jax.random.fold_in(key, stream * 2**20 + index)
         return jax.random.uniform(row_key, (columns,), minval=-1, maxval=1)
 
-    return jax.vmap(jax.vmap(row, (None, 0)), (0, None))(jnp.arange(count), jnp.arange(rows))
+    # All in one draw: each one more would be as much again to compile.
+    table = jax.vmap(jax.vmap(row, (None, 0)), (0, None))(jnp.array(streams), jnp.arange(rows))
+
+    def block(name: str, i: int) -> Float[Array, "inputs outputs"]:
+        drawn = table[streams.index(layers[name].stream + i), : sizes[name][0], : sizes[name][1]]
+        return drawn.T if name == "readout" else drawn
+
+    return {name: [block(name, i) for i in range(layers[name].blocks)] for name in sizes}
+
+
+def connected(spec: Spec, params: Params) -> Params:
+    """The weights with zeros where the spec's wiring has no synapse."""
+    params = dict(params)
+    # A wiring thins the maps that give values, u and v, and not those that give times.
+    heads, thinned = HEADS[spec.mode], (HEADS[spec.mode] + 1) // 2
+    for cell, synapses in enumerate(spec.wiring.synapses if spec.wiring else ()):
+        name = in_cell("input", cell)
+        mask = np.hstack([synapses | (head >= thinned) for head in range(heads)])
+        params[name] = params[name] | {"kernel": jnp.where(mask, params[name]["kernel"], 0)}
+    return params
 
 
 def trim(padded: Params, spec: Spec) -> Params:
     """Copies the network `spec` out of its padding, as NumPy arrays."""
 
-    def cut(name: str, array: Array, shape: tuple[int, ...]) -> np.ndarray:
-        values = np.asarray(array)
-        if name == "heads":  # Each head is padded by itself.
-            by_head = values.reshape(*values.shape[:-1], HEADS[spec.mode], -1)
-            values = by_head[..., : spec.hidden_size].reshape(*values.shape[:-1], -1)
-        return values[tuple(slice(end) for end in shape)].copy()
+    def cut(array: Array, layout: Layout) -> np.ndarray:
+        values = np.asarray(array[: layout.inputs] if array.ndim == 2 else array)
+        blocks = np.split(values, layout.blocks, axis=-1)  # Each is padded by itself.
+        return np.concatenate([block[..., : layout.outputs] for block in blocks], axis=-1)
 
     trimmed: dict = {
-        name: {part: cut(name, padded[name][part], shape) for part, shape in layer.items()}
-        for name, layer in shapes(spec).items()
+        name: {part: cut(array, layout) for part, array in padded[name].items()}
+        for name, layout in layouts(spec).items()
     }
     return trimmed
 

@@ -49,6 +49,8 @@ def check_format(path: Path, found: Any, newest: int) -> None:
 
 
 class RunFolder:
+    manifest, format = "config.json", FORMAT
+
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
@@ -61,9 +63,9 @@ class RunFolder:
         """What `write_config` wrote, or None where a run may start."""
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.path} is a file, not a run folder.")
-        records = self._read("config.json")
+        records = self._read(self.manifest)
         if records:
-            check_format(self.path / "config.json", records[0].get("format"), FORMAT)
+            check_format(self.path / self.manifest, records[0].get("format"), self.format)
             return records[0]
         names = [entry.name for entry in self.path.glob("*")]
         if any(name != _LOCK and not name.endswith(SCRATCH_SUFFIX) for name in names):
@@ -77,8 +79,11 @@ class RunFolder:
 
     def write_config(self, record: Record) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        header = {"format": FORMAT, "versions": {"liquidjax": liquidjax.__version__, **versions}}
-        self._write("config.json", [header | record | header], indent=2)
+        header = {
+            "format": self.format,
+            "versions": {"liquidjax": liquidjax.__version__, **versions},
+        }
+        self._write(self.manifest, [header | record | header], indent=2)
 
     def read_trials(self) -> list[Record]:
         return self._read("trials.jsonl")

@@ -5,5 +5,6 @@ from liquidjax.swarm.race import rank_optimizers
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.sweeps import sensitivity
 from liquidjax.swarm.trial import Trial
+from liquidjax.swarm.tuning import tune
 
-__all__ = ["Sequences", "Trial", "evaluate", "rank_optimizers", "sensitivity"]
+__all__ = ["Sequences", "Trial", "evaluate", "rank_optimizers", "sensitivity", "tune"]

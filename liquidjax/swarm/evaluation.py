@@ -4,20 +4,22 @@ import collections
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from liquidjax import cfc
 from liquidjax.errors import ConfigError, DataError, warn
 from liquidjax.optim import Monitor, catalog
-from liquidjax.swarm import loop, memory
+from liquidjax.swarm import loop, losses, memory
 from liquidjax.swarm.folds import Fold, pool, portions
 from liquidjax.swarm.group import GroupRun
 from liquidjax.swarm.history import Budget, History
 from liquidjax.swarm.hosts import Hosts
+from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.network import PaddedNetwork, Settings
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Demand, Group, Plan, Planner, deal
@@ -44,8 +46,12 @@ def evaluate(
     precision: str = "default",
     optimizer: str = "adamw",
     monitor: Monitor | None = None,
+    activation: str = "lecun_tanh",
+    mixed_memory: bool = False,
+    loss: str | Loss | None = None,
+    schedule: Callable[[np.ndarray], ArrayLike] | None = None,
 ) -> list[Trial]:
-    """Trains a CfC for each particle under mean squared error, with clipping by global norm.
+    """Trains a CfC for each particle, with clipping by global norm.
 
     Each result is what that network would reach alone, whatever it was batched with.
 
@@ -65,6 +71,12 @@ def evaluate(
         optimizer: "adamw", "adam", "sgd", "hn_adam" or "bge_adam".
         monitor: The window, metrics and thresholds behind each trial's `health` and `convergence`.
             Default: only the loss and the gradient norm, which the flags need.
+        activation: The backbone's.
+        mixed_memory: Whether an LSTM step runs before each update.
+        loss: "mse", "cross_entropy", or a function `(outputs, y)` that reduces their last axis.
+            Default: "cross_entropy" for `Sequences.classes`, and otherwise "mse".
+        schedule: A function from the epochs done, such as 2.25, to a factor on the learning rate:
+            `optax.cosine_decay_schedule(1.0, epochs)`, for one.
 
     Returns:
         A trial for each particle, in the order given.
@@ -73,11 +85,20 @@ def evaluate(
     if isinstance(particles, Mapping):
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
     parsed = [Particle.parse(values, seed) for values in particles]
-    budget = Budget(epochs, patience, windows_per_epoch)
+    budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
     curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
     budget = dataclasses.replace(budget, prune_above=(median_bar(curves, epochs),))
     plan = Plan.for_this_machine(layout, memory_mb, precision)
-    swarm = Swarm(train, validation, mode, plan, optimizer=optimizer)
+    swarm = Swarm(
+        train,
+        validation,
+        mode,
+        plan,
+        optimizer=optimizer,
+        loss=loss,
+        activation=activation,
+        mixed_memory=mixed_memory,
+    )
     warn_if_ignored(parsed, optimizer)
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
@@ -88,7 +109,8 @@ def evaluate(
 class Swarm:
     """`evaluate` for a whole search: the data goes to the device once.
 
-    With several `folds`, a particle is that many members, pooled into one trial.
+    With several `folds`, a particle is that many members, pooled into one trial. `form` is the
+    rest of the `Spec` that all share.
     """
 
     def __init__(
@@ -100,11 +122,14 @@ class Swarm:
         keeps_outputs: bool = False,
         folds: Sequence[Fold] = (),
         optimizer: str = "adamw",
+        loss: str | Loss | None = None,
+        **form: Any,
     ) -> None:
         catalog.entry(optimizer)
         self.optimizer, self.train = optimizer, train
         self._folds, self._portions, self._validation = folds, portions(folds), validation
-        self.base = cfc.Spec(train.input_size, 1, train.output_size, mode)
+        self.base = cfc.Spec(train.input_size, 1, train.output_size, mode, **form)
+        self._loss = losses.choose(loss, train, validation)
         self._plan, self._length = plan, train.length
         self._trainer = Trainer(train, validation)
         self._keeps_outputs, self._output_bytes = keeps_outputs, 0
@@ -222,7 +247,8 @@ class Swarm:
             particle = f"particle {i // folds}" if len(particles) > folds else ""
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
-        model, labels = PaddedNetwork(group.envelope, self._keeps_outputs), list(map(label, specs))
+        model = PaddedNetwork(group.envelope, self._keeps_outputs, self._loss)
+        labels = list(map(label, specs))
         return Job(model, group.tile, members, planner.bytes(group), self.optimizer, labels)
 
 

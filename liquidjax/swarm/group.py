@@ -48,7 +48,7 @@ class GroupRun:
             for member in members
         ]
         self._stacked = stacked(members, shared)
-        method = Method(optimizer, tuple(watch.monitor.metrics))
+        method = Method(optimizer, tuple(watch.monitor.metrics), budget.schedule is not None)
         self._programs = programs_for(model, tile, self._stacked, shared, self._epoch_size, method)
         self._norm_names = method.norm_names(self._programs.shapes)
         self._probes = {
@@ -104,15 +104,21 @@ class GroupRun:
         share = (time.perf_counter() - began) / len(active)
         for i in active:
             history, info = self.histories[i], _member(infos, i)
-            curves = {} if info.trace is None else self._curves(i, info.trace[:iterations])
+            curves = (
+                {} if info.trace is None else self._curves(i, info.trace[:iterations], schedule)
+            )
             history.logbook.extend(curves, int(info.counts.steps), share)
             history.record(info, share, self._budget, self._parts[i][0])
         return state
 
-    def _curves(self, i: int, trace: Float[np.ndarray, "tiles columns"]) -> Curves:
+    def _curves(
+        self, i: int, trace: Float[np.ndarray, "tiles columns"], schedule: loop.Schedule
+    ) -> Curves:
         """Each of member `i`'s metrics at each of an epoch's steps."""
         weights, losses, *norms = trace[trace[:, 0] > 0].T
         rates = np.full(len(weights), self._members[i].learning_rate)
+        if schedule.factors is not None:
+            rates = rates * np.asarray(schedule.factors[i, : len(rates)])
         # The division is done here: on the device it changes how XLA rounds the gradient's.
         curves = {"loss": losses / weights, "learning_rate": rates}
         return curves | dict(zip(self._norm_names, norms, strict=True))
@@ -121,16 +127,20 @@ class GroupRun:
         members, draw = len(self._members), functools.cache(draw_epoch)
         salt, count = np.zeros(members, np.uint32), np.zeros(members, np.int32)
         order = np.zeros((members, self._epoch_size), np.int32)
+        factors = self._budget.schedule and np.zeros(order.shape, self._stacked.learning_rate.dtype)
         for i in active:
             _, first, sequences = self._parts[i]
             salt[i], shuffled = draw(int(self._members[i].seed), epoch, sequences)
             count[i] = min(sequences, self._epoch_size)
             order[i, : count[i]] = first + shuffled[: count[i]]
+            if factors is not None:
+                steps = -(-count[i] // int(self._members[i].batch_size))
+                factors[i, :steps] = self._budget.factors(epoch, steps)
         iterations = max(
             loop.tiles_needed(count[i], int(self._members[i].batch_size), self._tile)
             for i in active
         )
-        return loop.Schedule._make([salt, order, count]), np.int32(iterations)
+        return loop.Schedule._make([salt, order, count, factors]), np.int32(iterations)
 
 
 def _member(group: PyTree, index: int | slice) -> PyTree:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
 
-from liquidjax.errors import check_number
+from liquidjax.errors import ConfigError, check_number
 from liquidjax.optim import Logbook
 from liquidjax.optim.flags import FLAGS
 from liquidjax.optim.reports import Convergence
@@ -23,18 +25,38 @@ class Budget:
         patience: Stop after this many in a row without a better validation loss.
         windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
         prune_above: For each fold and epoch, the best validation loss above which a member stops.
+        schedule: From the epochs done, as an array of fractions, to factors on the learning rate.
     """
 
     epochs: int
     patience: int
     windows_per_epoch: int | None = None
     prune_above: tuple[tuple[float, ...], ...] = ()
+    schedule: Callable[[np.ndarray], ArrayLike] | None = None
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, whole=True, at_least=1)
         check_number("patience", self.patience, whole=True, at_least=1)
         if self.windows_per_epoch is not None:
             check_number("windows_per_epoch", self.windows_per_epoch, whole=True, at_least=1)
+        if self.schedule is not None:
+            self.factors(0, 2)
+
+    def factors(self, epoch: int, steps: int) -> Float[np.ndarray, " steps"]:
+        """The factor on the learning rate at each of an epoch's steps."""
+        if not callable(self.schedule):
+            raise ConfigError(f"schedule is a function of the epochs done; got {self.schedule!r}.")
+        done = epoch + np.arange(steps) / steps
+        try:
+            factors = np.broadcast_to(np.asarray(self.schedule(done), float), steps)
+        except (TypeError, ValueError):  # It is written for one number at a time.
+            factors = np.array([self.schedule(fraction) for fraction in done], float)
+        if not (is_valid := np.isfinite(factors) & (factors >= 0)).all():
+            at = is_valid.argmin()
+            raise ConfigError(
+                f"schedule must give finite factors, at least 0; got {factors[at]} at {done[at]:g}."
+            )
+        return factors
 
 
 @dataclasses.dataclass

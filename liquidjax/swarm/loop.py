@@ -80,6 +80,7 @@ class Schedule(NamedTuple):
     salt: UInt32[Array, ""]  # With a sequence's index, it makes that sequence's dropout key.
     order: Int[Array, " sequences"]
     taken: Int[Array, ""]  # How much of `order` to take: 0 once the member has stopped.
+    factors: Float[Array, " sequences"] | None = None  # On the learning rate, for each step.
 
 
 class State(NamedTuple):
@@ -161,6 +162,8 @@ def run_epoch(
     def step(p: _Progress) -> tuple[_Progress, list[Array]]:
         mean = p.batch_gradient / p.batch_weight
         updates, moments = optimizer.update(mean, p.optimizer, p.params)
+        if schedule.factors is not None:  # Each optimizer's update is in proportion to its rate.
+            updates *= jnp.take(schedule.factors, p.steps, mode="clip")
         p = p._replace(
             params=optax.apply_updates(p.params, updates),
             optimizer=moments,

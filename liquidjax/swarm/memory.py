@@ -5,7 +5,7 @@ from jaxtyping import PyTree
 
 from liquidjax import cfc
 from liquidjax.cfc import parameters
-from liquidjax.cfc.spec import HEADS
+from liquidjax.cfc.layers import layouts
 
 # Weights, best weights, two moments and the batch's gradient, then the loop's working copies.
 _COPIES_OF_WEIGHTS = 12
@@ -14,8 +14,8 @@ _COPIES_OF_WEIGHTS = 12
 def member_bytes(envelope: cfc.Spec, tile: int, length: int) -> int:
     """An upper estimate for one member of a group, beside the data that all share."""
     # For each step: every layer's input, output and output gradient, and their transposes.
-    layers = envelope.backbone_depth + HEADS[envelope.mode]
-    per_step = 2 * envelope.input_size + (4 * layers + 4) * envelope.hidden_size
+    units = sum(int(layer.blocks * layer.outputs) for layer in layouts(envelope).values())
+    per_step = 2 * envelope.input_size + 4 * units
     values = _COPIES_OF_WEIGHTS * parameters.size(envelope) + tile * length * per_step
     return values * _float_bytes()
 

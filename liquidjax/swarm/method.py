@@ -19,10 +19,12 @@ class Method(NamedTuple):
     Attributes:
         optimizer: Its name in `catalog.OPTIMIZERS`.
         metrics: Which of the monitor's metrics each step records.
+        scheduled: Whether each step has its own factor on the learning rate.
     """
 
     optimizer: str = "adamw"
     metrics: tuple[str, ...] = ()
+    scheduled: bool = False
 
     def transformation(
         self, member: Any, shapes: PyTree, sizes: PyTree | None = None

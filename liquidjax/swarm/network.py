@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax import cfc
 from liquidjax.cfc import cell
 from liquidjax.cfc.cell import Dials
-from liquidjax.cfc.parameters import Params, init_padded, shapes
+from liquidjax.cfc.layers import Size, shapes
+from liquidjax.cfc.parameters import Params, init_padded
+from liquidjax.errors import ConfigError
+from liquidjax.swarm.losses import Loss, mse
 from liquidjax.swarm.recurrence import Conditions, states
 from liquidjax.swarm.sequences import Batch
 
@@ -20,38 +23,35 @@ from liquidjax.swarm.sequences import Batch
 class Settings(NamedTuple):
     """What sets one member apart from the envelope."""
 
-    width: Int[Array, ""] | int
+    hidden_size: Size
+    backbone_size: Size
     dials: Dials
 
     @classmethod
     def of(cls, spec: cfc.Spec, skips_layers: bool) -> "Settings":
         """`skips_layers` says whether any member of the group is shallower than the envelope."""
-        depth = spec.backbone_depth if skips_layers else None
-        return cls(spec.hidden_size, Dials.of(spec)._replace(backbone_depth=depth))
+        dials = Dials.of(spec)._replace(
+            backbone_depth=spec.backbone_depth if skips_layers else None
+        )
+        return cls(spec.hidden_size, spec.backbone_size, dials)
 
 
 @dataclasses.dataclass(frozen=True)
 class PaddedNetwork:
-    """A CfC under mean squared error, padded to `envelope`."""
+    """A CfC padded to `envelope`, in which each target has the loss `cost`."""
 
     envelope: cfc.Spec
     keeps_outputs: bool = False
+    cost: Loss = mse
 
     def init(self, key: PRNGKeyArray, settings: Settings) -> Params:
-        depth = settings.dials.backbone_depth
-        depth = self.envelope.backbone_depth if depth is None else depth
-        return init_padded(key, self.envelope, settings.width, depth)
+        hidden, width, dials = settings
+        return init_padded(key, self.envelope, hidden, dials.backbone_depth, width)
 
-    def sizes(self, settings: Settings) -> dict[str, dict[str, Int[Array, ""] | int]]:
+    def sizes(self, settings: Settings) -> dict[str, dict[str, Size]]:
         """How many elements of each tensor are not padding."""
-        # An axis that differs between a network of one unit and one of two grows with the width.
-        one, two = (shapes(dataclasses.replace(self.envelope, hidden_size=n)) for n in (1, 2))
-
-        def size(narrow: tuple[int, ...], wide: tuple[int, ...]) -> Int[Array, ""] | int:
-            axes = zip(narrow, wide, strict=True)
-            return math.prod(n if n == other else n * settings.width for n, other in axes)
-
-        return jax.tree.map(size, one, two, is_leaf=lambda node: isinstance(node, tuple))
+        true = shapes(self.envelope, settings.hidden_size, settings.backbone_size)
+        return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
 
     def loss(
         self, params: Params, frozen: None, settings: Settings, batch: Batch, keys: Array | None
@@ -61,8 +61,21 @@ class PaddedNetwork:
         draw = functools.partial(cell.dropout_gains, envelope, dials.dropout)
         gains = draw(None)[:, None] if keys is None else jax.vmap(draw, out_axes=1)(keys)
         layers = {name: params[name] for name in params if name != "readout"}
-        hidden = states(envelope, layers, x, Conditions(dials, gains, moments))
+        after = states(envelope, layers, x, Conditions(dials, gains, moments))
         # Hidden steps hold the state, so the last state is the last visible one.
-        outputs = cfc.readout(envelope, params, hidden[-len(batch.y) :])
-        loss = (batch.weight * ((outputs - batch.y) ** 2).mean(axis=-1)).sum()
-        return loss, outputs.swapaxes(0, 1) if self.keeps_outputs else None
+        outputs = cfc.readout(envelope, params, cell.output(envelope, after[-len(batch.y) :]))
+        costs = self._costs(outputs, batch)
+        return (batch.weight * costs).sum(), outputs.swapaxes(0, 1) if self.keeps_outputs else None
+
+    def _costs(self, outputs: Array, batch: Batch) -> Float[Array, "labels tile"]:
+        if self.cost is mse:
+            return mse(outputs, batch.y)
+        # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
+        counts = batch.weight > 0
+        costs = self.cost(jnp.where(counts[..., None], outputs, 0), batch.y)
+        if jnp.shape(costs) != counts.shape:
+            raise ConfigError(
+                "loss(outputs, y) must reduce the last axis alone, to one value a target. Given"
+                f" shape {outputs.shape}, it returned {jnp.shape(costs)}."
+            )
+        return jnp.where(counts, costs, 0)

@@ -9,6 +9,14 @@ import numpy as np
 from liquidjax import cfc
 from liquidjax.errors import ConfigError, check_number, unknown_name
 
+# The scale on which each hyperparameter is searched.
+SCALES = {
+    **dict.fromkeys(["hidden_size", "backbone_depth", "backbone_width", "batch_size"], "integer"),
+    **dict.fromkeys(["learning_rate", "gradient_clip", "weight_decay", "epsilon"], "log"),
+    **dict.fromkeys(["tau_min", "tau_max"], "log"),
+    **dict.fromkeys(["dropout", "momentum"], "linear"),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Particle:
@@ -24,6 +32,7 @@ class Particle:
     weight_decay: float = 1e-4
     momentum: float = 0.9
     epsilon: float = 1e-8
+    backbone_width: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "gradient_clip", "epsilon"):
@@ -47,7 +56,11 @@ class Particle:
             plain[name] = value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
         return cls(**plain)
 
+    def values(self) -> dict[str, Any]:
+        """The inverse of `parse`."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
     def spec(self, base: cfc.Spec) -> cfc.Spec:
-        """This particle's network, with the inputs, outputs and mode of `base`."""
-        names = ("hidden_size", "backbone_depth", "dropout", "tau_min", "tau_max")
+        """This particle's network, with the inputs, outputs and form of `base`."""
+        names = ("hidden_size", "backbone_depth", "backbone_width", "dropout", "tau_min", "tau_max")
         return dataclasses.replace(base, **{name: getattr(self, name) for name in names})

@@ -7,7 +7,7 @@ from short ladders. A plan reads shapes and the device, never a clock, so runs r
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from liquidjax import cfc
@@ -97,26 +97,36 @@ class Planner:
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
         fitting = [i for i in range(len(self.demands)) if self.fits(self.group([i]))]
-        if not fitting:
-            return []
-        if self.plan.layout == "single" or self._suits_one_batch(self.group(fitting)):
-            return self._split_for_memory(fitting)
-        alike = collections.defaultdict(list)
-        for i in fitting:
+        # A network without a backbone has other layers, so it cannot be padded into one with.
+        kinds = _by(fitting, lambda i: self.demands[i].spec.backbone_depth > 0)
+        return [group for members in kinds for group in self._groups(members)]
+
+    def _groups(self, members: list[int]) -> list[Group]:
+        def shape(i: int) -> Hashable:
             _, envelope, tile = self.group([i])
-            # An accelerator compiles slowly and pads cheaply, so there only the width must match.
-            alike[envelope.hidden_size if self.plan.accelerator else (envelope, tile)].append(i)
-        groups = [group for members in alike.values() for group in self._powers_of_two(members)]
+            # An accelerator compiles slowly and pads cheaply, so there only the widths must match.
+            widths = (envelope.hidden_size, envelope.backbone_size)
+            return widths if self.plan.accelerator else (envelope, tile)
+
+        if self.plan.layout == "single" or self._suits_one_batch(self.group(members)):
+            return self._split_for_memory(members)
+        groups = [group for alike in _by(members, shape) for group in self._powers_of_two(alike)]
         return sorted(groups, key=lambda group: -group.cost)
 
     def group(self, indices: Sequence[int]) -> Group:
         specs = [self.demands[i].spec for i in indices]
+        hidden = self._width(max(spec.hidden_size for spec in specs))
+        width = self._width(max(spec.backbone_size for spec in specs))
+        depth = max(spec.backbone_depth for spec in specs)
         envelope = cfc.Spec(
             specs[0].input_size,
-            self._width(max(spec.hidden_size for spec in specs)),
+            hidden,
             specs[0].output_size,
             specs[0].mode,
-            backbone_depth=max(spec.backbone_depth for spec in specs),
+            backbone_depth=depth,
+            backbone_width=width if depth and width != hidden else None,
+            activation=specs[0].activation,
+            mixed_memory=specs[0].mixed_memory,
         )
         group = Group(tuple(sorted(indices)), envelope, _TILES[0])
         group = group._replace(tile=self._tile(group))
@@ -190,7 +200,7 @@ class Planner:
         # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
         if self.plan.accelerator:
             tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
-        elif group.envelope.hidden_size <= 64:
+        elif max(group.envelope.hidden_size, group.envelope.backbone_size) <= 64:
             # More tiles would train these about 5% faster, and double the programs to compile.
             return 16 if any(self.demands[i].batch_size > 8 for i in group.indices) else 8
         else:
@@ -219,6 +229,13 @@ def deal(groups: Sequence[Group], hands: int, devices: int) -> list[list[Group]]
     for part in sorted(parts, key=lambda part: -part.cost):
         min(dealt, key=lambda hand: sum(group.cost for group in hand)).append(part)
     return dealt
+
+
+def _by(indices: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    alike = collections.defaultdict(list)
+    for i in indices:
+        alike[key(i)].append(i)
+    return list(alike.values())
 
 
 def _descending_powers_of_two(most: int) -> list[int]:

@@ -75,9 +75,8 @@ class Probe:
     ) -> tuple[loop.State, loop.Info]:
         order = np.zeros((1, self._epoch_size), np.int32)
         order[0, : len(sequences)] = sequences
-        part = loop.Schedule._make(
-            [np.array([schedule.salt], np.uint32), order, np.array([len(sequences)], np.int32)]
-        )
+        salt, taken = np.array([schedule.salt], np.uint32), np.array([len(sequences)], np.int32)
+        part = loop.Schedule._make([salt, order, taken, None])
         iterations = np.int32(loop.tiles_needed(len(sequences), self._batch_size, self._tile))
         copy = jax.device_put(state, may_alias=False)  # The program consumes its state.
         return self._program.compile()(copy, member, part, iterations, self._shared)

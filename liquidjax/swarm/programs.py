@@ -140,15 +140,16 @@ def _lower(
         )
         return _over_members(run, state, members, schedule)
 
-    def integers(*shape: int, dtype: type = np.int32) -> Any:
+    def array(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     count = members.leaves[0].shape[0]
+    rates = array(count, epoch_size, dtype=state.best_loss.dtype) if method.scheduled else None
     schedule = loop.Schedule(
-        integers(count, dtype=np.uint32), integers(count, epoch_size), integers(count)
+        array(count, dtype=np.uint32), array(count, epoch_size), array(count), rates
     )
     lowered = jax.jit(epoch, donate_argnums=0).lower(
-        state, members.tree, schedule, integers(), shared.tree
+        state, members.tree, schedule, array(), shared.tree
     )
     return Programs(start, Program(lowered), shapes)
 

@@ -112,7 +112,7 @@ def race(
     return Race(
         ranking=rank(list(map(entrant, OPTIMIZERS)), weights),
         needs=weights,
-        hyperparameters=dataclasses.asdict(particle),
+        hyperparameters=particle.values(),
         weights=parameters.size(control.spec),
         steps=taken,
         learning_rates=rates,

@@ -23,7 +23,7 @@ class Conditions(NamedTuple):
     """All that the recurrence reads and is not differentiated by."""
 
     dials: cell.Dials
-    gains: Float[Array, "depth #tile hidden"]
+    gains: Float[Array, "depth #tile width"]
     moments: cell.Moment
 
 
@@ -40,51 +40,55 @@ def states(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -> 
     return _forward(spec, layers, x, conditions)[0]
 
 
-def _forward(
-    spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions
-) -> tuple[Steps, tuple[Params, Conditions, _Tape]]:
-    def advance(h: Array, inputs: tuple[Array, cell.Moment]) -> tuple[Array, Any]:
-        drive, moment = inputs
+def _forward(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -> tuple[Steps, Any]:
+    def advance(state: Array, inputs: tuple[dict[str, Array], cell.Moment]) -> tuple[Array, Any]:
+        drives, moment = inputs
         tape = _Tape({}, {})
 
         def record(name: str, z: Array) -> Array:
             y = cell.dense(name, layers[name], z)
-            tape.inputs[name], tape.outputs[name] = z, y + drive if name == "recurrent" else y
+            tape.inputs[name], tape.outputs[name] = z, y + drives[name] if name in drives else y
             return tape.outputs[name]
 
-        h = cell.step(spec, conditions.dials, conditions.gains, record, h, moment)
-        return h, (h, tape)
+        after, _ = cell.step(spec, conditions.dials, conditions.gains, record, state, moment)
+        # Without mixed memory, the tape has the state already.
+        return after, (after, state if spec.mixed_memory else None, tape)
 
-    drive = cell.dense("input", layers["input"], x)
-    start = jnp.zeros_like(drive[0])
-    _, (hidden, tape) = jax.lax.scan(advance, start, (drive, conditions.moments))
-    return hidden, (layers, conditions, tape._replace(inputs=tape.inputs | {"input": x}))
+    drives = cell.drives(layers, x)
+    start = jnp.zeros_like(drives["recurrent"], shape=(x.shape[1], spec.state_size))
+    _, (after, before, tape) = jax.lax.scan(advance, start, (drives, conditions.moments))
+    before = tape.inputs["recurrent"] if before is None else before
+    return after, (layers, conditions, x, before, tape)
 
 
 def _backward(
-    spec: cfc.Spec, saved: tuple[Params, Conditions, _Tape], d_hidden: Steps
+    spec: cfc.Spec, saved: tuple[Params, Conditions, Steps, Steps, _Tape], d_after: Steps
 ) -> tuple[Params, None, None]:
-    layers, conditions, tape = saved
-    transposed = {name: _transposed(layers[name]["kernel"]) for name in tape.outputs}
+    layers, conditions, x, before, tape = saved
+    mapping = [name for name in tape.outputs if "kernel" in layers[name]]
+    transposed = {name: _transposed(layers[name]["kernel"]) for name in mapping}
 
-    def retreat(d_h: Array, inputs: tuple) -> tuple[Array, dict[str, Array]]:
-        d_output, h, outputs, moment = inputs
+    def retreat(d_state: Array, inputs: tuple) -> tuple[Array, dict[str, Array]]:
+        d_output, state, outputs, moment = inputs
 
-        def replayed(h: Array, outputs: dict[str, Array]) -> Array:
+        def replayed(state: Array, outputs: dict[str, Array]) -> Array:
             def replay(name: str, z: Array) -> Array:
-                return _known_product(outputs[name], z, transposed[name])
+                y = outputs[name]
+                return _known_product(y, z, transposed[name]) if name in transposed else y
 
-            return cell.step(spec, conditions.dials, conditions.gains, replay, h, moment)
+            return cell.step(spec, conditions.dials, conditions.gains, replay, state, moment)[0]
 
-        return jax.vjp(replayed, h, outputs)[1](d_h + d_output)
+        return jax.vjp(replayed, state, outputs)[1](d_state + d_output)
 
-    steps = (d_hidden, tape.inputs["recurrent"], tape.outputs, conditions.moments)
-    _, d_outputs = jax.lax.scan(retreat, jnp.zeros_like(d_hidden[0]), steps, reverse=True)
+    steps = (d_after, before, tape.outputs, conditions.moments)
+    _, d_outputs = jax.lax.scan(retreat, jnp.zeros_like(d_after[0]), steps, reverse=True)
 
-    d_outputs["input"] = d_outputs["recurrent"]
+    inputs = dict(tape.inputs)
+    for driven in cell.DRIVERS.keys() & layers.keys():
+        inputs[cell.DRIVERS[driven]], d_outputs[cell.DRIVERS[driven]] = x, d_outputs[driven]
 
     def gradient(name: str, part: str) -> Array:
-        z, d_y = (jax.lax.collapse(steps[name], 0, 2) for steps in (tape.inputs, d_outputs))
+        z, d_y = (jax.lax.collapse(steps[name], 0, 2) for steps in (inputs, d_outputs))
         return d_y.sum(axis=0) if part == "bias" else _transposed(z) @ d_y
 
     d_layers = {name: {part: gradient(name, part) for part in layers[name]} for name in layers}

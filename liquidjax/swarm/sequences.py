@@ -63,6 +63,7 @@ class Sequences:
     """
 
     table: Table
+    loss = "mse"  # The loss that these targets call for.
 
     def __init__(
         self,
@@ -92,6 +93,37 @@ class Sequences:
             unscored=np.zeros(count, np.int32),
             steps=np.arange(length, dtype=np.int32),
         )
+
+    @classmethod
+    def classes(
+        cls,
+        x: ArrayLike,
+        labels: ArrayLike,
+        dt: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+        *,
+        count: int | None = None,
+    ) -> "Sequences":
+        """For classification under cross-entropy. A network has a logit for each class.
+
+        `labels` are 0, 1, 2, …, for each step `[n, time]` or each sequence `[n]`; any that is
+        hidden or has no weight may be anything. `count`, the number of classes, defaults to the
+        largest label and one more.
+        """
+        labels = _floats("labels", labels)
+        if labels.shape not in (np.shape(x)[:1], np.shape(x)[:2]):
+            raise DataError(f"labels must have shape [n] or [n, time]; got {labels.shape}.")
+        used = cls(x, labels[..., None], dt, mask, weight).targets()
+        count = max(2, int(used.max()) + 1) if count is None else count
+        check_number("count", count, whole=True, at_least=2)
+        if (wrong := (used % 1 != 0) | (used < 0) | (used >= count)).any():
+            raise DataError(
+                f"labels must be whole numbers from 0 to {count - 1}; got {used[wrong][0]:g}."
+            )
+        self = cls(x, (labels[..., None] == np.arange(count)).astype(np.float32), dt, mask, weight)
+        self.loss = "cross_entropy"
+        return self
 
     @classmethod
     def windows(
@@ -177,6 +209,10 @@ class Sequences:
     def output_size(self) -> int:
         return self.table.y.shape[1]
 
+    def targets(self) -> Float[np.ndarray, "targets outputs"]:
+        """The rows of `y` that are neither hidden nor without weight."""
+        return np.asarray(self.table.y)[self._scored]
+
     def _keep(self, **arrays: np.ndarray | None) -> None:
         """Stores the table, after checking every value that training would read."""
         table = self.table = Table._make(arrays[name] for name in Table._fields)
@@ -191,6 +227,7 @@ class Sequences:
             self._refuse("dt", "negative or not finite", visible & ~_is_amount(table.dt))
         self._refuse("x", "not finite", visible & ~np.isfinite(table.x).all(axis=1))
         self._refuse("y", "not finite", scored & ~np.isfinite(table.y).all(axis=1))
+        self._scored = scored
         if not scored.any():
             raise DataError("No target is left: every step is masked or has zero weight.")
 

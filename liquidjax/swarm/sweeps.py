@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, warn
 from liquidjax.optim import catalog
@@ -15,6 +16,7 @@ from liquidjax.search.space import Space
 from liquidjax.swarm.evaluation import Swarm, check_sequences, warn_if_ignored
 from liquidjax.swarm.history import Budget
 from liquidjax.swarm.influence import Sensitivity, Sweep, weigh
+from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.sequences import Sequences
@@ -24,7 +26,7 @@ from liquidjax.swarm.trial import Trial
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
 Measure = Callable[[Sequence[Any]], Sequence[float | None]]
 
-_WHOLE = ("hidden_size", "backbone_depth", "batch_size")
+_WHOLE = ("hidden_size", "backbone_depth", "backbone_width", "batch_size")
 
 
 def sensitivity(
@@ -45,6 +47,10 @@ def sensitivity(
     layout: str = "auto",
     windows_per_epoch: int | None = None,
     observe: Observer | None = None,
+    activation: str = "lecun_tanh",
+    mixed_memory: bool = False,
+    loss: str | Loss | None = None,
+    schedule: Callable[[np.ndarray], ArrayLike] | None = None,
 ) -> Sensitivity:
     """Measures how much each hyperparameter moves the validation loss around `particle`.
 
@@ -64,9 +70,11 @@ def sensitivity(
     """
     check_sequences(train, validation)
     centre = Particle.parse(particle, seed)
-    swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout), optimizer=optimizer)
+    plan = Plan.for_this_machine(layout)
+    form: dict[str, Any] = {"activation": activation, "mixed_memory": mixed_memory}
+    swarm = Swarm(train, validation, mode, plan, optimizer=optimizer, loss=loss, **form)
     warn_if_ignored([centre], optimizer)
-    budget = Budget(epochs, patience, windows_per_epoch)
+    budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
     space = dimensions(swarm, centre, {} if ranges is None else ranges, leave_out, more={})
 
     def measure(particles: Sequence[Particle]) -> list[float | None]:
@@ -156,6 +164,7 @@ def dimensions(
     """The ranges to sweep. `more` has default ones for the fields of a subclass of `Particle`."""
     idle = [*catalog.entry(swarm.optimizer).ignores]
     idle += [] if swarm.base.mode == "tau" else ["tau_min", "tau_max"]
+    idle += [] if centre.backbone_depth else ["dropout", "backbone_width"]
     space = {**_nearby(centre), **more}
     if not isinstance(ranges, Mapping):
         raise ConfigError(f"ranges must map names to search.Dimension; got {ranges!r}.")
@@ -189,7 +198,7 @@ def _nearby(centre: Particle) -> dict[str, Dimension]:
     def octave(value: int) -> Dimension:
         return Dimension(max(1, value // 2), value * 2, "integer")
 
-    depth = centre.backbone_depth
+    depth, width = centre.backbone_depth, centre.backbone_width
     return {
         "learning_rate": decade(centre.learning_rate),
         "momentum": Dimension(0.5, 0.99),
@@ -197,6 +206,7 @@ def _nearby(centre: Particle) -> dict[str, Dimension]:
         "epsilon": Dimension(1e-10, 1e-4, "log"),
         "hidden_size": octave(centre.hidden_size),
         "backbone_depth": Dimension(max(1, depth - 1), depth + 1, "integer"),
+        **({"backbone_width": octave(width)} if width else {}),
         "tau_min": decade(centre.tau_min),
         "tau_max": decade(centre.tau_max),
         "dropout": Dimension(0.0, 0.5),

@@ -3,15 +3,21 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from liquidjax import cfc
-from liquidjax.cfc import parameters
+from liquidjax.cfc import batches, parameters
+from liquidjax.errors import DataError, RunError
 from liquidjax.optim.reports import Convergence
 from liquidjax.optim.tracker import Tracking
 from liquidjax.swarm.history import History
 from liquidjax.swarm.particle import Particle
+
+_STEPS_AT_ONCE = 2**15
+_run = jax.jit(batches.run, static_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,6 +61,31 @@ class Trial:
     # Each fold's own trial, where a `Swarm` was given several.
     folds: tuple["Trial", ...] = dataclasses.field(default=(), repr=False)
 
+    def predict(
+        self, x: ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
+    ) -> Float[np.ndarray, "n time outputs"]:
+        """The outputs at every step of `x [n, time, features]`; for classes, their logits.
+
+        A hidden step repeats the output before it, so `[:, -1]` is the last visible step's.
+        """
+        if self.params is None:
+            raise RunError(f"This trial ({self.status}) has no weights; a search keeps its best's.")
+        if np.ndim(x) != 3 or not np.size(x):
+            raise DataError(f"x must have shape [n, time, features], none zero; got {np.shape(x)}.")
+        x = np.asarray(x)
+        given = [x, *(_per_step(name, a, x) for name, a in {"dt": dt, "mask": mask}.items())]
+        size = max(1, _STEPS_AT_ONCE // x.shape[1])
+        chunks = (
+            [a if a is None else a[i : i + size] for a in given] for i in range(0, len(x), size)
+        )
+        return np.concatenate([_run(self.spec, self.params, *chunk)[0] for chunk in chunks])
+
+
+def _per_step(name: str, values: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
+    if values is not None and np.shape(values) != x.shape[:2]:
+        raise DataError(f"{name} must have shape {x.shape[:2]}; got {np.shape(values)}.")
+    return None if values is None else np.asarray(values)
+
 
 def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Trial:
     """`history` is None for a particle that could not be trained for want of memory."""
@@ -66,7 +97,7 @@ def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Tri
         return losses[best - 1] if best and math.isfinite(losses[best - 1]) else None
 
     return Trial(
-        hyperparameters=dataclasses.asdict(particle),
+        hyperparameters=particle.values(),
         status=status,
         val_loss=at_best(history.val_losses),
         train_loss=at_best(history.train_losses),

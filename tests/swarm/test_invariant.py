@@ -1,7 +1,5 @@
 """A member's result does not depend on its neighbours or its padding."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,19 +29,30 @@ def arrays(seed, count, per_step):
     return x, y, dt, mask, weight
 
 
-def loss(spec, params, data, keys):
+def squared(outputs, y):
+    return jnp.mean((outputs - y) ** 2, axis=-1)
+
+
+def surprise(logits, y):
+    return -jnp.sum(y * jax.nn.log_softmax(logits), axis=-1)
+
+
+def distance(outputs, y):
+    return jnp.sqrt(squared(outputs, y))  # Its gradient is NaN where both are zero.
+
+
+def loss(spec, params, data, keys, cost):
     x, y, dt, mask, weight = data
-    hidden, last = jax.vmap(lambda x, dt, m, k: cfc.unroll(spec, params, x, dt, m, key=k))(
+    hidden, _ = jax.vmap(lambda x, dt, m, k: cfc.unroll(spec, params, x, dt, m, key=k))(
         x, dt, mask, keys
     )
     weight = weight * (mask if y.ndim == 3 else mask.any(axis=1))
-    errors = cfc.readout(spec, params, hidden if y.ndim == 3 else last) - jnp.nan_to_num(y)
-    return jnp.sum(weight * jnp.mean(errors**2, axis=-1)) / weight.sum(), weight
+    outputs = cfc.readout(spec, params, hidden if y.ndim == 3 else hidden[:, -1])
+    return jnp.sum(weight * cost(outputs, jnp.nan_to_num(y))) / weight.sum(), weight
 
 
-jit_with_spec = functools.partial(quick_jit, static_argnames="spec")
-init, validate = jit_with_spec(cfc.init), jit_with_spec(loss)
-gradient_of = jit_with_spec(jax.value_and_grad(loss, argnums=1, has_aux=True))
+init, validate = quick_jit(cfc.init, static_argnums=1), quick_jit(loss, static_argnums=(0, 4))
+gradient_of = quick_jit(jax.value_and_grad(loss, argnums=1, has_aux=True), static_argnums=(0, 4))
 
 PLAIN = {
     "adamw": lambda h: optax.adamw(
@@ -56,32 +65,39 @@ PLAIN = {
 }
 
 
-def train_alone(trial, train, validation, epochs, optimizer="adamw"):
+def train_alone(trial, train, validation, epochs, optimizer="adamw", cost=squared, decay=1):
     """The network at its true size, under a plain optax loop. Only the draws are shared.
 
     Returns each epoch's validation loss and weights, and each step's loss and gradient norm.
     """
     spec, settings = trial.spec, trial.hyperparameters
     clip = optax.clip_by_global_norm(settings["gradient_clip"])
-    tx = optax.chain(clip, PLAIN[optimizer](settings))
+
+    def chain(done):
+        rate = settings["learning_rate"] * decay**done
+        return optax.chain(clip, PLAIN[optimizer](settings | {"learning_rate": rate}))
 
     @quick_jit
-    def step(params, state, gradient):
-        updates, state = tx.update(gradient, state, params)
+    def step(params, state, gradient, done):
+        updates, state = chain(done).update(gradient, state, params)
         return optax.apply_updates(params, updates), state
 
     params = init(jax.random.key(settings["seed"]), spec)
-    state, history, steps = tx.init(params), [], []
+    state, history, steps = chain(0).init(params), [], []
     for epoch in range(epochs):
         salt, order = draw_epoch(settings["seed"], epoch, len(train[0]))
-        for start in range(0, len(order), settings["batch_size"]):
+        starts, before = range(0, len(order), settings["batch_size"]), len(steps)
+        for start in starts:
             batch = order[start : start + settings["batch_size"]]
             keys = jax.random.wrap_key_data(np.array([[salt, i] for i in batch], np.uint32))
-            (value, weight), gradient = gradient_of(spec, params, [a[batch] for a in train], keys)
+            (value, weight), gradient = gradient_of(
+                spec, params, [a[batch] for a in train], keys, cost
+            )
             if np.sum(weight) > 0:
-                params, state = step(params, state, gradient)
+                done = epoch + (len(steps) - before) / len(starts)
+                params, state = step(params, state, gradient, done)
                 steps.append((float(value), np.linalg.norm(cfc.flatten(gradient))))
-        history.append((float(validate(spec, params, validation, None)[0]), params))
+        history.append((float(validate(spec, params, validation, None, cost)[0]), params))
     return history, np.array(steps)
 
 
@@ -126,6 +142,42 @@ def test_every_optimizer_keeps_the_invariant(float64, optimizer):
     np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
     best = history[trial.best_epoch - 1][1]
     np.testing.assert_allclose(cfc.flatten(trial.params), cfc.flatten(best), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("form", "depths", "per_step", "cost"),
+    [
+        ({"mode": "pure", "activation": "gelu", "mixed_memory": True}, (1, 2), True, surprise),
+        ({"mode": "no_gate", "activation": "relu"}, (2, 2), False, surprise),
+        ({"mode": "tau", "mixed_memory": True, "loss": distance}, (0, 0, 1), False, distance),
+    ],
+)
+def test_every_form_loss_and_schedule_keeps_the_invariant(float64, form, depths, per_step, cost):
+    def given(seed, count):
+        x, y, *rest = arrays(seed, count, per_step)
+        if cost is not surprise:
+            return x, np.nan_to_num(y, nan=9), *rest
+        return x, np.eye(3)[(y > 0).sum(axis=-1)], *rest
+
+    def sequences(x, y, *rest):
+        if cost is not surprise:
+            return swarm.Sequences(x, y, *rest)
+        return swarm.Sequences.classes(x, np.where(rest[-1] > 0, y.argmax(axis=-1), -1), *rest)
+
+    train, validation = given(0, 27), given(1, 13)
+    particles = [
+        particle | {"backbone_depth": depth, "backbone_width": width}
+        for particle, depth, width in zip(
+            MIXED[1:] + MIXED[:1], depths, (7, 40, None), strict=False
+        )
+    ]
+    data, schedule = (sequences(*train), sequences(*validation)), lambda done: 0.5**done
+    trials = swarm.evaluate(particles, *data, epochs=3, layout="single", schedule=schedule, **form)
+    assert [trial.spec.backbone_depth for trial in trials] == list(depths)
+    history, _ = train_alone(trials[0], train, validation, 3, cost=cost, decay=0.5)
+    np.testing.assert_allclose(trials[0].val_losses, [loss for loss, _ in history], rtol=1e-11)
+    best = history[trials[0].best_epoch - 1][1]
+    np.testing.assert_allclose(cfc.flatten(trials[0].params), cfc.flatten(best), rtol=0, atol=1e-10)
 
 
 def test_a_member_that_diverges_or_stops_changes_no_other(float64):

@@ -167,3 +167,15 @@ def test_a_rate_that_explodes_counts_as_diverged_and_does_not_dwarf_the_rest():
 def test_mistakes_are_named(options, cause):
     with pytest.raises(LiquidJaxError, match=cause):
         swarm.sensitivity(NETWORK, *task(), **options)
+
+
+def test_without_a_backbone_its_dimensions_are_left_out():
+    others = ["learning_rate", "momentum", "weight_decay", "epsilon", "hidden_size", "batch_size"]
+    result = swarm.sensitivity(
+        NETWORK | {"backbone_depth": 0, "backbone_width": 8},
+        *task(),
+        leave_out=[*others, "gradient_clip", "tau_min", "tau_max"],
+        seeds=2,
+        epochs=2,
+    )
+    assert [dimension.name for dimension in result.dimensions] == ["backbone_depth"]

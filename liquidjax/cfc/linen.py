@@ -1,0 +1,65 @@
+"""Flax Linen modules. Their `params` collection is exactly what `cfc.init` returns."""
+
+import flax.linen as nn
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from liquidjax.cfc import batches
+from liquidjax.cfc.batches import State
+from liquidjax.cfc.layers import layouts
+from liquidjax.cfc.parameters import Params, init
+from liquidjax.cfc.spec import Spec
+
+__all__ = ["CfC", "CfCCell"]
+
+
+class CfC(nn.Module):
+    """Whole sequences, with any batch axes. Unless `deterministic`, it needs a "dropout" key."""
+
+    spec: Spec
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*batch time features"],
+        dt: Float[ArrayLike, "*#batch time"] | None = None,
+        mask: Bool[ArrayLike, "*#batch time"] | None = None,
+        state: Float[ArrayLike, "*#batch state"] | None = None,
+        *,
+        deterministic: bool = True,
+    ) -> tuple[Float[Array, "*batch time outputs"], State]:
+        """Each step's outputs, and the last state."""
+        params, key = _weights(self, self.spec), _key(self, self.spec, deterministic)
+        return batches.run(self.spec, params, x, dt, mask, state, key)
+
+
+class CfCCell(nn.RNNCellBase):
+    """One step, for `nn.RNN`. An input channel beyond the spec's `input_size` is `dt`."""
+
+    spec: Spec
+    deterministic: bool = True
+
+    @nn.compact
+    def __call__(
+        self, carry: State, inputs: Float[ArrayLike, "*batch channels"]
+    ) -> tuple[State, Float[Array, "*batch outputs"]]:
+        params, key = _weights(self, self.spec), _key(self, self.spec, self.deterministic)
+        return batches.step(self.spec, params, carry, inputs, key)
+
+    @nn.nowrap
+    def initialize_carry(self, rng: PRNGKeyArray, input_shape: tuple[int, ...]) -> State:
+        return batches.first_state(self.spec, input_shape)
+
+    @property
+    def num_feature_axes(self) -> int:
+        return 1
+
+
+def _weights(module: nn.Module, spec: Spec) -> Params:
+    if not all(module.has_variable("params", name) for name in layouts(spec)):
+        for name, layer in init(module.make_rng("params"), spec).items():
+            module.put_variable("params", name, layer)
+    return {name: module.get_variable("params", name) for name in layouts(spec)}
+
+
+def _key(module: nn.Module, spec: Spec, deterministic: bool) -> PRNGKeyArray | None:
+    return module.make_rng("dropout") if spec.dropout and not deterministic else None

@@ -1,0 +1,122 @@
+"""A CfC over one sequence."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from liquidjax.cfc import cell
+from liquidjax.cfc.cell import Affine, Dials, Moment, State, dense
+from liquidjax.cfc.equations import Gates
+from liquidjax.cfc.parameters import Params, connected
+from liquidjax.cfc.spec import Spec
+from liquidjax.errors import DataError
+
+
+def unroll(
+    spec: Spec,
+    params: Params,
+    x: Float[ArrayLike, "time features"],
+    dt: Float[ArrayLike, " time"] | None = None,
+    mask: Bool[ArrayLike, " time"] | None = None,
+    state: Float[ArrayLike, " state"] | None = None,
+    key: PRNGKeyArray | None = None,
+    *,
+    affine: Affine = dense,
+) -> tuple[Float[Array, "time hidden"], Float[Array, " state"]]:
+    """Runs one sequence; use `jax.vmap` for a batch.
+
+    Args:
+        spec: The network's description.
+        params: Its weights.
+        x: The inputs.
+        dt: The time since the previous step, for each step or one value for all. Default: 1.
+        mask: False where a step is hidden. There the state is held, and `x` and `dt` may be NaN.
+        state: The state to go on from, `[spec.state_size]`. Default: zeros.
+        key: Turns dropout on, with one draw for the whole sequence.
+        affine: Computes every affine map, as `affine(name, layer, inputs)`.
+
+    Returns:
+        The units after each step (with a wiring, those of its last layer), and the last state.
+    """
+    last, (hidden, _) = _scan(spec, params, x, dt, mask, state, key, affine, keeps_gates=False)
+    return hidden, last
+
+
+def gates(
+    spec: Spec,
+    params: Params,
+    x: Float[ArrayLike, "time features"],
+    dt: Float[ArrayLike, " time"] | None = None,
+    mask: Bool[ArrayLike, " time"] | None = None,
+    state: Float[ArrayLike, " state"] | None = None,
+    *,
+    affine: Affine = dense,
+) -> Gates:
+    """Every unit's `time_constant` and `gate` at each step of `unroll`: NaN where it is hidden."""
+    _, (_, by_cell) = _scan(spec, params, x, dt, mask, state, None, affine, keeps_gates=True)
+    visible = True if mask is None else jnp.asarray(mask, bool)[:, None]
+    return jax.tree.map(lambda *parts: jnp.where(visible, jnp.hstack(parts), jnp.nan), *by_cell)
+
+
+def readout(
+    spec: Spec, params: Params, hidden: Float[Array, "*steps hidden"], *, affine: Affine = dense
+) -> Float[Array, "*steps outputs"]:
+    """Maps states linearly to outputs; the identity if the spec has no `output_size`."""
+    return hidden if spec.output_size is None else affine("readout", params["readout"], hidden)
+
+
+def _scan(
+    spec: Spec,
+    params: Params,
+    x: ArrayLike,
+    dt: ArrayLike | None,
+    mask: ArrayLike | None,
+    state: ArrayLike | None,
+    key: PRNGKeyArray | None,
+    affine: Affine,
+    keeps_gates: bool,
+) -> tuple[State, tuple[Float[Array, "time hidden"], list[Gates]]]:
+    _check_shapes(spec, x, dt, mask, state)
+    x, params, dials = jnp.asarray(x), connected(spec, params), Dials.of(spec)
+    dtype = jnp.result_type(x, params["input"]["kernel"])
+    x, moments = cell.hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
+    gains = cell.dropout_gains(spec, dials.dropout, key if spec.dropout else None).astype(dtype)
+
+    def advance(state: State, inputs: tuple[dict[str, Array], Moment]) -> tuple[State, tuple]:
+        drives, moment = inputs
+
+        def apply(name: str, z: Array) -> Array:
+            y = (affine if "kernel" in params[name] else dense)(name, params[name], z)
+            return y + drives[name] if name in drives else y
+
+        state, gates = cell.step(spec, dials, gains, apply, state, moment)
+        return state, (cell.output(spec, state), gates if keeps_gates else [])
+
+    drives = cell.drives(params, x, affine)
+    if state is None:  # Made like a computed array, so that it works inside `shard_map`.
+        state = jnp.zeros_like(drives["recurrent"], shape=spec.state_size)
+    return jax.lax.scan(advance, jnp.asarray(state, dtype), (drives, moments))
+
+
+def _check_shapes(
+    spec: Spec,
+    x: ArrayLike,
+    dt: ArrayLike | None,
+    mask: ArrayLike | None,
+    state: ArrayLike | None,
+) -> None:
+    shape = jnp.shape(x)
+    if shape[1:] != (spec.input_size,):
+        raise DataError(
+            f"x must have shape [time, {spec.input_size}]; got {shape}. For a batch, use jax.vmap."
+        )
+    if spec.mixed_memory and isinstance(state, tuple) and len(state) == 2:
+        raise DataError("The state is one array. For mixed memory's (h, c), concatenate them.")
+    expected: list[tuple[str, ArrayLike | None, list[tuple[int, ...]]]] = [
+        ("dt", dt, [shape[:1], ()]),
+        ("mask", mask, [shape[:1]]),
+        ("state", state, [(spec.state_size,)]),
+    ]
+    for name, value, allowed in expected:
+        if value is not None and jnp.shape(value) not in allowed:
+            raise DataError(f"{name} must have shape {allowed[0]}; got {jnp.shape(value)}.")

@@ -1,0 +1,109 @@
+"""The Flax modules give what the functions do, alone and in Flax's RNNs."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from liquidjax import LiquidJaxError, cfc
+
+SPEC = cfc.Spec(3, 5, 2, "gated", backbone_width=6, mixed_memory=True)
+DROPPING = dataclasses.replace(SPEC, dropout=0.5)
+RNG = np.random.default_rng(0)
+X, DT = RNG.normal(size=(5, 7, 3)).astype("f"), RNG.exponential(size=(5, 7)).astype("f")
+TIMED = np.dstack([X, DT])  # The batch is as large as the network, which trips ncps up.
+KEY = jax.random.key(0)
+
+
+@jax.jit
+def functional(params, dt=DT, mask=None):
+    hidden, state = jax.vmap(lambda *row: cfc.unroll(SPEC, params, *row))(X, dt, mask)
+    return cfc.readout(SPEC, params, hidden), state
+
+
+def assert_close(seen, wanted):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), seen, wanted)
+
+
+def test_linen_alone_and_in_its_rnn():
+    model, mask = cfc.linen.CfC(SPEC), DT < 1.5
+    variables = model.init(KEY, X)
+    params = variables["params"]
+    assert_close(model.apply(variables, X, DT, mask), functional(params, DT, mask))
+    assert_close(model.apply(variables, X[0], DT[0])[0], functional(params)[0][0])
+
+    rnn = nn.RNN(cfc.linen.CfCCell(SPEC), return_carry=True)
+    inside = rnn.init(KEY, TIMED)
+    params = inside["params"]["cell"]
+    assert_close(rnn.apply(inside, TIMED)[::-1], functional(params))
+    assert_close(rnn.apply(inside, X)[::-1], functional(params, np.ones_like(DT)))
+    assert_close(
+        jax.grad(lambda v: rnn.apply(v, TIMED)[1].sum())(inside)["params"]["cell"],
+        jax.grad(lambda p: functional(p)[0].sum())(params),
+    )
+
+
+def test_linen_drops_out_only_when_asked():
+    model = cfc.linen.CfC(DROPPING)
+    variables = {"params": cfc.init(KEY, SPEC)}
+    assert_close(model.apply(variables, X, DT), functional(variables["params"]))
+    twins = np.stack([X[0], X[0]])
+    first, second = model.apply(variables, twins, deterministic=False, rngs={"dropout": KEY})[0]
+    assert not np.allclose(first, second)
+
+
+def test_nnx_alone_and_in_its_rnn():
+    model = cfc.nnx.CfC(SPEC, rngs=nnx.Rngs(0))
+    assert_close(model(X, DT), functional(model.params))
+    _, state = model(X[:, :4], DT[:, :4])
+    assert_close(model(X[:, 4:], DT[:, 4:], state=state)[1], functional(model.params)[1])
+
+    rnn = nnx.RNN(cfc.nnx.CfCCell(SPEC, model.params), return_carry=True)
+    assert_close(rnn(TIMED)[::-1], functional(model.params))
+    gradient = nnx.grad(lambda rnn: rnn(TIMED)[1].sum())(rnn)
+    wanted = jax.grad(lambda p: functional(p)[0].sum())(model.params)
+    assert_close(nnx.to_pure_dict(gradient)["cell"], wanted)
+
+
+def test_nnx_trains_and_drops_out_until_eval():
+    model = cfc.nnx.CfC(DROPPING, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(3e-2), wrt=nnx.Param)
+
+    def loss(model):
+        return ((model(X, DT)[0] - 1) ** 2).mean()
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, gradient = nnx.value_and_grad(loss)(model)
+        optimizer.update(model, gradient)
+        return value
+
+    losses = [step(model, optimizer) for _ in range(40)]
+    assert losses[-1] < losses[0] / 5
+    assert loss(model) != loss(model)
+    model.eval()
+    assert_close(model(X, DT), functional(model.params))
+
+    rnn = nnx.RNN(cfc.nnx.CfCCell(DROPPING, model.params, rngs=nnx.Rngs(1)))
+    assert not np.allclose(rnn(TIMED), functional(model.params)[0], atol=1e-3)
+    rnn.eval()
+    assert_close(rnn(TIMED), functional(model.params)[0])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: cfc.nnx.CfC(SPEC), "rngs"),
+        (lambda: cfc.nnx.CfC(SPEC, cfc.init(KEY, cfc.Spec(3, 4))), "shapes"),
+        (lambda: cfc.linen.CfC(SPEC).init(KEY, TIMED), "x must have shape"),
+        (lambda: cfc.linen.CfC(SPEC).init(KEY, X, DT.T), "dt must have shape"),
+        (lambda: nn.RNN(cfc.linen.CfCCell(SPEC)).init(KEY, X[..., :2]), "dt as the last"),
+    ],
+)
+def test_mistakes_are_named(call, cause):
+    with pytest.raises(LiquidJaxError, match=cause):
+        call()
