@@ -1,0 +1,1 @@
+"""The tasks of the CfC paper (Hasani et al. 2022), and what their scripts share."""
