@@ -1,0 +1,85 @@
+"""Runs the README's and the manual's examples, as a reader would, in one folder.
+
+A page's Python blocks are one program. Each `liquidjax tune` is cut to one short generation, and a
+block after a comment `<!-- not run: why -->` is left out.
+"""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from liquidjax import market
+
+pytestmark = pytest.mark.examples
+
+ROOT = Path(__file__).parents[2]
+# In the order of the README's table, since later pages use the runs of earlier ones.
+PAGES = [
+    "README.md",
+    *re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.M),
+]
+COMMAND = f"""#!/bin/sh
+[ $# = 0 ] && set -- tune
+[ "$1" = tune ] && set -- "$@" --config.search.generations=1 --config.train.epochs=2 \\
+  --config.space.hidden_size=17,32 --config.space.backbone_depth=1,1
+exec "{sys.executable}" -m liquidjax "$@"
+"""
+
+
+def blocks(page, language):
+    pattern = rf"(<!-- not run: .*? -->\n)?```{language}\n((?s:.*?))```"
+    return [code for skip, code in re.findall(pattern, (ROOT / page).read_text()) if not skip]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """It holds the reader's own files, and stand-ins for the scripts that would install."""
+    folder = tmp_path_factory.mktemp("manual")
+    bars = market.simulate(16_000).bars
+    shift = np.datetime64("2025-01-01") - bars.time[14_000].astype("M8[D]")
+    bars = dataclasses.replace(bars, time=bars.time + shift, symbol="NQ.v.0")
+    for name in ("bars", "newer", "nq"):
+        market.write_dbn(bars, folder / f"{name}.dbn.zst")
+    (folder / "configs").symlink_to(ROOT / "configs")
+    (folder / "scripts").mkdir()
+    for name, text in {"liquidjax": COMMAND, "run.sh": COMMAND, "test.sh": "#!/bin/sh\n"}.items():
+        (folder / "scripts" / name).write_text(text)
+        (folder / "scripts" / name).chmod(0o755)
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_examples_run(page, folder):
+    environment = os.environ | {"PATH": f"{folder / 'scripts'}{os.pathsep}{os.environ['PATH']}"}
+    for language, program in {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}.items():
+        if code := "\n".join(blocks(page, language)):
+            done = subprocess.run(
+                [*program, code], cwd=folder, env=environment, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_every_page_is_listed_and_every_link_leads_somewhere():
+    assert sorted(PAGES[1:]) == sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))
+    for page in (ROOT / name for name in PAGES):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+                assert anchor in slugs, f"{page.name} links to {name}#{anchor}"
+
+
+def test_optuna_drives_the_swarm():
+    pytest.importorskip("optuna", reason="needs Optuna")
+    script = [sys.executable, ROOT / "experiments/optuna_swarm.py", "--batches=2", "--particles=3"]
+    output = subprocess.run(script, capture_output=True, text=True, check=True).stdout
+    first, second = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert second <= first < 0.3  # The target's variance is about 2.
