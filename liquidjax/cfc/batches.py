@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from liquidjax.cfc.parameters import Params
 from liquidjax.cfc.spec import Spec
-from liquidjax.cfc.unrolling import readout, unroll
+from liquidjax.cfc.unrolling import readout, refuse_pair, unroll
 from liquidjax.errors import DataError
 
 State = Float[Array, "*batch state"]
@@ -28,13 +28,15 @@ def run(
     x = jnp.asarray(x)
     if x.ndim < 2 or x.shape[-1] != spec.input_size:
         raise DataError(f"x must have shape [..., time, {spec.input_size}]; got {x.shape}.")
+    refuse_pair(spec, state)
     *batch, time, _ = x.shape
     count = math.prod(batch)
 
     def rows(name: str, value: ArrayLike | None, size: int) -> Array | None:
         if value is None:
             return None
-        if (shape := jnp.shape(value)) not in [(*batch, size), (size,), ()]:
+        value = jnp.asarray(value)
+        if (shape := value.shape) not in [(*batch, size), (size,), ()]:
             raise DataError(f"{name} must have shape {(*batch, size)} or {(size,)}; got {shape}.")
         return jnp.broadcast_to(value, (*batch, size)).reshape(count, size)
 
@@ -64,8 +66,9 @@ def step(
             f" got shape {inputs.shape}."
         )
     dt = inputs[..., features:] if inputs.shape[-1] > features else None
-    outputs, state = run(spec, params, inputs[..., None, :features], dt, None, state, key)
-    return state, outputs[..., 0, :]
+    outputs, after = run(spec, params, inputs[..., None, :features], dt, None, state, key)
+    # An RNN's scan needs its carry back in the same dtype, whatever the weights' is.
+    return after.astype(jnp.result_type(state)), outputs[..., 0, :]
 
 
 def first_state(spec: Spec, input_shape: tuple[int, ...]) -> State:

@@ -5,9 +5,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from liquidjax.cfc import batches
 from liquidjax.cfc.batches import State
-from liquidjax.cfc.layers import layouts
-from liquidjax.cfc.parameters import Params, init
+from liquidjax.cfc.parameters import Params, check_params, init
 from liquidjax.cfc.spec import Spec
+from liquidjax.errors import ConfigError
 
 __all__ = ["CfC", "CfCCell"]
 
@@ -55,10 +55,17 @@ class CfCCell(nn.RNNCellBase):
 
 
 def _weights(module: nn.Module, spec: Spec) -> Params:
-    if not all(module.has_variable("params", name) for name in layouts(spec)):
+    if not module.variables.get("params"):
+        if not module.is_mutable_collection("params"):
+            raise ConfigError(
+                'This module has no weights. Give apply() what init() returned, or {"params":'
+                ' params}; for a cell in nn.RNN, {"params": {"cell": params}}.'
+            )
         for name, layer in init(module.make_rng("params"), spec).items():
             module.put_variable("params", name, layer)
-    return {name: module.get_variable("params", name) for name in layouts(spec)}
+    params = {name: dict(layer) for name, layer in module.variables["params"].items()}
+    check_params(spec, params)
+    return params
 
 
 def _key(module: nn.Module, spec: Spec, deterministic: bool) -> PRNGKeyArray | None:

@@ -67,7 +67,9 @@ class _Source:
         found = (re.fullmatch(r"(.*\.|)rnn_cell\.(layer_0\.)?ff1\.weight", k) for k in state_dict)
         owners = [match[1] for match in found if match]
         if len(owners) != 1:
-            remedy = f"Pass one of {owners}" if owners else "No name ends in rnn_cell.ff1.weight"
+            remedy = f"Pass the entries of one of {owners}"
+            if not owners:
+                remedy = f"No name ends in rnn_cell.ff1.weight; the first are {[*state_dict][:4]}"
             raise DataError(f"Expected the weights of one ncps.torch.CfC. {remedy}.")
         self._left = {
             name.removeprefix(owners[0]): value
@@ -85,7 +87,11 @@ class _Source:
         if name not in self._left:
             raise DataError(f"The state dict lacks {name}.")
         value = self._left.pop(name)
-        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if not hasattr(value, "detach"):
+            return np.asarray(value)
+        tensor = value.detach().cpu()
+        # NumPy has no bfloat16 of its own.
+        return np.asarray(tensor.float() if "bfloat16" in str(tensor.dtype) else tensor)
 
     def matrix(self, name: str) -> Float[np.ndarray, "outputs inputs"]:
         if (value := self.take(name)).ndim != 2:

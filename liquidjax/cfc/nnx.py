@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
@@ -10,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from liquidjax.cfc import batches
 from liquidjax.cfc.batches import State
 from liquidjax.cfc.layers import shapes
-from liquidjax.cfc.parameters import Layer, Params, init
+from liquidjax.cfc.parameters import Layer, Params, check_params, init
 from liquidjax.cfc.spec import Spec
 from liquidjax.errors import ConfigError
 
@@ -28,15 +27,13 @@ class _Network(nnx.Module):
         self, spec: Spec, params: Params | None = None, *, rngs: nnx.Rngs | None = None
     ) -> None:
         """Takes the weights `params`, or draws them from `rngs`. Dropout is on until `eval()`."""
-        if rngs is None and (params is None or spec.dropout):
-            need = "its weights" if params is None else "dropout"
-            raise ConfigError(f"This module needs rngs=nnx.Rngs(seed), for {need}.")
-        if params is None and rngs is not None:
-            params = init(rngs.params(), spec)
-        if params is None or jax.tree.map(jnp.shape, params) != shapes(spec):
-            raise ConfigError(f"params must have this spec's shapes: {shapes(spec)}.")
+        if not isinstance(spec, Spec):
+            raise ConfigError(f"This module takes a cfc.Spec(inputs, units); got {spec!r}.")
+        if params is None:
+            params = init(_needed(rngs, "its weights").params(), spec)
+        check_params(spec, params)
         self.spec, self.deterministic = spec, False
-        self.rngs = rngs.dropout.fork() if rngs is not None and spec.dropout else None
+        self.rngs = _needed(rngs, "dropout").dropout.fork() if spec.dropout else None
         for name, layer in params.items():
             setattr(self, name, _Layer(layer))
 
@@ -88,3 +85,9 @@ class CfCCell(_Network, nnx.RNNCellBase):
     @property
     def num_feature_axes(self) -> int:
         return 1
+
+
+def _needed(rngs: nnx.Rngs | None, purpose: str) -> nnx.Rngs:
+    if rngs is None:
+        raise ConfigError(f"This module needs rngs=nnx.Rngs(seed), for {purpose}.")
+    return rngs

@@ -7,6 +7,7 @@ reads it, so its gradients are zero too and it stays padding through training, w
 """
 
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax.cfc.layers import Layout, Size, in_cell, layouts, shapes
 from liquidjax.cfc.spec import HEADS, Spec
-from liquidjax.errors import DataError
+from liquidjax.errors import ConfigError, DataError
 
 Layer = dict[str, Array]
 Params = dict[str, Layer]
@@ -24,6 +25,20 @@ Params = dict[str, Layer]
 def size(spec: Spec) -> int:
     """The number of weights."""
     return sum(math.prod(shape) for layer in shapes(spec).values() for shape in layer.values())
+
+
+def check_params(spec: Spec, params: object) -> None:
+    """Refuses any weights but those of exactly this network."""
+    if not isinstance(params, Mapping):
+        raise ConfigError(f"params is what cfc.init returns; got {type(params).__name__}.")
+    wanted, found = shapes(spec), jax.tree.map(np.shape, dict(params))
+    for name in wanted | found:
+        if found.get(name) != wanted.get(name):
+            raise ConfigError(
+                f"params must have this spec's shapes, but the layer {name!r} is"
+                f" {found.get(name, 'missing')} where the spec has {wanted.get(name, 'none')}."
+                " Use the spec that they were made with."
+            )
 
 
 def init(key: PRNGKeyArray, spec: Spec) -> Params:
@@ -49,10 +64,12 @@ def init_padded(
     def layer(name: str) -> Layer:
         inputs, outputs, blocks, fan_in, _, bias = true[name]
         is_output = jnp.arange(padded[name].outputs) < outputs
-        parts = {} if bias is None else {"bias": jnp.tile(jnp.where(is_output, bias, 0.0), blocks)}
+        parts = {}
         if inputs is not None:
             is_real = jnp.outer(jnp.arange(padded[name].inputs) < inputs, is_output)
             parts["kernel"] = jnp.hstack([jnp.sqrt(3 / fan_in) * d * is_real for d in draws[name]])
+        if bias is not None:
+            parts["bias"] = jnp.tile(jnp.where(is_output, bias, 0.0), blocks)
         return {part: array.astype(float) for part, array in parts.items()}
 
     return {name: layer(name) for name in padded}

@@ -7,9 +7,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from liquidjax.cfc import cell
 from liquidjax.cfc.cell import Affine, Dials, Moment, State, dense
 from liquidjax.cfc.equations import Gates
+from liquidjax.cfc.layers import shapes
 from liquidjax.cfc.parameters import Params, connected
 from liquidjax.cfc.spec import Spec
-from liquidjax.errors import DataError
+from liquidjax.errors import ConfigError, DataError, warn
 
 
 def unroll(
@@ -65,6 +66,11 @@ def readout(
     return hidden if spec.output_size is None else affine("readout", params["readout"], hidden)
 
 
+def refuse_pair(spec: Spec, state: object) -> None:
+    if spec.mixed_memory and isinstance(state, tuple) and len(state) == 2:
+        raise DataError("The state is one array. For mixed memory's (h, c), concatenate them.")
+
+
 def _scan(
     spec: Spec,
     params: Params,
@@ -77,6 +83,8 @@ def _scan(
     keeps_gates: bool,
 ) -> tuple[State, tuple[Float[Array, "time hidden"], list[Gates]]]:
     _check_shapes(spec, x, dt, mask, state)
+    if affine is dense:  # Another map may keep its weights in another form.
+        _check_layers(spec, params)
     x, params, dials = jnp.asarray(x), connected(spec, params), Dials.of(spec)
     dtype = jnp.result_type(x, params["input"]["kernel"])
     x, moments = cell.hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
@@ -98,6 +106,22 @@ def _scan(
     return jax.lax.scan(advance, jnp.asarray(state, dtype), (drives, moments))
 
 
+def _check_layers(spec: Spec, params: Params) -> None:
+    """Layers that are not the cell's, such as a head's, may be beside its own."""
+    wanted, remedy = shapes(spec), "Use the spec that these weights were made with."
+    for name in [name for name in wanted if name != "readout"]:
+        if name not in params:
+            raise ConfigError(f"params has {list(params)}, and this spec {list(wanted)}. {remedy}")
+        kernel = wanted[name].get("kernel")
+        if kernel and (found := jnp.shape(params[name]["kernel"])) != kernel:
+            raise ConfigError(
+                f"The kernel of {name} is {found}, and this spec's {kernel}. {remedy}"
+            )
+    optional = ("backbone_", "heads", "memory", "level", "leak")
+    if unused := [name for name in params if name.startswith(optional) and name not in wanted]:
+        warn(f"This spec has no use for the layers {', '.join(unused)}. {remedy}")
+
+
 def _check_shapes(
     spec: Spec,
     x: ArrayLike,
@@ -110,8 +134,7 @@ def _check_shapes(
         raise DataError(
             f"x must have shape [time, {spec.input_size}]; got {shape}. For a batch, use jax.vmap."
         )
-    if spec.mixed_memory and isinstance(state, tuple) and len(state) == 2:
-        raise DataError("The state is one array. For mixed memory's (h, c), concatenate them.")
+    refuse_pair(spec, state)
     expected: list[tuple[str, ArrayLike | None, list[tuple[int, ...]]]] = [
         ("dt", dt, [shape[:1], ()]),
         ("mask", mask, [shape[:1]]),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Bool
@@ -26,6 +26,11 @@ class Wiring:
     _bits: tuple[bytes, ...]
 
     def __init__(self, synapses: Sequence[ArrayLike]) -> None:
+        if not isinstance(synapses, Iterable):
+            raise ConfigError(
+                f"A wiring is a list of matrices; got {type(synapses).__name__}. Draw one with"
+                " Wiring.ncp, or import an ncps model, with its wiring, through cfc.from_ncps."
+            )
         matrices = [np.asarray(matrix) != 0 for matrix in synapses]
         shapes = [matrix.shape for matrix in matrices]
         if (

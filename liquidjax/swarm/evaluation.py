@@ -100,6 +100,9 @@ def evaluate(
         mixed_memory=mixed_memory,
     )
     warn_if_ignored(parsed, optimizer)
+    if parsed:
+        _warn_if_misread(train, validation)
+        _warn_if_throttled(budget)
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
     watch = DEFAULT_WATCH if monitor is None else Watch(monitor=monitor)
@@ -268,6 +271,27 @@ def warn_if_ignored(particles: Sequence[Particle], optimizer: str) -> None:
     for name in catalog.entry(optimizer).ignores:
         if any(getattr(particle, name) != getattr(Particle, name) for particle in particles):
             warn(f"The optimizer {optimizer} has no {name}, so setting it changes nothing.")
+
+
+def _warn_if_misread(train: Sequences, validation: Sequences) -> None:
+    if (train.table.dt is None) != (validation.table.dt is None):
+        warn("Only one of train and validation has dt, so the other's steps are all 1 apart.")
+    by_sequence = len(train.table.y) != len(train.table.x)
+    if by_sequence and train.loss == "mse" and train.output_size == train.length:
+        warn(
+            f"y is [n, {train.length}], which is read as {train.length} outputs at the last step."
+            " For a target at each step, give y[..., None]."
+        )
+
+
+def _warn_if_throttled(budget: Budget) -> None:
+    if budget.schedule is None:
+        return
+    if all(budget.factors(epoch, 2).max() <= 0.1 for epoch in range(budget.epochs)):
+        warn(
+            "The schedule never rises above 0.1. It is a factor on each particle's learning rate,"
+            " not a rate, and counts epochs, not steps: give it a peak of 1."
+        )
 
 
 def warn_if_forgetful(train: Sequences, tau_max: float) -> None:

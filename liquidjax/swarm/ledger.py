@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from liquidjax.errors import RunError
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
+from liquidjax.swarm.losses import fingerprint
 from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trial import Trial
@@ -105,11 +106,16 @@ def _identity(
     identity["space"] = {name: dataclasses.astuple(d) for name, d in space.items()}
     identity["train"], identity["validation"] = _digest(train), _digest(validation)
     loss, schedule = settings["loss"] or train.loss, settings["schedule"]
-    identity["loss"] = loss if isinstance(loss, str) else getattr(loss, "__name__", "a function")
+    identity["loss"] = loss if isinstance(loss, str) else _rounded(fingerprint(loss, train))
     if schedule is not None:
         epochs = np.arange(0, settings["epochs"], 0.5)
-        identity["schedule"] = [f"{float(schedule(epoch)):.4g}" for epoch in epochs]
+        identity["schedule"] = _rounded(map(schedule, epochs))
     return json.loads(json.dumps(identity, default=lambda number: number.item()))
+
+
+def _rounded(values: Iterable[float]) -> list[str]:
+    """Coarsely enough for another machine to agree."""
+    return [f"{float(value):.4g}" for value in values]
 
 
 def _digest(sequences: Sequences) -> str:

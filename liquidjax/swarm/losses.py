@@ -1,13 +1,15 @@
 """What one target costs."""
 
+import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from liquidjax.errors import DataError, check_choice
+from liquidjax.errors import ConfigError, DataError, check_choice
 from liquidjax.swarm.sequences import Sequences
 
 Loss = Callable[[Float[Array, "*steps outputs"], Float[Array, "*steps outputs"]], Array]
@@ -27,11 +29,45 @@ def cross_entropy(logits: Float[Array, "*steps classes"], y: Array) -> Float[Arr
 _NAMED: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
 
 
+@dataclasses.dataclass(frozen=True)
+class _Own:
+    """A user's loss as a key to compiled programs, which go stale if a value it reads changes."""
+
+    function: Loss = dataclasses.field(compare=False)  # It need not be hashable.
+    identity: int
+    fingerprint: tuple[float, ...]
+
+    def __call__(self, outputs: Array, y: Array) -> Array:
+        return self.function(outputs, y)
+
+
+def fingerprint(loss: Loss, data: Sequences) -> tuple[float, ...]:
+    """The loss of fixed outputs of four magnitudes: what tells one lambda from another."""
+    index = np.linspace(0, len(data) - 1, 64).astype(int)
+    batch = data.table.gather(index, np.ones(len(index), bool))  # type: ignore[arg-type]
+    scales = np.resize([0.1, 1, 10, 100], (len(index), 1))
+    outputs = scales * np.random.RandomState(0).normal(size=batch.y.shape)
+    try:
+        costs = jax.jit(lambda *arrays: loss(*arrays))(outputs, batch.y)
+    except TypeError as error:
+        raise ConfigError(
+            "loss(outputs, y) must be written in jax.numpy, for two arrays of floats [...,"
+            f" outputs]; for classes, y is one-hot. It raised: {error}"
+        ) from error
+    if np.shape(costs) != batch.weight.shape:
+        raise ConfigError(
+            "loss(outputs, y) must reduce the last axis alone, to one value a target. Given"
+            f" shape {outputs.shape}, it returned {np.shape(costs)}."
+        )
+    counted = np.where((batch.weight > 0) & np.isfinite(costs), np.asarray(costs, float), 0)
+    return tuple(counted.reshape(-1, 4).sum(axis=0).tolist())
+
+
 def choose(loss: str | Loss | None, *data: Sequences | None) -> Loss:
     """The function that `loss` names. None is the one that suits the first of `data`."""
     given = [sequences for sequences in data if sequences is not None]
     if callable(loss):
-        return loss
+        return _Own(loss, id(loss), fingerprint(loss, given[0]))
     name = given[0].loss if loss is None else loss
     check_choice("loss", name, _NAMED)
     if name == "cross_entropy":

@@ -14,7 +14,6 @@ from liquidjax.cfc import cell
 from liquidjax.cfc.cell import Dials
 from liquidjax.cfc.layers import Size, shapes
 from liquidjax.cfc.parameters import Params, init_padded
-from liquidjax.errors import ConfigError
 from liquidjax.swarm.losses import Loss, mse
 from liquidjax.swarm.recurrence import Conditions, states
 from liquidjax.swarm.sequences import Batch
@@ -73,9 +72,4 @@ class PaddedNetwork:
         # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
         counts = batch.weight > 0
         costs = self.cost(jnp.where(counts[..., None], outputs, 0), batch.y)
-        if jnp.shape(costs) != counts.shape:
-            raise ConfigError(
-                "loss(outputs, y) must reduce the last axis alone, to one value a target. Given"
-                f" shape {outputs.shape}, it returned {jnp.shape(costs)}."
-            )
         return jnp.where(counts, costs, 0)

@@ -1,7 +1,7 @@
 """One network's hyperparameters."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,16 @@ SCALES = {
     **dict.fromkeys(["tau_min", "tau_max"], "log"),
     **dict.fromkeys(["dropout", "momentum"], "linear"),
 }
+
+_SHARED = ("mode", "activation", "mixed_memory", "optimizer", "loss", "schedule", "epochs", "seed")
+
+
+def check_name(name: str, known: Collection[str]) -> None:
+    if name in known:
+        return
+    if name in _SHARED:
+        raise ConfigError(f"{name} holds for the whole swarm: pass it as the keyword {name}=.")
+    raise unknown_name("hyperparameter", name, known)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +59,9 @@ class Particle:
         if not isinstance(values, Mapping):
             raise ConfigError(f"A particle is a dictionary of hyperparameters; got {values!r}.")
         names = [field.name for field in dataclasses.fields(cls)]
-        plain: dict[str, Any] = {"seed": seed}
-        for name, value in values.items():
-            if name not in names:
-                raise unknown_name("hyperparameter", name, names)
+        plain: dict[str, Any] = {}
+        for name, value in {"seed": seed, **values}.items():
+            check_name(name, names)
             plain[name] = value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
         return cls(**plain)
 

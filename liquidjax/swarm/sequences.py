@@ -73,7 +73,7 @@ class Sequences:
         mask: ArrayLike | None = None,
         weight: ArrayLike | None = None,
     ) -> None:
-        x, y = _floats("x", x), _floats("y", y)
+        x, y = as_floats("x", x), as_floats("y", y)
         if x.ndim != 3 or not x.size:
             raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
         count, length = steps = x.shape[:2]
@@ -111,8 +111,8 @@ class Sequences:
         hidden or has no weight may be anything. `count`, the number of classes, defaults to the
         largest label and one more.
         """
-        labels = _floats("labels", labels)
-        if labels.shape not in (np.shape(x)[:1], np.shape(x)[:2]):
+        x, labels = as_floats("x", x), as_floats("labels", labels)
+        if labels.shape not in (x.shape[:1], x.shape[:2]):
             raise DataError(f"labels must have shape [n] or [n, time]; got {labels.shape}.")
         used = cls(x, labels[..., None], dt, mask, weight).targets()
         count = max(2, int(used.max()) + 1) if count is None else count
@@ -153,7 +153,7 @@ class Sequences:
         check_number("burn_in", burn_in, whole=True, at_least=0, below=length)
         stride = length - burn_in if stride is None else stride
         check_number("stride", stride, whole=True, at_least=1)
-        x, y = _floats("x", x), _floats("y", y)
+        x, y = as_floats("x", x), as_floats("y", y)
         y = y[:, None] if y.ndim == 1 else y
         if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or not (x.shape[1] and y.shape[1]):
             raise DataError(
@@ -286,7 +286,7 @@ def _is_amount(values: Float[Array, " rows"]) -> Bool[np.ndarray, " rows"]:
     return np.isfinite(values) & (values >= 0)
 
 
-def _floats(name: str, values: ArrayLike) -> np.ndarray:
+def as_floats(name: str, values: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(values)
         return array if array.dtype.kind == "f" else array.astype(np.float64)
@@ -297,7 +297,7 @@ def _floats(name: str, values: ArrayLike) -> np.ndarray:
 def _column(name: str, values: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray | None:
     if values is None:
         return None
-    array = _floats(name, values)
+    array = as_floats(name, values)
     if array.shape != shape:
         raise DataError(f"{name} must have shape {shape}; got {array.shape}.")
     return array.reshape(-1)

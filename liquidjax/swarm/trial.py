@@ -15,6 +15,7 @@ from liquidjax.optim.reports import Convergence
 from liquidjax.optim.tracker import Tracking
 from liquidjax.swarm.history import History
 from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.sequences import as_floats
 
 _STEPS_AT_ONCE = 2**15
 _run = jax.jit(batches.run, static_argnums=0)
@@ -70,9 +71,9 @@ class Trial:
         """
         if self.params is None:
             raise RunError(f"This trial ({self.status}) has no weights; a search keeps its best's.")
-        if np.ndim(x) != 3 or not np.size(x):
-            raise DataError(f"x must have shape [n, time, features], none zero; got {np.shape(x)}.")
-        x = np.asarray(x)
+        x = as_floats("x", x)
+        if x.ndim != 3 or not x.size:
+            raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
         given = [x, *(_per_step(name, a, x) for name, a in {"dt": dt, "mask": mask}.items())]
         size = max(1, _STEPS_AT_ONCE // x.shape[1])
         chunks = (

@@ -11,7 +11,7 @@ from liquidjax.search import PSO, Dimension, RandomSearch
 from liquidjax.search.space import Point, Space
 from liquidjax.swarm import ledger
 from liquidjax.swarm.evaluation import check_sequences, evaluate
-from liquidjax.swarm.particle import SCALES, Particle
+from liquidjax.swarm.particle import SCALES, Particle, check_name
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trial import Trial
 
@@ -108,12 +108,15 @@ def _dimensions(space: Mapping[str, Any], mode: str) -> Space:
     if mode != "tau" and (idle := sorted(dimensions.keys() & {"tau_min", "tau_max"})):
         warn(f"Mode {mode} has no use for {' or '.join(idle)}, so the search leaves it out.")
         return {name: dimensions[name] for name in dimensions if name not in idle}
+    low = dimensions["tau_min"].low if "tau_min" in dimensions else Particle.tau_min
+    high = dimensions["tau_max"].high if "tau_max" in dimensions else Particle.tau_max
+    if low > high:
+        raise ConfigError(f"tau_min ({low:g}) must not exceed tau_max ({high:g}). Give both.")
     return dimensions
 
 
 def _dimension(name: str, given: Any) -> Dimension:
-    if name not in SCALES:
-        raise unknown_name("hyperparameter", name, SCALES)
+    check_name(name, SCALES)
     if isinstance(given, Dimension):
         if SCALES[name] == "integer" != given.scale:
             raise ConfigError(f'{name} is a whole number, so its scale must be "integer".')

@@ -4,12 +4,13 @@ import dataclasses
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
-from liquidjax import LiquidJaxError, cfc
+from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc
 
 SPEC = cfc.Spec(3, 5, 2, "gated", backbone_width=6, mixed_memory=True)
 DROPPING = dataclasses.replace(SPEC, dropout=0.5)
@@ -94,9 +95,41 @@ def test_nnx_trains_and_drops_out_until_eval():
     assert_close(rnn(TIMED), functional(model.params)[0])
 
 
+def test_the_rnns_run_in_half_precision():
+    params = cfc.init(KEY, SPEC)
+    half, timed = jax.tree.map(lambda a: jnp.asarray(a, jnp.bfloat16), (params, TIMED))
+    for outputs in (
+        nn.RNN(cfc.linen.CfCCell(SPEC)).apply({"params": {"cell": half}}, timed),
+        nnx.RNN(cfc.nnx.CfCCell(SPEC, half))(timed),
+    ):
+        assert outputs.dtype == jnp.bfloat16
+        np.testing.assert_allclose(outputs.astype("f"), functional(params)[0], atol=0.03)
+
+
+def test_dt_may_be_a_list():
+    model = cfc.nnx.CfC(SPEC, rngs=nnx.Rngs(0))
+    assert_close(model(X, DT.tolist()), functional(model.params))
+
+
+def test_another_networks_weights_do_not_pass_unnoticed():
+    params, forgetful = cfc.init(KEY, SPEC), dataclasses.replace(SPEC, mixed_memory=False)
+    with pytest.raises(LiquidJaxError, match=r"'memory.* where the spec has none"):
+        cfc.linen.CfC(forgetful).apply({"params": params}, X)
+    with pytest.warns(LiquidJaxWarning, match="no use for the layers memory"):
+        cfc.unroll(forgetful, params, X[0])
+    with pytest.raises(LiquidJaxError, match="kernel of heads"):
+        cfc.unroll(dataclasses.replace(SPEC, mode="tau"), params, X[0])
+    with pytest.raises(LiquidJaxError, match=r"params has \['params'\]"):
+        cfc.unroll(SPEC, {"params": params}, X[0])
+
+
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
+        (lambda: cfc.nnx.CfC(3, 5), "cfc.Spec"),
+        (lambda: cfc.nnx.CfC(SPEC, nnx.Rngs(0)), "got Rngs"),
+        (lambda: cfc.nnx.CfC(SPEC, rngs=nnx.Rngs(0))(X, state=(DT, DT)), "concatenate"),
+        (lambda: cfc.linen.CfC(SPEC).apply(cfc.init(KEY, SPEC), X), "has no weights"),
         (lambda: cfc.nnx.CfC(SPEC), "rngs"),
         (lambda: cfc.nnx.CfC(SPEC, cfc.init(KEY, cfc.Spec(3, 4))), "shapes"),
         (lambda: cfc.linen.CfC(SPEC).init(KEY, TIMED), "x must have shape"),

@@ -60,6 +60,18 @@ def test_outputs_and_gradients_match_at_irregular_times(case):
     assert min(np.abs(leaf).max() for leaf in jax.tree.leaves(gradients)) > 1e-5
 
 
+def test_bfloat16_weights_come_over_exactly():
+    half = module().bfloat16()
+    ours = cfc.from_ncps(half.state_dict())[1]
+    widened = cfc.from_ncps(half.float().state_dict())[1]
+    np.testing.assert_array_equal(cfc.flatten(ours), cfc.flatten(widened))
+
+
+def test_a_wiring_of_ncps_is_pointed_to_the_importer():
+    with pytest.raises(LiquidJaxError, match="from_ncps"):
+        cfc.Wiring(wirings.AutoNCP(14, 3))
+
+
 def test_it_is_found_inside_a_larger_model():
     inner = module(proj_size=2)
     outer = torch.nn.ModuleDict({"embed": torch.nn.Linear(9, 4), "rnn": inner})
@@ -74,6 +86,7 @@ def test_it_is_found_inside_a_larger_model():
         (lambda d: d, "pure", "no w_tau"),
         (lambda d: module(mode="pure").state_dict(), "default", "must be .pure"),
         (lambda d: d, "tau", "mode must be one of"),
+        (lambda d: {"epoch": 3, "state_dict": d}, "default", "'epoch', 'state_dict'"),
         (lambda d: {}, "default", "ff1.weight"),
         (lambda d: module(), "default", "state_dict"),
         (lambda d: d | {"norm.weight": np.ones(3)}, "default", "norm.weight"),

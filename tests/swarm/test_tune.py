@@ -109,6 +109,38 @@ def test_what_cannot_matter_is_left_out_and_a_failed_search_says_so():
         tune(space=space, generations=2)
 
 
+def test_a_changed_loss_is_neither_resumed_nor_taken_from_compiled_programs(tmp_path):
+    @dataclasses.dataclass  # And so not hashable.
+    class Scaled:
+        factor: float
+
+        def __call__(self, outputs, y):
+            return self.factor * optax.softmax_cross_entropy(outputs, y)
+
+    loss, settings = Scaled(1), {"generations": 1, "seed": np.int64(0)}
+    first = tune(tmp_path, loss=loss, **settings).best.val_loss
+    assert tune(tmp_path, loss=Scaled(1), **settings).best.val_loss == first
+    loss.factor = 100
+    with pytest.raises(LiquidJaxError, match="differs in: loss"):
+        tune(tmp_path, loss=loss, **settings)
+    assert tune(loss=loss, **settings).best.val_loss > 20 * first
+
+
+def test_likely_slips_are_warned_of():
+    x, _, dt, _ = arrays(0, 8)
+    data = swarm.Sequences(x, x[..., 0], dt), swarm.Sequences(x, x[..., 0])
+    rates = optax.cosine_decay_schedule(1e-3, 1000)
+    with pytest.warns(LiquidJaxWarning) as caught:  # With no memory, nothing is compiled.
+        swarm.evaluate([{}], *data, schedule=rates, memory_mb=1)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert all(slip in said for slip in ("has dt", "y[..., None]", "not a rate"))
+
+
+def test_predict_names_ragged_inputs(found):
+    with pytest.raises(LiquidJaxError, match="rectangular"):
+        found.best.predict([X[0], X[1, :1]])
+
+
 def test_it_imports_no_market_code():
     code = "from liquidjax.swarm import tune; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
@@ -130,6 +162,12 @@ X = np.zeros((4, 2, 1))
         (lambda w: tune(w, {"hidden_size": search.Dimension(8, 64)}), "integer"),
         (lambda w: tune(w, {"dropout": (0, 1)}), "dropout"),
         (lambda w: tune(w, {"dropout": [0, 0.1, 0.2]}), "low, high"),
+        (lambda w: tune(w, {"tau_min": 5}, mode="tau"), "must not exceed tau_max"),
+        (lambda w: tune(w, {"activation": ["relu", "silu"]}), "keyword activation="),
+        (lambda w: swarm.evaluate([{"mode": "gated"}], *DATA), "keyword mode="),
+        (lambda w: tune(w, loss=lambda o, y: np.abs(o - y).sum(-1)), "jax.numpy"),
+        (lambda w: tune(w, loss=optax.softmax_cross_entropy_with_integer_labels), "one-hot"),
+        (lambda w: swarm.Sequences.classes([X[0], X[1, :1]], [0, 1]), "rectangular"),
         (lambda w: tune(w, epoch=3), "Did you mean 'epochs'"),
         (lambda w: tune(w, dropout=0.1), "in the space"),
         (lambda w: tune(w, activation="swish"), "activation"),
