@@ -74,7 +74,10 @@ class Trial:
         x = as_floats("x", x)
         if x.ndim != 3 or not x.size:
             raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
-        given = [x, *(_per_step(name, a, x) for name, a in {"dt": dt, "mask": mask}.items())]
+        dt, mask = _per_step("dt", dt, x), _per_step("mask", mask, x)
+        if dt is not None and np.any(dt < 0, where=True if mask is None else mask != 0):
+            raise DataError("dt is negative at a visible step. It is the time since the last one.")
+        given = [x, dt, mask]
         size = max(1, _STEPS_AT_ONCE // x.shape[1])
         chunks = (
             [a if a is None else a[i : i + size] for a in given] for i in range(0, len(x), size)

@@ -136,9 +136,13 @@ def test_likely_slips_are_warned_of():
     assert all(slip in said for slip in ("has dt", "y[..., None]", "not a rate"))
 
 
-def test_predict_names_ragged_inputs(found):
+def test_predict_refuses_ragged_inputs_and_time_that_runs_backwards(found):
     with pytest.raises(LiquidJaxError, match="rectangular"):
         found.best.predict([X[0], X[1, :1]])
+    dt = np.tile([1, -1], (4, 1))
+    with pytest.raises(LiquidJaxError, match="negative"):
+        found.best.predict(X, dt)
+    assert np.isfinite(found.best.predict(X, dt, dt > 0)).all()
 
 
 def test_it_imports_no_market_code():
