@@ -15,6 +15,7 @@ from liquidjax.optim.reports import Convergence
 from liquidjax.optim.tracker import Tracking
 from liquidjax.swarm.history import History
 from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.sequences import as_floats
 
 _STEPS_AT_ONCE = 2**15
 _run = jax.jit(batches.run, static_argnums=0)
@@ -70,10 +71,13 @@ class Trial:
         """
         if self.params is None:
             raise RunError(f"This trial ({self.status}) has no weights; a search keeps its best's.")
-        if np.ndim(x) != 3 or not np.size(x):
-            raise DataError(f"x must have shape [n, time, features], none zero; got {np.shape(x)}.")
-        x = np.asarray(x)
-        given = [x, *(_per_step(name, a, x) for name, a in {"dt": dt, "mask": mask}.items())]
+        x = as_floats("x", x)
+        if x.ndim != 3 or not x.size:
+            raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
+        dt, mask = _per_step("dt", dt, x), _per_step("mask", mask, x)
+        if dt is not None and np.any(dt < 0, where=True if mask is None else mask != 0):
+            raise DataError("dt is negative at a visible step. It is the time since the last one.")
+        given = [x, dt, mask]
         size = max(1, _STEPS_AT_ONCE // x.shape[1])
         chunks = (
             [a if a is None else a[i : i + size] for a in given] for i in range(0, len(x), size)
