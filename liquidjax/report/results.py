@@ -93,8 +93,8 @@ def notes(summary: Summary) -> list[str]:
     extra = {name: _CHECKS[name] for name in _checks(summary)} | {"intervals": "intervals"}
     lines = reasons(summary["holdout"], summary["reasons"], extra)
     lines += _doubts(summary) if summary["verdict"]["skill"] else []
-    if idle := [name for name, b in summary["baselines"].items() if b["trades"] == 0]:
-        lines.append(f"A baseline that never trades ({', '.join(idle)}) has no Sharpe ratio.")
+    if summary["baselines"].get("ridge", {}).get("trades") == 0:
+        lines.append("The ridge baseline made no trades, so it has no Sharpe ratio.")
     if summary["ensemble"][1:] and (thresholds := summary.get("thresholds_bps")):
         lines.append(
             "The average trades at its own thresholds: {low:.3g} and {high:.3g} bps.".format(
