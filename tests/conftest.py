@@ -10,6 +10,8 @@ from tests.small import SMALL
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Most of the tests' time is compiling what runs once. The training loop sets its own level.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.hookimpl(wrapper=True)

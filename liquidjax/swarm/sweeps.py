@@ -205,7 +205,7 @@ def _nearby(centre: Particle) -> dict[str, Dimension]:
         "weight_decay": Dimension(0.0, 0.1),
         "epsilon": Dimension(1e-10, 1e-4, "log"),
         "hidden_size": octave(centre.hidden_size),
-        "backbone_depth": Dimension(max(1, depth - 1), depth + 1, "integer"),
+        "backbone_depth": Dimension(max(min(1, depth), depth - 1), depth + 1, "integer"),
         **({"backbone_width": octave(width)} if width else {}),
         "tau_min": decade(centre.tau_min),
         "tau_max": decade(centre.tau_max),

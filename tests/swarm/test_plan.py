@@ -142,7 +142,7 @@ def test_a_group_that_runs_out_of_memory_is_split_and_retried(float64, monkeypat
 
     def cramped(self, cancelled):
         train(self, cancelled)
-        widths = [member.settings.width for member in self._members]
+        widths = [member.settings.hidden_size for member in self._members]
         if len(widths) > 2 or 30 in widths or (20 in widths and self._tile > 8):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
