@@ -50,6 +50,7 @@ def main(_: list[str]) -> None:
         score(name, particle, config.epochs, optimizer="adam", schedule=decay, **form)
 
     if (search := config.search).generations:
+        cosine = optax.cosine_decay_schedule(1.0, search.epochs)
         best = swarm.tune(
             search.space.to_dict(),
             *data,
@@ -57,13 +58,12 @@ def main(_: list[str]) -> None:
             particles=search.particles,
             generations=search.generations,
             epochs=search.epochs,
-            schedule=optax.cosine_decay_schedule(1.0, search.epochs),
+            schedule=cosine,
             on_generation=lambda trials: print([t.val_loss for t in trials], file=sys.stderr),
             **search.form,
         ).best.hyperparameters
         print(", ".join(f"{name} {best[name]:.3g}" for name in search.space), flush=True)
-        cosine = optax.cosine_decay_schedule(1.0, search.final_epochs)
-        score("tuned", best, search.final_epochs, schedule=cosine, **search.form)
+        score("tuned", best, search.epochs, schedule=cosine, **search.form)
 
 
 if __name__ == "__main__":

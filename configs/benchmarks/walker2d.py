@@ -27,8 +27,8 @@ def get_config() -> ConfigDict:
         "mixed_memory": {"particle": large, "form": {"mode": "gated", "mixed_memory": True}},
     }
 
-    # Short trials rank the particles; the winner then trains for longer, on each seed.
-    config.search = {"particles": 4, "generations": 3, "epochs": 10, "final_epochs": 30}
+    # The winner is then trained on each seed.
+    config.search = {"particles": 4, "generations": 3, "epochs": 10}
     config.search.form = {"mode": "gated", "activation": "silu"}
     config.search.space = {
         "hidden_size": (48, 96),
