@@ -2,7 +2,7 @@
 
     python experiments/walk_forward_adaptation.py --data spy.ohlcv-1h.dbn.zst
 
-With the 40,832 hourly SPY bars it takes about six minutes on two cores.
+With the 40,832 hourly SPY bars it takes about three minutes on two cores.
 docs/adapters.md has results.
 """
 
