@@ -38,6 +38,8 @@ _COLUMNS = {
 def main(_: list[str]) -> None:
     config = _CONFIG.value
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # A first call must really compile.
+    # Or glibc hands PyTorch's large buffers back to the system, and faults them in at every step.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**31))
     machine = _alone("with_jax", "measure_machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     rows, races = [], []

@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.contenders = ("ncps", "grouped", "single", "plain")
     config.particles = config_dict.placeholder(int)  # Default: each workload's own number.
     config.epochs = 1
-    config.repeats = 10  # The most timed runs once compiled.
-    config.patience_seconds = 30.0  # Stop repeating a contender after this long.
-    config.race = {"seeds": 3, "seconds": 60.0, "epochs": 20, "bars": 40_000}
+    config.repeats = 4  # Timed runs once compiled: the same number for every contender,
+    config.patience_seconds = 60.0  # unless one run takes longer than this.
+    config.race = {"seeds": 2, "seconds": 60.0, "epochs": 20, "bars": 40_000}
     return config.lock()

@@ -77,14 +77,14 @@ class Workload:
         """Times a first call, and then more. `train_all` returns the validation losses."""
         seconds: list[float] = []
         while len(seconds) < 2 or (
-            len(seconds) <= self.repeats and sum(seconds[1:]) < self.patience_seconds
+            len(seconds) <= self.repeats and seconds[-1] < self.patience_seconds
         ):
             began = time.perf_counter()
             losses = train_all()
             seconds.append(time.perf_counter() - began)
         return {
             "first_seconds": seconds[0],
-            "seconds": min(seconds[1:]),  # Other tenants of a machine only ever add time.
+            "seconds": min(seconds),  # Other tenants of a machine only ever add time.
             "slowest_seconds": max(seconds[1:]),
             "val_loss": statistics.median(losses),
         }

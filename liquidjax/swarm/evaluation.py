@@ -86,6 +86,9 @@ def evaluate(
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
     parsed = [Particle.parse(values, seed) for values in particles]
     budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
+    prune_against = list(prune_against)
+    if not all(isinstance(trial, Trial) for trial in prune_against):
+        raise ConfigError("prune_against is a list of trials, as evaluate returns them.")
     curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
     budget = dataclasses.replace(budget, prune_above=(median_bar(curves, epochs),))
     plan = Plan.for_this_machine(layout, memory_mb, precision)

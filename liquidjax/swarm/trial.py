@@ -70,7 +70,8 @@ class Trial:
         A hidden step repeats the output before it, so `[:, -1]` is the last visible step's.
         """
         if self.params is None:
-            raise RunError(f"This trial ({self.status}) has no weights; a search keeps its best's.")
+            why = "a search keeps only its best's" if self.best_epoch else f"it is {self.status}"
+            raise RunError(f"This trial has no weights: {why}.")
         x = as_floats("x", x)
         if x.ndim != 3 or not x.size:
             raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")

@@ -78,6 +78,11 @@ def tune(
                     memory_mb=book.memory_mb, prune_against=book.trials if prune else ()
                 )
                 trials = evaluate(list(map(_in_order, points)), train, validation, **settings)
+                if not book.trials and all(trial.status == "too_large" for trial in trials):
+                    raise ConfigError(
+                        f"No network of the first generation fits in {book.memory_mb:,} MB."
+                        " Raise memory_mb, or search smaller ones."
+                    )
                 book.add(trials)
                 if on_generation is not None:
                     on_generation(trials)

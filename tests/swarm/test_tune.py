@@ -145,6 +145,12 @@ def test_predict_refuses_ragged_inputs_and_time_that_runs_backwards(found):
     assert np.isfinite(found.best.predict(X, dt, dt > 0)).all()
 
 
+def test_too_little_memory_is_named_and_more_of_it_starts_the_search(found, tmp_path):
+    with pytest.raises(LiquidJaxError, match="Raise memory_mb"):
+        tune(tmp_path, memory_mb=0.001)
+    assert plain(tune(tmp_path, generations=1).trials) == plain(found.trials[:3])
+
+
 def test_it_imports_no_market_code():
     code = "from liquidjax.swarm import tune; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
