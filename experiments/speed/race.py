@@ -50,9 +50,9 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
     from liquidjax.workflows.settings import Settings, as_space
 
     bars = market.simulate(settings["bars"], seed=seed).bars
-    splits, defaults = purged_splits(len(bars), 0.2, 1, 32), Settings.parse(None)
-    dataset = Dataset.build(bars, splits.train, 1, 32)
-    parts = dataset.training(splits.train), dataset.validation(splits.validation)
+    split, defaults = purged_splits(len(bars), 0.2, 1, 32).folds[0], Settings.parse(None)
+    dataset = Dataset.build(bars, split.train, 1, 32)
+    parts = dataset.training(split.train), dataset.validation(split.validation)
     space = as_space({name: defaults[f"space.{name}"] for name in _NAMES})
     pso = search.PSO(space, defaults["search.particles"], seed=seed, start=defaults.hyperparameters)
 

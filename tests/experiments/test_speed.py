@@ -10,12 +10,25 @@ import pytest
 pytestmark = pytest.mark.examples
 
 
-def test_every_contender_learns_the_task_about_equally(tmp_path):
+def benchmark(tmp_path, settings):
     pytest.importorskip("ncps", reason="needs ncps")
-    settings = {"workloads": ("compact",), "lengths": (1,), "particles": 2, "repeats": 1}
-    flags = [f"--config.{key}={value}" for key, value in (settings | {"race.seeds": 0}).items()]
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
     script = Path(__file__).parents[2] / "experiments/swarm_speed.py"
     subprocess.run([sys.executable, script, *flags, f"--json={tmp_path / 'out.json'}"], check=True)
-    rows = json.loads((tmp_path / "out.json").read_text())["workloads"]
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+def test_every_contender_learns_the_task_about_equally(tmp_path):
+    settings = {"workloads": ("compact",), "lengths": (1,), "particles": 2, "repeats": 1}
+    rows = benchmark(tmp_path, settings | {"race.seeds": 0})["workloads"]
     assert [row["contender"] for row in rows] == ["ncps", "grouped", "single", "plain"]
     assert all(row["val_loss"] < 0.04 for row in rows)  # The target's variance is 0.39.
+
+
+def test_both_searches_race_on_one_problem(tmp_path):
+    pytest.importorskip("optuna", reason="needs Optuna")
+    race = {"race.seeds": 1, "race.seconds": 0.1, "race.epochs": 1, "race.bars": 2000}
+    (search,) = benchmark(tmp_path, {"workloads": (), **race})["searches"]
+    ours, theirs = search["best"].values()
+    assert ours == pytest.approx(theirs, rel=0.3)
+    assert search["target"] == max(ours, theirs)
