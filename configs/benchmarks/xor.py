@@ -2,7 +2,7 @@
 
     python experiments/xor.py
 
-It takes under half an hour on two cores. docs/paper.md has the results.
+docs/paper.md has the results, and the time it takes.
 """
 
 from ml_collections import ConfigDict
