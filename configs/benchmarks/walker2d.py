@@ -2,8 +2,7 @@
 
     python experiments/walker2d.py --data rollouts.npz
 
-On two cores the `gated` row takes 7 minutes, and the search with its winner 25. docs/paper.md has
-the results.
+docs/paper.md has the results, and the time it takes.
 """
 
 from ml_collections import ConfigDict
