@@ -30,6 +30,8 @@ class Display:
         self._members = ""
         self._has_said_compiling = False
         console = Console(stderr=True, force_jupyter=False)
+        # Notebooks set FORCE_COLOR, which rich takes for a terminal, but they cannot redraw lines.
+        can_redraw = console.is_terminal and console.file.isatty()
         self._bar = _Bar(
             progress.SpinnerColumn(),
             progress.TextColumn("{task.description}"),
@@ -40,7 +42,7 @@ class Display:
             console=console,
             transient=True,
             redirect_stdout=False,
-            disable=not (visible and console.is_terminal),
+            disable=not (visible and can_redraw),
         )
         self._task = self._bar.add_task("", total=steps, completed=done, left="", members="")
 

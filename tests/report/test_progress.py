@@ -1,4 +1,5 @@
 import re
+import sys
 
 from liquidjax.report import progress
 from liquidjax.swarm.trainer import Progress
@@ -9,11 +10,20 @@ HALF_WAY = Progress(0.5, compiling=False, healthy=5, stopped=2, diverged=1)
 def test_a_terminal_shows_how_the_members_stand(monkeypatch, capsys):
     for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     with progress.Display(10) as display:
         display.update(*HALF_WAY)
     assert re.search(
         r"1/10: training.*\n +5 healthy, 2 stopped, 1 diverged", capsys.readouterr().err
     )
+
+
+def test_a_notebook_gets_plain_lines_although_it_asks_for_colour(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with progress.Display(1) as display:
+        display.update(*HALF_WAY)
+        display.finish_step()
+    assert capsys.readouterr().err == "Trained: 5 healthy, 2 stopped, 1 diverged.\n"
 
 
 def test_a_log_shows_it_each_generation_and_during_a_long_one(monkeypatch, capsys):
