@@ -44,14 +44,15 @@ def race(settings: dict[str, Any], machine: dict[str, Any], seed: int) -> dict[s
 
 def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Data], dict, dict]:
     from liquidjax import market, search, swarm
-    from liquidjax.market.splits import purged_splits
     from liquidjax.swarm.sequences import scored_steps
     from liquidjax.workflows.dataset import Dataset
     from liquidjax.workflows.settings import Settings, as_space
 
     bars = market.simulate(settings["bars"], seed=seed).bars
-    split, defaults = purged_splits(len(bars), 0.2, 1, 32).folds[0], Settings.parse(None)
-    dataset = Dataset.build(bars, split.train, 1, 32)
+    defaults = Settings.parse(None)
+    (split,) = defaults.splits(len(bars)).folds
+    horizon, length = defaults["target.horizon"], defaults["train.sequence_length"]
+    dataset = Dataset.build(bars, split.train, horizon, length)
     parts = dataset.training(split.train), dataset.validation(split.validation)
     space = as_space({name: defaults[f"space.{name}"] for name in _NAMES})
     pso = search.PSO(space, defaults["search.particles"], seed=seed, start=defaults.hyperparameters)
