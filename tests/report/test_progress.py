@@ -27,7 +27,6 @@ def test_a_notebook_gets_plain_lines_although_it_asks_for_colour(monkeypatch, ca
 
 
 def test_a_log_shows_it_each_generation_and_during_a_long_one(monkeypatch, capsys):
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
     with progress.Display(2) as display:
         display.update(*HALF_WAY)
         assert capsys.readouterr().err == ""
