@@ -1,0 +1,50 @@
+"""The searches in `fixtures/unfinished/`, which the release 05fc6d6 began and was stopped in.
+
+Beside each folder, `NAME.jsonl` has the trials that the same release reached when left to finish.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+import liquidjax
+from liquidjax import market, swarm
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+_SMALL = {
+    "search.particles": 4,
+    "search.generations": 3,
+    "space.hidden_size": (3, 6),
+    "space.backbone_depth": (1, 1),
+    "space.batch_size": (9, 16),
+    "train.epochs": 4,
+}
+MARKETS = {
+    "market": _SMALL | {"search.prune": True, "search.ensemble": 2},
+    "market-sharpe": _SMALL | {"search.objective": "sharpe", "search.neighbourhood": "ring"},
+}
+
+
+def tune_market(name, workdir):
+    bars = market.read_bars(FIXTURES / "format-1/bars.dbn.zst")
+    return liquidjax.tune(bars, MARKETS[name], workdir, progress=False)
+
+
+def tune_arrays(workdir, **more):
+    def sequences(seed):
+        rng = np.random.RandomState(seed)  # Its draws are the same in every version of NumPy.
+        x, dt = rng.normal(size=(64, 8, 2)), rng.exponential(size=(64, 8))
+        return swarm.Sequences(x, x[..., :1] * np.exp(-dt[..., None]), dt)
+
+    space = {
+        "tau_max": (0.5, 4),
+        "learning_rate": (1e-3, 3e-2),
+        "hidden_size": (3, 6),
+        "backbone_depth": 1,
+        "weight_decay": (0, 0.1),
+        "batch_size": 16,
+    }
+    settings = {"particles": 4, "generations": 3, "epochs": 4, "prune": True, "seed": 3}
+    settings["schedule"] = lambda done: 0.8**done
+    return swarm.tune(space, sequences(0), sequences(1), workdir, **settings, **more)
