@@ -27,11 +27,11 @@ from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.market.splits import decidable
 from liquidjax.report.results import shown
 from liquidjax.storage.atomic import write_atomically
-from liquidjax.swarm.history import History
-from liquidjax.workflows import adapted, inference
-from liquidjax.workflows import adapter_training as training
-from liquidjax.workflows.forecaster import load_model
-from liquidjax.workflows.model import Model
+from liquidjax.swarm.training.history import History
+from liquidjax.workflows.adapters import training as training
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.recipe import Recipe
 from liquidjax.workflows.settings import Settings
 
@@ -57,7 +57,7 @@ _COLUMNS = {
 
 
 class Outcome(NamedTuple):
-    model: Model
+    model: ForecastModel
     histories: list[History]  # One for each adaptation.
 
 
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
 class Service:
     """A model, and the requests that reach it, as rows of `bars`."""
 
-    model: Model
+    model: ForecastModel
     bars: market.Bars
     requests: list[slice]
     fewest_bars: int
@@ -74,8 +74,8 @@ class Service:
         """Starts a fresh adapter, which each request continues."""
         [adapter], histories = training.new_adapters(self.model, recipe), []
         for rows in self._accepted(skip_rate):
-            lesson = self._lesson(recipe, rows)
-            winner = training.best(training.train_adapters(self.model, [adapter], lesson, recipe))
+            data = self._data(recipe, rows)
+            winner = training.best(training.train_adapters(self.model, [adapter], data, recipe))
             adapter, histories = winner.trained, [*histories, winner.history]
         weights, _ = lora.merge(adapted.weights(self.model), adapter)
         return Outcome(adapted.with_weights(self.model, weights), histories)
@@ -83,12 +83,12 @@ class Service:
     def fine_tune(self, recipe: Recipe, skip_rate: float) -> Outcome:
         model, histories = self.model, []
         for rows in self._accepted(skip_rate):
-            winner = training.best(training.fine_tune(model, self._lesson(recipe, rows), recipe))
+            winner = training.best(training.fine_tune(model, self._data(recipe, rows), recipe))
             model = adapted.with_weights(model, winner.trained)
             histories.append(winner.history)
         return Outcome(model, histories)
 
-    def r2(self, model: Model) -> float | None:
+    def r2(self, model: ForecastModel) -> float | None:
         """On the bars after the last request's outcomes."""
         rows = decidable(self.requests[-1].stop + model.horizon + 1, len(self.bars), model.horizon)
         decisions = inference.decide(model, self.bars, rows)
@@ -99,9 +99,9 @@ class Service:
         fewest = max(self.fewest_bars, training.FEWEST_ROWS)
         return [rows for rows in kept if rows.stop - rows.start >= fewest]
 
-    def _lesson(self, recipe: Recipe, rows: slice) -> training.Lesson:
+    def _data(self, recipe: Recipe, rows: slice) -> training.AdapterData:
         known = self.bars[: rows.stop + self.model.horizon + 1]
-        return training.Lesson.cut(self.model, known, recipe, rows)
+        return training.AdapterData.cut(self.model, known, recipe, rows)
 
 
 def not_skipped(requests: int, rate: float) -> int:

@@ -13,10 +13,10 @@ from absl import app, flags
 
 from liquidjax import optim, swarm
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Plan
-from liquidjax.swarm.watch import Watch
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.monitoring import MonitorOptions
+from liquidjax.swarm.training.plan import Plan
 
 SIZES = flags.DEFINE_list("sizes", ["16", "32", "64"], "Hidden sizes to measure.")
 PARTICLES = flags.DEFINE_integer("particles", 2, "Networks a swarm.", lower_bound=1)
@@ -26,9 +26,9 @@ ROUNDS = flags.DEFINE_integer("rounds", 15, "Turns of off and on.", lower_bound=
 LAYOUT = flags.DEFINE_enum("layout", "auto", ["auto", "single", "grouped"], "The swarm's layout.")
 
 WATCHES = {
-    "off": Watch(monitor=optim.Monitor(metrics=())),
-    "default": Watch(),
-    "every metric": Watch(monitor=optim.Monitor()),
+    "off": MonitorOptions(monitor=optim.Monitor(metrics=())),
+    "default": MonitorOptions(),
+    "every metric": MonitorOptions(monitor=optim.Monitor()),
 }
 
 
@@ -37,7 +37,7 @@ def noise(windows: int, seed: int) -> swarm.Sequences:
     return swarm.Sequences.windows(rows[:, 1:], rows[:, 0], length=32)
 
 
-def seconds(networks: Swarm, size: int, watch: Watch) -> float:
+def seconds(networks: Swarm, size: int, watch: MonitorOptions) -> float:
     particles = [
         Particle(hidden_size=size, backbone_depth=1, seed=i) for i in range(PARTICLES.value)
     ]
@@ -51,7 +51,9 @@ def main(_: list[str]) -> None:
     networks, names = Swarm(*data, "tau", Plan.for_this_machine(LAYOUT.value)), list(WATCHES)
     print("units  monitor       first call  later calls  over off (quartiles)")
     for size in map(int, SIZES.value):
-        seconds(networks, size, Watch(monitor=optim.Monitor(metrics=["loss"])))  # Shared compiling.
+        seconds(
+            networks, size, MonitorOptions(monitor=optim.Monitor(metrics=["loss"]))
+        )  # Shared compiling.
         first = {name: seconds(networks, size, WATCHES[name]) for name in names}
         times: dict[str, list[float]] = {name: [] for name in names}
         for round_ in range(ROUNDS.value):

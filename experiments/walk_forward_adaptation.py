@@ -28,16 +28,17 @@ from liquidjax import lora, market
 from liquidjax.config import flatten
 from liquidjax.errors import DataError, check_number
 from liquidjax.market.returns import Series
-from liquidjax.market.scorecard import Scorecard
+from liquidjax.market.scoring.scorecard import Scorecard
+from liquidjax.market.scoring.statistics import r_squared
 from liquidjax.market.splits import decidable
-from liquidjax.market.statistics import r_squared
 from liquidjax.report.results import shown
 from liquidjax.report.tables import columns, render
 from liquidjax.storage.atomic import check_vacant, creating
-from liquidjax.workflows import adapted, adapting, inference
-from liquidjax.workflows import adapter_training as training
-from liquidjax.workflows.forecaster import load_model
-from liquidjax.workflows.model import Model
+from liquidjax.workflows.adapters import adapting
+from liquidjax.workflows.adapters import training as training
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.recipe import Recipe
 from liquidjax.workflows.settings import Settings
 
@@ -63,17 +64,17 @@ class Walk:
     known: list[market.Bars]  # The bars up to each period's end.
     config: ConfigDict
 
-    def frozen(self, outs: Iterator[Path]) -> Iterator[tuple[Model, Any]]:
+    def frozen(self, outs: Iterator[Path]) -> Iterator[tuple[ForecastModel, Any]]:
         return itertools.repeat((load_model(self.run), None), len(self.known))
 
-    def adapter(self, targets: str, outs: Iterator[Path]) -> Iterator[tuple[Model, Any]]:
+    def adapter(self, targets: str, outs: Iterator[Path]) -> Iterator[tuple[ForecastModel, Any]]:
         config, last = flatten(self.config.liquidjax) | {"adapter.targets": targets}, None
         for bars in self.known:
             last = liquidjax.adapt(self.run, bars, next(outs), config, adapter=last, progress=False)
             record = lora.load(last)
             yield adapted.merge(load_model(self.run), [record])[0], record.adapter
 
-    def fine_tune(self, outs: Iterator[Path]) -> Iterator[tuple[Model, Any]]:
+    def fine_tune(self, outs: Iterator[Path]) -> Iterator[tuple[ForecastModel, Any]]:
         """On the same bars as the adapters, and chosen in the same way."""
         recipe = Recipe.parse(Settings.parse(self.config.liquidjax).values)
         recipe = dataclasses.replace(recipe, learning_rate=self.config.fine_tune_rates)
@@ -81,19 +82,19 @@ class Walk:
         first = int(self.known[0].time.searchsorted(model.cut_off, "right"))
         for bars in self.known:
             parts = adapting.split(bars, first, recipe.holdout, model.horizon)
-            lesson = training.Lesson.cut(model, bars, recipe, parts.train, parts.validation)
-            weights = training.best(training.fine_tune(model, lesson, recipe)).trained
+            data = training.AdapterData.cut(model, bars, recipe, parts.train, parts.validation)
+            weights = training.best(training.fine_tune(model, data, recipe)).trained
             model, first = adapted.with_weights(model, weights), parts.holdout.start
             model.save(next(outs))
             yield model, weights
 
-    def retrained(self, outs: Iterator[Path]) -> Iterator[tuple[Model, Any]]:
+    def retrained(self, outs: Iterator[Path]) -> Iterator[tuple[ForecastModel, Any]]:
         for bars in self.known:
             recent = bars[-self.config.retrain_bars :]
             liquidjax.refit(self.run, recent, out := next(outs), progress=False)
             yield (model := load_model(out)), adapted.weights(model)
 
-    def methods(self) -> dict[str, Callable[[Iterator[Path]], Iterator[tuple[Model, Any]]]]:
+    def methods(self) -> dict[str, Callable[[Iterator[Path]], Iterator[tuple[ForecastModel, Any]]]]:
         return {
             "frozen": self.frozen,
             "head adapter": functools.partial(self.adapter, "head"),
@@ -186,7 +187,7 @@ def _timed(updates: Iterator[tuple], clock: Callable[[], float]) -> Iterator[tup
         began = clock()
 
 
-def _quality(models: tuple[Model, ...], bars: market.Bars, periods: list[slice]) -> Record:
+def _quality(models: tuple[ForecastModel, ...], bars: market.Bars, periods: list[slice]) -> Record:
     """Each model's decisions in its own period, scored apart and as one series."""
 
     def score(rows: slice, forecast: Series, position: Series) -> Scorecard:
@@ -202,7 +203,9 @@ def _quality(models: tuple[Model, ...], bars: market.Bars, periods: list[slice])
     }
 
 
-def _true_r2(model: Model, bars: market.Bars, rows: slice, signal: Series | None) -> float | None:
+def _true_r2(
+    model: ForecastModel, bars: market.Bars, rows: slice, signal: Series | None
+) -> float | None:
     if signal is None or (model.kind, model.horizon) != ("return", 1):
         return None
     return r_squared(model.target.actual(bars)[rows], signal[rows])

@@ -9,16 +9,16 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Forecaster": "workflows.forecaster",
+    "Forecaster": "workflows.forecasting.forecaster",
     "LiquidJaxError": "errors",
     "LiquidJaxWarning": "errors",
-    "Run": "workflows.run",
-    "adapt": "workflows.adapting",
+    "Run": "workflows.tuning.run",
+    "adapt": "workflows.adapters.adapting",
     "default_config": "config",
-    "load": "workflows.forecaster",
-    "refit": "workflows.refitting",
-    "train": "workflows.tuning",
-    "tune": "workflows.tuning",
+    "load": "workflows.forecasting.forecaster",
+    "refit": "workflows.tuning.refitting",
+    "train": "workflows.tuning.searching",
+    "tune": "workflows.tuning.searching",
 }
 _SUBPACKAGES = ("cfc", "lora", "market", "optim", "search", "swarm")
 

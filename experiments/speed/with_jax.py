@@ -10,10 +10,10 @@ import numpy as np
 import optax
 
 from liquidjax import cfc, swarm
-from liquidjax.swarm import machine
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Plan
+from liquidjax.swarm.training import machine
+from liquidjax.swarm.training.plan import Plan
 from speed.workloads import FEATURES, Data, Workload, peak_megabytes
 
 

@@ -16,15 +16,15 @@ from liquidjax.cfc.spec import HEADS, Spec
 
 # (a layer's name, its weights, inputs [..., in]) -> outputs [..., out]
 Affine = Callable[[str, Layer, Array], Array]
-# (a layer's name, inputs) -> outputs, to which the layer's drive, if it has one, has been added
+# (a layer's name, inputs) -> outputs, to which the layer's input projection, if any, has been added
 Apply = Callable[[str, Array], Array]
 State = Float[Array, "*steps state"]
 
-# The layers that read the state, and the layer whose map of `x` drives each.
-DRIVERS = {"recurrent": "input", "memory": "memory_input"}
+# The layers that read the state, and the layer whose map of `x` is added to each.
+INPUT_LAYERS = {"recurrent": "input", "memory": "memory_input"}
 
 
-class Dials(NamedTuple):
+class TracedSpec(NamedTuple):
     """The parts of a `Spec` that may be traced, so that networks in one `vmap` can differ."""
 
     backbone_depth: Int[Array, ""] | int | None  # None runs every layer, with nothing to select.
@@ -33,11 +33,11 @@ class Dials(NamedTuple):
     tau_max: Float[Array, ""] | float
 
     @classmethod
-    def of(cls, spec: Spec) -> "Dials":
+    def of(cls, spec: Spec) -> "TracedSpec":
         return cls(None, float(spec.dropout), float(spec.tau_min), float(spec.tau_max))
 
 
-class Moment(NamedTuple):
+class StepTiming(NamedTuple):
     """A step's elapsed time and visibility, shaped to broadcast against the state."""
 
     dt: Float[Array, "*steps 1"]
@@ -56,30 +56,30 @@ def hide(
     x: Float[Array, "*steps features"],
     dt: Float[Array, "*#steps"],
     mask: Bool[ArrayLike, "*steps"] | None,
-) -> tuple[Float[Array, "*steps features"], Moment]:
+) -> tuple[Float[Array, "*steps features"], StepTiming]:
     """Replaces hidden inputs before any use: a NaN that is only discarded poisons gradients."""
     dt = jnp.broadcast_to(dt, x.shape[:-1])[..., None]
     if mask is None:
-        return x, Moment(dt, None)
+        return x, StepTiming(dt, None)
     visible = jnp.asarray(mask, bool)[..., None]
-    return jnp.where(visible, x, 0), Moment(jnp.where(visible, dt, 0), visible)
+    return jnp.where(visible, x, 0), StepTiming(jnp.where(visible, dt, 0), visible)
 
 
-def drives(
+def input_projections(
     params: Params, x: Float[Array, "*steps features"], affine: Affine = dense
 ) -> dict[str, Float[Array, "*steps out"]]:
-    """The inputs' share of each layer in `DRIVERS`. It needs no state, so all steps are one map."""
-    present = {driven: name for driven, name in DRIVERS.items() if name in params}
-    return {driven: affine(name, params[name], x) for driven, name in present.items()}
+    """The inputs' share of each recurrent layer. It needs no state, so all steps are one map."""
+    present = {recurrent: name for recurrent, name in INPUT_LAYERS.items() if name in params}
+    return {recurrent: affine(name, params[name], x) for recurrent, name in present.items()}
 
 
 def step(
     spec: Spec,
-    dials: Dials,
+    traced: TracedSpec,
     gains: Float[Array, "depth *batch width"],
     apply: Apply,
     state: State,
-    moment: Moment,
+    timing: StepTiming,
 ) -> tuple[State, list[Gates]]:
     """The next state, and the gates of each cell in the series."""
     h, memory = state, list[Units]()
@@ -93,23 +93,23 @@ def step(
         if i:
             maps += apply(in_cell("input", i), units[-1])
         if spec.backbone_depth:
-            maps = apply("heads", _backbone(spec, dials, gains, apply, maps))
+            maps = apply("heads", _backbone(spec, traced, gains, apply, maps))
         heads = jnp.split(maps, HEADS[spec.mode], axis=-1)
         match spec.mode:
             case "tau":
-                own, gate = equations.relax(own, moment.dt, dials.tau_min, dials.tau_max, *heads)
+                own, gate = equations.relax(own, timing.dt, traced.tau_min, traced.tau_max, *heads)
             case "gated":
-                own, gate = equations.gated(moment.dt, *heads)
+                own, gate = equations.gated(timing.dt, *heads)
             case "no_gate":
-                own, gate = equations.no_gate(moment.dt, *heads)
+                own, gate = equations.no_gate(timing.dt, *heads)
             case "pure":
                 level, leak = (apply(in_cell(name, i), own) for name in ("level", "leak"))
-                own, gate = equations.pure(moment.dt, level, leak, *heads)
+                own, gate = equations.pure(timing.dt, level, leak, *heads)
         units.append(own)
         gates.append(gate)
 
     updated = jnp.concatenate(units + memory, axis=-1)
-    return updated if moment.visible is None else jnp.where(moment.visible, updated, state), gates
+    return updated if timing.visible is None else jnp.where(timing.visible, updated, state), gates
 
 
 def output(spec: Spec, state: State) -> Units:
@@ -139,9 +139,13 @@ def _by_cell(spec: Spec, h: Units) -> list[Units]:
 
 
 def _backbone(
-    spec: Spec, dials: Dials, gains: Float[Array, "depth *batch width"], apply: Apply, first: Array
+    spec: Spec,
+    traced: TracedSpec,
+    gains: Float[Array, "depth *batch width"],
+    apply: Apply,
+    first: Array,
 ) -> Float[Array, "*batch width"]:
-    activate, depth = ACTIVATIONS[spec.activation].function, dials.backbone_depth
+    activate, depth = ACTIVATIONS[spec.activation].function, traced.backbone_depth
     z = gains[0] * activate(first)
     for i in range(1, spec.backbone_depth):
         deeper = gains[i] * activate(apply(f"backbone_{i}", z))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from liquidjax.cfc import cell
-from liquidjax.cfc.cell import Affine, Dials, Moment, State, dense
+from liquidjax.cfc.cell import Affine, State, StepTiming, TracedSpec, dense
 from liquidjax.cfc.equations import Gates
 from liquidjax.cfc.layers import shapes
 from liquidjax.cfc.parameters import Params, connected
@@ -85,25 +85,25 @@ def _scan(
     _check_shapes(spec, x, dt, mask, state)
     if affine is dense:  # Another map may keep its weights in another form.
         _check_layers(spec, params)
-    x, params, dials = jnp.asarray(x), connected(spec, params), Dials.of(spec)
+    x, params, traced = jnp.asarray(x), connected(spec, params), TracedSpec.of(spec)
     dtype = jnp.result_type(x, params["input"]["kernel"])
-    x, moments = cell.hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
-    gains = cell.dropout_gains(spec, dials.dropout, key if spec.dropout else None).astype(dtype)
+    x, timings = cell.hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
+    gains = cell.dropout_gains(spec, traced.dropout, key if spec.dropout else None).astype(dtype)
 
-    def advance(state: State, inputs: tuple[dict[str, Array], Moment]) -> tuple[State, tuple]:
-        drives, moment = inputs
+    def advance(state: State, inputs: tuple[dict[str, Array], StepTiming]) -> tuple[State, tuple]:
+        projections, timing = inputs
 
         def apply(name: str, z: Array) -> Array:
             y = (affine if "kernel" in params[name] else dense)(name, params[name], z)
-            return y + drives[name] if name in drives else y
+            return y + projections[name] if name in projections else y
 
-        state, gates = cell.step(spec, dials, gains, apply, state, moment)
+        state, gates = cell.step(spec, traced, gains, apply, state, timing)
         return state, (cell.output(spec, state), gates if keeps_gates else [])
 
-    drives = cell.drives(params, x, affine)
+    projections = cell.input_projections(params, x, affine)
     if state is None:  # Made like a computed array, so that it works inside `shard_map`.
-        state = jnp.zeros_like(drives["recurrent"], shape=spec.state_size)
-    return jax.lax.scan(advance, jnp.asarray(state, dtype), (drives, moments))
+        state = jnp.zeros_like(projections["recurrent"], shape=spec.state_size)
+    return jax.lax.scan(advance, jnp.asarray(state, dtype), (projections, timings))
 
 
 def _check_layers(spec: Spec, params: Params) -> None:

@@ -7,28 +7,28 @@ from pathlib import Path
 
 from liquidjax.errors import ConfigError
 from liquidjax.report import adapters as text
-from liquidjax.workflows import adapter_files
+from liquidjax.workflows.adapters import files
 
 
 def inspect(flags: Namespace) -> str:
-    found = adapter_files.inspect(flags.adapter)
+    found = files.inspect(flags.adapter)
     return (
         json.dumps(found, indent=2, allow_nan=False) if flags.json else text.inspection_text(found)
     )
 
 
 def merge(flags: Namespace) -> str:
-    report = adapter_files.merge(flags.base, *_scaled(flags.adapters), flags.out, flags.scale)
+    report = files.merge(flags.base, *_scaled(flags.adapters), flags.out, flags.scale)
     return f"{text.merge_text(report)}\nSaved in {flags.out}."
 
 
 def combine(flags: Namespace) -> str:
-    targets = adapter_files.combine(*_scaled(flags.adapters), flags.out, flags.rank)
+    targets = files.combine(*_scaled(flags.adapters), flags.out, flags.rank)
     return f"{text.combination_text(targets)}\nSaved in {flags.out}."
 
 
 def export(flags: Namespace) -> str:
-    adapter_files.export(flags.adapter, flags.out, flags.fan_in_fan_out)
+    files.export(flags.adapter, flags.out, flags.fan_in_fan_out)
     return f"Saved in {flags.out}, in PEFT's layout."
 
 

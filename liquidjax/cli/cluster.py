@@ -10,7 +10,7 @@ from argparse import Namespace
 import jax
 
 from liquidjax.errors import ConfigError, RunError, check_number
-from liquidjax.swarm.hosts import RESUME
+from liquidjax.swarm.training.hosts import RESUME
 
 _LAUNCHERS = {
     "hosts": ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"),

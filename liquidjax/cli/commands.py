@@ -12,9 +12,9 @@ from liquidjax import market
 from liquidjax.cli.overrides import build_config, stated_config
 from liquidjax.errors import ConfigError, DataError, warn
 from liquidjax.market.bars import describe
-from liquidjax.market.csv_writer import write_csv
-from liquidjax.market.reading import between
-from liquidjax.market.scorecard import explain_nulls
+from liquidjax.market.io.csv_writer import write_csv
+from liquidjax.market.io.reading import between
+from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.report import diagnostics_text, tables
 
 

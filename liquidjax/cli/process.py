@@ -1,10 +1,10 @@
 """The process-wide settings that a command makes, and a library must not."""
 
-import _thread
 import contextlib
 import io
 import logging
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -27,7 +27,7 @@ def as_a_command() -> Iterator[None]:
     def keep_interrupts(dropped: Any) -> None:
         # Python drops a Ctrl-C that lands in a garbage-collector callback, and JAX has one.
         if isinstance(dropped.exc_value, KeyboardInterrupt):
-            threading.Timer(0.01, _thread.interrupt_main).start()
+            threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
         else:
             hook(dropped)
 

@@ -17,7 +17,7 @@ from liquidjax.errors import ConfigError, DataError, RunError
 from liquidjax.lora.adapter import Adapter, Factors, check_fit, check_form, check_values
 from liquidjax.lora.base import Base, Leaf, fingerprint
 from liquidjax.lora.paths import by_path, listing
-from liquidjax.lora.peft_config import CONFIG_FILE
+from liquidjax.lora.peft.config import CONFIG_FILE
 from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import explaining_failure, is_vacant
 

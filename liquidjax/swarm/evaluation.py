@@ -14,20 +14,21 @@ from numpy.typing import ArrayLike
 from liquidjax import cfc
 from liquidjax.errors import ConfigError, DataError, warn
 from liquidjax.optim import Monitor, catalog
-from liquidjax.swarm import loop, losses, memory
+from liquidjax.search.pruning import median_bar
+from liquidjax.swarm import losses
 from liquidjax.swarm.folds import Fold, pool, portions
-from liquidjax.swarm.group import GroupRun
-from liquidjax.swarm.history import Budget, History
-from liquidjax.swarm.hosts import Hosts
 from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.network import PaddedNetwork, Settings
+from liquidjax.swarm.models.cfc import MemberShape, PaddedNetwork
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Demand, Group, Plan, Planner, deal
-from liquidjax.swarm.pruning import median_bar
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.trainer import Job, Observer, Trainer
+from liquidjax.swarm.training import loop, memory
+from liquidjax.swarm.training.group import GroupRun
+from liquidjax.swarm.training.history import Budget, History
+from liquidjax.swarm.training.hosts import Hosts
+from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
+from liquidjax.swarm.training.plan import Demand, Group, Plan, Planner, distribute
+from liquidjax.swarm.training.trainer import Job, Observer, Trainer
 from liquidjax.swarm.trial import Trial, as_trial
-from liquidjax.swarm.watch import DEFAULT_WATCH, Watch
 
 
 def evaluate(
@@ -108,7 +109,7 @@ def evaluate(
         _warn_if_throttled(budget)
     if mode == "tau" and parsed:
         warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
-    watch = DEFAULT_WATCH if monitor is None else Watch(monitor=monitor)
+    watch = DEFAULT_MONITORING if monitor is None else MonitorOptions(monitor=monitor)
     return list(swarm.evaluate(parsed, budget, watch=watch).values())
 
 
@@ -162,7 +163,7 @@ class Swarm:
         budget: Budget,
         observe: Observer | None = None,
         hosts: Hosts | None = None,
-        watch: Watch = DEFAULT_WATCH,
+        watch: MonitorOptions = DEFAULT_MONITORING,
     ) -> dict[int, Trial]:
         """Trials by their particle's index, in order: all of them, or this host's share."""
         if (count := len(self._portions)) == 1:
@@ -183,7 +184,7 @@ class Swarm:
         planner, particles = self.planner([particle]), [particle] * len(self._portions)
         job = self._job(planner.group([len(particles) - 1]), particles, planner)
         with self._precision():
-            return self._trainer.prepare(job, budget, DEFAULT_WATCH, jax.local_devices()[0])
+            return self._trainer.prepare(job, budget, DEFAULT_MONITORING, jax.local_devices()[0])
 
     def _precision(self) -> contextlib.AbstractContextManager:
         if self._plan.precision == "default":
@@ -196,17 +197,17 @@ class Swarm:
         budget: Budget,
         observe: Observer | None,
         hosts: Hosts | None,
-        watch: Watch,
+        watch: MonitorOptions,
     ) -> dict[int, Trial]:
         planner = self.planner(particles)
         particles = [particle for particle in particles for _ in self._portions]
         index, count = (hosts.index, hosts.count) if hosts else (0, 1)
-        dealt = deal(
+        by_host = distribute(
             planner.groups(), count, jax.device_count() if hosts else jax.local_device_count()
         )
-        elsewhere = {i for h in range(count) if h != index for g in dealt[h] for i in g.indices}
+        elsewhere = {i for h in range(count) if h != index for g in by_host[h] for i in g.indices}
         with self._precision():
-            histories = self._train(dealt[index], particles, planner, budget, observe, watch)
+            histories = self._train(by_host[index], particles, planner, budget, observe, watch)
         return {
             i: as_trial(particle, planner.demands[i].spec, histories.get(i))
             for i, particle in enumerate(particles)
@@ -220,7 +221,7 @@ class Swarm:
         planner: Planner,
         budget: Budget,
         observe: Observer | None,
-        watch: Watch,
+        watch: MonitorOptions,
     ) -> dict[int, History]:
         """A group that runs out of memory is retried smaller, until nothing smaller is left."""
         histories: dict[int, History] = {}
@@ -243,7 +244,7 @@ class Swarm:
         specs = {i: planner.demands[i].spec for i in group.indices}
         skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
         members = [
-            as_member(particles[i], Settings.of(specs[i], skips))._replace(
+            as_member(particles[i], MemberShape.of(specs[i], skips))._replace(
                 portion=self._portions[i % folds]
             )
             for i in specs

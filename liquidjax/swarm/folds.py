@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liquidjax.optim.flags import FLAGS
-from liquidjax.swarm import loop
+from liquidjax.optim.monitoring.flags import FLAGS
 from liquidjax.swarm.sequences import Sequences, scored_steps
+from liquidjax.swarm.training import loop
 from liquidjax.swarm.trial import Trial
 
 _WORST_FIRST = ("too_large", "diverged", "pruned", "ok")

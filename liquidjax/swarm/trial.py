@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from liquidjax import cfc
 from liquidjax.cfc import batches, parameters
 from liquidjax.errors import DataError, RunError
-from liquidjax.optim.reports import Convergence
-from liquidjax.optim.tracker import Tracking
-from liquidjax.swarm.history import History
+from liquidjax.optim.monitoring.reports import Convergence
+from liquidjax.optim.monitoring.tracker import Tracking
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import as_floats
+from liquidjax.swarm.training.history import History
 
 _STEPS_AT_ONCE = 2**15
 _run = jax.jit(batches.run, static_argnums=0)
@@ -57,7 +57,7 @@ class Trial:
     outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
     health: list[str] = dataclasses.field(default_factory=list)
     convergence: Convergence | None = dataclasses.field(default=None, repr=False)
-    # Sensitivity during training, where a `Watch` asked for it.
+    # Sensitivity during training, where a `MonitorOptions` asked for it.
     sensitivity: Tracking | None = dataclasses.field(default=None, repr=False)
     # Each fold's own trial, where a `Swarm` was given several.
     folds: tuple["Trial", ...] = dataclasses.field(default=(), repr=False)

@@ -9,7 +9,7 @@ from typing import Any
 from liquidjax.errors import ConfigError, RunError, check_choice, check_number, unknown_name, warn
 from liquidjax.search import PSO, Dimension, RandomSearch
 from liquidjax.search.space import Point, Space
-from liquidjax.swarm import ledger
+from liquidjax.swarm import search_folder
 from liquidjax.swarm.evaluation import check_sequences, evaluate
 from liquidjax.swarm.particle import SCALES, Particle, check_name
 from liquidjax.swarm.sequences import Sequences
@@ -70,7 +70,7 @@ def tune(
     evaluate([], train, validation, **settings)  # Refuses a bad setting before anything is saved.
 
     plan = {"particles": particles, "method": method, "prune": bool(prune)}
-    with ledger.opened(workdir, dimensions, train, validation, plan, settings) as book:
+    with search_folder.opened(workdir, dimensions, train, validation, plan, settings) as book:
         for first in range(0, generations * particles, particles):
             points = searcher.ask()
             if first >= len(book.trials):

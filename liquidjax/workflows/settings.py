@@ -13,11 +13,11 @@ from liquidjax.errors import ConfigError, check_choice, check_number, unknown_na
 from liquidjax.market.splits import Splits, purged_splits
 from liquidjax.market.targets import KINDS
 from liquidjax.optim import catalog
-from liquidjax.optim.monitor import METRICS
+from liquidjax.optim.monitoring.monitor import METRICS
 from liquidjax.search import Dimension
 from liquidjax.search.pso import NEIGHBOURHOODS
-from liquidjax.swarm.history import Budget
-from liquidjax.swarm.plan import LAYOUTS, PRECISIONS, Plan
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.plan import LAYOUTS, PRECISIONS, Plan
 from liquidjax.workflows.recipe import Recipe
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | None

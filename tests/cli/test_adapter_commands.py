@@ -15,8 +15,8 @@ import liquidjax
 from liquidjax import lora, market
 from liquidjax.cli.main import main
 from liquidjax.market.times import to_time
-from liquidjax.workflows import adapted
-from liquidjax.workflows.forecaster import load_model
+from liquidjax.workflows.forecasting import adapted
+from liquidjax.workflows.forecasting.forecaster import load_model
 from tests.small import contents
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

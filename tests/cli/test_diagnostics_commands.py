@@ -7,7 +7,7 @@ import pytest
 import liquidjax
 from liquidjax import market
 from liquidjax.cli.main import main
-from liquidjax.swarm import race
+from liquidjax.swarm.diagnostics import race
 from tests.small import SMALL, contents, flags
 from tests.swarm.common import task
 
@@ -71,7 +71,7 @@ def test_optimizers_races_a_runs_winner_on_its_bars_before_the_holdout(cli, run,
         raced.append((len(swarm.train.table.x), particle.hidden_size, particle.batch_size))
         raise liquidjax.LiquidJaxError("Noted.")
 
-    monkeypatch.setattr(race, "_climb", note)
+    monkeypatch.setattr(race, "_train_at_rates", note)
     cli("optimizers", "run", "--data=bars.dbn", "--batch-size=5", status=2)
     cli("optimizers", "--data=bars.dbn", status=2)
     with pytest.raises(liquidjax.LiquidJaxError, match="Noted"):

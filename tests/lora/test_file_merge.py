@@ -10,7 +10,7 @@ import safetensors
 from safetensors.numpy import load_file, save_file
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, lora
-from liquidjax.lora import peft_config, tensor_file
+from liquidjax.lora.peft import config, tensor_file
 from tests.lora.common import bits, contents, network, trained, write_peft
 
 
@@ -156,7 +156,7 @@ def test_whole_tensors_are_replaced_unscaled_by_one_adapter_only(base, tmp_path)
     refused(tmp_path, "net.up.bias with different values", base, [first, second])
 
 
-@pytest.mark.parametrize("option", [*peft_config.REFUSED, "use_something_new"])
+@pytest.mark.parametrize("option", [*config.REFUSED, "use_something_new"])
 def test_an_unsupported_option_is_refused_by_name_unless_it_is_off(base, tmp_path, option):
     adapter = write_peft(tmp_path / "adapter", FACTORS, **{option: True})
     refused(tmp_path, f"{option} is not supported", base, adapter)

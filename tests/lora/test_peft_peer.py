@@ -9,8 +9,8 @@ import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, lora
 from liquidjax.cli.main import main
-from liquidjax.lora import peft_config
-from liquidjax.lora.peft_layout import is_peft
+from liquidjax.lora.peft import config
+from liquidjax.lora.peft.layout import is_peft
 from tests.lora.common import trained
 
 REASON = "PEFT is the peer: pip install 'liquidjax[peers]'"
@@ -231,9 +231,9 @@ def test_pefts_auto_classes_load_a_combination(tmp_path, monkeypatch, capsys, ta
 
 
 def test_every_option_of_peft_has_been_judged():
-    judged = [*peft_config.HEEDED, *peft_config.HARMLESS, *peft_config.REFUSED]
+    judged = [*config.HEEDED, *config.HARMLESS, *config.REFUSED]
     defaults = peft.LoraConfig().to_dict()
     assert len(judged) == len(set(judged))
     # An option newer than these lists must be off by default, or every adapter would be refused.
     assert [name for name, value in defaults.items() if value and name not in judged] == []
-    assert not any(defaults.get(name) for name in peft_config.REFUSED)
+    assert not any(defaults.get(name) for name in config.REFUSED)

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from liquidjax import market
-from liquidjax.market import backtest, returns, scorecard, statistics, verdict
-from liquidjax.market.backtest import Fills, Thresholds
+from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, bars_per_year
+from liquidjax.market.scoring import backtest, scorecard, statistics, verdict
+from liquidjax.market.scoring.backtest import Fills, SignalThresholds
 
 
 def flat(prices, contract):
@@ -37,7 +38,7 @@ def test_profit_equals_a_plain_loop(horizon):
     bars = market.simulate(500, bounce_bps=2).bars
     bars = dataclasses.replace(bars, contract=np.cumsum(rng.random(500) < 0.05))
     forecast = rng.normal(0, 2, 498).round()
-    position = backtest.positions(forecast, Thresholds(1, 3), horizon)
+    position = backtest.positions(forecast, SignalThresholds(1, 3), horizon)
     pnl = backtest.profit(position, Fills.of(bars, slice(498)), 0.7)
     np.testing.assert_allclose(pnl, plain_loop(bars, forecast, 1, 3, horizon, 0.7), atol=1e-10)
 
@@ -89,7 +90,7 @@ def test_hodricks_test_keeps_its_size_for_a_slow_forecast_from_past_returns(rows
 
 def score(bars, forecast, cost=1.0):
     rows = slice(len(bars) - 2)
-    position = backtest.positions(forecast[rows], Thresholds(1, 3), 1)
+    position = backtest.positions(forecast[rows], SignalThresholds(1, 3), 1)
     return scorecard.score_returns(bars, rows, forecast[rows], position, 1, cost)
 
 

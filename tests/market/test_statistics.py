@@ -6,7 +6,8 @@ import pytest
 from scipy import stats
 
 from liquidjax import market
-from liquidjax.market import intervals, linear, overfitting, returns, statistics
+from liquidjax.market import linear, returns
+from liquidjax.market.scoring import intervals, overfitting, statistics
 from liquidjax.market.splits import purged_splits
 from liquidjax.market.surrogates import without_signal
 from liquidjax.market.targets import Target

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 from liquidjax import LiquidJaxError, optim
-from liquidjax.optim import logbook
-from liquidjax.optim.tensorboard import write_curves
+from liquidjax.optim.monitoring import logbook
+from liquidjax.optim.monitoring.tensorboard import write_curves
 
 MONITOR = optim.Monitor(window=40)
 PARAMS = {"layer": {"kernel": np.array([1.0, -2.0], np.float32)}, "bias": np.float32(0.5)}

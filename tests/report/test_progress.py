@@ -2,7 +2,7 @@ import re
 import sys
 
 from liquidjax.report import progress
-from liquidjax.swarm.trainer import Progress
+from liquidjax.swarm.training.trainer import Progress
 
 HALF_WAY = Progress(0.5, compiling=False, healthy=5, stopped=2, diverged=1)
 

@@ -7,9 +7,9 @@ import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, swarm
 from liquidjax.swarm.evaluation import as_member
-from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.trainer import Job, Trainer
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.trainer import Job, Trainer
 
 BASE = {"hidden_size": 12, "backbone_depth": 2, "learning_rate": 1e-2, "batch_size": 10}
 CHANGES = {

@@ -4,10 +4,10 @@ import pytest
 from liquidjax import swarm
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.folds import Fold
-from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Plan
 from liquidjax.swarm.sequences import scored_steps, windows_by_part
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.plan import Plan
 
 PARTICLES = [
     {"hidden_size": 9, "backbone_depth": 1, "batch_size": 5, "learning_rate": 1e-2},

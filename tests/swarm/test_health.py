@@ -8,13 +8,13 @@ import pytest
 from liquidjax import LiquidJaxWarning, optim, swarm
 from liquidjax.optim.catalog import OPTIMIZERS
 from liquidjax.swarm.evaluation import Swarm, as_member
-from liquidjax.swarm.group import draw_epoch
-from liquidjax.swarm.history import Budget
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.plan import Plan
-from liquidjax.swarm.probe import LOOK_AHEAD
-from liquidjax.swarm.trainer import Job, Progress, Trainer
-from liquidjax.swarm.watch import Watch
+from liquidjax.swarm.training.group import draw_epoch
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.monitoring import MonitorOptions
+from liquidjax.swarm.training.plan import Plan
+from liquidjax.swarm.training.probe import LOOK_AHEAD
+from liquidjax.swarm.training.trainer import Job, Progress, Trainer
 from tests.swarm.common import NETWORK, arrays, task
 
 PLAN = Plan.for_this_machine
@@ -78,7 +78,7 @@ def test_a_users_thresholds_decide_and_a_setting_without_effect_gets_a_warning()
 
 
 def test_progress_counts_how_the_members_stand(monkeypatch):
-    monkeypatch.setattr("liquidjax.swarm.machine.lanes_per_device", lambda: 1)
+    monkeypatch.setattr("liquidjax.swarm.training.machine.lanes_per_device", lambda: 1)
     particles = [Particle(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 1e-30)]
     seen = []
     Swarm(*task(), "tau", PLAN()).evaluate(particles, Budget(3, 1), seen.append)
@@ -89,10 +89,12 @@ def test_progress_counts_how_the_members_stand(monkeypatch):
 def test_watching_everything_changes_nothing_and_writes_each_line():
     one, budget = Swarm(*task(), "tau", PLAN()), Budget(8, 8)
     particle, lines = Particle(**NETWORK | {"dropout": 0.1, "batch_size": 12}), []
-    watch = Watch(
+    watch = MonitorOptions(
         monitor=optim.Monitor(), log_frequency=10, write=lines.append, sensitivity_every=20
     )
-    plain, watched = (one.evaluate([particle], budget, watch=w)[0] for w in (Watch(), watch))
+    plain, watched = (
+        one.evaluate([particle], budget, watch=w)[0] for w in (MonitorOptions(), watch)
+    )
     assert watched.val_losses == plain.val_losses
     assert [line.split(" | ")[0] for line in lines] == [f"step {n}" for n in (10, 20, 30, 40)]
 
@@ -125,7 +127,9 @@ def test_the_loop_counts_its_work_and_twins_look_ahead_from_the_step_that_is_due
         as_member(Particle(**values, batch_size=n, gradient_clip=1e3), None) for n in (10, 64)
     ]
     (histories,) = Trainer(data, data).run(
-        [Job(Level(), 8, members, optimizer="sgd")], Budget(3, 3), watch=Watch(sensitivity_every=17)
+        [Job(Level(), 8, members, optimizer="sgd")],
+        Budget(3, 3),
+        watch=MonitorOptions(sensitivity_every=17),
     )
     counted = [(h.steps, h.sequences, h.positions) for h in histories]
     assert counted == [(steps, 3 * 64, 3 * np.count_nonzero(weight)) for steps in (21, 3)]

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from liquidjax import cfc, optim, swarm
-from liquidjax.swarm.group import draw_epoch
+from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import quick_jit
 
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from liquidjax import cfc, swarm
-from liquidjax.swarm import group, machine, programs
-from liquidjax.swarm.plan import Demand, Plan, Planner, deal
-from liquidjax.swarm.pruning import median_bar
+from liquidjax.search.pruning import median_bar
+from liquidjax.swarm.training import group, machine, programs
+from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute
 
 PARTICLES = [
     {"hidden_size": width, "backbone_depth": 1, "batch_size": 12, "learning_rate": rate}
@@ -47,7 +47,7 @@ def test_groups_hold_each_network_that_fits_once_within_the_budget(layout, accel
                 assert spec.hidden_size <= each.envelope.hidden_size
                 assert spec.backbone_depth <= each.envelope.backbone_depth
         for hosts in (2, 5):
-            hands = deal(groups, hosts, hosts)
+            hands = distribute(groups, hosts, hosts)
             assert sorted(i for hand in hands for g in hand for i in g.indices) == placed
             assert all(hands)
 

@@ -6,7 +6,7 @@ import pytest
 
 from liquidjax import LiquidJaxError, swarm
 from liquidjax.report.diagnostics_text import race_text
-from liquidjax.swarm.race import built_in_task, epochs_to_reach
+from liquidjax.swarm.diagnostics.race import built_in_task, epochs_to_reach
 from tests.swarm.common import NETWORK, task
 
 RATES = (1e-5, 1e-3, 1e-2, 0.1)

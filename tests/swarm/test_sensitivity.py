@@ -10,9 +10,9 @@ from scipy import stats
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, swarm
 from liquidjax.search import Dimension
-from liquidjax.swarm.group import draw_epoch
+from liquidjax.swarm.diagnostics.sweeps import experiment
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sweeps import experiment
+from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import NETWORK, arrays, quick_jit, task
 
 OPTIMIZER = {"learning_rate": 3e-3, "momentum": 0.9, "weight_decay": 0.05, "epsilon": 1e-3}

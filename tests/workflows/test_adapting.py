@@ -13,9 +13,10 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, lora, market
 from liquidjax.market.bars import COLUMNS, elapsed
 from liquidjax.market.returns import future_return
 from liquidjax.market.times import iso, to_time
-from liquidjax.workflows import adapted, comparison
-from liquidjax.workflows import adapter_training as training
-from liquidjax.workflows.forecaster import load_model
+from liquidjax.workflows.adapters import comparison
+from liquidjax.workflows.adapters import training as training
+from liquidjax.workflows.forecasting import adapted
+from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.recipe import Recipe
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents

@@ -12,9 +12,9 @@ import pytest
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import fingerprint
-from liquidjax.workflows import reporting
 from liquidjax.workflows.settings import THRESHOLDS, Settings
-from liquidjax.workflows.study import Study, as_particle
+from liquidjax.workflows.tuning import reporting
+from liquidjax.workflows.tuning.study import Study, as_particle
 from tests.small import SMALL, contents, trials
 
 BRIEF = SMALL | {"search.generations": 1, "train.epochs": 2}

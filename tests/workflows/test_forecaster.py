@@ -10,7 +10,7 @@ import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.storage import checkpoint
-from liquidjax.workflows.forecaster import load_model
+from liquidjax.workflows.forecasting.forecaster import load_model
 from tests.small import SMALL, contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected")

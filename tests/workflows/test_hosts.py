@@ -20,7 +20,7 @@ LIQUIDJAX = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
-    from liquidjax.swarm import hosts
+    from liquidjax.swarm.training import hosts
 hosts.SILENCE_SECONDS = 5
 sys.exit(main.main())
 """

@@ -8,10 +8,10 @@ from scipy import stats
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.workflows import holdout, luck
-from liquidjax.workflows.forecaster import Forecaster, load_model
+from liquidjax.workflows.forecasting.forecaster import Forecaster, load_model
 from liquidjax.workflows.settings import Settings
-from liquidjax.workflows.study import Study
+from liquidjax.workflows.tuning import holdout, overfitting_checks
+from liquidjax.workflows.tuning.study import Study
 from tests.small import SMALL, trials
 
 BRIEF = SMALL | {"search.generations": 1}
@@ -74,14 +74,19 @@ def test_the_deflated_sharpe_from_blocks_equals_that_from_whole_series(spread):
     rng = np.random.default_rng(0)
     pnl = rng.standard_t(5, 1000) + 0.03 + spread * np.arange(-6, 6)[:, None]
     ratios = pnl.mean(axis=1) / pnl.std(axis=1, ddof=1)
-    records = [{"blocks": luck.blocks(p), "sharpe": 1, "trades": 99, "variants": 3} for p in pnl]
+    records = [
+        {"blocks": overfitting_checks.blocks(p), "sharpe": 1, "trades": 99, "variants": 3}
+        for p in pnl
+    ]
     best, gamma = ratios.argmax(), np.euler_gamma
     quantiles = stats.norm.ppf([1 - 1 / 36, 1 - 1 / (36 * np.e)])
     error = ratios.std(ddof=1) if spread else 999**-0.5
     bar, s = error * quantiles @ [1 - gamma, gamma], ratios[best]
     variance = 1 - stats.skew(pnl[best]) * s + (stats.kurtosis(pnl[best]) + 2) * s**2 / 4
     expected = stats.norm.cdf((s - bar) * np.sqrt(999 / variance))
-    assert luck.deflated_sharpe(records, records[best]).value == pytest.approx(expected)
+    assert overfitting_checks.deflated_sharpe(records, records[best]).value == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.parametrize("objective", ["loss", "sharpe"])

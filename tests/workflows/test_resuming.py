@@ -14,7 +14,7 @@ import liquidjax
 from liquidjax import LiquidJaxError, market
 from liquidjax.runs.folder import RunFolder
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.workflows import reporting
+from liquidjax.workflows.tuning import reporting
 from tests.small import SMALL, contents, flags, trials
 
 TWO = SMALL | {"search.generations": 2}
@@ -134,7 +134,9 @@ def test_a_full_disk_is_named_and_loses_nothing(bars, tmp_path, monkeypatch, rem
 
 def test_more_generations_extend_a_run_under_its_stored_plan(run, bars, tmp_path, monkeypatch):
     assert tune(bars, tmp_path, TWO).summary["holdout_scored"] == 1
-    monkeypatch.setattr("liquidjax.workflows.manifest.decide", lambda *_: pytest.fail("Replanned."))
+    monkeypatch.setattr(
+        "liquidjax.workflows.tuning.manifest.decide", lambda *_: pytest.fail("Replanned.")
+    )
     extended = tune(bars, tmp_path)
     assert "scored 2 times" in str(extended)
     if jax.default_backend() == "cpu":

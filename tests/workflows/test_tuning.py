@@ -7,14 +7,15 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, market
-from liquidjax.market import returns, statistics
-from liquidjax.market.backtest import Fills, Thresholds
+from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS
+from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring.backtest import Fills, SignalThresholds
 from liquidjax.market.splits import purged_splits
 from liquidjax.search import Dimension
-from liquidjax.swarm import machine
-from liquidjax.workflows import trading
+from liquidjax.swarm.training import machine
 from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.tuning.backtester import Backtester, sweep
 from tests.small import SMALL, trials
 
 HOLDOUT = slice(8000, 9998)
@@ -125,8 +126,11 @@ def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
 
 def test_each_threshold_changes_the_objective_and_few_trades_count_for_less():
     bars, signal = market.simulate(2000)
-    desk = trading.Desk([Fills.of(bars, slice(1998))], 1, 1.0, 252)
-    outcomes = [desk.trade(signal[:1998], Thresholds(*pair)) for pair in [(1, 4), (2, 4), (1, 5)]]
+    backtester = Backtester([Fills.of(bars, slice(1998))], 1, 1.0, 252)
+    outcomes = [
+        backtester.trade(signal[:1998], SignalThresholds(*pair))
+        for pair in [(1, 4), (2, 4), (1, 5)]
+    ]
     assert len({outcome.objective for outcome in outcomes}) == 3
     assert outcomes[0]._replace(sharpe=2.0, trades=15).objective == -1
     assert outcomes[0]._replace(sharpe=-2.0, trades=15).objective == 2
@@ -135,9 +139,9 @@ def test_each_threshold_changes_the_objective_and_few_trades_count_for_less():
 def test_the_sweep_follows_the_forecasts_scale_and_leaves_a_fixed_threshold():
     forecast = np.linspace(-0.03, 0.03, 101)
     space = {"signal_low_bps": Dimension(0.5, 15), "signal_high_bps": Dimension(1, 30)}
-    assert any(0.01 < pair.low < pair.high < 0.03 for pair in trading.sweep(forecast, space))
+    assert any(0.01 < pair.low < pair.high < 0.03 for pair in sweep(forecast, space))
     space["signal_high_bps"] = Dimension(2, 2)
-    assert {pair.high for pair in trading.sweep(forecast, space)} == {2}
+    assert {pair.high for pair in sweep(forecast, space)} == {2}
 
 
 def test_short_data_overlaps_its_windows_and_narrows_the_search(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Adapters in PEFT's layout, and their merge into safetensors files."""

@@ -1,0 +1,69 @@
+"""Writes bars as Databento Binary Encoding."""
+
+import datetime
+import os
+import types
+from pathlib import Path
+from typing import Any
+
+import databento_dbn
+import numpy as np
+import pandas as pd
+import zstandard
+
+from liquidjax.errors import DataError
+from liquidjax.market.bars import PRICES, Bars
+from liquidjax.market.io.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
+from liquidjax.market.io.symbols import is_continuous
+from liquidjax.market.times import describe_interval
+from liquidjax.storage.atomic import write_atomically
+
+
+def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
+    """Writes a DBN file, compressed if its name ends in `.zst`. Prices keep nine decimals.
+
+    The bars must be of a second, a minute, an hour or a day. DBN shows rolls only under a
+    continuous symbol, so a series that rolls is written as `SYMBOL.v.0`.
+    """
+    schema = next((name for name, length in SCHEMAS.items() if length == bars.interval), None)
+    if schema is None:
+        raise DataError(f"DBN has no schema for {describe_interval(bars.interval)} bars.")
+    if not len(bars):
+        raise DataError("There are no bars to write.")
+    if bars.high.max() * PRICE_SCALE >= databento_dbn.UNDEF_PRICE:
+        raise DataError(f"The price {bars.high.max():g} is too large for DBN.")
+    records = np.zeros(len(bars), BAR)
+    records["length"], records["rtype"] = BAR.itemsize // 4, record_type(schema)
+    records["instrument_id"], records["ts_event"] = bars.contract, bars.time.astype(np.int64)
+    records["volume"] = np.rint(bars.volume)
+    for column in PRICES:
+        records[column] = np.rint(getattr(bars, column) * PRICE_SCALE)
+
+    content = _metadata(bars, schema).encode() + records.tobytes()
+    if Path(path).suffix == ".zst":
+        content = zstandard.ZstdCompressor(write_checksum=True).compress(content)
+    write_atomically(Path(path).expanduser(), [content])
+
+
+def _metadata(bars: Bars, schema: str) -> databento_dbn.Metadata:
+    symbol = bars.symbol or "UNKNOWN"
+    if bars.is_roll.any() and not is_continuous(symbol):
+        symbol += ".v.0"
+    spans = pd.Series(bars.time).groupby(bars.contract).agg(["min", "max"])
+    intervals = [
+        types.SimpleNamespace(
+            start_date=first.date(), end_date=last.date() + datetime.timedelta(1), symbol=str(id_)
+        )
+        for id_, first, last in spans.itertuples()
+    ]
+    mappings: Any = [types.SimpleNamespace(raw_symbol=symbol, intervals=intervals)]
+    return databento_dbn.Metadata(
+        dataset="LIQUIDJAX",
+        start=int(bars.time[0].astype(np.int64)),
+        end=int((bars.time[-1] + bars.interval).astype(np.int64)),
+        stype_in=databento_dbn.SType("continuous" if is_continuous(symbol) else "raw_symbol"),
+        stype_out=databento_dbn.SType("instrument_id"),
+        schema=databento_dbn.Schema(schema),
+        symbols=[symbol],
+        mappings=mappings,
+    )

@@ -1,0 +1,1 @@
+"""From delimited text, Parquet or a DataFrame to rows."""

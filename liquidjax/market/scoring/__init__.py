@@ -1,0 +1,1 @@
+"""Judges forecasts: the backtest, the statistics and the verdict."""

@@ -1,0 +1,1 @@
+"""Watches a training run: its metrics, its flags and its sensitivity."""

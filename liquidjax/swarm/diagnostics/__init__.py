@@ -1,0 +1,1 @@
+"""Experiments around one network: which hyperparameters matter, and which optimizer suits."""

@@ -1,0 +1,128 @@
+"""How long a member may train, and the record of how it did."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
+
+from liquidjax.errors import ConfigError, check_number
+from liquidjax.optim import Logbook
+from liquidjax.optim.monitoring.flags import FLAGS
+from liquidjax.optim.monitoring.reports import Convergence
+from liquidjax.optim.monitoring.tracker import Tracking
+from liquidjax.swarm.training import loop
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """How long a member may train.
+
+    Attributes:
+        epochs: The most epochs.
+        patience: Stop after this many in a row without a better validation loss.
+        windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
+        prune_above: For each fold and epoch, the best validation loss above which a member stops.
+        schedule: From the epochs done, as an array of fractions, to factors on the learning rate.
+    """
+
+    epochs: int
+    patience: int
+    windows_per_epoch: int | None = None
+    prune_above: tuple[tuple[float, ...], ...] = ()
+    schedule: Callable[[np.ndarray], ArrayLike] | None = None
+
+    def __post_init__(self) -> None:
+        check_number("epochs", self.epochs, whole=True, at_least=1)
+        check_number("patience", self.patience, whole=True, at_least=1)
+        if self.windows_per_epoch is not None:
+            check_number("windows_per_epoch", self.windows_per_epoch, whole=True, at_least=1)
+        if self.schedule is not None:
+            self.factors(0, 2)
+
+    def factors(self, epoch: int, steps: int) -> Float[np.ndarray, " steps"]:
+        """The factor on the learning rate at each of an epoch's steps."""
+        if not callable(self.schedule):
+            raise ConfigError(f"schedule is a function of the epochs done; got {self.schedule!r}.")
+        done = epoch + np.arange(steps) / steps
+        try:
+            factors = np.broadcast_to(np.asarray(self.schedule(done), float), steps)
+        except (TypeError, ValueError):  # It is written for one number at a time.
+            factors = np.array([self.schedule(fraction) for fraction in done], float)
+        if not (is_valid := np.isfinite(factors) & (factors >= 0)).all():
+            at = is_valid.argmin()
+            raise ConfigError(
+                f"schedule must give finite factors, at least 0; got {factors[at]} at {done[at]:g}."
+            )
+        return factors
+
+
+@dataclasses.dataclass
+class History:
+    """One member's training so far.
+
+    `steps`, `sequences` and `positions` are counted by the loop as it trains: optimizer steps,
+    sequences taken, and targets scored. `params`, `convergence` and `sensitivity` are set when the
+    member's group ends.
+    """
+
+    train_losses: list[float] = dataclasses.field(default_factory=list)
+    val_losses: list[float] = dataclasses.field(default_factory=list)
+    best_epoch: int = 0  # Counted from 1; 0 until a validation loss is finite.
+    stopped: bool = False
+    stopped_early: bool = False
+    pruned: bool = False
+    seconds: float = 0.0
+    outputs: np.ndarray | None = None
+    params: PyTree = None
+    steps: int = 0
+    sequences: int = 0
+    positions: int = 0
+    logbook: Logbook = dataclasses.field(default_factory=Logbook, repr=False, compare=False)
+    convergence: Convergence | None = None
+    sensitivity: Tracking | None = None
+
+    def record(self, info: loop.Info, seconds: float, budget: Budget, fold: int) -> None:
+        self.train_losses.append(float(info.train_loss))
+        self.val_losses.append(float(info.val_loss))
+        self.seconds += seconds
+        self.steps += int(info.counts.steps)
+        self.sequences += int(info.counts.sequences)
+        self.positions += int(info.counts.positions)
+        epochs = len(self.val_losses)
+        if info.improved:
+            self.best_epoch = epochs
+            self.outputs = None if info.outputs is None else np.array(info.outputs)
+        self.stopped = (
+            epochs >= budget.epochs
+            or epochs - self.best_epoch >= budget.patience
+            or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
+        )
+        bar = budget.prune_above[fold] if budget.prune_above else ()
+        if bar and self.best_epoch and not self.stopped:
+            best = self.val_losses[self.best_epoch - 1]
+            self.stopped = self.pruned = best > bar[epochs - 1]
+        self.stopped_early = self.stopped and epochs < budget.epochs
+
+    @property
+    def status(self) -> str:
+        return "pruned" if self.pruned else "ok" if self.best_epoch else "diverged"
+
+    @property
+    def standing(self) -> str:
+        """The first that fits of "diverged", "stopped" (early), "flagged" and "healthy"."""
+        if self.val_losses and not math.isfinite(self.val_losses[-1]):
+            return "diverged"
+        if self.stopped_early:
+            return "stopped"
+        return "flagged" if self.logbook.faults else "healthy"
+
+    def report(self) -> Convergence:
+        report = self.logbook.report()
+        if all(map(math.isfinite, self.val_losses)):
+            return report
+        # The logbook sees only training, and the very last step can be the one that breaks.
+        raised = {*report.flags, "non_finite"}
+        return dataclasses.replace(report, flags=tuple(name for name in FLAGS if name in raised))

@@ -1,0 +1,257 @@
+"""One member's training, as pure functions that `jax.vmap` turns into a whole group's.
+
+The loop trains any `Trainable`. Every hyperparameter is a traced value, the batch size included:
+a member takes a fixed *tile* of sequences an iteration, sums their gradients, and steps its
+optimizer when its own batch is complete. So members need not agree on when to step.
+
+A member's weights are kept as one flat vector. The optimizer is then a few kernels and not a few
+for each tensor, which is much less to compile and to launch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+
+from liquidjax.swarm.sequences import Batch, Table
+from liquidjax.swarm.training.update_rule import UpdateRule, ravel, unravel
+
+_KEY_KIND = "threefry2x32"
+
+
+class Trainable(Protocol):
+    """What the loop trains. It must be hashable: equal models share a compiled program.
+
+    A model that pads its weights also has `sizes(settings)`: each tensor's true number of elements.
+    """
+
+    def __hash__(self) -> int: ...
+
+    def init(self, key: PRNGKeyArray, settings: PyTree) -> PyTree:
+        """The weights to train."""
+
+    def loss(
+        self, params: PyTree, frozen: PyTree, settings: PyTree, batch: Batch, keys: Array | None
+    ) -> tuple[Float[Array, ""], Float[Array, "tile ..."] | None]:
+        """The weighted *sum* of the batch's losses, and any outputs to keep from validation.
+
+        `keys` holds a key for each sequence in training, and is None in validation.
+        """
+
+
+class Portion(NamedTuple):
+    """The sequences of one fold."""
+
+    fold: Int[Array, ""]
+    first: Int[Array, ""]  # It trains on so many `sequences`, from this one on.
+    sequences: Int[Array, ""]
+    held_out: Int[Array, " n"]  # The validation sequences that it scores, padded with -1.
+
+
+class Member(NamedTuple):
+    """One member's hyperparameters. `settings` goes to the model unread."""
+
+    seed: Int[Array, ""]
+    batch_size: Int[Array, ""]
+    learning_rate: Float[Array, ""]
+    gradient_clip: Float[Array, ""]
+    weight_decay: Float[Array, ""]
+    momentum: Float[Array, ""]
+    epsilon: Float[Array, ""]
+    settings: PyTree
+    portion: Portion | None = None  # None takes all the data.
+
+
+class Shared(NamedTuple):
+    """What all members read, unbatched. Without validation data, the last epoch is kept."""
+
+    train: Table
+    validation: Table | None
+    frozen: PyTree = None
+
+
+class EpochOrder(NamedTuple):
+    """One member's work in one epoch."""
+
+    salt: UInt32[Array, ""]  # With a sequence's index, it makes that sequence's dropout key.
+    sequences: Int[Array, " sequences"]
+    taken: Int[Array, ""]  # How many of `sequences` to take: 0 once the member has stopped.
+    factors: Float[Array, " sequences"] | None = None  # On the learning rate, for each step.
+
+
+class State(NamedTuple):
+    params: Float[Array, " n"]
+    optimizer: optax.OptState
+    best_params: Float[Array, " n"]
+    best_loss: Float[Array, ""]
+
+
+class Counts(NamedTuple):
+    """The work that one member did in one epoch."""
+
+    steps: Int[Array, ""]
+    sequences: Int[Array, ""]
+    positions: Int[Array, ""]  # Targets with a weight above zero.
+
+
+class Info(NamedTuple):
+    train_loss: Float[Array, ""]
+    val_loss: Float[Array, ""]
+    improved: Array
+    outputs: Float[Array, "sequences ..."] | None
+    counts: Counts
+    # For each tile: its batch's weight (0 if it took no step) and loss, then the rule's norms.
+    trace: Float[Array, "sequences columns"] | None
+
+
+_Loss = Callable[[Array, Batch, Array | None], tuple[Array, Any]]
+
+
+class _Progress(NamedTuple):
+    """What is carried from tile to tile."""
+
+    params: Float[Array, " n"]
+    optimizer: optax.OptState
+    cursor: Int[Array, ""]
+    batch_gradient: Float[Array, " n"]
+    batch_loss: Float[Array, ""]
+    batch_weight: Float[Array, ""]
+    epoch_loss: Float[Array, ""]
+    epoch_weight: Float[Array, ""]
+    steps: Int[Array, ""]
+    positions: Int[Array, ""]
+
+
+def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
+    """The iterations in an epoch: a tile never crosses the end of a batch."""
+    batches, rest = divmod(sequences, batch_size)
+    return batches * math.ceil(batch_size / tile) + math.ceil(rest / tile)
+
+
+def start(model: Trainable, rule: UpdateRule, member: Member) -> State:
+    tree = model.init(jax.random.key(member.seed, impl=_KEY_KIND), member.settings)
+    params, worst = ravel(tree), jnp.full_like(member.learning_rate, jnp.inf)
+    return State(params, rule.transformation(member, tree).init(params), params, worst)
+
+
+def run_epoch(
+    model: Trainable,
+    rule: UpdateRule,
+    shapes: PyTree,
+    tile: int,
+    state: State,
+    member: Member,
+    order: EpochOrder,
+    iterations: Int[Array, ""],
+    shared: Shared,
+) -> tuple[State, Info]:
+    """Trains for `iterations` tiles, validates, and keeps the weights if they are the best yet."""
+
+    def loss(params: Array, batch: Batch, keys: Array | None) -> tuple[Array, Any]:
+        return model.loss(unravel(shapes, params), shared.frozen, member.settings, batch, keys)
+
+    sizes = model.sizes(member.settings) if hasattr(model, "sizes") else None
+    optimizer = rule.transformation(member, shapes, sizes)
+    zero, none = jnp.zeros_like(state.best_loss), jnp.zeros_like(order.taken)
+    columns = len(rule.norm_names(shapes))
+
+    def step(p: _Progress) -> tuple[_Progress, list[Array]]:
+        mean = p.batch_gradient / p.batch_weight
+        updates, moments = optimizer.update(mean, p.optimizer, p.params)
+        if order.factors is not None:  # Each optimizer's update is in proportion to its rate.
+            updates *= jnp.take(order.factors, p.steps, mode="clip")
+        p = p._replace(
+            params=optax.apply_updates(p.params, updates),
+            optimizer=moments,
+            batch_gradient=jnp.zeros_like(mean),
+            batch_loss=zero,
+            batch_weight=zero,
+            steps=p.steps + 1,
+        )
+        return p, [norm.astype(zero.dtype) for norm in rule.norms(shapes, mean, updates)]
+
+    def take_tile(i: Array, carry: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
+        p, trace = carry
+        p, is_due = _add_tile(loss, tile, p, member, order, shared.train)
+        batch = [jnp.where(is_due, p.batch_weight, 0), p.batch_loss]
+        p, norms = jax.lax.cond(is_due, step, lambda p: (p, [zero] * columns), p)
+        # Written by tile, a row's place is the same for every member, so `vmap` needs no scatter.
+        if trace is not None:
+            trace = jax.lax.dynamic_update_index_in_dim(trace, jnp.stack(batch + norms), i, axis=0)
+        return p, trace
+
+    progress = _Progress(
+        params=state.params,
+        optimizer=state.optimizer,
+        cursor=none,
+        batch_gradient=jnp.zeros_like(state.params),
+        batch_loss=zero,
+        batch_weight=zero,
+        epoch_loss=zero,
+        epoch_weight=zero,
+        steps=none,
+        positions=none,
+    )
+    # Every tile takes at least one sequence, so there is a row for each.
+    trace = jnp.zeros((len(order.sequences), 2 + columns), zero.dtype) if rule.metrics else None
+    progress, trace = jax.lax.fori_loop(0, iterations, take_tile, (progress, trace))
+    train_loss = progress.epoch_loss / progress.epoch_weight
+    if shared.validation is None:
+        val_loss, outputs = train_loss, None
+        improved = jnp.isfinite(progress.params).all()
+    else:
+        every = jnp.arange(len(shared.validation.starts))
+        held_out = every if member.portion is None else member.portion.held_out
+        val_loss, outputs = _validate(loss, tile, progress.params, shared.validation, held_out)
+        improved = (val_loss < state.best_loss) & (order.taken > 0)
+    best = optax.tree.where(
+        improved, (progress.params, val_loss), (state.best_params, state.best_loss)
+    )
+    counts = Counts(progress.steps, progress.cursor, progress.positions)
+    info = Info(train_loss, val_loss, improved, outputs, counts, trace)
+    return State(progress.params, progress.optimizer, *best), info
+
+
+def _add_tile(
+    loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, train: Table
+) -> tuple[_Progress, Bool[Array, ""]]:
+    """Adds the next tile to the batch, and says whether the batch is now ready for a step."""
+    batch_end = jnp.minimum((p.cursor // member.batch_size + 1) * member.batch_size, order.taken)
+    places = p.cursor + jnp.arange(tile)
+    index = jnp.take(order.sequences, places, mode="clip")
+    batch = train.gather(index, live=places < batch_end)
+    own = index if member.portion is None else index - member.portion.first
+    key_data = jnp.stack([jnp.full(tile, order.salt), own.astype(jnp.uint32)], axis=1)
+    keys = jax.random.wrap_key_data(key_data, impl=_KEY_KIND)
+    (total, _), gradient = jax.value_and_grad(loss, has_aux=True)(p.params, batch, keys)
+    weight = batch.weight.sum()
+    p = p._replace(
+        cursor=jnp.minimum(p.cursor + tile, batch_end),
+        batch_gradient=p.batch_gradient + gradient,
+        batch_loss=p.batch_loss + total,
+        batch_weight=p.batch_weight + weight,
+        epoch_loss=p.epoch_loss + total,
+        epoch_weight=p.epoch_weight + weight,
+        positions=p.positions + (batch.weight > 0).sum(dtype=p.positions.dtype),
+    )
+    return p, (p.cursor == batch_end) & (p.batch_weight > 0)
+
+
+def _validate(
+    loss: _Loss, tile: int, params: Float[Array, " n"], table: Table, held_out: Int[Array, " count"]
+) -> tuple[Float[Array, ""], Any]:
+    count = len(held_out)
+
+    def score(index: Int[Array, " tile"]) -> tuple[Array, Array, Any]:
+        batch = table.gather(jnp.maximum(index, 0), live=index >= 0)
+        total, outputs = loss(params, batch, None)
+        return total, batch.weight.sum(), outputs
+
+    padded = jnp.pad(held_out, (0, -count % tile), constant_values=-1)
+    losses, weights, outputs = jax.lax.map(score, padded.reshape(-1, tile))
+    outputs = jax.tree.map(lambda tiles: tiles.reshape(-1, *tiles.shape[2:])[:count], outputs)
+    return losses.sum() / weights.sum(), outputs

@@ -1,0 +1,242 @@
+"""Which networks train together, and padded to what.
+
+Each distinct shape costs a compiled program, and each padded unit costs arithmetic, so shapes come
+from short by_optimizer. A plan reads shapes and the device, never a clock, so runs repeat.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from liquidjax import cfc
+from liquidjax.cfc import parameters
+from liquidjax.errors import check_choice, check_number
+from liquidjax.swarm.training import machine, memory
+
+LAYOUTS = ("auto", "single", "grouped")
+PRECISIONS = ("default", "high", "highest")
+_TILES: tuple[int, ...] = (8, 16, 32, 64)
+
+# Below this many multiply-adds a time step, a batch leaves the device waiting on overheads, so
+# more members or more padding cost next to nothing.
+_IDLE_WORK_CPU = 2**18
+_IDLE_WORK_ACCELERATOR = 2**30
+_TOLERATED_PADDING = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All about the machine that decides a swarm's batches. A run resumes with its stored plan.
+
+    Attributes:
+        layout: "single", "grouped", or "auto" to choose for each swarm.
+        accelerator: Whether shapes are chosen for an accelerator or for a CPU.
+        memory_mb: What training may use on one device, its data included.
+        precision: Of matrix products; "default" leaves it to JAX.
+    """
+
+    layout: str
+    accelerator: bool
+    memory_mb: float
+    precision: str = "default"
+
+    def __post_init__(self) -> None:
+        check_choice("layout", self.layout, LAYOUTS)
+        check_number("memory_mb", self.memory_mb, above=0)
+        check_choice("precision", self.precision, PRECISIONS)
+
+    @classmethod
+    def for_this_machine(
+        cls, layout: str = "auto", memory_mb: float | None = None, precision: str = "default"
+    ) -> "Plan":
+        if memory_mb is None:
+            # Rounded down to half octaves, so that a little more or less free changes nothing.
+            octaves = math.log2(max(1, 0.9 * machine.free_megabytes()))
+            memory_mb = round(2 ** (math.floor(2 * octaves) / 2))
+        return cls(layout, machine.has_accelerator(), memory_mb, precision)
+
+
+class Demand(NamedTuple):
+    """What the planner needs to know of one network."""
+
+    spec: cfc.Spec
+    batch_size: int
+
+
+class Group(NamedTuple):
+    """Networks that train as one vmapped batch, and all that is static in its program."""
+
+    indices: tuple[int, ...]
+    envelope: cfc.Spec
+    tile: int
+
+    @property
+    def cost(self) -> int:
+        """Multiply-adds for one step of one sequence."""
+        return len(self.indices) * parameters.size(self.envelope)
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Cuts one swarm into groups.
+
+    Attributes:
+        length: Steps a sequence.
+        room: Bytes on a device for members, beside the shared data.
+        output_bytes: What each member keeps of its validation outputs.
+    """
+
+    plan: Plan
+    demands: Sequence[Demand]
+    length: int
+    room: float
+    output_bytes: int = 0
+
+    def groups(self) -> list[Group]:
+        """Costliest first. A network that cannot fit even alone is in no group."""
+        fitting = [i for i in range(len(self.demands)) if self.fits(self.group([i]))]
+        # A network without a backbone has other layers, so it cannot be padded into one with.
+        kinds = _by(fitting, lambda i: self.demands[i].spec.backbone_depth > 0)
+        return [group for members in kinds for group in self._groups(members)]
+
+    def _groups(self, members: list[int]) -> list[Group]:
+        def shape(i: int) -> Hashable:
+            _, envelope, tile = self.group([i])
+            # An accelerator compiles slowly and pads cheaply, so there only the widths must match.
+            widths = (envelope.hidden_size, envelope.backbone_size)
+            return widths if self.plan.accelerator else (envelope, tile)
+
+        if self.plan.layout == "single" or self._suits_one_batch(self.group(members)):
+            return self._split_for_memory(members)
+        groups = [group for alike in _by(members, shape) for group in self._powers_of_two(alike)]
+        return sorted(groups, key=lambda group: -group.cost)
+
+    def group(self, indices: Sequence[int]) -> Group:
+        specs = [self.demands[i].spec for i in indices]
+        hidden = self._width(max(spec.hidden_size for spec in specs))
+        width = self._width(max(spec.backbone_size for spec in specs))
+        depth = max(spec.backbone_depth for spec in specs)
+        envelope = cfc.Spec(
+            specs[0].input_size,
+            hidden,
+            specs[0].output_size,
+            specs[0].mode,
+            backbone_depth=depth,
+            backbone_width=width if depth and width != hidden else None,
+            activation=specs[0].activation,
+            mixed_memory=specs[0].mixed_memory,
+        )
+        group = Group(tuple(sorted(indices)), envelope, _TILES[0])
+        group = group._replace(tile=self._tile(group))
+        while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
+            group = group._replace(tile=group.tile // 2)
+        return group
+
+    def smaller(self, group: Group) -> list[Group]:
+        """What to try when `group` runs out of memory: its halves, or half a lone member's tile."""
+        if middle := len(group.indices) // 2:
+            return [self.group(group.indices[:middle]), self.group(group.indices[middle:])]
+        alone = self.group(group.indices)._replace(tile=max(_TILES[0], group.tile // 2))
+        return [] if alone == group else [alone]
+
+    def bytes(self, group: Group) -> int:
+        each = memory.member_bytes(group.envelope, group.tile, self.length) + self.output_bytes
+        return len(group.indices) * each
+
+    def fits(self, group: Group) -> bool:
+        return self.bytes(group) <= self.room
+
+    def padding_factor(self, groups: Sequence[Group]) -> float:
+        """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
+        done = sum(group.cost * group.tile * self._tiles_a_sequence(group) for group in groups)
+        return done / sum(parameters.size(self.demands[i].spec) for g in groups for i in g.indices)
+
+    def _suits_one_batch(self, whole: Group) -> bool:
+        is_cheap = (
+            whole.cost * whole.tile <= _IDLE_WORK_ACCELERATOR
+            or self.padding_factor([whole]) <= _TOLERATED_PADDING
+        )
+        return (
+            self.plan.layout == "auto" and self.plan.accelerator and is_cheap and self.fits(whole)
+        )
+
+    def _split_for_memory(self, indices: list[int]) -> list[Group]:
+        """As few batches as fit, the largest networks together."""
+        rest = sorted(indices, key=lambda i: -self.group([i]).cost)
+        groups = []
+        while rest:
+            counts = [len(rest), *_descending_powers_of_two(len(rest))]
+            groups.append(next(g for n in counts if self.fits(g := self.group(rest[:n]))))
+            rest = rest[len(groups[-1].indices) :]
+        return groups
+
+    def _powers_of_two(self, rest: list[int]) -> list[Group]:
+        def is_worthwhile(group: Group) -> bool:
+            # On a CPU, members that fill a core by themselves run faster in turn than vmapped.
+            is_small = group.cost * group.tile * self.length <= _IDLE_WORK_CPU
+            return self.fits(group) and (
+                self.plan.accelerator or is_small or len(group.indices) == 1
+            )
+
+        groups = []
+        while rest:
+            counts = _descending_powers_of_two(len(rest))
+            groups.append(next(g for n in counts if is_worthwhile(g := self.group(rest[:n]))))
+            rest = rest[len(groups[-1].indices) :]
+        return groups
+
+    def _width(self, width: int) -> int:
+        octave = 2 ** math.ceil(math.log2(width))
+        if self.plan.accelerator:
+            step = max(64, octave // 4 if width > 256 else octave)
+        else:
+            step = 16 if 32 < width <= 64 else max(32, octave // 8)
+        return -(-width // step) * step
+
+    def _tile(self, group: Group) -> int:
+        """The cheapest for an epoch. A small tile wastes less; a large one iterates less often."""
+        # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
+        if self.plan.accelerator:
+            tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
+        elif max(group.envelope.hidden_size, group.envelope.backbone_size) <= 64:
+            # More tiles would train these about 5% faster, and double the programs to compile.
+            return 16 if any(self.demands[i].batch_size > 8 for i in group.indices) else 8
+        else:
+            tiles, fixed = _TILES, 12
+        return min(
+            tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t))
+        )
+
+    def _tiles_a_sequence(self, group: Group) -> float:
+        sizes = [self.demands[i].batch_size for i in group.indices]
+        return max(math.ceil(size / group.tile) / size for size in sizes)
+
+
+def distribute(groups: Sequence[Group], hosts: int, devices: int) -> list[list[Group]]:
+    """Shares groups out evenly, after cutting up any that is more than one device's share.
+
+    A part keeps its group's envelope and tile, so each member does the arithmetic that it would
+    have done on one device.
+    """
+    share = sum(group.cost for group in groups) / devices
+    parts = []
+    for group in groups:
+        count = min(len(group.indices), math.ceil(group.cost / share - 1e-9))
+        parts += [group._replace(indices=group.indices[k::count]) for k in range(count)]
+    by_host: list[list[Group]] = [[] for _ in range(hosts)]
+    for part in sorted(parts, key=lambda part: -part.cost):
+        min(by_host, key=lambda own: sum(group.cost for group in own)).append(part)
+    return by_host
+
+
+def _by(indices: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    alike = collections.defaultdict(list)
+    for i in indices:
+        alike[key(i)].append(i)
+    return list(alike.values())
+
+
+def _descending_powers_of_two(most: int) -> list[int]:
+    return [2**power for power in reversed(range(most.bit_length()))]

@@ -1,0 +1,161 @@
+"""Compiles the training loop for a group, once for each shape."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from liquidjax.swarm.training import loop, machine
+from liquidjax.swarm.training.update_rule import UpdateRule
+
+_CPU_OPTIONS: dict[str, Any] = {
+    # On the loop's many small kernels, LLVM's higher levels compile for longer and gain nothing.
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_prefer_vector_width": 512,  # About 5% where there is AVX-512, and harmless elsewhere.
+}
+_CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
+
+
+class Program:
+    """A traced function that compiles when first called, on whichever thread that is."""
+
+    def __init__(self, lowered: jax.stages.Lowered) -> None:
+        self._lowered: jax.stages.Lowered | None = lowered
+        self._options = None if machine.has_accelerator() else _cpu_options()
+        self._lock = threading.Lock()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._lowered is None
+
+    def compile(self) -> jax.stages.Compiled:
+        with self._lock:
+            if self._lowered is not None:
+                self._compiled, self._lowered = self._lowered.compile(self._options), None
+        return self._compiled
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    """Those that this version of XLA has."""
+    lowered, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _CPU_OPTIONS.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            lowered.compile({name: value})
+            known[name] = value
+    return known
+
+
+class Programs(NamedTuple):
+    start: Program
+    epoch: Program
+    shapes: PyTree  # Of one member's weights.
+
+
+def stacked(members: Sequence[loop.Member], shared: loop.Shared) -> loop.Member:
+    """The members as a program takes them, on the device that holds `shared`."""
+    return jax.device_put(
+        jax.tree.map(lambda *values: np.stack(values), *members), shared.train.x.sharding
+    )
+
+
+def programs_for(
+    model: loop.Trainable,
+    tile: int,
+    members: loop.Member,
+    shared: loop.Shared,
+    epoch_size: int,
+    rule: UpdateRule,
+) -> Programs:
+    """The programs for these stacked `members`.
+
+    Call it on the user's thread: JAX's contexts, such as 64-bit mode, are local to a thread.
+    """
+    context = tuple(getattr(jax.config, name) for name in _CONTEXT)
+    return _lower(
+        model, rule, tile, _Abstract.of(members), _Abstract.of(shared), epoch_size, context
+    )
+
+
+class _Abstract(NamedTuple):
+    """A pytree's shapes and placement, in a hashable form."""
+
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+    structure: Any
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "_Abstract":
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
+        return cls(tuple(shapes), structure)
+
+    @property
+    def tree(self) -> PyTree:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+@functools.lru_cache(maxsize=256)
+def _lower_start(
+    model: loop.Trainable, optimizer: str, members: _Abstract, context: tuple
+) -> tuple[Program, loop.State, PyTree]:
+    """The program that starts a group, with the shapes of its state and of one member's weights."""
+
+    def start(members: loop.Member) -> loop.State:
+        return _over_members(functools.partial(loop.start, model, UpdateRule(optimizer)), members)
+
+    def weights(members: loop.Member) -> PyTree:
+        return model.init(jax.random.key(0), jax.tree.map(lambda x: x[0], members.settings))
+
+    lowered = jax.jit(start).lower(members.tree)
+    return Program(lowered), lowered.out_info, jax.eval_shape(weights, members.tree)
+
+
+@functools.lru_cache(maxsize=256)
+def _lower(
+    model: loop.Trainable,
+    rule: UpdateRule,
+    tile: int,
+    members: _Abstract,
+    shared: _Abstract,
+    epoch_size: int,
+    context: tuple,
+) -> Programs:
+    start, state, shapes = _lower_start(model, rule.optimizer, members, context)
+
+    def epoch(
+        state: loop.State,
+        members: loop.Member,
+        order: loop.EpochOrder,
+        iterations: jax.Array,
+        shared: loop.Shared,
+    ) -> tuple[loop.State, loop.Info]:
+        run = functools.partial(
+            loop.run_epoch, model, rule, shapes, tile, iterations=iterations, shared=shared
+        )
+        return _over_members(run, state, members, order)
+
+    def array(*shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    count = members.leaves[0].shape[0]
+    rates = array(count, epoch_size, dtype=state.best_loss.dtype) if rule.scheduled else None
+    order = loop.EpochOrder(
+        array(count, dtype=np.uint32), array(count, epoch_size), array(count), rates
+    )
+    lowered = jax.jit(epoch, donate_argnums=0).lower(
+        state, members.tree, order, array(), shared.tree
+    )
+    return Programs(start, Program(lowered), shapes)
+
+
+def _over_members(function: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(*stacked)
+    # `vmap` makes a member compute its optimizer's step on every tile; alone, it can branch.
+    result = function(*jax.tree.map(lambda leaf: leaf[0], stacked))
+    return jax.tree.map(lambda leaf: leaf[None], result)

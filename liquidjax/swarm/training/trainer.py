@@ -1,0 +1,136 @@
+"""Trains groups of any model side by side, on every core or local device."""
+
+import collections
+import concurrent.futures
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+from jaxtyping import PyTree
+
+from liquidjax.errors import DataError
+from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.training import loop, machine, memory
+from liquidjax.swarm.training.group import GroupRun
+from liquidjax.swarm.training.history import Budget, History
+from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
+
+
+class Job(NamedTuple):
+    """Members that train as one vmapped batch, and the memory that they should need.
+
+    `labels` tell the members apart in summary lines and in TensorBoard.
+    """
+
+    model: loop.Trainable
+    tile: int
+    members: Sequence[loop.Member]
+    bytes: int = 0
+    optimizer: str = "adamw"
+    labels: Sequence[str] = ()
+
+
+class Progress(NamedTuple):
+    """How far the jobs have come, and how the members that have started stand.
+
+    Attributes:
+        healthy: Training or trained in full, with no flag but perhaps "plateaued".
+        stopped: Stopped early, for want of improvement or by pruning.
+        diverged: Their latest validation loss is not finite.
+        flagged: Training or trained in full, with some other flag raised.
+    """
+
+    fraction: float
+    compiling: bool
+    healthy: int = 0
+    stopped: int = 0
+    diverged: int = 0
+    flagged: int = 0
+
+
+Observer = Callable[[Progress], None]
+
+
+class Trainer:
+    """Holds the data, and any frozen weights, on each device from one call to the next."""
+
+    def __init__(
+        self, train: Sequences, validation: Sequences | None, frozen: PyTree = None
+    ) -> None:
+        sizes = {(s.input_size, s.output_size) for s in (train, validation) if s is not None}
+        if len(sizes) > 1:
+            raise DataError(f"Training and validation data differ: {train} against {validation}.")
+        held_out = None if validation is None else validation.table
+        self._shared = loop.Shared(train.table, held_out, frozen)
+        self._copies: dict[jax.Device, loop.Shared] = {}
+        self.shared_bytes = memory.tree_bytes(self._shared)
+
+    def run(
+        self,
+        jobs: Sequence[Job],
+        budget: Budget,
+        observe: Observer | None = None,
+        room: float = math.inf,
+        watch: MonitorOptions = DEFAULT_MONITORING,
+    ) -> list[list[History] | None]:
+        """Starts the jobs in order, each when a device has a free lane and `room` bytes allow.
+
+        Returns each job's members' histories, or None if it ran out of memory.
+        """
+        waiting, runs = collections.deque(enumerate(jobs)), dict[int, GroupRun]()
+        running: dict[concurrent.futures.Future, tuple[int, jax.Device]] = {}
+        results: list[list[History] | None] = [None] * len(jobs)
+        lanes, devices = machine.lanes_per_device(), jax.local_devices()
+
+        def report() -> None:
+            if observe is not None:
+                histories = [history for run in runs.values() for history in run.histories]
+                done = sum(h.stopped or len(h.val_losses) / budget.epochs for h in histories)
+                compiling = any(run.is_compiling for run in runs.values())
+                standings = collections.Counter(history.standing for history in histories)
+                members = sum(len(job.members) for job in jobs)
+                observe(Progress(done / members, compiling, **standings))
+
+        def free_device(job: Job) -> jax.Device | None:
+            for device in devices:
+                used = [jobs[i].bytes for i, where in running.values() if where == device]
+                if not used or (len(used) < lanes and sum(used) + job.bytes <= room):
+                    return device
+            return None
+
+        # XLA releases the GIL, so threads that each call a compiled program run side by side.
+        cancelled = threading.Event()
+        pool = concurrent.futures.ThreadPoolExecutor(lanes * len(devices))
+        try:
+            while waiting or running:
+                while waiting and (device := free_device(waiting[0][1])) is not None:
+                    i, job = waiting.popleft()
+                    runs[i] = self.prepare(job, budget, watch, device)
+                    running[pool.submit(runs[i].train, cancelled)] = (i, device)
+                    report()
+                for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
+                    i, _ = running.pop(future)
+                    if (error := future.exception()) is None:
+                        results[i] = runs[i].histories
+                    elif not memory.is_exhausted(error):
+                        raise error
+                report()
+        finally:
+            cancelled.set()
+            pool.shutdown(cancel_futures=True)
+        return results
+
+    def prepare(
+        self, job: Job, budget: Budget, watch: MonitorOptions, device: jax.Device
+    ) -> GroupRun:
+        shared = self._on(device)
+        return GroupRun(
+            job.model, job.tile, job.members, shared, budget, job.optimizer, watch, job.labels
+        )
+
+    def _on(self, device: jax.Device) -> loop.Shared:
+        if device not in self._copies:
+            self._copies[device] = jax.device_put(self._shared, device)
+        return self._copies[device]

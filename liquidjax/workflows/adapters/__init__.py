@@ -1,0 +1,1 @@
+"""Keeps a saved model current with low-rank adapters."""

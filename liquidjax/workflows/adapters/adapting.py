@@ -1,0 +1,196 @@
+"""Adapts a run's model to the bars after its cut-off, and says whether that helped."""
+
+import bisect
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from liquidjax import config as config_module
+from liquidjax import lora
+from liquidjax.errors import ConfigError, DataError
+from liquidjax.lora.adapter import Adapter
+from liquidjax.lora.paths import listing, select
+from liquidjax.market import Bars
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.scoring.verdict import fewest_bars
+from liquidjax.market.splits import decidable
+from liquidjax.market.times import iso, to_time
+from liquidjax.report.adapters import adaptation_text
+from liquidjax.report.progress import Display
+from liquidjax.storage.atomic import check_apart, check_vacant, creating
+from liquidjax.workflows.adapters import comparison, training
+from liquidjax.workflows.adapters.training import AdapterData, Candidate
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.forecaster import model_path
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.recipe import Recipe
+from liquidjax.workflows.settings import Config, Settings
+
+_VALIDATION_SHARE = 0.2  # Of the new bars that are not kept back.
+_FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS = 64, 16
+
+
+class Adaptation:
+    """What `adapt` saved. Printed, it shows the comparison. It is path-like, for `load`.
+
+    Attributes:
+        path: The adapter's folder.
+        summary: The figures and the verdict, which the adapter's record keeps too.
+    """
+
+    def __init__(self, path: Path, summary: dict[str, Any]) -> None:
+        self.path, self.summary = path, summary
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return adaptation_text(self.summary)
+
+
+class Parts(NamedTuple):
+    """The new bars' rows. Each part's outcomes are known before the next part begins."""
+
+    train: slice
+    validation: slice
+    holdout: slice
+
+
+def adapt(
+    run: str | os.PathLike,
+    bars: Bars,
+    out: str | os.PathLike,
+    config: Config = None,
+    *,
+    adapter: str | os.PathLike | None = None,
+    start: Any = None,
+    progress: bool = True,
+) -> Adaptation:
+    """Trains a low-rank adapter on the bars after the run's cut-off, and saves it in `out`.
+
+    The last of those bars are kept back, and only compare the frozen model with the adapted one.
+
+    Args:
+        run: A finished run, which is left as it is.
+        bars: Those up to the cut-off only warm up.
+        out: A new folder.
+        config: Only `seed` and the `adapter` keys are read.
+        adapter: An earlier adapter to continue, on the bars after the last that it saw.
+        start: A later time from which to train.
+        progress: Whether to show progress on standard error.
+    """
+    recipe = Recipe.parse(Settings.parse(config).values)
+    out, base = Path(out).expanduser(), model_path(run)
+    models = {"frozen": (model := ForecastModel.load(base))}
+    inference.check_bars(model, bars, fewest=0)
+    inputs = (Path(path).expanduser() for path in (base, adapter, bars.source) if path is not None)
+    check_apart(out, inputs)
+    check_vacant(out)
+
+    weights = adapted.weights(model)
+    identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
+    if adapter is None:
+        starts, latest, continues = training.new_adapters(model, recipe), model, []
+    else:
+        earlier = adapted.restore(model, adapter)
+        _check_continuable(earlier.adapter, weights, recipe, config_module.stated(config))
+        starts, latest = [earlier.adapter], adapted.merge(model, [earlier])[0]
+        models["earlier"], continues = latest, adapted.lineage(earlier)
+    parts = split(bars, _first_new_row(latest, bars, start), recipe.holdout, model.horizon)
+    data = AdapterData.cut(model, bars, recipe, parts.train, parts.validation)
+    inference.warn_of_symbol(model, bars)
+
+    with Display(1, visible=progress) as display:
+        display.say(f"Adapting on {bars[parts.train.start :]}.")
+        candidates = training.train_adapters(
+            model, starts, data, recipe, lambda p: display.update(p.fraction, p.compiling)
+        )
+    winner = training.best(candidates)
+    models["adapted"] = adapted.with_weights(model, lora.merge(weights, winner.trained)[0])
+    summary = {
+        "last_seen": iso(bars.time[parts.holdout.start - 1]),
+        "symbol": bars.symbol,
+        "continues": continues,
+        "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
+        "best": _describe_candidate(winner),
+        "candidates": list(map(_describe_candidate, candidates)),
+        **comparison.compare(models, bars, parts.holdout),
+    }
+    record = lora.capture(winner.trained, weights, identity, summary)
+    with creating(out) as fresh:
+        lora.save(fresh, record)
+    return Adaptation(out, record.metadata)
+
+
+def split(bars: Bars, first: int, holdout: float, horizon: int) -> Parts:
+    """Splits the bars from the row `first` on."""
+
+    def cut(count: int) -> Parts:
+        sealed = first + count - round(count * holdout)
+        edge = sealed - round((sealed - first) * _VALIDATION_SHARE)
+        ends = ((first, edge), (edge, sealed), (sealed, first + count))
+        return Parts(*(decidable(start, stop, horizon) for start, stop in ends))
+
+    def is_enough(count: int) -> bool:
+        fewest = (_FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS, fewest_bars(horizon))
+        return all(p.stop - p.start >= n for p, n in zip(cut(count), fewest, strict=True))
+
+    if not is_enough(count := len(bars) - first):
+        needed = bisect.bisect_left(range(2**40), True, lo=count, key=is_enough)
+        raise DataError(
+            f"Too few new bars: {count} from {iso(bars.time[first])} on, and adapting needs at"
+            f" least {needed}. Give more, with {WARM_UP} before them to warm the features up."
+        )
+    return cut(count)
+
+
+def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
+    cut_off = max(model.cut_off, model.last_seen)
+    first = int(bars.time.searchsorted(cut_off, "right"))
+    if first == len(bars):
+        raise DataError(
+            f"No bar is after the cut-off, {iso(cut_off)}. There are {bars}. Give newer ones."
+        )
+    inference.check_bars(model, bars, fewest=WARM_UP + 1)
+    if start is not None:
+        first = max(first, int(bars.time.searchsorted(to_time(start))))
+        if first == len(bars):
+            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
+    return max(first, WARM_UP)
+
+
+def _check_continuable(
+    earlier: Adapter, weights: adapted.Weights, recipe: Recipe, stated: Collection[str]
+) -> None:
+    """An adapter keeps its form, so a config that asks for another is refused, not ignored."""
+    forms: dict[str, tuple[set, set]] = {
+        "rank": ({f.rank for f in earlier.values()}, set(recipe.rank)),
+        "alpha": ({f.alpha for f in earlier.values()}, {recipe.alpha} - {None}),
+        "targets": (set(earlier), set(select(weights, recipe.patterns))),
+    }
+    for name, (has, asked) in forms.items():
+        fits = has <= asked if name == "rank" else has == asked  # It may have won among several.
+        if f"adapter.{name}" in stated and asked and not fits:
+            raise ConfigError(
+                f"The adapter to continue has {name} {listing(map(str, sorted(has)))}, not"
+                f" {listing(map(str, sorted(asked)))}. Leave adapter.{name} out, or start anew."
+            )
+
+
+def _describe_rows(bars: Bars, rows: slice) -> dict[str, Any]:
+    first, last = iso(bars.time[rows.start]), iso(bars.time[rows.stop - 1])
+    return {"bars": rows.stop - rows.start, "first_time": first, "last_time": last}
+
+
+def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
+    history = candidate.history
+    return {
+        "rank": max(factors.rank for factors in candidate.trained.values()),
+        "learning_rate": candidate.learning_rate,
+        "status": history.status,
+        "val_loss": candidate.val_loss,
+        "best_epoch": history.best_epoch or None,
+        "epochs": len(history.val_losses),
+        **{name: getattr(history, name) for name in ("steps", "sequences", "positions")},
+    }

@@ -1,0 +1,251 @@
+"""Trains adapters for a model on the swarm's loop, every rank and rate in one batch."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from liquidjax import cfc, lora
+from liquidjax.errors import ConfigError, RunError
+from liquidjax.lora import padding
+from liquidjax.lora.adapter import Adapter
+from liquidjax.market import Bars, compute_features
+from liquidjax.market.features import WARM_UP
+from liquidjax.swarm import Sequences
+from liquidjax.swarm.evaluation import as_member
+from liquidjax.swarm.models.cfc import MemberShape, PaddedNetwork
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.sequences import Batch
+from liquidjax.swarm.training import loop
+from liquidjax.swarm.training.history import Budget, History
+from liquidjax.swarm.training.trainer import Job, Observer, Trainer
+from liquidjax.workflows.dataset import Dataset, burn_in
+from liquidjax.workflows.forecasting import adapted
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.recipe import Recipe
+
+FEWEST_ROWS = 2  # A shorter tail is not worth a window.
+_BARS_PER_EPOCH = 2**16
+_TILE = 16
+
+
+class AdapterData(NamedTuple):
+    """The windows to learn from, and any that choose the epoch, the rank and the rate.
+
+    Both are padded with empty windows to a power of two, so that next week's bars find this week's
+    program in the compilation cache. `portion` tells the loop which to train on.
+    """
+
+    train: Sequences
+    validation: Sequences | None
+    portion: loop.Portion
+    window: int
+
+    @classmethod
+    def cut(
+        cls,
+        model: ForecastModel,
+        bars: Bars,
+        recipe: Recipe,
+        train: slice,
+        validation: slice | None = None,
+    ) -> "AdapterData":
+        """From the rows `train` and `validation` of `bars`, scaled as the model's were."""
+        window = _window(model, recipe)
+        skipped = max(0, train.start - burn_in(window) - WARM_UP)
+        bars = bars[skipped:]
+        dataset = Dataset.scaled(bars, compute_features(bars), model.scaler, model.target, window)
+
+        def windows(rows: slice) -> Sequences:
+            return _windows(dataset, rows.start - skipped, rows.stop - skipped)
+
+        held_out = validation and windows(validation)
+        count = _count_windows(train.stop - train.start, window)
+        every = np.arange(len(held_out or ()), dtype=np.int32)
+        portion = loop.Portion._make([np.int32(0), np.int32(0), np.int32(count), every])
+        return cls(windows(train), held_out, portion, window)
+
+
+class Candidate(NamedTuple):
+    """One start, trained at one rate. `trained` is its best epoch's."""
+
+    trained: PyTree
+    learning_rate: float
+    history: History
+
+    @property
+    def val_loss(self) -> float | None:
+        best = self.history.best_epoch
+        return self.history.val_losses[best - 1] if best else None
+
+
+class Start(NamedTuple):
+    """What sets one member apart: its first weights, and for an adapter each target's `s`."""
+
+    params: PyTree
+    scales: dict[str, float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    """For the loop: the squared error of the networks' mean output. It trains all their weights."""
+
+    specs: tuple[cfc.Spec, ...]
+
+    def init(self, key: PRNGKeyArray, settings: Start) -> PyTree:
+        return _widened(settings.params)
+
+    def weights(self, params: PyTree, frozen: adapted.Weights, settings: Start) -> adapted.Weights:
+        return params
+
+    def loss(
+        self, params: PyTree, frozen: PyTree, settings: Start, batch: Batch, keys: Array | None
+    ) -> tuple[Float[Array, ""], None]:
+        def outputs(spec: cfc.Spec, own: PyTree) -> Any:
+            alone = PaddedNetwork(spec, keeps_outputs=True)
+            return alone.loss(own, None, MemberShape.of(spec, False), batch, keys)[1]
+
+        networks = adapted.by_network(self.weights(params, _widened(frozen), settings))
+        mean = jnp.stack(list(map(outputs, self.specs, networks))).mean(axis=0)
+        return (batch.weight * (mean[..., 0].T - batch.y[..., 0]) ** 2).sum(), None
+
+
+class AdaptedForecast(Forecast):
+    """It trains only an adapter.
+
+    `W + s A B` is formed once for a tile of windows, which costs less than two more products at
+    each of their steps, and keeps the recurrence's own gradient.
+    """
+
+    def weights(self, params: Adapter, frozen: adapted.Weights, settings: Start) -> adapted.Weights:
+        assert settings.scales is not None
+        for path, factors in params.items():
+            frozen = lora.apply(frozen, {path: factors}, settings.scales[path])
+        return frozen
+
+
+def new_adapters(model: ForecastModel, recipe: Recipe) -> list[Adapter]:
+    """One of each rank."""
+    leaves, tree = jax.tree.flatten(adapted.weights(model))
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    widest = _draw(recipe.seed, tree, shapes, max(recipe.rank), tuple(recipe.patterns))
+    widest = jax.device_get(widest)
+    return [padding.trim(widest, rank, recipe.alpha or rank) for rank in recipe.rank]
+
+
+def train_adapters(
+    model: ForecastModel,
+    starts: Sequence[Adapter],
+    data: AdapterData,
+    recipe: Recipe,
+    observe: Observer | None = None,
+) -> list[Candidate]:
+    """Trains each of `starts`, which must have the same targets, at each of the recipe's rates."""
+    envelope = max(factors.rank for start in starts for factors in start.values())
+    padded = [
+        Start(padding.pad(start, envelope), {path: f.scale for path, f in start.items()})
+        for start in starts
+    ]
+    candidates = _train(AdaptedForecast, model, padded, data, recipe, observe)
+    origins = (start for start in starts for _ in recipe.learning_rate)
+    return [
+        candidate._replace(trained=_like(start, candidate.trained))
+        for start, candidate in zip(origins, candidates, strict=True)
+    ]
+
+
+def fine_tune(model: ForecastModel, data: AdapterData, recipe: Recipe) -> list[Candidate]:
+    """Trains every weight instead, which is what an adapter has to be measured against."""
+    return _train(Forecast, model, [Start(adapted.weights(model))], data, recipe)
+
+
+def best(candidates: Sequence[Candidate]) -> Candidate:
+    trained = [candidate for candidate in candidates if candidate.val_loss is not None]
+    if not trained:
+        raise RunError("Adapting diverged, so nothing was saved. Lower adapter.learning_rate.")
+    return min(trained, key=lambda candidate: candidate.val_loss or 0.0)
+
+
+def _train(
+    kind: type[Forecast],
+    model: ForecastModel,
+    starts: Sequence[Start],
+    data: AdapterData,
+    recipe: Recipe,
+    observe: Observer | None = None,
+) -> list[Candidate]:
+    pairs = list(itertools.product(starts, recipe.learning_rate))
+    particle = functools.partial(Particle, batch_size=recipe.batch_size, seed=recipe.seed)
+    members = [
+        as_member(particle(rate), start)._replace(portion=data.portion) for start, rate in pairs
+    ]
+    specs = tuple(network.spec for network in model.networks)
+    job = Job(kind(specs), min(recipe.batch_size, _TILE), members)
+    budget = Budget(recipe.epochs, recipe.patience, max(1, _BARS_PER_EPOCH // data.window))
+    trainer = Trainer(data.train, data.validation, adapted.weights(model))
+    [histories] = trainer.run([job], budget, observe)
+    if histories is None:
+        raise RunError(
+            "Adapting ran out of memory. Try fewer ranks and rates at once, or a smaller"
+            " adapter.window or adapter.batch_size."
+        )
+    return [
+        Candidate(history.params, rate, history)
+        for (_, rate), history in zip(pairs, histories, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _draw(seed: int, tree: Any, shapes: tuple, rank: int, patterns: tuple[str, ...]) -> Adapter:
+    """One program, where `lora.init` alone would compile a dozen."""
+    return lora.init(jax.random.key(seed), jax.tree.unflatten(tree, shapes), rank, targets=patterns)
+
+
+def _widened(tree: PyTree) -> PyTree:
+    """The loop works in JAX's default float, which need not be the one that was stored."""
+    return jax.tree.map(lambda leaf: leaf.astype(float), tree)
+
+
+def _like(start: Adapter, padded: Adapter) -> Adapter:
+    """The trained factors at each target's own rank, and with its own settings."""
+    return {
+        path: dataclasses.replace(
+            f,
+            a=padded[path].a[:, : f.rank].astype(f.a.dtype),
+            b=padded[path].b[: f.rank].astype(f.b.dtype),
+        )
+        for path, f in start.items()
+    }
+
+
+def _window(model: ForecastModel, recipe: Recipe) -> int:
+    window = recipe.window or model.sequence_length
+    if (window == 1) != (model.sequence_length == 1):
+        has = "no memory" if model.sequence_length == 1 else "a memory, which one bar cannot train"
+        raise ConfigError(f"adapter.window is {window}, but the model has {has}. Leave it unset.")
+    return window
+
+
+def _count_windows(rows: int, window: int) -> int:
+    whole, tail = divmod(rows, window)
+    return whole + (tail >= FEWEST_ROWS)
+
+
+def _windows(dataset: Dataset, start: int, stop: int) -> Sequences:
+    """Windows that meet end to end, each warmed up on the unscored bars before it."""
+    window = dataset.length
+    count = _count_windows(stop - start, window)
+    stop = min(stop, start + count * window)
+    firsts = start + window * np.arange(2 ** (count - 1).bit_length())
+    steps = np.arange(-burn_in(window), window)
+    rows = firsts[:, None] + steps
+    exists = (rows >= WARM_UP) & (rows < stop)
+    rows = rows.clip(WARM_UP, stop - 1)
+    x, y, dt = dataset.x[rows], dataset.y[rows, None], dataset.dt[rows]
+    return Sequences(x, y, dt, mask=exists, weight=exists & (steps >= 0))

@@ -1,0 +1,145 @@
+"""A saved model, put to use."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from liquidjax import cfc
+from liquidjax.cfc.parameters import Params
+from liquidjax.errors import DataError, RunError, check_number, warn
+from liquidjax.market import Bars
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.scoring.scorecard import Scorecard
+from liquidjax.market.scoring.verdict import verdict
+from liquidjax.market.splits import decidable
+from liquidjax.market.times import iso, to_time
+from liquidjax.runs.folder import RunFolder
+from liquidjax.storage import checkpoint
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.forecasting.stream import Stream
+
+_CHECKPOINT = "_CHECKPOINT_METADATA"
+
+
+def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "Forecaster":
+    """Loads the model of a finished run.
+
+    Args:
+        run: The run's folder, or its `model` folder.
+        adapter: A folder that `adapt` wrote for this model. It is folded into the loaded weights,
+            so a forecast costs no more.
+    """
+    model = load_model(run)
+    if adapter is None:
+        return Forecaster(model)
+    return Forecaster(adapted.merge(model, [adapted.restore(model, adapter)])[0], is_adapted=True)
+
+
+def load_model(run: str | os.PathLike) -> ForecastModel:
+    return ForecastModel.load(model_path(run))
+
+
+def is_run(path: str | os.PathLike) -> bool:
+    """Whether `path` is a run's or a model's. Other libraries' folders have a config.json too."""
+    folder = RunFolder(path)
+    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.path / "trials.jsonl")
+    return any(mark.exists() for mark in marks)
+
+
+def model_path(run: str | os.PathLike) -> Path:
+    folder = RunFolder(run)
+    if checkpoint.exists(folder.model):
+        return folder.model
+    if (folder.path / _CHECKPOINT).exists():
+        return folder.path
+    folder.require_config()
+    if folder.read_summary() is not None:
+        raise RunError(f"{folder.model} is missing. Put it back, or start again in another folder.")
+    raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
+
+
+class Forecaster:
+    """Forecasts returns, with positions to match, or volatility. `load` makes one."""
+
+    def __init__(self, model: ForecastModel, *, is_adapted: bool = False) -> None:
+        self._model = model
+        self._subject = "the model or its adapter" if is_adapted else "the model"
+
+    @property
+    def spec(self) -> cfc.Spec:
+        """The winning network's `cfc.Spec`."""
+        return self._model.networks[0].spec
+
+    @property
+    def params(self) -> Params:
+        """The winning network's weights, with any adapter folded in."""
+        return self._model.networks[0].params
+
+    @property
+    def horizon(self) -> int:
+        """How many bars ahead it forecasts."""
+        return self._model.horizon
+
+    @property
+    def cut_off(self) -> np.datetime64:
+        """The time of the last bar that the run was given or, if later, its adapter saw."""
+        return self._model.cut_off
+
+    def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
+        """`time`, `forecast` and `position` for each bar after the 200 of warm-up.
+
+        With `start`, rows begin at that time, and the bars before it only warm up.
+        """
+        inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
+        rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
+        self._count_seen(bars, rows)
+        forecast, position = inference.decide(self._model, bars, rows)
+        time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
+        return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
+
+    def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
+        """Scores `predict`'s rows, as the holdout is scored, by default at the run's cost.
+
+        Returns:
+            `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`.
+        """
+        horizon = self._model.horizon
+        cost_bps = self._model.cost_bps if cost_bps is None else cost_bps
+        check_number("cost_bps", cost_bps, at_least=0)
+        inference.check_bars(self._model, bars, fewest=WARM_UP + horizon + 2)
+        rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
+        seen = self._count_seen(bars, rows)
+        card = self._model.score(bars, rows, *inference.decide(self._model, bars, rows), cost_bps)
+        if not seen:
+            return card
+        text = f"No verdict: {seen:,} of these bars are no later than the model's training."
+        return card._replace(verdict=verdict(False, False, text))
+
+    def stream(self, history: Bars) -> Stream:
+        """Starts live use, from at least 200 bars of history."""
+        return Stream(self._model, history)
+
+    def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
+        first = possible.start
+        if start is not None:
+            first = max(first, int(bars.time.searchsorted(to_time(start))))
+        if first >= possible.stop:
+            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
+        return slice(first, possible.stop)
+
+    def _count_seen(self, bars: Bars, rows: slice) -> int:
+        """Counts the rows that are not out of sample, and warns of those and of another symbol."""
+        model = self._model
+        inference.warn_of_symbol(model, bars)
+        seen = int(np.count_nonzero(bars.time[rows] <= model.last_seen))
+        if seen:
+            warn(
+                f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
+                f" trained or selected {self._subject}. Results on them flatter it; start after"
+                " that time."
+            )
+        return seen

@@ -1,0 +1,161 @@
+"""All that a forecast needs, and its stored form."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from liquidjax import cfc
+from liquidjax.cfc import parameters
+from liquidjax.errors import RunError
+from liquidjax.market import Bars
+from liquidjax.market.linear import Har
+from liquidjax.market.returns import Series
+from liquidjax.market.scaling import Scaler
+from liquidjax.market.scoring import backtest, scorecard
+from liquidjax.market.scoring.backtest import SignalThresholds
+from liquidjax.market.targets import Target
+from liquidjax.market.times import iso, to_time
+from liquidjax.runs.folder import check_format
+from liquidjax.storage import checkpoint, orbax_io
+
+FORMAT = 2
+_ABSENT_FROM_FORMAT_1: dict[str, Any] = {
+    "kind": "return",
+    "har": None,
+    "trial": None,
+    "companions": [],
+}
+_TIMES = ("cut_off", "last_seen")
+_PLAIN = ("kind", "horizon", "sequence_length", "cost_bps", "symbol")
+
+
+class Network(NamedTuple):
+    """A trained network, with how it was trained (for `refit`) and in which trial."""
+
+    spec: cfc.Spec
+    params: parameters.Params
+    hyperparameters: dict[str, float]
+    epochs: int
+    trial: int | None = None
+
+    def describe(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in self._fields[2:]}
+        return {"spec": dataclasses.asdict(self.spec), **plain}
+
+    @classmethod
+    def described(cls, description: dict[str, Any], params: parameters.Params) -> "Network":
+        plain = (description[name] for name in cls._fields[2:])
+        return cls(cfc.Spec(**description["spec"]), params, *plain)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ForecastModel:
+    """
+    Attributes:
+        networks: The winner, then any runners-up whose forecasts are averaged with its own.
+        thresholds: Only for the `kind` "return".
+        har: Only for "volatility": what its forecasts are judged against.
+        cut_off: The last bar given to the run, holdout included.
+        last_seen: The last bar that trained or selected a network.
+    """
+
+    networks: tuple[Network, ...]
+    scaler: Scaler
+    kind: str
+    horizon: int
+    thresholds: SignalThresholds | None
+    har: Har | None
+    sequence_length: int
+    cost_bps: float
+    interval: np.timedelta64
+    symbol: str | None
+    cut_off: np.datetime64
+    last_seen: np.datetime64
+
+    @property
+    def target(self) -> Target:
+        return Target(self.kind, self.horizon, self.scaler.volatility_floor)
+
+    def positions(self, forecast: Series) -> Series:
+        """NaN for a forecast that is not traded."""
+        if self.thresholds is None:
+            return np.full(len(forecast), np.nan)
+        return backtest.positions(forecast, self.thresholds, self.horizon)
+
+    def score(
+        self, bars: Bars, rows: slice, forecast: Series, position: Series, cost_bps: float
+    ) -> scorecard.Scorecard:
+        """Scores anyone's forecasts of this model's target."""
+        if self.har is not None:
+            return scorecard.score_volatility(bars, rows, forecast, self.target, self.har)
+        return scorecard.score_returns(bars, rows, forecast, position, self.horizon, cost_bps)
+
+    def save(self, path: Path) -> None:
+        checkpoint.save(path, *self._parts())
+
+    @classmethod
+    def load(cls, path: Path) -> "ForecastModel":
+        arrays, description = checkpoint.load(path)
+        check_format(path, description.get("format"), FORMAT)
+        if "targets" in description:
+            raise RunError(f"{path} is an adapter, not a model. Give its run, and it as --adapter.")
+        if description["format"] == 1:
+            description = _ABSENT_FROM_FORMAT_1 | description
+        try:
+            model = cls._from_parts(arrays, description)
+        except (KeyError, TypeError) as error:
+            raise RunError(f"The model {path} is damaged: {error!r}.") from error
+        if any(
+            jax.tree.map(np.shape, n.params) != parameters.shapes(n.spec) for n in model.networks
+        ):
+            raise RunError(f"The model {path} is damaged: its weights do not fit its description.")
+        return model
+
+    def to_bytes(self) -> bytes:
+        """A form in which to send it to another host."""
+        return orbax_io.pack(self._parts())
+
+    @classmethod
+    def from_bytes(cls, packed: bytes) -> "ForecastModel":
+        return cls._from_parts(*orbax_io.unpack(packed))
+
+    def _parts(self) -> orbax_io.Content:
+        winner, *companions = self.networks
+        arrays = {
+            "params": winner.params,
+            "scaler": {"mean": self.scaler.mean, "spread": self.scaler.spread},
+            **{f"companion_{i}": network.params for i, network in enumerate(companions)},
+        }
+        description = {
+            "format": FORMAT,
+            **winner.describe(),
+            "companions": [network.describe() for network in companions],
+            "volatility_floor": self.scaler.volatility_floor,
+            "thresholds_bps": self.thresholds and self.thresholds._asdict(),
+            "har": self.har and self.har._asdict(),
+            "interval_ns": int(self.interval.astype(np.int64)),
+            **{name: iso(getattr(self, name)) for name in _TIMES},
+            **{name: getattr(self, name) for name in _PLAIN},
+        }
+        return arrays, description
+
+    @classmethod
+    def _from_parts(cls, arrays: dict[str, Any], description: dict[str, Any]) -> "ForecastModel":
+        fields: dict[str, Any] = {name: description[name] for name in _PLAIN}
+        fields |= {name: to_time(description[name]) for name in _TIMES}
+        companions = [
+            Network.described(companion, arrays[f"companion_{i}"])
+            for i, companion in enumerate(description["companions"])
+        ]
+        thresholds, har = description["thresholds_bps"], description["har"]
+        return cls(
+            networks=(Network.described(description, arrays["params"]), *companions),
+            scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
+            thresholds=thresholds and SignalThresholds(**thresholds),
+            har=har and Har(**har),
+            interval=np.timedelta64(description["interval_ns"], "ns"),
+            **fields,
+        )

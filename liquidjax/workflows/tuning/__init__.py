@@ -1,0 +1,1 @@
+"""From bars to a finished run, and what can be asked of one."""

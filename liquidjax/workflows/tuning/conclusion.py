@@ -1,0 +1,111 @@
+"""The end of a search: the winner meets the holdout."""
+
+import dataclasses
+
+from liquidjax.errors import RunError, warn
+from liquidjax.market import Bars
+from liquidjax.market.io.csv_writer import write_csv
+from liquidjax.report.diagnostics_text import training_text
+from liquidjax.report.progress import Display
+from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.search.space import Space
+from liquidjax.storage import checkpoint
+from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.settings import as_space
+from liquidjax.workflows.tuning import holdout, monitoring, overfitting_checks
+from liquidjax.workflows.tuning.generations import best_trials
+from liquidjax.workflows.tuning.reporting import write_report
+from liquidjax.workflows.tuning.study import Study
+
+
+def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: Display) -> Record:
+    """Writes the model, the holdout's results and the report, unless they are there.
+
+    Returns the summary.
+    """
+    trials, summary = folder.read_trials(), folder.read_summary()
+    if study.settings["monitor.tensorboard"]:
+        monitoring.write_epoch_curves(folder, trials)
+    is_scored = summary is not None and summary["trials"] == len(trials)
+    parts = (folder.holdout.exists(), folder.baselines.exists(), checkpoint.exists(folder.model))
+    if summary is not None and is_scored and all(parts):
+        display.say(f"{folder.path} is finished, with {len(trials)} trials.")
+        if not folder.report.exists():
+            write_report(folder.path)
+        return summary
+
+    leaders = best_trials(trials, study.settings["search.ensemble"])
+    if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
+        display.say(why)
+    _check_winner(leaders, trials)
+    if len(trials) > 1 and len(leaders) < (wanted := study.settings["search.ensemble"]):
+        warn(
+            f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
+        )
+    space = as_space(folder.require_config()["ranges"])
+    model = _save_winner(folder, [t["trial"] for t in leaders], study, space)
+    findings = holdout.examine(model, study, space, bars, rows)
+    checks = {
+        "deflated_sharpe": overfitting_checks.deflated_sharpe(trials, leaders[0]),
+        "pbo": overfitting_checks.overfitting_probability(trials),
+    }
+    summary = findings.summary | {
+        **{name: check.value for name, check in checks.items()},
+        "holdout_scored": (summary["holdout_scored"] if summary else 0) + (not is_scored),
+        "trials": len(trials),
+        "variants": sum(trial["variants"] for trial in trials),
+        "ensemble": [trial["trial"] for trial in leaders],
+        "best": leaders[0],
+    }
+    summary["reasons"] |= {name: check.reason for name, check in checks.items() if check.reason}
+    folder.drop_report()
+    write_csv(findings.rows, folder.holdout)
+    write_csv(findings.baselines, folder.baselines)
+    folder.write_summary(summary)
+    write_report(folder.path)
+    return summary
+
+
+def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
+    if not leaders:
+        why = (
+            "No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb"
+            if all(trial["status"] == "too_large" for trial in trials)
+            else f"Every trial diverged: none of {len(trials)} had a finite validation loss."
+            " Lower learning_rate"
+        )
+        raise RunError(f"{why}, and start again in another folder.")
+    if leaders[0]["train_loss"] is None or leaders[0]["train_loss"] > 10:
+        warn(
+            "Training failed: even the winner fits far worse than a forecast of zero. The verdict"
+            " says nothing of the market. Lower learning_rate."
+        )
+
+
+def _save_winner(
+    folder: RunFolder, leaders: list[int], study: Study, space: Space
+) -> ForecastModel:
+    """Makes these trials' networks the run's model.
+
+    Each waits in a folder of its own or, if it led before the run was extended, is in the model.
+    """
+    waiting = {
+        n: ForecastModel.load(folder.leader(n)) for n in leaders if folder.leader(n).exists()
+    }
+    if not waiting:
+        return load_model(folder.path)
+    networks = {n: model.networks[0]._replace(trial=n) for n, model in waiting.items()}
+    model = waiting.get(leaders[0])
+    if model is None or len(waiting) < len(leaders):
+        earlier = load_model(folder.path)
+        networks |= {n.trial: n for n in earlier.networks if n.trial is not None}
+        model = model or earlier
+    if missing := [n for n in leaders if n not in networks]:
+        raise RunError(f"{folder.leader(missing[0])} is missing. Start again in another folder.")
+    model = dataclasses.replace(model, networks=tuple(networks[n] for n in leaders))
+    if len(leaders) > 1 and model.target.is_traded:
+        model = study.with_own_thresholds(model, space)
+    model.save(folder.model)
+    folder.drop_leaders(keep=())
+    return model

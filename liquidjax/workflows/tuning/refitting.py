@@ -1,0 +1,75 @@
+"""Retrains a run's winner on all the bars, to deploy it."""
+
+import dataclasses
+import os
+
+from liquidjax.errors import RunError
+from liquidjax.market import Bars
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.linear import Har
+from liquidjax.market.splits import fewest_training_rows
+from liquidjax.report.progress import Display
+from liquidjax.runs.folder import RunFolder
+from liquidjax.storage import checkpoint
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.forecasting import inference
+from liquidjax.workflows.forecasting.forecaster import Forecaster, load_model
+from liquidjax.workflows.forecasting.model import Network
+from liquidjax.workflows.settings import Settings
+from liquidjax.workflows.tuning import manifest
+from liquidjax.workflows.tuning.study import as_particle
+
+
+def refit(
+    run: str | os.PathLike, bars: Bars, out: str | os.PathLike, *, progress: bool = True
+) -> Forecaster:
+    """Trains the winner afresh on every bar, for its best epoch count, and saves it in `out`.
+
+    No bar is kept back, so the result has no verdict. Its thresholds are the winner's.
+    """
+    settings = Settings.parse(RunFolder(run).require_config()["config"])
+    winner, folder = load_model(run), RunFolder(out)
+    horizon, length = winner.horizon, winner.sequence_length
+    inference.check_bars(winner, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
+
+    def check_is_free() -> None:
+        stored = folder.read_config()  # An unfinished refit's folder holds nothing to lose.
+        if stored and (stored["command"] != "refit" or checkpoint.exists(folder.model)):
+            raise RunError(f"{folder.path} already holds a run. Choose another folder with --out.")
+
+    check_is_free()
+    rows = slice(WARM_UP, len(bars) - horizon)
+    dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
+    plan = settings.plan()
+    mode, optimizer = settings["model.mode"], settings["train.optimizer"]
+    swarm = Swarm(dataset.training(rows), None, mode, plan, optimizer=optimizer)
+    with folder.locked(), Display(1, visible=progress) as display:
+        check_is_free()
+        folder.write_config(
+            manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
+        )
+        epochs = ", ".join(str(network.epochs) for network in winner.networks)
+        display.say(f"Refitting for {epochs} epochs on {bars}.")
+        model = dataclasses.replace(
+            winner,
+            networks=tuple(_retrain(n, swarm, settings, display) for n in winner.networks),
+            scaler=dataset.scaler,
+            har=winner.har and Har.fit(bars, rows, dataset.target),
+            symbol=bars.symbol,
+            cut_off=bars.time[-1],
+            last_seen=max(bars.time[-1], winner.last_seen),
+        )
+        model.save(folder.model)
+    return Forecaster(model)
+
+
+def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
+    budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
+    particle = as_particle({**network.hyperparameters, **settings.unsearched}, settings["seed"])
+    trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
+    if trial.status == "too_large":
+        raise RunError("The winner does not fit in this machine's memory with these bars.")
+    if trial.params is None or trial.best_epoch != network.epochs:
+        raise RunError("The refit diverged on these bars. Tune on them instead.")
+    return network._replace(params=trial.params)

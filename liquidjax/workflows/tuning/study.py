@@ -1,0 +1,225 @@
+"""Scores points of the search space on the bars before the holdout."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from liquidjax.errors import ConfigError, warn
+from liquidjax.market import Bars
+from liquidjax.market.bars import bars_per_year
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.linear import Har
+from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.splits import Splits
+from liquidjax.runs.folder import Record
+from liquidjax.search import Dimension
+from liquidjax.search.pruning import median_bar
+from liquidjax.search.space import Point
+from liquidjax.swarm import Trial
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.training.hosts import Hosts
+from liquidjax.swarm.training.monitoring import MonitorOptions
+from liquidjax.swarm.training.plan import Plan
+from liquidjax.swarm.training.trainer import Observer
+from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.forecasting import inference
+from liquidjax.workflows.forecasting.model import ForecastModel, Network
+from liquidjax.workflows.settings import THRESHOLDS, TIME_CONSTANTS, Settings
+from liquidjax.workflows.tuning import overfitting_checks
+from liquidjax.workflows.tuning.backtester import Backtester, sweep
+
+
+class Result(NamedTuple):
+    """A line for `trials.jsonl`, and the trial's model unless it failed."""
+
+    record: Record
+    model: ForecastModel | None
+
+
+def as_particle(point: Mapping[str, float], seed: int) -> Particle:
+    return Particle.parse({name: point[name] for name in point if name not in THRESHOLDS}, seed)
+
+
+class Study:
+    """It drops the holdout's bars on arrival, so that no trial can depend on them."""
+
+    def __init__(self, bars: Bars, splits: Splits, settings: Settings) -> None:
+        self._cut_off, bars = bars.time[-1], bars[: splits.holdout.start]
+        self._bars, self.settings, self.folds = bars, settings, splits.folds
+        horizon, length = settings["target.horizon"], settings["train.sequence_length"]
+        # The folds share their rows, so the scaler may see only what all of them train on.
+        self.dataset = Dataset.build(
+            bars, self.folds[0].train, horizon, length, settings["target.kind"]
+        )
+        self.train, self.validation, self._windows = self.dataset.folded(self.folds)
+        self.rows = np.r_[*(fold.validation for fold in self.folds)]
+        stretches = [Fills.of(bars, fold.validation) for fold in self.folds]
+        cost = settings["backtest.cost_bps"]
+        self.backtester = Backtester(stretches, horizon, cost, bars_per_year(bars))
+        target = self.dataset.target
+        self._har = None if target.is_traded else Har.fit(bars, self.folds[-1].train, target)
+        self._has_warned = False
+
+    def swarm(self, plan: Plan) -> Swarm:
+        mode, optimizer = self.settings["model.mode"], self.settings["train.optimizer"]
+        return Swarm(self.train, self.validation, mode, plan, True, self._windows, optimizer)
+
+    def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
+        smallest = self._particle({name: space[name].low for name in space})
+        planner = self.swarm(plan).planner([smallest])
+        if not planner.groups():
+            needed = plan.memory_mb + (planner.bytes(planner.group([0])) - planner.room) / 10**6
+            raise ConfigError(
+                f"The smallest network asked for needs about {needed:,.0f} MB with the data, and"
+                f" {plan.memory_mb:,} MB can be used. Lower hidden_size, or see swarm.memory_mb."
+            )
+
+    def evaluate(
+        self,
+        swarm: Swarm,
+        points: Sequence[Point],
+        space: Mapping[str, Dimension],
+        earlier: Sequence[Record],
+        observe: Observer,
+        hosts: Hosts,
+        watch: MonitorOptions,
+    ) -> dict[int, Result]:
+        """This host's share of the results. A point without thresholds takes a sweep's best."""
+        budget = self.settings.budget
+        if self.settings["search.prune"]:
+            finished = [t.get("folds") or [t] for t in earlier if t["status"] == "ok"]
+            bars = tuple(
+                median_bar([trial["curves"]["val_loss"] for trial in fold], budget.epochs)
+                for fold in zip(*finished, strict=True)
+            )
+            budget = dataclasses.replace(budget, prune_above=bars)
+        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts, watch)
+        if self.dataset.target.is_traded:
+            self._warn_if_out_of_reach(list(trials.values()), space)
+        return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
+
+    def with_own_thresholds(
+        self, ensemble: ForecastModel, space: Mapping[str, Dimension]
+    ) -> ForecastModel:
+        """A mean of forecasts is smaller than each, so it takes a sweep of its own.
+
+        The sweep is on the last fold's validation bars, the only ones that it did not train on.
+        """
+        rows = self.folds[-1].validation
+        forecast = inference.forecast(ensemble, self._bars[: rows.stop])[0][rows.start - WARM_UP :]
+        backtester = dataclasses.replace(self.backtester, stretches=self.backtester.stretches[-1:])
+        best = backtester.best(forecast, sweep(forecast, space))
+        return dataclasses.replace(ensemble, thresholds=best.thresholds)
+
+    def _particle(self, point: Point) -> Particle:
+        return as_particle(_in_order(point) | self.settings.unsearched, self.settings["seed"])
+
+    def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
+        record = _record(point, trial)
+        if trial.outputs is None:
+            return Result(record, None)
+        forecast = self.dataset.forecasts(self.validation, trial.outputs, self.rows)
+        record |= {"objective": trial.val_loss, "variants": 1}
+        if not self.dataset.target.is_traded:
+            errors = forecast - self.dataset.frame.restore(self.dataset.y[self.rows], self.rows)
+            return Result(
+                record | {"blocks": overfitting_checks.blocks(errors**2)}, self._model(trial, point)
+            )
+
+        if THRESHOLDS[0] in point:
+            candidates = [SignalThresholds(*(point[name] for name in THRESHOLDS))]
+        else:
+            candidates = sweep(forecast, space)
+        outcome = self.backtester.best(forecast, candidates)
+        point = point | dict(zip(THRESHOLDS, outcome.thresholds, strict=True))
+        record |= {
+            "hyperparameters": point,
+            "sharpe": outcome.sharpe,
+            "trades": outcome.trades,
+            "variants": len(candidates),
+            "blocks": overfitting_checks.blocks(outcome.pnl),
+        }
+        if self.settings["search.objective"] == "sharpe":
+            record["objective"] = outcome.objective
+        return Result(record, self._model(trial, point, outcome.thresholds))
+
+    def _model(
+        self, trial: Trial, point: Point, thresholds: SignalThresholds | None = None
+    ) -> ForecastModel:
+        assert trial.params is not None
+        assert trial.best_epoch is not None
+        return ForecastModel(
+            networks=(Network(trial.spec, trial.params, point, trial.best_epoch),),
+            scaler=self.dataset.scaler,
+            kind=self.dataset.target.kind,
+            horizon=self.dataset.target.horizon,
+            thresholds=thresholds,
+            har=self._har,
+            sequence_length=self.dataset.length,
+            cost_bps=self.backtester.cost_bps,
+            interval=self._bars.interval,
+            symbol=self._bars.symbol,
+            cut_off=self._cut_off,
+            last_seen=self._bars.time[-1],
+        )
+
+    def _warn_if_out_of_reach(self, trials: list[Trial], space: Mapping[str, Dimension]) -> None:
+        ranges = [space[name] for name in THRESHOLDS]
+        is_swept = self.settings["search.objective"] == "loss" and not all(
+            range_.is_fixed for range_ in ranges
+        )
+        trained = [trial for trial in trials if trial.outputs is not None]
+        if is_swept or self._has_warned or not trained:
+            return
+        outputs = min(trained, key=lambda trial: trial.val_loss or 0).outputs
+        assert outputs is not None
+        forecast = self.dataset.forecasts(self.validation, outputs, self.rows)
+        large, least = np.quantile(np.abs(forecast), 0.99), min(range_.low for range_ in ranges)
+        if least > large:
+            self._has_warned = True
+            warn(
+                f"The thresholds start at {least:g} bps, above 99% of the forecasts ({large:.2g}"
+                " bps), so there will be few trades. Lower signal_low_bps and signal_high_bps."
+            )
+
+
+def _record(point: Point, trial: Trial) -> Record:
+    """A trial's line, but for what its forecasts decide."""
+    return {
+        "hyperparameters": point,
+        "status": trial.status,
+        "objective": None,
+        "sharpe": None,
+        "trades": None,
+        "seconds": round(trial.seconds, 4),
+        "variants": 0,
+        "blocks": None,
+        **_learning(trial),
+        "convergence": trial.convergence and trial.convergence.to_json(),
+        "sensitivity": trial.sensitivity and trial.sensitivity.to_json(),
+        "folds": [_learning(fold) for fold in trial.folds],
+    }
+
+
+def _learning(trial: Trial) -> Record:
+    curves = {"train_loss": trial.train_losses, "val_loss": trial.val_losses}
+    return {
+        **{name: getattr(trial, name) for name in (*curves, "epochs", "best_epoch", "health")},
+        "curves": {
+            name: [loss if math.isfinite(loss) else None for loss in curve]
+            for name, curve in curves.items()
+        },
+    }
+
+
+def _in_order(point: Point) -> Point:
+    """Swaps a low value that exceeds its high one."""
+    point = dict(point)
+    for low, high in (THRESHOLDS, TIME_CONSTANTS):
+        if low in point and point[low] > point[high]:
+            point[low], point[high] = point[high], point[low]
+    return point
