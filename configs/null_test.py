@@ -1,6 +1,6 @@
 """A small whole search, to be repeated many times.
 
-python experiments/null_test.py --config configs/null_test.py
+python experiments/studies/null_test.py --config configs/null_test.py
 """
 
 from ml_collections import ConfigDict

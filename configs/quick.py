@@ -1,6 +1,6 @@
 """A first look at some bars.
 
-    liquidjax tune --config configs/quick.py --data BARS
+    python experiments/tune.py --config configs/quick.py --data BARS
 
 On 50,000 simulated bars it takes about 15 s on two cores.
 """

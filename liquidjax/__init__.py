@@ -22,24 +22,7 @@ _HOMES = {
 }
 _SUBPACKAGES = ("cfc", "lora", "market", "optim", "search", "swarm")
 
-__all__ = [
-    "Forecaster",
-    "LiquidJaxError",
-    "LiquidJaxWarning",
-    "Run",
-    "adapt",
-    "cfc",
-    "default_config",
-    "load",
-    "lora",
-    "market",
-    "optim",
-    "refit",
-    "search",
-    "swarm",
-    "train",
-    "tune",
-]
+__all__ = sorted([*_HOMES, *_SUBPACKAGES])
 
 
 def __getattr__(name: str) -> Any:
@@ -51,4 +34,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return __all__

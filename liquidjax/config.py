@@ -1,109 +1,289 @@
-"""The default config. docs/config.md describes each key."""
+"""One row a config key. A section is a dataclass, and each of its fields a row.
 
-from collections.abc import Mapping
-from typing import Any
+`--help` imports this module, so it must not import JAX. A row whose choices are defined beside JAX
+code names them instead, and they are looked up when a value is checked.
+"""
+
+import dataclasses
+import pkgutil
+import typing
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self, TypeAlias
 
 from ml_collections import ConfigDict, config_dict
 
-from liquidjax.errors import ConfigError, unknown_name
+from liquidjax.errors import (
+    COUNT,
+    NON_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    ConfigError,
+    Limits,
+    check_choice,
+    check_number,
+    unknown_name,
+)
+from liquidjax.hyperparameters import HYPERPARAMETERS, Range
+
+Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
+
+_WHOLE: Limits = {"whole": True, "at_least": 0}
+_FRACTION: Limits = {"above": 0, "below": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """
+    Attributes:
+        default: None means that the key may be unset.
+        limits: Of each number.
+        choices: The words that it may be, or their place under `liquidjax` as "module:NAME".
+        before: What a stored run that lacks the key meant, if that is not the default.
+        is_free: Whether a run may be resumed under another value.
+        takes_several: Whether one value may stand for a tuple of them.
+    """
+
+    default: Any
+    help: str
+    limits: Limits | None = None
+    choices: Collection[str] | str | None = None
+    before: Any = ...
+    is_free: bool = False
+    takes_several: bool = False
+    type: Any = None  # Taken from the field's annotation.
+
+    def parse(self, key: str, value: Any) -> Any:
+        """The value as the field's type, or an error that names the key."""
+        if value is None and self.default is None:
+            return None
+        if self.type == Range:
+            return self._parse_range(key, value)
+        if typing.get_origin(self.type) is not tuple:
+            return self._parse_one(key, value, self.type)
+        kind = typing.get_args(self.type)[0]
+        if isinstance(value, str) and kind is str:  # A flag gives a list as `a,b`.
+            value = tuple(part.strip() for part in value.split(",") if part.strip())
+        if not isinstance(value, tuple) and not self.takes_several:
+            raise ConfigError(f"{key} must be a list of names; got {value!r}.")
+        if value == () and self.takes_several:
+            raise ConfigError(f"{key} is empty. Give one value, or several to choose from.")
+        values = value if isinstance(value, tuple) else (value,)
+        return tuple(dict.fromkeys(self._parse_one(key, each, kind) for each in values))
+
+    def _parse_one(self, key: str, value: Any, kind: Any) -> Any:
+        if self.limits is not None:
+            check_number(key, value, **self.limits)
+        elif (choices := self.choices) is not None:
+            if isinstance(choices, str):
+                choices = pkgutil.resolve_name(f"liquidjax.{choices}")
+            if self.type is not kind and value not in tuple(choices):
+                raise unknown_name(f"name in {key}:", value, choices)
+            check_choice(key, value, choices)
+        elif not isinstance(value, kind) or value == "":
+            wanted = "True or False" if kind is bool else "a name"
+            raise ConfigError(f"{key} must be {wanted}; got {value!r}.")
+        return value
+
+    def _parse_range(self, key: str, ends: Any) -> Range:
+        if not (isinstance(ends, tuple) and len(ends) == 2):
+            raise ConfigError(f"{key} must be a range, (low, high); got {ends!r}.")
+        low, high = (self._parse_one(f"Each end of {key}", end, float) for end in ends)
+        if low > high:
+            raise ConfigError(f"{key} is an impossible range: {low} is above {high}.")
+        return low, high
+
+
+def _row(*given: Any, **named: Any) -> Any:
+    return dataclasses.field(metadata={"row": Row(*given, **named)})
+
+
+def _free(*given: Any, **named: Any) -> Any:
+    return _row(*given, is_free=True, **named)
+
+
+def _unsearched(name: str) -> Any:
+    """A hyperparameter that all of a search's trials share."""
+    row = HYPERPARAMETERS[name]
+    return _row(row.default, row.help, row.limits)
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchSettings:
+    particles: int = _row(8, "Trials a generation", COUNT)
+    generations: int = _free(10, "PSO needs about ten to settle", COUNT)
+    objective: str = _row("loss", "Or sharpe", choices=("loss", "sharpe"))
+    method: str = _row("pso", "Or random, the control", choices="search.loop:METHODS")
+    neighbourhood: str = _row("star", "Or ring", choices="search.pso:NEIGHBOURHOODS")
+    prune: bool = _row(False, "Stops trials that trail the earlier ones' median")
+    ensemble: int = _row(1, "How many of the best trials the model averages", COUNT)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    mode: str = _row("tau", "Or gated, no_gate or pure", choices="cfc.spec:HEADS")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings:
+    epochs: int = _row(20, "The most epochs a trial", COUNT)
+    patience: int = _row(10, "A trial stops after this many epochs without improvement", COUNT)
+    sequence_length: int = _row(32, "Bars a window", COUNT)
+    windows_per_epoch: int | None = _row(None, "Caps an epoch with a seeded sample", COUNT)
+    optimizer: str = _row("adamw", "One of five", choices="optim.optimizers:OPTIMIZERS")
+    momentum: float = _unsearched("momentum")
+    weight_decay: float = _unsearched("weight_decay")
+    epsilon: float = _unsearched("epsilon")
+    sensitivity: bool = _free(False, "Whether `train` measures sensitivity as it goes")
+
+
+@dataclasses.dataclass(frozen=True)
+class MonitorSettings:
+    window: int = _free(100, "Steps over which statistics and flags are taken", COUNT)
+    metrics: tuple[str, ...] | None = _free(
+        None, "What each step records", choices="optim.monitoring.monitor:METRICS"
+    )
+    log_frequency: int = _free(10, "Steps between the summary lines of `train`", _WHOLE)
+    tensorboard: bool = _free(False, "Also writes the curves for TensorBoard")
+    exploding: float = _free(100.0, "A gradient norm above this explodes", POSITIVE)
+    vanishing: float = _free(1e-8, "A gradient norm below this vanishes", NON_NEGATIVE)
+    plateau: float = _free(1e-3, "A loss that moves by less than this share is flat", NON_NEGATIVE)
+    sigmas: float = _free(2.0, "So is one within this many standard errors", NON_NEGATIVE)
+    oscillation: float = _free(0.5, "How regular a swing must be", SHARE)
+    swing: float = _free(1e-3, "How large a share of the loss a swing must be", NON_NEGATIVE)
+    min_samples: int = _free(10, "Fewer losses raise no such flag", COUNT | {"at_least": 4})
+
+
+@dataclasses.dataclass(frozen=True)
+class SensitivitySettings:
+    dimensions: tuple[str, ...] = _free(
+        ("learning_rate", "momentum", "weight_decay", "epsilon"),
+        "What is measured during training",
+        choices="optim.optimizers:DIMENSIONS",
+    )
+    every: int = _free(25, "Steps between measurements", COUNT)
+    warm_up: int = _free(10, "The first step that may be measured", _WHOLE)
+    window: int = _free(50, "Measurements kept", COUNT)
+    change: float = _free(0.01, "The share by which a twin differs", _FRACTION)
+
+
+@dataclasses.dataclass(frozen=True)
+class SwarmSettings:
+    layout: str = _row("auto", "Or single or grouped", choices="swarm.training.plan:LAYOUTS")
+    memory_mb: int | None = _free(None, "What training may use on each device", POSITIVE)
+    precision: str = _row("default", "Or high or highest", choices="swarm.training.plan:PRECISIONS")
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetSettings:
+    kind: str = _row("return", "Or volatility", choices="market.targets:KINDS")
+    horizon: int = _row(1, "Bars ahead", COUNT)
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitSettings:
+    holdout: float = _row(0.2, "The sealed share of the bars", _FRACTION)
+    folds: int = _row(1, "Walk-forward folds", COUNT | {"below": 1000})
+
+
+@dataclasses.dataclass(frozen=True)
+class BacktestSettings:
+    cost_bps: float = _row(1.0, "The cost of changing the position by 1", NON_NEGATIVE)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterSettings:
+    """Each rank is tried at each rate."""
+
+    rank: tuple[int, ...] = _free(4, "One or several", COUNT | {"below": 2**12}, takes_several=True)
+    alpha: float | None = _free(None, "An update is scaled by this over the rank", POSITIVE)
+    targets: tuple[str, ...] = _free("head", "Or cell, or names of layers", takes_several=True)
+    learning_rate: tuple[float, ...] = _free(
+        (3e-3, 1e-2, 3e-2), "One or several", POSITIVE, takes_several=True
+    )
+    epochs: int = _free(30, "The most epochs", COUNT)
+    patience: int = _free(8, "A candidate stops after this many without improvement", COUNT)
+    batch_size: int = _free(16, "Windows a step", HYPERPARAMETERS["batch_size"].limits)
+    window: int | None = _free(None, "Bars scored a window", COUNT | {"below": 2**16})
+    holdout: float = _free(0.2, "The share of the new bars that is kept back", _FRACTION)
+
+    @property
+    def patterns(self) -> list[str]:
+        """`targets`, as `lora.init` takes them."""
+        return [{"head": "readout", "cell": "kernel"}.get(name, name) for name in self.targets]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sections:
+    """A whole config, checked and typed."""
+
+    seed: int = _unsearched("seed")
+    search: SearchSettings
+    space: Mapping[str, Range]
+    hyperparameters: Mapping[str, float]
+    model: ModelSettings
+    train: TrainSettings
+    monitor: MonitorSettings
+    sensitivity: SensitivitySettings
+    swarm: SwarmSettings
+    target: TargetSettings
+    split: SplitSettings
+    backtest: BacktestSettings
+    adapter: AdapterSettings
+    # By dotted key, as a run stores them.
+    values: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, config: Config) -> Self:
+        given = flatten(config)
+        typed = {key: ROWS[key].parse(key, value) for key, value in given.items()}
+        fields = nest(typed)
+        for field in dataclasses.fields(Sections):
+            if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+                fields[field.name] = field.type(**fields[field.name])
+        as_given = {key: given[key] for key in given if ROWS[key].takes_several}
+        return cls(**fields, values=typed | as_given)
+
+
+def _rows(section: Any, prefix: str = "") -> Iterator[tuple[str, Row]]:
+    for field in dataclasses.fields(section):
+        if row := field.metadata.get("row"):
+            kind = field.type if row.default is not None else typing.get_args(field.type)[0]
+            yield prefix + field.name, dataclasses.replace(row, type=kind)
+        elif dataclasses.is_dataclass(field.type):
+            yield from _rows(field.type, f"{field.name}.")
+        elif field.name in ("space", "hyperparameters"):
+            yield from _searched_rows(field.name)
+
+
+def _searched_rows(section: str) -> Iterator[tuple[str, Row]]:
+    for name, row in HYPERPARAMETERS.items():
+        if row.space is not None:
+            # A forecaster always has a backbone, so here no size may be zero.
+            limits = row.limits | COUNT if row.scale == "integer" else row.limits
+            value, kind = (row.space, Range) if section == "space" else (row.default, float)
+            yield f"{section}.{name}", Row(value, row.help, limits, type=kind)
+
+
+ROWS = dict(_rows(Sections))
 
 
 def default_config() -> ConfigDict:
     """A search that two cores finish in minutes. It is locked, so a mistyped key is an error."""
-    config = ConfigDict()
-    config.seed = 0
-    config.search = {
-        "particles": 8,
-        "generations": 10,
-        "objective": "loss",
-        "method": "pso",
-        "neighbourhood": "star",
-        "prune": False,
-        "ensemble": 1,
-    }
-    config.space = {
-        "learning_rate": (3e-4, 1e-2),
-        "hidden_size": (16, 64),
-        "backbone_depth": (1, 2),
-        "tau_min": (1e-3, 0.5),
-        "tau_max": (0.5, 10.0),
-        "dropout": (0.0, 0.5),
-        "gradient_clip": (0.1, 10.0),
-        "batch_size": (16, 64),
-        "signal_high_bps": (1.0, 30.0),
-        "signal_low_bps": (0.5, 15.0),
-    }
-    config.hyperparameters = {
-        "learning_rate": 1e-3,
-        "hidden_size": 128,
-        "backbone_depth": 2,
-        "tau_min": 0.01,
-        "tau_max": 1.0,
-        "dropout": 0.1,
-        "gradient_clip": 1.0,
-        "batch_size": 32,
-        "signal_high_bps": 10.0,
-        "signal_low_bps": 5.0,
-    }
-    config.model = {"mode": "tau"}
-    config.train = {
-        "epochs": 20,
-        "patience": 10,
-        "sequence_length": 32,
-        "windows_per_epoch": config_dict.placeholder(int),
-        "optimizer": "adamw",
-        "momentum": 0.9,
-        "weight_decay": 1e-4,
-        "epsilon": 1e-8,
-        "sensitivity": False,
-    }
-    config.monitor = {
-        "window": 100,
-        "metrics": config_dict.placeholder(tuple),
-        "log_frequency": 10,
-        "tensorboard": False,
-        "exploding": 100.0,
-        "vanishing": 1e-8,
-        "plateau": 1e-3,
-        "sigmas": 2.0,
-        "oscillation": 0.5,
-        "swing": 1e-3,
-        "min_samples": 10,
-    }
-    config.sensitivity = {
-        "dimensions": ("learning_rate", "momentum", "weight_decay", "epsilon"),
-        "every": 25,
-        "warm_up": 10,
-        "window": 50,
-        "change": 0.01,
-    }
-    config.swarm = {
-        "layout": "auto",
-        "memory_mb": config_dict.placeholder(int),
-        "precision": "default",
-    }
-    config.target = {"kind": "return", "horizon": 1}
-    config.split = {"holdout": 0.2, "folds": 1}
-    config.backtest = {"cost_bps": 1.0}
-    config.adapter = {
-        "rank": _one_or_several(4),
-        "alpha": config_dict.placeholder(float),
-        "targets": _one_or_several("head"),
-        "learning_rate": _one_or_several((3e-3, 1e-2, 3e-2)),
-        "epochs": 30,
-        "patience": 8,
-        "batch_size": 16,
-        "window": config_dict.placeholder(int),
-        "holdout": 0.2,
-    }
-    return config.lock()
+
+    def entry(row: Row) -> Any:
+        if row.takes_several:  # A `ConfigDict` would otherwise hold the key to its default's type.
+            return config_dict.FieldReference(row.default, field_type=object)
+        kind = typing.get_origin(row.type) or row.type
+        return config_dict.placeholder(kind) if row.default is None else row.default
+
+    return ConfigDict(nest({key: entry(row) for key, row in ROWS.items()})).lock()
 
 
-def flatten(config: ConfigDict | Mapping[str, Any] | None) -> dict[str, Any]:
+def flatten(config: Config) -> dict[str, Any]:
     """Every key, dotted, with `config`'s value where it has one and the default elsewhere."""
     if not isinstance(config, ConfigDict | Mapping | None):
         raise ConfigError(f"A config is a ConfigDict or a dictionary; got {config!r}.")
-    values = _dotted(default_config())
+    values = {key: row.default for key, row in ROWS.items()}
     for key, value in _dotted(config or {}).items():
         if key not in values:
             raise unknown_name("config key", key, values)
@@ -112,12 +292,17 @@ def flatten(config: ConfigDict | Mapping[str, Any] | None) -> dict[str, Any]:
     return values
 
 
-def stated(config: ConfigDict | Mapping[str, Any] | None) -> set[str]:
+def flatten_stored(config: Mapping[str, Any]) -> dict[str, Any]:
+    """As `flatten`, for a run's config, which may be from before some key existed."""
+    before = {key: row.before for key, row in ROWS.items() if row.before is not ...}
+    return flatten(before | _dotted(config))
+
+
+def stated(config: Config) -> set[str]:
     """The keys that the user chose: all of a dictionary's, and a `ConfigDict`'s that changed."""
     if not isinstance(config, ConfigDict):
         return set(_dotted(config or {}))
-    defaults = flatten(None)
-    return {key for key, value in flatten(config).items() if value != defaults[key]}
+    return {key for key, value in flatten(config).items() if value != ROWS[key].default}
 
 
 def nest(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,11 +312,6 @@ def nest(values: Mapping[str, Any]) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     return nested
-
-
-def _one_or_several(value: Any) -> config_dict.FieldReference:
-    """A `ConfigDict` would otherwise hold the key to its default's type."""
-    return config_dict.FieldReference(value, field_type=object)
 
 
 def _dotted(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

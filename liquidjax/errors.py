@@ -7,6 +7,12 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
+Limits = dict[str, Any]  # Keywords of `check_number`.
+COUNT: Limits = {"whole": True, "at_least": 1}
+POSITIVE: Limits = {"above": 0}
+NON_NEGATIVE: Limits = {"at_least": 0}
+SHARE: Limits = {"at_least": 0, "below": 1}
+
 
 class LiquidJaxError(Exception):
     """A problem that the user can mend. The message names the cause and the remedy."""

@@ -1,6 +1,6 @@
 """What adapting costs and gains, over a grid of window, epochs and skip rate.
 
-    python experiments/adaptation_cost.py --config configs/benchmarks/adaptation_cost.py
+    python experiments/benchmarks/adaptation_cost.py --config configs/benchmarks/adaptation_cost.py
 
 It takes about 25 s on two cores. docs/adapters.md has results.
 """

@@ -1,6 +1,6 @@
 """The swarm against ncps on PyTorch and against a plain JAX loop.
 
-    python experiments/swarm_speed.py --config configs/benchmarks/swarm_speed.py
+    python experiments/benchmarks/swarm_speed.py --config configs/benchmarks/swarm_speed.py
 
 On a CPU, `single` on the wide workload takes many minutes. docs/performance.md has results.
 """

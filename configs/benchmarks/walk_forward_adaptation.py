@@ -1,6 +1,6 @@
 """Five ways to keep a model current, each scored on the period after the one that it learnt from.
 
-    python experiments/walk_forward_adaptation.py --data spy.ohlcv-1h.dbn.zst
+    python experiments/benchmarks/walk_forward_adaptation.py --data spy.ohlcv-1h.dbn.zst
 
 With the 40,832 hourly SPY bars it takes about three minutes on two cores.
 docs/adapters.md has results.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from liquidjax.errors import DataError
+from liquidjax import LiquidJaxError
 
 _WINDOW, _STRIDE = 64, 16
 _MOST_BITS = 32
@@ -31,7 +31,7 @@ def walker(path: str | os.PathLike) -> tuple[Walks, Walks, Walks]:
         with np.load(path) as file:
             states, lengths = file["states"].astype(np.float32), file["lengths"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{path} is not an .npz of `states` and `lengths`: {error}") from error
+        raise LiquidJaxError(f"{path} is not an .npz of `states` and `lengths`: {error}") from error
     rollouts = np.split(states, np.cumsum(lengths)[:-1])
     np.random.RandomState(125487).shuffle(rollouts)
     rng = np.random.RandomState(891374)

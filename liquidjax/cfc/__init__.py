@@ -6,10 +6,9 @@ The Flax modules, `cfc.nnx` and `cfc.linen`, load on first use.
 import importlib
 from typing import Any
 
-from liquidjax.cfc.head import Head
+from liquidjax.cfc.head import Head, pool, pool_packed
 from liquidjax.cfc.ncps import from_ncps
 from liquidjax.cfc.parameters import flatten, init, unflatten
-from liquidjax.cfc.pooling import pool, pool_packed
 from liquidjax.cfc.spec import Spec
 from liquidjax.cfc.unrolling import gates, readout, unroll
 from liquidjax.cfc.wiring import Wiring

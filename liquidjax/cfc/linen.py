@@ -3,10 +3,10 @@
 import flax.linen as nn
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from liquidjax.cfc import batches
-from liquidjax.cfc.batches import State
+from liquidjax.cfc import unrolling
 from liquidjax.cfc.parameters import Params, check_params, init
 from liquidjax.cfc.spec import Spec
+from liquidjax.cfc.unrolling import State
 from liquidjax.errors import ConfigError
 
 __all__ = ["CfC", "CfCCell"]
@@ -29,7 +29,7 @@ class CfC(nn.Module):
     ) -> tuple[Float[Array, "*batch time outputs"], State]:
         """Each step's outputs, and the last state."""
         params, key = _weights(self, self.spec), _key(self, self.spec, deterministic)
-        return batches.run(self.spec, params, x, dt, mask, state, key)
+        return unrolling.run(self.spec, params, x, dt, mask, state, key)
 
 
 class CfCCell(nn.RNNCellBase):
@@ -43,11 +43,11 @@ class CfCCell(nn.RNNCellBase):
         self, carry: State, inputs: Float[ArrayLike, "*batch channels"]
     ) -> tuple[State, Float[Array, "*batch outputs"]]:
         params, key = _weights(self, self.spec), _key(self, self.spec, self.deterministic)
-        return batches.step(self.spec, params, carry, inputs, key)
+        return unrolling.step(self.spec, params, carry, inputs, key)
 
     @nn.nowrap
     def initialize_carry(self, rng: PRNGKeyArray, input_shape: tuple[int, ...]) -> State:
-        return batches.first_state(self.spec, input_shape)
+        return unrolling.first_state(self.spec, input_shape)
 
     @property
     def num_feature_axes(self) -> int:

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from liquidjax.cfc import batches
-from liquidjax.cfc.batches import State
+from liquidjax.cfc import unrolling
 from liquidjax.cfc.layers import shapes
 from liquidjax.cfc.parameters import Layer, Params, check_params, init
 from liquidjax.cfc.spec import Spec
+from liquidjax.cfc.unrolling import State
 from liquidjax.errors import ConfigError
 
 __all__ = ["CfC", "CfCCell"]
@@ -65,7 +65,7 @@ class CfC(_Network):
         state: Float[ArrayLike, "*#batch state"] | None = None,
     ) -> tuple[Float[Array, "*batch time outputs"], State]:
         """Each step's outputs, and the last state."""
-        return batches.run(self.spec, self.params, x, dt, mask, state, self._key())
+        return unrolling.run(self.spec, self.params, x, dt, mask, state, self._key())
 
 
 class CfCCell(_Network, nnx.RNNCellBase):
@@ -74,13 +74,13 @@ class CfCCell(_Network, nnx.RNNCellBase):
     def __call__(
         self, carry: State, inputs: Float[ArrayLike, "*batch channels"]
     ) -> tuple[State, Float[Array, "*batch outputs"]]:
-        return batches.step(self.spec, self.params, carry, inputs, self._key())
+        return unrolling.step(self.spec, self.params, carry, inputs, self._key())
 
     def initialize_carry(
         self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None
     ) -> State:
         """Zeros, whatever `rngs` and `carry_init` are."""
-        return batches.first_state(self.spec, input_shape)
+        return unrolling.first_state(self.spec, input_shape)
 
     @property
     def num_feature_axes(self) -> int:

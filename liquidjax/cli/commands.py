@@ -15,7 +15,8 @@ from liquidjax.market.bars import describe
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.reading import between
 from liquidjax.market.scoring.scorecard import explain_nulls
-from liquidjax.report import diagnostics_text, tables
+from liquidjax.report import tables
+from liquidjax.report.diagnostics import race_text, sensitivity_text
 
 
 def search(flags: Namespace) -> str:
@@ -84,14 +85,14 @@ def sensitivity(flags: Namespace) -> str:
 
     result = diagnostics.sensitivity(flags, _reading_options(flags))
     saved = f"Saved in {flags.run}, as sensitivity.json and in report.html."
-    return _json(result) if flags.json else f"{diagnostics_text.sensitivity_text(result)}\n{saved}"
+    return _json(result) if flags.json else f"{sensitivity_text(result)}\n{saved}"
 
 
 def optimizers(flags: Namespace) -> str:
     from liquidjax.cli import diagnostics
 
     result = diagnostics.optimizers(flags, _reading_options(flags))
-    return _json(result) if flags.json else diagnostics_text.race_text(result)
+    return _json(result) if flags.json else race_text(result)
 
 
 def inspect(flags: Namespace) -> str:

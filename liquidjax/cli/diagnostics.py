@@ -8,8 +8,8 @@ from liquidjax import market
 from liquidjax.cli.diagnostics_flags import NEEDS, SIZES
 from liquidjax.errors import ConfigError
 from liquidjax.runs.folder import Record, RunFolder
-from liquidjax.workflows.tuning import optimizer_race
-from liquidjax.workflows.tuning.recorded_bars import recorded_bars
+from liquidjax.workflows.tuning.diagnostics import race_winner, race_without_run
+from liquidjax.workflows.tuning.manifest import recorded_bars
 from liquidjax.workflows.tuning.run import Run
 
 
@@ -23,13 +23,13 @@ def optimizers(flags: Namespace, reading: Mapping[str, Any]) -> Record:
     if flags.run is not None:
         folder = RunFolder(flags.run)
         folder.require_summary()
-        return optimizer_race.race_winner(folder, _bars_of_run(flags, reading), *race).to_json()
+        return race_winner(folder, _bars_of_run(flags, reading), *race).to_json()
     options = {**reading, **_given(flags, ("start", "end"))}
     if flags.data is None and options:
         flag = next(iter(options)).replace("_", "-")
         raise ConfigError(f"--{flag} is for the file that --data names. Give --data too.")
     bars = None if flags.data is None else market.read_bars(flags.data, **options)
-    return optimizer_race.race_without_run(bars, *race).to_json()
+    return race_without_run(bars, *race).to_json()
 
 
 def _bars_of_run(flags: Namespace, reading: Mapping[str, Any]) -> market.Bars:

@@ -1,15 +1,18 @@
-"""What a forecaster predicts, and the scale on which a network learns it."""
+"""What a forecaster predicts, and the scales on which a network learns it from its features."""
 
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float32
 
+from liquidjax.errors import DataError
 from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series, close_to_close, future_return, lead, root_mean_square
 
 KINDS = ("return", "volatility")
 _RECENT_BARS = 66
+_CLIP = 6.0
 
 
 class Frame(NamedTuple):
@@ -56,3 +59,38 @@ class Target:
     def volatility(self, bars: Bars, window: int) -> Series:
         """The root mean square of the last `window` returns, in basis points."""
         return np.maximum(root_mean_square(close_to_close(bars), window), self.floor_bps)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaler:
+    """Each feature's mean and spread, and the least volatility that a target is divided by."""
+
+    mean: Float32[np.ndarray, " features"]
+    spread: Float32[np.ndarray, " features"]
+    volatility_floor: float
+
+    @classmethod
+    def fit(
+        cls, bars: Bars, features: Float32[np.ndarray, "bars features"], rows: slice, horizon: int
+    ) -> "Scaler":
+        moves = np.abs(close_to_close(bars)[rows])
+        if not moves.any():
+            raise DataError(
+                "The price never moves in the training bars: there is nothing to learn."
+            )
+        # Thin markets often do not move at all, so the floor comes from the moves they do make.
+        smallest_typical = np.quantile(moves[moves > 0], 0.1)
+        mean = features[rows].mean(axis=0, dtype=np.float64)
+        spread = np.array([column.std(dtype=np.float64) for column in features[rows].T])
+        return cls(
+            mean.astype(np.float32),
+            np.where(spread > 1e-6, spread, 1).astype(np.float32),
+            float(smallest_typical / 2 / np.sqrt(horizon)),
+        )
+
+    def apply_in_place(
+        self, features: Float32[np.ndarray, "bars features"]
+    ) -> Float32[np.ndarray, "bars features"]:
+        features -= self.mean
+        features /= self.spread
+        return np.clip(features, -_CLIP, _CLIP, out=features)

@@ -1,10 +1,13 @@
-"""Health, convergence, sensitivity and the optimizers' race, as rows of words and numbers."""
+"""The diagnostics, as rows for the report and as plain text."""
 
 import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.table import Table
+
 from liquidjax.report.results import Row, shown
+from liquidjax.report.tables import columns, pairs, render
 
 Result = Mapping[str, Any]
 
@@ -184,3 +187,31 @@ def race_choice(result: Result) -> list[str]:
     if not working:
         lines.append("It never reached the target. Add --convergence if that matters.")
     return lines
+
+
+def training_text(trial: Result) -> str:
+    """One model's convergence report, what its flags mean, and its sensitivity as it trained."""
+    if not (rows := convergence(trial)):
+        return ""
+    fold = ", in the last fold" if trial.get("folds") else ""
+    parts: list[Table | str] = [f"Convergence{fold}", pairs(None, rows)]
+    if raised := flags([trial]):
+        parts += ["", pairs(None, raised, "left")]
+    if measured := tracking(trial):
+        advice = recommendations(tracked(trial))
+        parts += ["", f"Sensitivity during training{fold}", columns(measured)]
+        parts += ["", pairs(None, advice, "left")]
+    return render(*parts)
+
+
+def sensitivity_text(result: Result) -> str:
+    table = columns(sensitivity(result), words=(0, 5))
+    advice = pairs(None, recommendations(result["dimensions"]), "left")
+    return render(table, "", advice, "", sensitivity_note(result))
+
+
+def race_text(result: Result) -> str:
+    uses = pairs("Good for", [(e["name"], e["good_for"]) for e in result["ranking"]], "left")
+    choice = race_choice(result)
+    title, table = race_title(result), columns(race(result))
+    return render(title, "", table, "", uses, "", race_note(result), "", *choice)

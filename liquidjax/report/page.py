@@ -1,7 +1,6 @@
 """`report.html`: one page, with nothing to fetch and no script."""
 
 import functools
-from collections.abc import Mapping
 
 import jinja2
 
@@ -11,14 +10,10 @@ from liquidjax.runs.folder import Record, RunFolder
 
 
 def report_html(
-    folder: RunFolder,
-    summary: Summary,
-    scales: Mapping[str, str],
-    command: str,
-    sensitivity: Record | None,
+    folder: RunFolder, summary: Summary, command: str, sensitivity: Record | None
 ) -> str:
-    """`scales` has each hyperparameter's scale, and `command` reproduces the run."""
-    from liquidjax.report import holdout_charts, search_charts  # Matplotlib is slow to import.
+    """`command` reproduces the run."""
+    from liquidjax.report import charts  # Matplotlib is slow to import.
 
     summary, stored = results.complete(summary), folder.require_config()
     trials, best = folder.read_trials()[: summary["trials"]], summary["best"]
@@ -33,17 +28,16 @@ def report_html(
         stored=stored,
         span=[time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
         objective=objective,
-        holdout_charts=holdout_charts.charts(summary, table),
-        progress=search_charts.progress(trials, best, objective) if len(trials) > 1 else None,
-        by_hyperparameter=search_charts.by_hyperparameter(trials, best, scales),
-        learning_curves=search_charts.learning_curves(best),
+        holdout_charts=charts.holdout(summary, table),
+        progress=charts.progress(trials, best, objective) if len(trials) > 1 else None,
+        by_hyperparameter=charts.by_hyperparameter(trials, best),
+        learning_curves=charts.learning_curves(best),
         health=diagnostics.health(trials, best),
         flags=diagnostics.flags(trials),
         convergence=diagnostics.convergence(best),
         tracking=diagnostics.tracking(best),
         tracked_advice=diagnostics.recommendations(diagnostics.tracked(best)),
-        sensitivity=sensitivity
-        and _sensitivity(sensitivity, search_charts.importance(sensitivity)),
+        sensitivity=sensitivity and _sensitivity(sensitivity, charts.importance(sensitivity)),
         data=results.bars(stored["data"]),
         command=command,
     )

@@ -4,7 +4,6 @@ import datetime
 import sys
 import time
 from collections.abc import Iterable
-from types import TracebackType
 
 from rich import progress
 from rich.console import Console, RenderableType
@@ -51,9 +50,7 @@ class Display:
             self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -61,9 +58,8 @@ class Display:
         """Any thread may call it."""
         self._last_said = time.monotonic()
         if self._visible:
-            print(
-                f"{text}\n", end="", file=sys.stderr, flush=True
-            )  # One write, so lines stay whole.
+            # One write, so that lines stay whole.
+            print(f"{text}\n", end="", file=sys.stderr, flush=True)
 
     def update(self, fraction: float, compiling: bool, *members: int) -> None:
         """Shows how far the current step has come and, as `count` takes them, how members stand."""

@@ -10,7 +10,7 @@ import importlib.metadata
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,20 @@ class RunFolder:
     def read_trials(self) -> list[Record]:
         return self._read("trials.jsonl")
 
-    def write_trials(self, trials: Sequence[Record]) -> None:
+    def read_generations(self, particles: int) -> list[Record]:
+        if len(trials := self.read_trials()) % particles:
+            raise RunError(f"{self.path}/trials.jsonl was edited: it ends inside a generation.")
+        return trials
+
+    def commit(
+        self, trials: Sequence[Record], new: int, leaders: list[int], save: Callable[[int], None]
+    ) -> None:
+        """Records a generation, the last `new` of `trials`. `save` writes a new leader's model."""
+        for leader in leaders:
+            if leader >= len(trials) - new:
+                save(leader)
         self._write("trials.jsonl", trials)
+        self.drop_leaders(keep=leaders)
 
     def read_summary(self) -> Record | None:
         return next(iter(self._read("summary.json")), None)

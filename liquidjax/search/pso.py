@@ -89,6 +89,29 @@ class PSO:
         return np.array([min(ring, key=score) for ring in rings])
 
 
+class RandomSearch:
+    """The control. It has `PSO`'s interface and first generation, then draws uniformly."""
+
+    def __init__(
+        self,
+        space: Space,
+        particles: int,
+        *,
+        seed: int = 0,
+        start: Mapping[str, float] | None = None,
+    ) -> None:
+        check_number("particles", particles, whole=True, at_least=1)
+        self._space = dict(space)
+        self._rng = np.random.default_rng(seed)
+        self._position = first_positions(space, particles, self._rng, start)
+
+    def ask(self) -> list[Point]:
+        return decode(self._space, self._position)
+
+    def tell(self, scores: Sequence[Score]) -> None:
+        self._position = self._rng.random(self._position.shape)
+
+
 def _comparable(score: Score) -> tuple[float, ...]:
     values = np.atleast_1d(np.asarray(score, float))
     return tuple(values.tolist()) if np.isfinite(values).all() else _FAILED

@@ -11,24 +11,20 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from liquidjax import cfc
 from liquidjax.errors import ConfigError, DataError, warn
-from liquidjax.optim import Monitor, catalog
-from liquidjax.search.pruning import median_bar
+from liquidjax.hyperparameters import HYPERPARAMETERS
+from liquidjax.optim import Monitor, optimizers
+from liquidjax.search.loop import median_bar
 from liquidjax.swarm import losses
-from liquidjax.swarm.folds import Fold, pool, portions
 from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.models.cfc import MemberShape, PaddedNetwork
+from liquidjax.swarm.models import CfC, PaddedNetwork
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import loop, memory
+from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
 from liquidjax.swarm.training.group import GroupRun
-from liquidjax.swarm.training.history import Budget, History
-from liquidjax.swarm.training.hosts import Hosts
-from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
-from liquidjax.swarm.training.plan import Demand, Group, Plan, Planner, distribute
-from liquidjax.swarm.training.trainer import Job, Observer, Trainer
-from liquidjax.swarm.trial import Trial, as_trial
+from liquidjax.swarm.training.hosts import ALONE, Hosts
+from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes
+from liquidjax.swarm.trial import Fold, Trial, as_trial, pool, portions
 
 
 def evaluate(
@@ -85,95 +81,86 @@ def evaluate(
     check_sequences(train, validation)
     if isinstance(particles, Mapping):
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
-    parsed = [Particle.parse(values, seed) for values in particles]
+    family = CfC(mode, activation, mixed_memory)
+    parsed = [Particle.parse(values, family, seed) for values in particles]
     budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
     prune_against = list(prune_against)
     if not all(isinstance(trial, Trial) for trial in prune_against):
         raise ConfigError("prune_against is a list of trials, as evaluate returns them.")
-    curves = [trial.val_losses for trial in prune_against if trial.status == "ok"]
-    budget = dataclasses.replace(budget, prune_above=(median_bar(curves, epochs),))
     plan = Plan.for_this_machine(layout, memory_mb, precision)
-    swarm = Swarm(
-        train,
-        validation,
-        mode,
-        plan,
-        optimizer=optimizer,
-        loss=loss,
-        activation=activation,
-        mixed_memory=mixed_memory,
-    )
-    warn_if_ignored(parsed, optimizer)
-    if parsed:
-        _warn_if_misread(train, validation)
-        _warn_if_throttled(budget)
-    if mode == "tau" and parsed:
-        warn_if_forgetful(train, min(particle.tau_max for particle in parsed))
-    watch = DEFAULT_MONITORING if monitor is None else MonitorOptions(monitor=monitor)
-    return list(swarm.evaluate(parsed, budget, watch=watch).values())
+    swarm = Swarm(train, validation, plan, optimizer=optimizer, loss=loss, monitor=monitor)
+    swarm.warn_of_slips(parsed, budget)
+    return list(swarm.evaluate(parsed, with_pruning(budget, prune_against)).values())
+
+
+def with_pruning(budget: Budget, earlier: Sequence[Trial]) -> Budget:
+    curves = [trial.val_losses for trial in earlier if trial.status == "ok"]
+    return dataclasses.replace(budget, prune_above=(median_bar(curves, budget.epochs),))
 
 
 class Swarm:
     """`evaluate` for a whole search: the data goes to the device once.
 
-    With several `folds`, a particle is that many members, pooled into one trial. `form` is the
-    rest of the `Spec` that all share.
+    With several `folds`, a particle is that many members, pooled into one trial.
     """
 
     def __init__(
         self,
         train: Sequences,
         validation: Sequences | None,
-        mode: str,
         plan: Plan,
         keeps_outputs: bool = False,
         folds: Sequence[Fold] = (),
         optimizer: str = "adamw",
         loss: str | Loss | None = None,
-        **form: Any,
+        monitor: Monitor | MonitorOptions | None = None,
     ) -> None:
-        catalog.entry(optimizer)
-        self.optimizer, self.train = optimizer, train
+        optimizers.entry(optimizer)
+        self.optimizer, self.train, self.plan = optimizer, train, plan
         self._folds, self._portions, self._validation = folds, portions(folds), validation
-        self.base = cfc.Spec(train.input_size, 1, train.output_size, mode, **form)
         self._loss = losses.choose(loss, train, validation)
-        self._plan, self._length = plan, train.length
-        self._trainer = Trainer(train, validation)
+        self._trainer = Trainer(train, validation, monitor=monitor)
         self._keeps_outputs, self._output_bytes = keeps_outputs, 0
         if keeps_outputs and validation is not None:
-            self._output_bytes = 3 * memory.tree_bytes(validation.table.y)
+            self._output_bytes = 3 * tree_bytes(validation.table.y)
+
+    def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
+        """Warns of what a user with arrays probably did not mean."""
+        warn_if_ignored(particles, self.optimizer)
+        if particles and self._validation is not None:
+            _warn_if_misread(self.train, self._validation)
+            _warn_if_throttled(budget)
+        for family in dict.fromkeys(particle.family for particle in particles):
+            family.check_data([p.values for p in particles if p.family == family], self.train)
 
     def with_optimizer(self, name: str) -> "Swarm":
         """The same swarm, sharing its data on the device, under another optimizer."""
-        catalog.entry(name)
+        optimizers.entry(name)
         other = copy.copy(self)
         other.optimizer = name
         return other
 
     def planner(self, particles: Sequence[Particle]) -> Planner:
-        demands = [
-            Demand(p.spec(self.base), p.batch_size) for p in particles for _ in self._portions
-        ]
-        room = self._plan.memory_mb * 10**6 - self._trainer.shared_bytes
-        return Planner(self._plan, demands, self._length, room, self._output_bytes)
+        sizes = self.train.input_size, self.train.output_size
+        demands = [Demand(p.family, p.spec(*sizes), p["batch_size"]) for p in particles]
+        demands = [demand for demand in demands for _ in self._portions]
+        room = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes
+        return Planner(self.plan, demands, self.train.length, room, self._output_bytes)
 
     def evaluate(
         self,
         particles: Sequence[Particle],
         budget: Budget,
         observe: Observer | None = None,
-        hosts: Hosts | None = None,
-        watch: MonitorOptions = DEFAULT_MONITORING,
+        hosts: Hosts = ALONE,
     ) -> dict[int, Trial]:
         """Trials by their particle's index, in order: all of them, or this host's share."""
         if (count := len(self._portions)) == 1:
-            return self._evaluate_members(particles, budget, observe, hosts, watch)
+            return self._train(particles, budget, observe, hosts)
         assert self._validation is not None
         # A particle's folds stay on one host, to be pooled there.
-        mine = range(len(particles))[
-            slice(hosts.index, None, hosts.count) if hosts else slice(None)
-        ]
-        members = self._evaluate_members([particles[i] for i in mine], budget, observe, None, watch)
+        mine = range(hosts.index, len(particles), hosts.count)
+        members = self._train([particles[i] for i in mine], budget, observe, ALONE)
         return {
             i: pool([members[n * count + k] for k in range(count)], self._folds, self._validation)
             for n, i in enumerate(mine)
@@ -184,52 +171,29 @@ class Swarm:
         planner, particles = self.planner([particle]), [particle] * len(self._portions)
         job = self._job(planner.group([len(particles) - 1]), particles, planner)
         with self._precision():
-            return self._trainer.prepare(job, budget, DEFAULT_MONITORING, jax.local_devices()[0])
+            return self._trainer.prepare(job, budget, jax.local_devices()[0])
 
     def _precision(self) -> contextlib.AbstractContextManager:
-        if self._plan.precision == "default":
+        if self.plan.precision == "default":
             return contextlib.nullcontext()
-        return jax.default_matmul_precision(self._plan.precision)
-
-    def _evaluate_members(
-        self,
-        particles: Sequence[Particle],
-        budget: Budget,
-        observe: Observer | None,
-        hosts: Hosts | None,
-        watch: MonitorOptions,
-    ) -> dict[int, Trial]:
-        planner = self.planner(particles)
-        particles = [particle for particle in particles for _ in self._portions]
-        index, count = (hosts.index, hosts.count) if hosts else (0, 1)
-        by_host = distribute(
-            planner.groups(), count, jax.device_count() if hosts else jax.local_device_count()
-        )
-        elsewhere = {i for h in range(count) if h != index for g in by_host[h] for i in g.indices}
-        with self._precision():
-            histories = self._train(by_host[index], particles, planner, budget, observe, watch)
-        return {
-            i: as_trial(particle, planner.demands[i].spec, histories.get(i))
-            for i, particle in enumerate(particles)
-            if i not in elsewhere
-        }
+        return jax.default_matmul_precision(self.plan.precision)
 
     def _train(
-        self,
-        groups: list[Group],
-        particles: Sequence[Particle],
-        planner: Planner,
-        budget: Budget,
-        observe: Observer | None,
-        watch: MonitorOptions,
-    ) -> dict[int, History]:
+        self, particles: Sequence[Particle], budget: Budget, observe: Observer | None, hosts: Hosts
+    ) -> dict[int, Trial]:
         """A group that runs out of memory is retried smaller, until nothing smaller is left."""
+        planner = self.planner(particles)
+        particles = [particle for particle in particles for _ in self._portions]
+        devices = jax.device_count() if hosts.count > 1 else jax.local_device_count()
+        shares = distribute(planner.groups(), hosts.count, devices)
+        rounds = collections.deque([shares.pop(hosts.index)])
+        elsewhere = {i for share in shares for group in share for i in group.indices}
         histories: dict[int, History] = {}
-        rounds = collections.deque([groups])
         while rounds:
             groups = rounds.popleft()
             jobs = [self._job(group, particles, planner) for group in groups]
-            results = self._trainer.run(jobs, budget, observe, planner.room, watch)
+            with self._precision():
+                results = self._trainer.run(jobs, budget, observe, planner.room)
             for group, result in zip(groups, results, strict=True):
                 if result is not None:
                     histories.update(zip(group.indices, result, strict=True))
@@ -237,33 +201,28 @@ class Swarm:
                     rounds.append(smaller)
                 elif len(groups) > 1:  # It may have been crowded out by another group.
                     rounds.append([group])
-        return histories
+        return {
+            i: as_trial(particle, planner.demands[i].spec, histories.get(i))
+            for i, particle in enumerate(particles)
+            if i not in elsewhere
+        }
 
     def _job(self, group: Group, particles: Sequence[Particle], planner: Planner) -> Job:
         folds = len(self._portions)
-        specs = {i: planner.demands[i].spec for i in group.indices}
-        skips = min(s.backbone_depth for s in specs.values()) < group.envelope.backbone_depth
+        specs = [planner.demands[i].spec for i in group.indices]
+        traced = group.family.traced(group.envelope, specs)
         members = [
-            as_member(particles[i], MemberShape.of(specs[i], skips))._replace(
-                portion=self._portions[i % folds]
-            )
-            for i in specs
+            particles[i].member(own, self._portions[i % folds])
+            for i, own in zip(group.indices, traced, strict=True)
         ]
 
         def label(i: int) -> str:
             particle = f"particle {i // folds}" if len(particles) > folds else ""
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
-        model = PaddedNetwork(group.envelope, self._keeps_outputs, self._loss)
-        labels = list(map(label, specs))
+        model = PaddedNetwork(group.family, group.envelope, self._keeps_outputs, self._loss)
+        labels = list(map(label, group.indices))
         return Job(model, group.tile, members, planner.bytes(group), self.optimizer, labels)
-
-
-def as_member(particle: Particle, settings: Any) -> loop.Member:
-    rates = ("learning_rate", "gradient_clip", "weight_decay", "momentum", "epsilon")
-    values: dict[str, Any] = {name: float(getattr(particle, name)) for name in rates}
-    values |= {name: np.int32(getattr(particle, name)) for name in ("seed", "batch_size")}
-    return loop.Member(settings=settings, **values)
 
 
 def check_sequences(train: object, validation: object) -> None:
@@ -272,8 +231,8 @@ def check_sequences(train: object, validation: object) -> None:
 
 
 def warn_if_ignored(particles: Sequence[Particle], optimizer: str) -> None:
-    for name in catalog.entry(optimizer).ignores:
-        if any(getattr(particle, name) != getattr(Particle, name) for particle in particles):
+    for name in optimizers.entry(optimizer).ignores:
+        if any(particle[name] != HYPERPARAMETERS[name].default for particle in particles):
             warn(f"The optimizer {optimizer} has no {name}, so setting it changes nothing.")
 
 
@@ -295,14 +254,4 @@ def _warn_if_throttled(budget: Budget) -> None:
         warn(
             "The schedule never rises above 0.1. It is a factor on each particle's learning rate,"
             " not a rate, and counts epochs, not steps: give it a peak of 1."
-        )
-
-
-def warn_if_forgetful(train: Sequences, tau_max: float) -> None:
-    dt, mask = train.table.dt, train.table.mask
-    typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
-    if typical > 10 * tau_max:
-        warn(
-            f"The median dt is {typical:g}, far above tau_max ({tau_max:g}), so the time constants"
-            " have no effect. Raise tau_max, or make dt about 1 (for bars, use longer ones)."
         )

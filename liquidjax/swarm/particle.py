@@ -1,21 +1,15 @@
-"""One network's hyperparameters."""
+"""One network to train: its family and its hyperparameters."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from liquidjax import cfc
+from liquidjax import hyperparameters
 from liquidjax.errors import ConfigError, check_number, unknown_name
-
-# The scale on which each hyperparameter is searched.
-SCALES = {
-    **dict.fromkeys(["hidden_size", "backbone_depth", "backbone_width", "batch_size"], "integer"),
-    **dict.fromkeys(["learning_rate", "gradient_clip", "weight_decay", "epsilon"], "log"),
-    **dict.fromkeys(["tau_min", "tau_max"], "log"),
-    **dict.fromkeys(["dropout", "momentum"], "linear"),
-}
+from liquidjax.swarm.models import Family, Spec
+from liquidjax.swarm.training import loop
 
 _SHARED = ("mode", "activation", "mixed_memory", "optimizer", "loss", "schedule", "epochs", "seed")
 
@@ -30,46 +24,51 @@ def check_name(name: str, known: Collection[str]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Particle:
-    learning_rate: float = 1e-3
-    hidden_size: int = 128
-    backbone_depth: int = 2
-    tau_min: float = 0.01
-    tau_max: float = 1.0
-    dropout: float = 0.1
-    gradient_clip: float = 1.0
-    batch_size: int = 32
-    seed: int = 0
-    weight_decay: float = 1e-4
-    momentum: float = 0.9
-    epsilon: float = 1e-8
-    backbone_width: int | None = None
+    """`values` has each hyperparameter of the family and of training, but for any left unset."""
+
+    family: Family
+    values: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate", "gradient_clip", "epsilon"):
-            check_number(name, getattr(self, name), above=0)
-        check_number("batch_size", self.batch_size, whole=True, at_least=1, below=2**30)
-        check_number("seed", self.seed, whole=True, at_least=0, below=2**31)
-        check_number("weight_decay", self.weight_decay, at_least=0)
-        check_number("momentum", self.momentum, at_least=0, below=1)
-        self.spec(cfc.Spec(1, 1))  # The spec checks the rest.
+        table = self.table(self.family)
+        for name, value in self.values.items():
+            check_number(name, value, **table[name].limits)
+        self.spec(1, 1)  # The spec checks what holds between them.
+
+    def __hash__(self) -> int:
+        return hash((self.family, frozenset(self.values.items())))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], seed: int = 0) -> "Particle":
+    def table(cls, family: Family) -> hyperparameters.Table:
+        return hyperparameters.of("training", family.name) | dict(family.hyperparameters)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], family: Family, seed: int = 0) -> Self:
         """From a user's dictionary, in which any name may be left out."""
-        if not isinstance(values, Mapping):
-            raise ConfigError(f"A particle is a dictionary of hyperparameters; got {values!r}.")
-        names = [field.name for field in dataclasses.fields(cls)]
-        plain: dict[str, Any] = {}
-        for name, value in {"seed": seed, **values}.items():
-            check_name(name, names)
-            plain[name] = value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
-        return cls(**plain)
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"A particle is a dictionary of hyperparameters; got {given!r}.")
+        table = cls.table(family)
+        values = {name: row.default for name, row in table.items()}
+        for name, value in {"seed": seed, **given}.items():
+            check_name(name, values)
+            values[name] = value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
+        unset = [name for name in table if values[name] is None is table[name].default]
+        return cls(family, {name: values[name] for name in table if name not in unset})
 
-    def values(self) -> dict[str, Any]:
-        """The inverse of `parse`."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, values={**self.values, **changes})
 
-    def spec(self, base: cfc.Spec) -> cfc.Spec:
-        """This particle's network, with the inputs, outputs and form of `base`."""
-        names = ("hidden_size", "backbone_depth", "backbone_width", "dropout", "tau_min", "tau_max")
-        return dataclasses.replace(base, **{name: getattr(self, name) for name in names})
+    def spec(self, inputs: int, outputs: int) -> Spec:
+        own = {name: self[name] for name in self.family.hyperparameters if name in self.values}
+        return self.family.spec(own, inputs, outputs)
+
+    def member(self, traced: Any = None, portion: loop.Portion | None = None) -> loop.Member:
+        """As the training loop takes it."""
+        values: dict[str, Any] = {
+            name: (np.int32 if row.limits.get("whole") else float)(self[name])
+            for name, row in hyperparameters.of("training").items()
+        }
+        return loop.Member(**values, traced=traced, portion=portion)

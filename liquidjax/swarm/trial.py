@@ -1,24 +1,27 @@
-"""One particle's result."""
+"""One particle's result, and its pooling over folds."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
-from liquidjax import cfc
-from liquidjax.cfc import batches, parameters
 from liquidjax.errors import DataError, RunError
+from liquidjax.optim.monitoring.flags import FLAGS
 from liquidjax.optim.monitoring.reports import Convergence
 from liquidjax.optim.monitoring.tracker import Tracking
+from liquidjax.swarm.models import CfC, Family, Spec
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import as_floats
-from liquidjax.swarm.training.history import History
+from liquidjax.swarm.sequences import Sequences, as_floats, scored_steps
+from liquidjax.swarm.training import History, loop
 
 _STEPS_AT_ONCE = 2**15
-_run = jax.jit(batches.run, static_argnums=0)
+_predict = jax.jit(lambda family, *rest: family.predict(*rest), static_argnums=(0, 1))
+_WORST_FIRST = ("too_large", "diverged", "pruned", "ok")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,14 +54,15 @@ class Trial:
     train_losses: tuple[float, ...] = dataclasses.field(repr=False)
     val_losses: tuple[float, ...] = dataclasses.field(repr=False)
     seconds: float
-    spec: cfc.Spec = dataclasses.field(repr=False)
-    params: parameters.Params | None = dataclasses.field(repr=False)
+    spec: Spec = dataclasses.field(repr=False)
+    params: PyTree | None = dataclasses.field(repr=False)
     # The best epoch's validation outputs, where a `Swarm` was asked to keep them.
     outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(repr=False)
     health: list[str] = dataclasses.field(default_factory=list)
     convergence: Convergence | None = dataclasses.field(default=None, repr=False)
     # Sensitivity during training, where a `MonitorOptions` asked for it.
     sensitivity: Tracking | None = dataclasses.field(default=None, repr=False)
+    family: Family = dataclasses.field(default=CfC(), repr=False)
     # Each fold's own trial, where a `Swarm` was given several.
     folds: tuple["Trial", ...] = dataclasses.field(default=(), repr=False)
 
@@ -83,7 +87,7 @@ class Trial:
         chunks = (
             [a if a is None else a[i : i + size] for a in given] for i in range(0, len(x), size)
         )
-        return np.concatenate([_run(self.spec, self.params, *chunk)[0] for chunk in chunks])
+        return np.concatenate([_predict(self.family, self.spec, self.params, *c) for c in chunks])
 
 
 def _per_step(name: str, values: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
@@ -92,7 +96,7 @@ def _per_step(name: str, values: ArrayLike | None, x: np.ndarray) -> np.ndarray 
     return None if values is None else np.asarray(values)
 
 
-def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Trial:
+def as_trial(particle: Particle, spec: Spec, history: History | None) -> Trial:
     """`history` is None for a particle that could not be trained for want of memory."""
     status = "too_large" if history is None else history.status
     history = history or History()
@@ -102,7 +106,7 @@ def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Tri
         return losses[best - 1] if best and math.isfinite(losses[best - 1]) else None
 
     return Trial(
-        hyperparameters=particle.values(),
+        hyperparameters=dict(particle.values),
         status=status,
         val_loss=at_best(history.val_losses),
         train_loss=at_best(history.train_losses),
@@ -111,10 +115,60 @@ def as_trial(particle: Particle, spec: cfc.Spec, history: History | None) -> Tri
         train_losses=tuple(history.train_losses),
         val_losses=tuple(history.val_losses),
         seconds=history.seconds,
+        family=particle.family,
         spec=spec,
-        params=parameters.trim(history.params, spec) if best else None,
+        params=particle.family.trim(history.params, spec) if best else None,
         outputs=history.outputs,
         health=list(history.convergence.flags) if history.convergence else [],
         convergence=history.convergence,
         sensitivity=history.sensitivity,
+    )
+
+
+class Fold(NamedTuple):
+    """Which of the training windows, and which of the validation windows, a fold takes."""
+
+    train: range
+    validation: range
+
+
+def portions(folds: Sequence[Fold]) -> list[loop.Portion | None]:
+    """The folds as the loop takes them, all of one shape. A lone fold has all the data."""
+    if len(folds) < 2:
+        return [None]
+    most = max(len(fold.validation) for fold in folds)
+
+    def portion(number: int, fold: Fold) -> loop.Portion:
+        held_out = np.full(most, -1, np.int32)
+        held_out[: len(fold.validation)] = fold.validation
+        return loop.Portion._make(
+            [*np.array([number, fold.train.start, len(fold.train)], np.int32), held_out]
+        )
+
+    return [portion(number, fold) for number, fold in enumerate(folds)]
+
+
+def pool(trials: Sequence[Trial], folds: Sequence[Fold], validation: Sequences) -> Trial:
+    """One trial from a particle's folds: their joint loss, and the last one's weights."""
+    whole = dataclasses.replace(
+        trials[-1],
+        status=min((trial.status for trial in trials), key=_WORST_FIRST.index),
+        seconds=sum(trial.seconds for trial in trials),
+        health=[name for name in FLAGS if any(name in trial.health for trial in trials)],
+        folds=tuple(trials),
+    )
+    losses = [trial.val_loss for trial in trials if trial.val_loss is not None]
+    if len(losses) < len(trials):
+        lacking = ("val_loss", "train_loss", "best_epoch", "params", "outputs")
+        return dataclasses.replace(whole, **dict.fromkeys(lacking))  # type: ignore[arg-type]
+    targets = [scored_steps(validation)[fold.validation].sum() for fold in folds]
+    outputs = [
+        trial.outputs[: len(fold.validation)]
+        for trial, fold in zip(trials, folds, strict=True)
+        if trial.outputs is not None
+    ]
+    return dataclasses.replace(
+        whole,
+        val_loss=float(np.average(losses, weights=targets)),
+        outputs=np.concatenate(outputs) if outputs else None,
     )

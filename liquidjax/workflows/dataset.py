@@ -9,12 +9,11 @@ from jaxtyping import Float, Float32
 from liquidjax.market import Bars, compute_features
 from liquidjax.market.bars import elapsed
 from liquidjax.market.returns import Series
-from liquidjax.market.scaling import Scaler
 from liquidjax.market.splits import Split
-from liquidjax.market.targets import Frame, Target
+from liquidjax.market.targets import Frame, Scaler, Target
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.sequences import scored_steps, windows_by_part
+from liquidjax.swarm.trial import Fold
 
 _FEWEST_WINDOWS = 256
 

@@ -129,9 +129,13 @@ def test_a_symbol_stays_text(cli, bars):
     assert [path.parts[0] for path in Path().rglob("summary.json")] == ["runs"]
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.py")), ids=lambda file: file.name)
+MARKET_CONFIGS = [file for file in sorted(ROOT.glob("configs/*.py")) if file.stem != "arrays"]
+
+
+@pytest.mark.parametrize("file", MARKET_CONFIGS, ids=lambda file: file.name)
 def test_each_config_file_is_valid_and_differs_from_the_default(file):
-    assert Settings.parse(build_config(str(file), {})).values != config.flatten(None)
+    values = Settings.parse(build_config(str(file), {})).values
+    assert (values == config.flatten(None)) == (file.stem == "default")
 
 
 def test_every_config_key_is_documented():

@@ -79,7 +79,12 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
 
 def test_optuna_drives_the_swarm():
     pytest.importorskip("optuna", reason="needs Optuna")
-    script = [sys.executable, ROOT / "experiments/optuna_swarm.py", "--batches=2", "--particles=3"]
+    script = [
+        sys.executable,
+        ROOT / "experiments/studies/optuna_swarm.py",
+        "--batches=2",
+        "--particles=3",
+    ]
     output = subprocess.run(script, capture_output=True, text=True, check=True).stdout
     first, second = map(float, re.findall(r"loss ([\d.]+)", output))
     assert second <= first < 0.3  # The target's variance is about 2.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from experiments import adaptation_cost as cost
-from experiments import walk_forward_adaptation as walk
+from experiments.benchmarks import adaptation_cost as cost
+from experiments.benchmarks import walk_forward_adaptation as walk
 from liquidjax import LiquidJaxError, market
 from tests.small import SMALL
 

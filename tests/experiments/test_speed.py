@@ -13,7 +13,7 @@ pytestmark = pytest.mark.examples
 def benchmark(tmp_path, settings):
     pytest.importorskip("ncps", reason="needs ncps")
     flags = [f"--config.{key}={value}" for key, value in settings.items()]
-    script = Path(__file__).parents[2] / "experiments/swarm_speed.py"
+    script = Path(__file__).parents[2] / "experiments/benchmarks/swarm_speed.py"
     subprocess.run([sys.executable, script, *flags, f"--json={tmp_path / 'out.json'}"], check=True)
     return json.loads((tmp_path / "out.json").read_text())
 

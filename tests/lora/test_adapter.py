@@ -7,8 +7,7 @@ import optax
 import pytest
 
 from liquidjax import LiquidJaxError, cfc, lora
-from liquidjax.lora import padding
-from liquidjax.lora.adapter import scaling
+from liquidjax.lora.adapter import pad, scaling, trim
 from tests.lora.common import SPEC, bits, network, trained, update
 
 KEY = jax.random.key(0)
@@ -80,7 +79,7 @@ def test_ranks_train_as_one_batch_as_they_would_alone_and_leave_the_base(float64
         return fit(start, params, scale=scaling(alpha, rank, rslora=True), dropout=dropout)
 
     settings = np.array([2, 4]), np.array([3.0, 4.0]), np.array([0.25, 0.0])
-    starts = [padding.pad(lora.init(KEY, params, rank, targets=targets), 4) for rank in (2, 4)]
+    starts = [pad(lora.init(KEY, params, rank, targets=targets), 4) for rank in (2, 4)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
     batch, losses = jax.jit(jax.vmap(member))(stacked, *settings)
     own = {"rslora": True, "dropout": 0.25}
@@ -88,9 +87,9 @@ def test_ranks_train_as_one_batch_as_they_would_alone_and_leave_the_base(float64
         lambda: fit(lora.init(KEY, params, 2, alpha=3, targets=targets, **own), params)
     )()
     first = jax.tree.map(lambda x: x[0], batch)
-    trimmed = padding.trim(first, 2, 3.0, **own)
+    trimmed = trim(first, 2, 3.0, **own)
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-9), trimmed, alone)
-    jax.tree.map(np.testing.assert_array_equal, padding.pad(trimmed, 4), first)
+    jax.tree.map(np.testing.assert_array_equal, pad(trimmed, 4), first)
     assert (losses[:, -1] < losses[:, 0] / 2).all()
     assert len(jax.tree.leaves(alone)) == 4
     assert bits(params) == before
@@ -194,7 +193,7 @@ def test_head_and_backbone_adapters_compose():
         (lambda p: lora.affine(trained(p))("input", p["heads"], X[:, [0] * 6]), r"\(6, 12\)"),
         (lambda p: lora.apply({}, trained(p)), "no such matrix"),
         (lambda p: lora.apply(p, {"w": lora.Factors(X[:, :0], X[:0], 1)}), "rank of at least 1"),
-        (lambda p: padding.pad(trained(p), 2), "rank 4"),
+        (lambda p: pad(trained(p), 2), "rank 4"),
     ],
 )
 def test_mistakes_are_named(call, cause):

@@ -7,8 +7,8 @@ import pytest
 from liquidjax import LiquidJaxError, market
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, elapsed
-from liquidjax.market.scaling import Scaler
 from liquidjax.market.splits import purged_splits
+from liquidjax.market.targets import Scaler
 
 BARS = market.simulate(900, bounce_bps=1).bars
 FEATURES = market.compute_features(BARS)

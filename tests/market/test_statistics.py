@@ -5,29 +5,29 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from experiments.studies.surrogates import without_signal
 from liquidjax import market
 from liquidjax.market import linear, returns
-from liquidjax.market.scoring import intervals, overfitting, statistics
+from liquidjax.market.scoring import intervals, statistics
 from liquidjax.market.splits import purged_splits
-from liquidjax.market.surrogates import without_signal
 from liquidjax.market.targets import Target
 
 
 def test_the_published_deflated_sharpe():
-    luck = overfitting.luckiest_sharpe(0.002, 100)
+    luck = statistics.luckiest_sharpe(0.002, 100)
     assert luck == pytest.approx(0.113172, abs=1e-6)
     deflated = statistics.probabilistic_sharpe(2.5 / 250**0.5, 1250, -3, 10, luck)
     assert deflated == pytest.approx(0.900397, abs=1e-6)
-    assert overfitting.luckiest_sharpe(0.002, 1) == 0
+    assert statistics.luckiest_sharpe(0.002, 1) == 0
 
 
 def test_pbo_by_hand_and_on_noise():
     sums = np.array([(5, 1, 0, 2), (4, 0, 2, 1), (-6, 2, 1, 3), (0, 1, -2, 4)], float)
-    assert overfitting.overfitting_probability(np.ones((4, 4)), sums) == pytest.approx(1 / 6)
+    assert statistics.overfitting_probability(np.ones((4, 4)), sums) == pytest.approx(1 / 6)
 
     def pbo(pnl):
         counts = np.full((8, 20), len(pnl))
-        return overfitting.overfitting_probability(counts, pnl.sum(axis=0), (pnl**2).sum(axis=0))
+        return statistics.overfitting_probability(counts, pnl.sum(axis=0), (pnl**2).sum(axis=0))
 
     noise = np.random.default_rng(0).normal(size=(200, 50, 8, 20))
     assert np.mean([pbo(pnl) for pnl in noise]) == pytest.approx(0.5, abs=0.05)

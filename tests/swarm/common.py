@@ -6,11 +6,17 @@ import jax
 import numpy as np
 
 from liquidjax import swarm
+from liquidjax.swarm.models.cfc import CfC
+from liquidjax.swarm.particle import Particle
 
 # For a reference that runs a few times: optimizing it would take far longer than running it.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 NETWORK = {"hidden_size": 16, "backbone_depth": 1, "batch_size": 16, "dropout": 0.0}
+
+
+def particle_of(**values):
+    return Particle.parse(values, CfC())
 
 
 def arrays(seed):

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, swarm
-from liquidjax.swarm.evaluation import as_member
-from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.trainer import Job, Trainer
+from tests.swarm.common import particle_of
 
 BASE = {"hidden_size": 12, "backbone_depth": 2, "learning_rate": 1e-2, "batch_size": 10}
 CHANGES = {
@@ -87,7 +86,7 @@ def test_the_loop_trains_any_pytree_beside_frozen_weights():
     x = np.random.default_rng(0).normal(size=(64, 4, 2))
     data = swarm.Sequences(x, x @ [[2.0], [-1.0]] + 0.5)
     members = [
-        as_member(Particle(learning_rate=0.05, batch_size=size, weight_decay=0), bias)
+        particle_of(learning_rate=0.05, batch_size=size, weight_decay=0).member(bias)
         for size, bias in ((8, 0.0), (13, 1.0))
     ]
     trainer = Trainer(data, data, frozen={"kernel": np.ones((2, 1))})

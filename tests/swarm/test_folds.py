@@ -3,11 +3,11 @@ import pytest
 
 from liquidjax import swarm
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.swarm.folds import Fold
-from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import scored_steps, windows_by_part
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan
+from liquidjax.swarm.trial import Fold
+from tests.swarm.common import particle_of
 
 PARTICLES = [
     {"hidden_size": 9, "backbone_depth": 1, "batch_size": 5, "learning_rate": 1e-2},
@@ -22,8 +22,8 @@ def test_each_fold_equals_a_swarm_given_only_its_rows(float64):
     train, own = windows_by_part(x, y, None, [(rows, 7) for rows in TRAIN], 8, 1)
     validation, held_out = windows_by_part(x, y, None, [(rows, 7) for rows in VALIDATION], 8, 1)
     folds = list(map(Fold, own, held_out))
-    pooled = Swarm(train, validation, "tau", Plan.for_this_machine("single"), True, folds).evaluate(
-        [Particle(**values) for values in PARTICLES], Budget(3, 3, windows_per_epoch=30)
+    pooled = Swarm(train, validation, Plan.for_this_machine("single"), True, folds).evaluate(
+        [particle_of(**values) for values in PARTICLES], Budget(3, 3, windows_per_epoch=30)
     )
 
     for k, parts in enumerate(zip(TRAIN, VALIDATION, strict=True)):

@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxWarning, optim, swarm
-from liquidjax.optim.catalog import OPTIMIZERS
-from liquidjax.swarm.evaluation import Swarm, as_member
-from liquidjax.swarm.particle import Particle
+from liquidjax.optim.optimizers import OPTIMIZERS
+from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.training.group import draw_epoch
 from liquidjax.swarm.training.history import Budget
-from liquidjax.swarm.training.monitoring import MonitorOptions
+from liquidjax.swarm.training.monitoring import LOOK_AHEAD, MonitorOptions
 from liquidjax.swarm.training.plan import Plan
-from liquidjax.swarm.training.probe import LOOK_AHEAD
 from liquidjax.swarm.training.trainer import Job, Progress, Trainer
-from tests.swarm.common import NETWORK, arrays, task
+from tests.swarm.common import NETWORK, arrays, particle_of, task
 
 PLAN = Plan.for_this_machine
 
@@ -79,21 +77,21 @@ def test_a_users_thresholds_decide_and_a_setting_without_effect_gets_a_warning()
 
 def test_progress_counts_how_the_members_stand(monkeypatch):
     monkeypatch.setattr("liquidjax.swarm.training.machine.lanes_per_device", lambda: 1)
-    particles = [Particle(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 1e-30)]
+    particles = [particle_of(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 1e-30)]
     seen = []
-    Swarm(*task(), "tau", PLAN()).evaluate(particles, Budget(3, 1), seen.append)
+    Swarm(*task(), PLAN()).evaluate(particles, Budget(3, 1), seen.append)
     assert seen[0].healthy + seen[0].stopped + seen[0].diverged >= 1
     assert seen[-1] == Progress(1, compiling=False, healthy=1, stopped=1, diverged=1, flagged=0)
 
 
 def test_watching_everything_changes_nothing_and_writes_each_line():
-    one, budget = Swarm(*task(), "tau", PLAN()), Budget(8, 8)
-    particle, lines = Particle(**NETWORK | {"dropout": 0.1, "batch_size": 12}), []
+    budget = Budget(8, 8)
+    particle, lines = particle_of(**NETWORK | {"dropout": 0.1, "batch_size": 12}), []
     watch = MonitorOptions(
         monitor=optim.Monitor(), log_frequency=10, write=lines.append, sensitivity_every=20
     )
     plain, watched = (
-        one.evaluate([particle], budget, watch=w)[0] for w in (MonitorOptions(), watch)
+        Swarm(*task(), PLAN(), monitor=w).evaluate([particle], budget)[0] for w in (None, watch)
     )
     assert watched.val_losses == plain.val_losses
     assert [line.split(" | ")[0] for line in lines] == [f"step {n}" for n in (10, 20, 30, 40)]
@@ -124,12 +122,11 @@ def test_the_loop_counts_its_work_and_twins_look_ahead_from_the_step_that_is_due
     data = swarm.Sequences(x, y, weight=weight)
     values = {"learning_rate": 0.01, "momentum": 0.8}
     members = [
-        as_member(Particle(**values, batch_size=n, gradient_clip=1e3), None) for n in (10, 64)
+        particle_of(**values, batch_size=n, gradient_clip=1e3).member(None) for n in (10, 64)
     ]
-    (histories,) = Trainer(data, data).run(
+    (histories,) = Trainer(data, data, monitor=MonitorOptions(sensitivity_every=17)).run(
         [Job(Level(), 8, members, optimizer="sgd")],
         Budget(3, 3),
-        watch=MonitorOptions(sensitivity_every=17),
     )
     counted = [(h.steps, h.sequences, h.positions) for h in histories]
     assert counted == [(steps, 3 * 64, 3 * np.count_nonzero(weight)) for steps in (21, 3)]

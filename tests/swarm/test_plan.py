@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from liquidjax import cfc, swarm
-from liquidjax.search.pruning import median_bar
+from liquidjax.search.loop import median_bar
+from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.training import group, machine, programs
 from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute
 
@@ -24,7 +25,7 @@ DATA = sequences(0), sequences(1)
 def demands(seed, count, widest, deepest=6):
     rng = np.random.default_rng(seed)
     return [
-        Demand(cfc.Spec(51, int(width), 1, backbone_depth=int(depth)), int(batch))
+        Demand(CfC(), cfc.Spec(51, int(width), 1, backbone_depth=int(depth)), int(batch))
         for width, depth, batch in rng.integers(
             (16, 1, 8), (widest + 1, deepest + 1, 513), (count, 3)
         )
@@ -43,7 +44,7 @@ def test_groups_hold_each_network_that_fits_once_within_the_budget(layout, accel
         assert (len(placed) < 24) == (room == 3e8)
         for each in groups:
             assert planner.bytes(each) <= room
-            for spec, _ in (asked[i] for i in each.indices):
+            for _, spec, _ in (asked[i] for i in each.indices):
                 assert spec.hidden_size <= each.envelope.hidden_size
                 assert spec.backbone_depth <= each.envelope.backbone_depth
         for hosts in (2, 5):
@@ -57,7 +58,7 @@ def test_auto_is_one_batch_on_an_accelerator_unless_padding_would_swamp_it():
         return len(Planner(Plan(layout, accelerator, 1), asked, 32, 1e12).groups())
 
     compact = demands(0, 64, 64, 2)
-    lopsided = [*compact, Demand(cfc.Spec(51, 2048, 1, backbone_depth=6), 32)]
+    lopsided = [*compact, Demand(CfC(), cfc.Spec(51, 2048, 1, backbone_depth=6), 32)]
     assert count(True, compact) == count(True, lopsided, "single") == 1
     assert count(True, lopsided) > 1
     assert count(False, compact) > 1
@@ -116,7 +117,7 @@ def test_the_memory_estimate_covers_what_xla_allots(calls, width, depth, length)
     used = calls[0][0].memory_analysis()
     total = used.temp_size_in_bytes + used.argument_size_in_bytes + used.output_size_in_bytes
     total -= used.alias_size_in_bytes + 2 * data.table.x.size * 4
-    demand = Demand(cfc.Spec(51, width, 1, "gated", backbone_depth=depth), 64)
+    demand = Demand(CfC("gated"), cfc.Spec(51, width, 1, "gated", backbone_depth=depth), 64)
     planner = Planner(Plan.for_this_machine("single"), [demand] * 2, length, np.inf)
     estimate = planner.bytes(*planner.groups())
     # A GPU's programs also hold a fixed workspace for their matrix products.
@@ -142,7 +143,7 @@ def test_a_group_that_runs_out_of_memory_is_split_and_retried(float64, monkeypat
 
     def cramped(self, cancelled):
         train(self, cancelled)
-        widths = [member.settings.hidden_size for member in self._members]
+        widths = [member.traced.hidden_size for member in self._members]
         if len(widths) > 2 or 30 in widths or (20 in widths and self._tile > 8):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, swarm
-from liquidjax.report.diagnostics_text import race_text
+from liquidjax.report.diagnostics import race_text
 from liquidjax.swarm.diagnostics.race import built_in_task, epochs_to_reach
 from tests.swarm.common import NETWORK, task
 

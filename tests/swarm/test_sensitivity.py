@@ -10,14 +10,13 @@ from scipy import stats
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, swarm
 from liquidjax.search import Dimension
-from liquidjax.swarm.diagnostics.sweeps import experiment
-from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.diagnostics.sweeps import Design, experiment
 from liquidjax.swarm.training.group import draw_epoch
-from tests.swarm.common import NETWORK, arrays, quick_jit, task
+from tests.swarm.common import NETWORK, arrays, particle_of, quick_jit, task
 
 OPTIMIZER = {"learning_rate": 3e-3, "momentum": 0.9, "weight_decay": 0.05, "epsilon": 1e-3}
 SHAPE = ("hidden_size", "backbone_depth", "batch_size")
-CENTRE = Particle(learning_rate=1e-3, hidden_size=40, dropout=0.0, backbone_depth=1)
+CENTRE = particle_of(learning_rate=1e-3, hidden_size=40, dropout=0.0, backbone_depth=1)
 SPACE = {
     "epsilon": Dimension(1e-10, 1e-4, "log"),
     "dropout": Dimension(0.0, 0.5),
@@ -28,14 +27,14 @@ SPACE = {
 
 
 def formula(p):
-    luck = (0.0, 0.01, -0.01)[p.seed]
-    width = (1 + luck) * (p.hidden_size / 40) ** 2
-    return 1e5 * p.learning_rate**2 + width - 0.5 * p.momentum + 0.2 * p.dropout
+    luck = (0.0, 0.01, -0.01)[p["seed"]]
+    width = (1 + luck) * (p["hidden_size"] / 40) ** 2
+    return 1e5 * p["learning_rate"] ** 2 + width - 0.5 * p["momentum"] + 0.2 * p["dropout"]
 
 
 def analyse(loss, centre=CENTRE, space=SPACE, points=3):
     result = experiment(
-        lambda particles: list(map(loss, particles)), centre, space, 3, points, 0.01
+        lambda particles: list(map(loss, particles)), centre, space, Design(3, points, 0.01)
     )
     return result, {d.name: d for d in result.dimensions}
 
@@ -60,9 +59,11 @@ def test_a_known_function_gives_its_derivatives_effects_and_intervals():
 
 def test_divergence_and_seeds_that_disagree_are_unstable():
     def loss(p):
-        if p.hidden_size == 60:
+        if p["hidden_size"] == 60:
             return None
-        return math.nan if p.momentum == 0.99 else formula(p) + p.dropout * (0, 9, -3)[p.seed]
+        return (
+            math.nan if p["momentum"] == 0.99 else formula(p) + p["dropout"] * (0, 9, -3)[p["seed"]]
+        )
 
     with pytest.warns(LiquidJaxWarning, match="hidden_size=60 does not fit"):
         result, found = analyse(loss)
@@ -71,11 +72,11 @@ def test_divergence_and_seeds_that_disagree_are_unstable():
     assert "seeds disagree" in found["dropout"].recommendation
     assert found["hidden_size"].values == (20, 40)
     with pytest.raises(LiquidJaxError, match="diverged on 1 of 3 seeds"):
-        analyse(lambda p: math.nan if p.seed == 2 else 1.0)
+        analyse(lambda p: math.nan if p["seed"] == 2 else 1.0)
 
 
 def test_twins_and_sweeps_stay_valid_at_the_limits():
-    centre = Particle(tau_min=1.0, tau_max=1.0, momentum=0.0, backbone_depth=1, dropout=0.995)
+    centre = particle_of(tau_min=1.0, tau_max=1.0, momentum=0.0, backbone_depth=1, dropout=0.995)
     space = SPACE | {name: Dimension(0.1, 10.0) for name in ("tau_min", "tau_max")}
     space["backbone_depth"] = Dimension(1, 2, "integer")
     sloped = ("tau_min", "tau_max", "momentum", "backbone_depth", "dropout")

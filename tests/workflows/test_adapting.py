@@ -13,11 +13,10 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, lora, market
 from liquidjax.market.bars import COLUMNS, elapsed
 from liquidjax.market.returns import future_return
 from liquidjax.market.times import iso, to_time
-from liquidjax.workflows.adapters import comparison
+from liquidjax.workflows.adapters import adapting
 from liquidjax.workflows.adapters import training as training
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
-from liquidjax.workflows.recipe import Recipe
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
@@ -145,13 +144,13 @@ def test_bars_kept_back_choose_nothing_and_old_bars_only_warm_up(stale, head, fl
     ],
 )
 def test_helping_means_beating_every_rival_by_more_than_chance(p_values, words):
-    assert pd.Series(comparison.judge(p_values)).str.contains(words).item()
+    assert pd.Series(adapting.judge(p_values)).str.contains(words).item()
 
 
 def test_a_new_adapter_changes_no_forecast(stale, flipped):
     model = load_model(stale)
-    recipe = Recipe.parse(Settings.parse({"adapter.targets": "cell"}).values)
-    [adapter] = training.new_adapters(model, recipe)
+    settings = Settings.parse({"adapter.targets": "cell"})
+    [adapter] = training.new_adapters(model, settings)
     weights = adapted.weights(model)
     jax.tree.map(np.testing.assert_array_equal, lora.merge(weights, adapter)[0], weights)
 

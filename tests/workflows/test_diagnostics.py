@@ -13,8 +13,7 @@ import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import fingerprint
 from liquidjax.workflows.settings import THRESHOLDS, Settings
-from liquidjax.workflows.tuning import reporting
-from liquidjax.workflows.tuning.study import Study, as_particle
+from liquidjax.workflows.tuning.study import Study
 from tests.small import SMALL, contents, trials
 
 BRIEF = SMALL | {"search.generations": 1, "train.epochs": 2}
@@ -52,7 +51,7 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
     config = BRIEF | {"train.optimizer": "sgd", "train.momentum": 0.5}
     run, settings = tune(bars, tmp_path / "run", config), Settings.parse(config)
     best, study = run.summary["best"], Study(bars, settings.splits(len(bars)), settings)
-    particle = as_particle(best["hyperparameters"] | {"momentum": 0.5}, 0)
+    particle = settings.particle(best["hyperparameters"]).replace(momentum=0.5)
     networks = study.swarm(settings.plan())
     by_sgd, by_adamw = (
         networks.with_optimizer(name).evaluate([particle], settings.budget)[0]

@@ -14,7 +14,6 @@ import liquidjax
 from liquidjax import LiquidJaxError, market
 from liquidjax.runs.folder import RunFolder
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.workflows.tuning import reporting
 from tests.small import SMALL, contents, flags, trials
 
 TWO = SMALL | {"search.generations": 2}

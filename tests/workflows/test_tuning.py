@@ -15,7 +15,7 @@ from liquidjax.market.splits import purged_splits
 from liquidjax.search import Dimension
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.dataset import Dataset
-from liquidjax.workflows.tuning.backtester import Backtester, sweep
+from liquidjax.workflows.tuning.study import Backtester, sweep
 from tests.small import SMALL, trials
 
 HOLDOUT = slice(8000, 9998)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from liquidjax.optim.monitoring.reports import Plain, finite
-from liquidjax.optim.monitoring.twins import CAREFUL, ROUNDING, SAFE, UNSTABLE
+from liquidjax.optim.monitoring.tracker import CAREFUL, ROUNDING, SAFE, UNSTABLE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

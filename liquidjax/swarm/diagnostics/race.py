@@ -1,4 +1,4 @@
-"""Races the five optimizers on one network, each over a ladder of learning rates."""
+"""Races the five optimizers on one network, and ranks them for what the user needs."""
 
 import dataclasses
 import math
@@ -9,24 +9,125 @@ from typing import Any
 import jax
 import numpy as np
 
-from liquidjax import cfc
-from liquidjax.cfc import parameters
-from liquidjax.errors import ConfigError, RunError, check_number, warn
-from liquidjax.optim.catalog import OPTIMIZERS
-from liquidjax.swarm.diagnostics.ranking import Entrant, Race, parse_needs, rank
+from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, warn
+from liquidjax.optim.monitoring.reports import Plain
+from liquidjax.optim.optimizers import OPTIMIZERS
 from liquidjax.swarm.evaluation import Swarm, check_sequences
+from liquidjax.swarm.models import CfC, Spec
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training.history import Budget
-from liquidjax.swarm.training.plan import Plan
-from liquidjax.swarm.training.trainer import Observer, Progress
+from liquidjax.swarm.training import Budget, Observer, Plan, Progress
 from liquidjax.swarm.trial import Trial
 
+NEEDS = ("time", "memory", "convergence", "robustness", "adaptive")
+_USUAL_NEEDS = {"time": 1.0, "memory": 1.0, "convergence": 1.0, "robustness": 1.0}
 LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0)
 DEFAULT_NETWORK: dict[str, Any] = {"hidden_size": 32, "backbone_depth": 1}
 _NO_LEARNING = 1e-30  # A rate that leaves every weight as it started.
 _CHECKS = 15  # Of the validation loss, in one race.
 _FEWEST_TIMINGS, _MOST_TIMINGS, _TIMING_SECONDS = 7, 60, 4.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Entrant(Plain):
+    """One optimizer's showing, at its own best learning rate.
+
+    Attributes:
+        score: The mean of `scores`, weighted by the needs.
+        scores: For each need, from 0 to 1: its figure as a share of the best entrant's.
+        learning_rate: The rate with the lowest validation loss; None if all diverged.
+        val_loss: That loss.
+        step_seconds: The time of one training step, gradient included.
+        relative_step_time: That, over Adam's.
+        state_bytes: The size of its state for this network.
+        steps_to_target: Steps until the validation loss reached the target; None if it never did.
+        working_rates: The learning rates at which it reached the target.
+        adapts: What it adjusts by itself as it trains.
+        good_for: When to choose it.
+    """
+
+    name: str
+    score: float = 0.0
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    learning_rate: float | None
+    val_loss: float | None
+    step_seconds: float
+    relative_step_time: float
+    state_bytes: int
+    steps_to_target: float | None
+    working_rates: tuple[float, ...]
+    adapts: tuple[str, ...]
+    good_for: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Race(Plain):
+    """The five optimizers on one network.
+
+    Attributes:
+        ranking: Best first.
+        needs: The weight that each need was given.
+        hyperparameters: The network's; the learning rate among them was not used.
+        weights: How many weights it has.
+        steps: How long each entrant trained.
+        learning_rates: Those that each was tried at.
+        untrained_loss: The validation loss before any training.
+        target_loss: Nine tenths of the way from there to the lowest loss of any entrant.
+    """
+
+    ranking: tuple[Entrant, ...]
+    needs: dict[str, float]
+    hyperparameters: dict[str, float]
+    weights: int
+    steps: int
+    learning_rates: tuple[float, ...]
+    untrained_loss: float
+    target_loss: float
+
+    def for_needs(self, needs: Mapping[str, float] | None) -> "Race":
+        """The same measurements, ranked for other needs."""
+        weights = parse_needs(needs)
+        return dataclasses.replace(self, ranking=rank(self.ranking, weights), needs=weights)
+
+
+def parse_needs(needs: Mapping[str, float] | None) -> dict[str, float]:
+    """A weight for each of `NEEDS`: zero for one that is not named."""
+    needs = _USUAL_NEEDS if needs is None else needs
+    if not isinstance(needs, Mapping):
+        raise ConfigError(f'needs maps names to weights, as in {{"memory": 1}}; got {needs!r}.')
+    for name, weight in needs.items():
+        if name not in NEEDS:
+            raise unknown_name("need", name, NEEDS)
+        check_number(f"The weight of {name}", weight, at_least=0)
+    if not any(needs.values()):
+        raise ConfigError(f"Give a weight above zero to at least one of: {', '.join(NEEDS)}.")
+    return {name: float(needs.get(name, 0)) for name in NEEDS}
+
+
+def rank(entrants: Sequence[Entrant], needs: Mapping[str, float]) -> tuple[Entrant, ...]:
+    """Best first. Among equal scores, the lower validation loss wins."""
+    merits = [_merits(entrant) for entrant in entrants]
+    best = {need: max(merit[need] for merit in merits) or 1.0 for need in NEEDS}
+
+    def scored(entrant: Entrant, merit: Mapping[str, float]) -> Entrant:
+        scores = {need: merit[need] / best[need] for need in NEEDS}
+        score = sum(needs[need] * scores[need] for need in NEEDS) / sum(needs.values())
+        return dataclasses.replace(entrant, score=score, scores=scores)
+
+    every = map(scored, entrants, merits)
+    return tuple(sorted(every, key=lambda e: (-e.score, e.val_loss is None, e.val_loss)))
+
+
+def _merits(entrant: Entrant) -> dict[str, float]:
+    """For each need, a figure of which more is better."""
+    steps = entrant.steps_to_target
+    return {
+        "time": 1 / entrant.step_seconds,
+        "memory": 1 / entrant.state_bytes,
+        "convergence": 0.0 if steps is None else 1 / max(steps, 1),
+        "robustness": len(entrant.working_rates),
+        "adaptive": len(entrant.adapts),
+    }
 
 
 def rank_optimizers(
@@ -62,8 +163,8 @@ def rank_optimizers(
     assert train is not None
     values = {} if particle is None else particle
     values = {**DEFAULT_NETWORK, **values} if isinstance(values, Mapping) else values
-    network = Particle.parse(values, seed)
-    swarm = Swarm(train, validation, mode, Plan.for_this_machine(layout))
+    network = Particle.parse(values, CfC(mode), seed)
+    swarm = Swarm(train, validation, Plan.for_this_machine(layout))
     return race(swarm, network, needs=needs, steps=steps, rates=learning_rates, observe=observe)
 
 
@@ -78,7 +179,7 @@ def race(
 ) -> Race:
     """`rank_optimizers`, on a swarm that is already set up. Of several folds, the last counts."""
     weights, rates = parse_needs(needs), _parse_rates(rates)
-    budget = _budget(steps, particle.batch_size, len(swarm.train))
+    budget = _budget(steps, particle["batch_size"], len(swarm.train))
     by_optimizer = _train_at_rates(swarm, particle, rates, budget, observe)
     control = by_optimizer["adamw"].pop(_NO_LEARNING)
     if control.val_loss is None or control.convergence is None:
@@ -112,8 +213,8 @@ def race(
     return Race(
         ranking=rank(list(map(entrant, OPTIMIZERS)), weights),
         needs=weights,
-        hyperparameters=particle.values(),
-        weights=parameters.size(control.spec),
+        hyperparameters=dict(particle.values),
+        weights=particle.family.cost(control.spec),
         steps=taken,
         learning_rates=rates,
         untrained_loss=untrained,
@@ -132,13 +233,11 @@ def built_in_task() -> tuple[Sequences, Sequences]:
     return Sequences(x[:1024], y[:1024], dt[:1024]), Sequences(x[1024:], y[1024:], dt[1024:])
 
 
-def state_bytes(name: str, particle: Particle, spec: cfc.Spec) -> int:
+def state_bytes(name: str, particle: Particle, spec: Spec) -> int:
     """The size of the state that the optimizer builds for this network, without padding."""
-
-    def state() -> Any:
-        return OPTIMIZERS[name].build(particle).init(cfc.init(jax.random.key(0), spec))
-
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(state)))
+    optimizer = OPTIMIZERS[name].build(particle.member())
+    state = jax.eval_shape(optimizer.init, particle.family.shapes(spec))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
 def epochs_to_reach(target: float, losses: Sequence[float]) -> float | None:
@@ -171,7 +270,7 @@ def _train_at_rates(
 
     for name in OPTIMIZERS:
         tried = [*rates, _NO_LEARNING] if name == "adamw" else rates
-        entrants = [dataclasses.replace(particle, learning_rate=rate) for rate in tried]
+        entrants = [particle.replace(learning_rate=rate) for rate in tried]
         trials = swarm.with_optimizer(name).evaluate(entrants, budget, report)
         by_optimizer[name] = dict(zip(tried, trials.values(), strict=True))
         if any(trial.status == "too_large" for trial in trials.values()):
@@ -189,7 +288,7 @@ def _epoch_seconds(
     """
     runs = {
         name: swarm.with_optimizer(name).alone(
-            dataclasses.replace(particle, learning_rate=trial.hyperparameters["learning_rate"]),
+            particle.replace(learning_rate=trial.hyperparameters["learning_rate"]),
             budget,
         )
         for name, trial in best.items()

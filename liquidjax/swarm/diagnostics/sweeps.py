@@ -9,24 +9,34 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, warn
-from liquidjax.optim import catalog
-from liquidjax.optim.monitoring.twins import Twins
+from liquidjax.hyperparameters import ordered_pairs
+from liquidjax.optim import optimizers
+from liquidjax.optim.monitoring.tracker import Twins
 from liquidjax.search import Dimension
 from liquidjax.search.space import Space
 from liquidjax.swarm.diagnostics.influence import Sensitivity, Sweep, weigh
 from liquidjax.swarm.evaluation import Swarm, check_sequences, warn_if_ignored
 from liquidjax.swarm.losses import Loss
+from liquidjax.swarm.models import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training.history import Budget
-from liquidjax.swarm.training.plan import Plan
-from liquidjax.swarm.training.trainer import Observer
+from liquidjax.swarm.training import Budget, Observer, Plan
 from liquidjax.swarm.trial import Trial
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
 Measure = Callable[[Sequence[Any]], Sequence[float | None]]
 
-_WHOLE = ("hidden_size", "backbone_depth", "backbone_width", "batch_size")
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    seeds: int
+    points: int
+    change: float
+
+    def __post_init__(self) -> None:
+        check_number("seeds", self.seeds, whole=True, at_least=2)
+        check_number("points", self.points, whole=True, at_least=2)
+        check_number("change", self.change, above=0, below=1)
 
 
 def sensitivity(
@@ -69,18 +79,16 @@ def sensitivity(
     The other arguments are `evaluate`'s.
     """
     check_sequences(train, validation)
-    centre = Particle.parse(particle, seed)
-    plan = Plan.for_this_machine(layout)
-    form: dict[str, Any] = {"activation": activation, "mixed_memory": mixed_memory}
-    swarm = Swarm(train, validation, mode, plan, optimizer=optimizer, loss=loss, **form)
+    centre = Particle.parse(particle, CfC(mode, activation, mixed_memory), seed)
+    swarm = Swarm(train, validation, Plan.for_this_machine(layout), optimizer=optimizer, loss=loss)
     warn_if_ignored([centre], optimizer)
     budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
-    space = dimensions(swarm, centre, {} if ranges is None else ranges, leave_out, more={})
+    space = dimensions(centre, optimizer, {} if ranges is None else ranges, leave_out)
 
     def measure(particles: Sequence[Particle]) -> list[float | None]:
         return losses_of(list(swarm.evaluate(particles, budget, observe).values()), centre)
 
-    return experiment(measure, centre, space, seeds, points, change)
+    return experiment(measure, centre, space, Design(seeds, points, change))
 
 
 def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
@@ -90,7 +98,7 @@ def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
     size of such a loss is chance, and would dwarf every other effect. A flag that the centre itself
     raises tells nothing, and is ignored.
     """
-    own = [t for t in trials if Particle.parse(t.hyperparameters | {"seed": centre.seed}) == centre]
+    own = [t for t in trials if t.hyperparameters | {"seed": centre["seed"]} == centre.values]
     usual = {flag for trial in own for flag in trial.health}
 
     def loss(trial: Trial) -> float | None:
@@ -105,33 +113,21 @@ def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
     return list(map(loss, trials))
 
 
-def check_design(seeds: int, points: int, change: float) -> None:
-    check_number("seeds", seeds, whole=True, at_least=2)
-    check_number("points", points, whole=True, at_least=2)
-    check_number("change", change, above=0, below=1)
-
-
 def experiment(
-    measure: Measure,
-    centre: Particle,
-    space: Space,
-    seeds: int,
-    points: int,
-    change: float,
-    figure: str = "loss",
+    measure: Measure, centre: Particle, space: Space, design: Design, figure: str = "loss"
 ) -> Sensitivity:
     """Asks `measure` once, for every distinct particle that the twins and sweeps need.
 
     Twins share the centre's seed, so theirs is the derivative of that very training run.
     `figure` names what is measured.
     """
-    check_design(seeds, points, change)
-    repeats = [_with(centre, "seed", (centre.seed + k) % 2**31) for k in range(seeds)]
+    seeds, points, change = dataclasses.astuple(design)
+    repeats = [centre.replace(seed=(centre["seed"] + k) % 2**31) for k in range(seeds)]
     twins = {name: _twins(centre, name, change) for name in space}
-    pairs = {name: [_with(centre, name, end) for end in twins[name][:2]] for name in space}
+    pairs = {name: [centre.replace(**{name: end}) for end in twins[name][:2]] for name in space}
     grids = {
-        name: {v: [_with(p, name, v) for p in repeats] for v in _grid(centre, name, range_, points)}
-        for name, range_ in space.items()
+        name: {v: [p.replace(**{name: v}) for p in repeats] for v in _grid(centre, name, d, points)}
+        for name, d in space.items()
     }
     rows = [repeats, *pairs.values(), *(row for grid in grids.values() for row in grid.values())]
     particles = list(dict.fromkeys(particle for row in rows for particle in row))
@@ -152,20 +148,20 @@ def experiment(
             warn(f"{name}={value} does not fit in memory, so its sweep leaves it out.")
             del table[value]
         derivative = twins[name].derivative(*(losses[twin] for twin in pairs[name]))
-        value, found = getattr(centre, name), np.array(list(table.values()), float)
+        value, found = centre[name], np.array(list(table.values()), float)
         return Sweep(name, value, derivative, twins[name].scale, list(table), found)
 
-    return weigh(list(map(sweep, space)), own, [p.seed for p in repeats], len(particles), figure)
+    return weigh(list(map(sweep, space)), own, [p["seed"] for p in repeats], len(particles), figure)
 
 
 def dimensions(
-    swarm: Swarm, centre: Particle, ranges: Space, leave_out: Collection[str], more: Space
+    centre: Particle, optimizer: str, ranges: Space, leave_out: Collection[str]
 ) -> Space:
-    """The ranges to sweep. `more` has default ones for the fields of a subclass of `Particle`."""
-    idle = [*catalog.entry(swarm.optimizer).ignores]
-    idle += [] if swarm.base.mode == "tau" else ["tau_min", "tau_max"]
-    idle += [] if centre.backbone_depth else ["dropout", "backbone_width"]
-    space = {**_nearby(centre), **more}
+    """The ranges to sweep, the optimizer's first."""
+    idle = [*optimizers.entry(optimizer).ignores, *centre.family.unused(centre.values)]
+    table = centre.table(centre.family)
+    names = [name for name in (*optimizers.DIMENSIONS, *table) if name in centre.values]
+    space = {n: Dimension(*table[n].around(centre[n])) for n in names if table[n].scale}
     if not isinstance(ranges, Mapping):
         raise ConfigError(f"ranges must map names to search.Dimension; got {ranges!r}.")
     if isinstance(leave_out, str):
@@ -178,7 +174,7 @@ def dimensions(
     for name, range_ in ranges.items():
         if not isinstance(range_, Dimension):
             raise ConfigError(f"The range of {name} must be a search.Dimension; got {range_!r}.")
-        if name in _WHOLE and range_.scale != "integer":
+        if table[name].scale == "integer" != range_.scale:
             raise ConfigError(f'The range of {name} must have the scale "integer".')
         space[name] = range_
     skipped = {*leave_out, *idle, *(name for name in space if space[name].is_fixed)}
@@ -189,35 +185,9 @@ def dimensions(
     return {name: space[name] for name in space if name not in skipped}
 
 
-def _nearby(centre: Particle) -> dict[str, Dimension]:
-    """Ranges that a user might plausibly try next."""
-
-    def decade(value: float) -> Dimension:
-        return Dimension(float(f"{value / 10:.12g}"), float(f"{value * 10:.12g}"), "log")
-
-    def octave(value: int) -> Dimension:
-        return Dimension(max(1, value // 2), value * 2, "integer")
-
-    depth, width = centre.backbone_depth, centre.backbone_width
-    return {
-        "learning_rate": decade(centre.learning_rate),
-        "momentum": Dimension(0.5, 0.99),
-        "weight_decay": Dimension(0.0, 0.1),
-        "epsilon": Dimension(1e-10, 1e-4, "log"),
-        "hidden_size": octave(centre.hidden_size),
-        "backbone_depth": Dimension(max(min(1, depth), depth - 1), depth + 1, "integer"),
-        **({"backbone_width": octave(width)} if width else {}),
-        "tau_min": decade(centre.tau_min),
-        "tau_max": decade(centre.tau_max),
-        "dropout": Dimension(0.0, 0.5),
-        "gradient_clip": decade(centre.gradient_clip),
-        "batch_size": octave(centre.batch_size),
-    }
-
-
 def _grid(centre: Particle, name: str, range_: Dimension, points: int) -> list[float]:
     """Evenly spaced values, of which the nearest gives way to the centre's own."""
-    own, units = getattr(centre, name), np.linspace(0, 1, points)
+    own, units = centre[name], np.linspace(0, 1, points)
     if range_.low <= own <= range_.high:
         nearest = int(np.abs(units - range_.encode(own)).argmin())
         if range_.low < own < range_.high and points > 2:  # Keep both ends, to span the range.
@@ -228,18 +198,15 @@ def _grid(centre: Particle, name: str, range_: Dimension, points: int) -> list[f
 
 
 def _twins(centre: Particle, name: str, change: float) -> Twins:
-    own = getattr(centre, name)
-    low, high, scale = Twins.around(name, own, change, whole=name in _WHOLE)
-    high = own if name == "dropout" and high >= 1 else high
+    own, row = centre[name], centre.table(centre.family)[name]
+    low, high, scale = Twins.around(name, own, change, whole=row.scale == "integer")
+    high = own if high >= row.limits.get("below", math.inf) else high
     return Twins(_in_order(centre, name, low), _in_order(centre, name, high), scale)
 
 
 def _in_order(centre: Particle, name: str, value: float) -> float:
-    """Keeps one time constant from passing the other."""
-    if name == "tau_min":
-        return min(value, centre.tau_max)
-    return max(value, centre.tau_min) if name == "tau_max" else value
-
-
-def _with(particle: Particle, name: str, value: Any) -> Particle:
-    return dataclasses.replace(particle, **{name: value})
+    """Keeps one of an ordered pair, such as the time constants, from passing the other."""
+    for low, high in ordered_pairs(centre.family.hyperparameters):
+        value = min(value, centre[high]) if name == low else value
+        value = max(value, centre[low]) if name == high else value
+    return value

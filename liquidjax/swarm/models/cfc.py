@@ -1,75 +1,130 @@
-"""The CfC as a model for the training loop: any network that fits inside an envelope."""
+"""The CfC as a family, in which any network is padded into a wider and deeper one."""
 
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from liquidjax import cfc
-from liquidjax.cfc import cell
+from liquidjax import cfc, hyperparameters
+from liquidjax.cfc import cell, layers, parameters, unrolling
 from liquidjax.cfc.cell import TracedSpec
-from liquidjax.cfc.layers import Size, shapes
-from liquidjax.cfc.parameters import Params, init_padded
-from liquidjax.swarm.losses import Loss, mse
+from liquidjax.cfc.layers import Size
+from liquidjax.cfc.parameters import Params
+from liquidjax.errors import warn
+from liquidjax.swarm.models.base import Family
 from liquidjax.swarm.models.cfc_gradient import Conditions, states
-from liquidjax.swarm.sequences import Batch
+from liquidjax.swarm.sequences import Sequences
 
 
 class MemberShape(NamedTuple):
-    """What sets one member apart from the envelope."""
+    """A member's true sizes and constants."""
 
     hidden_size: Size
     backbone_size: Size
     traced: TracedSpec
 
-    @classmethod
-    def of(cls, spec: cfc.Spec, skips_layers: bool) -> "MemberShape":
-        """`skips_layers` says whether any member of the group is shallower than the envelope."""
-        traced = TracedSpec.of(spec)._replace(
-            backbone_depth=spec.backbone_depth if skips_layers else None
-        )
-        return cls(spec.hidden_size, spec.backbone_size, traced)
-
 
 @dataclasses.dataclass(frozen=True)
-class PaddedNetwork:
-    """A CfC padded to `envelope`, in which each target has the loss `cost`."""
+class CfC(Family):
+    mode: str = "tau"
+    activation: str = "lecun_tanh"
+    mixed_memory: bool = False
 
-    envelope: cfc.Spec
-    keeps_outputs: bool = False
-    cost: Loss = mse
+    name = "cfc"
+    hyperparameters = hyperparameters.of("cfc")
 
-    def init(self, key: PRNGKeyArray, settings: MemberShape) -> Params:
-        hidden, width, traced = settings
-        return init_padded(key, self.envelope, hidden, traced.backbone_depth, width)
+    def __post_init__(self) -> None:
+        self.spec({"hidden_size": 1}, 1, 1)  # The spec checks the form.
 
-    def sizes(self, settings: MemberShape) -> dict[str, dict[str, Size]]:
-        """How many elements of each tensor are not padding."""
-        true = shapes(self.envelope, settings.hidden_size, settings.backbone_size)
+    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> cfc.Spec:
+        return cfc.Spec(input_size=inputs, output_size=outputs, **values, **vars(self))
+
+    def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
+        hidden, width, traced = shape
+        return parameters.init_padded(key, spec, hidden, traced.backbone_depth, width)
+
+    def unroll(
+        self,
+        spec: cfc.Spec,
+        params: Params,
+        shape: MemberShape,
+        x: Float[Array, "time tile features"],
+        dt: Array | None,
+        mask: Array | None,
+        keys: Array | None,
+    ) -> Float[Array, "time tile state"]:
+        x, timings = cell.hide(x, jnp.ones(()) if dt is None else dt, mask)
+        draw = functools.partial(cell.dropout_gains, spec, shape.traced.dropout)
+        gains = draw(None)[:, None] if keys is None else jax.vmap(draw, out_axes=1)(keys)
+        recurrent = {name: params[name] for name in params if name != "readout"}
+        return states(spec, recurrent, x, Conditions(shape.traced, gains, timings))
+
+    def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:
+        return cfc.readout(spec, params, cell.output(spec, states))
+
+    def predict(self, spec: cfc.Spec, params: Params, x: Array, dt: Any, mask: Any) -> Array:
+        return unrolling.run(spec, params, x, dt, mask)[0]
+
+    def from_json(self, record: Mapping[str, Any]) -> cfc.Spec:
+        return cfc.Spec(**record)
+
+    def kind(self, spec: cfc.Spec) -> Hashable:
+        # A network without a backbone has other layers, so it cannot be padded into one with.
+        return spec.backbone_depth > 0
+
+    def envelope(self, specs: Sequence[cfc.Spec], round_up: Callable[[int], int]) -> cfc.Spec:
+        hidden, width = map(round_up, np.max(list(map(self.widths, specs)), axis=0).tolist())
+        depth = max(spec.backbone_depth for spec in specs)
+        sizes = {"hidden_size": hidden, "backbone_depth": depth}
+        sizes |= {"backbone_width": width} if depth and width != hidden else {}
+        return self.spec(sizes, specs[0].input_size, specs[0].output_size or 0)
+
+    def traced(self, envelope: cfc.Spec, specs: Sequence[cfc.Spec]) -> list[MemberShape]:
+        skips_layers = any(spec.backbone_depth < envelope.backbone_depth for spec in specs)
+
+        def shape(spec: cfc.Spec) -> MemberShape:
+            depth = spec.backbone_depth if skips_layers else None
+            traced = TracedSpec.of(spec)._replace(backbone_depth=depth)
+            return MemberShape(*self.widths(spec), traced)
+
+        return list(map(shape, specs))
+
+    def sizes(self, envelope: cfc.Spec, shape: MemberShape) -> dict[str, dict[str, Size]]:
+        true = layers.shapes(envelope, shape.hidden_size, shape.backbone_size)
         return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
 
-    def loss(
-        self, params: Params, frozen: None, settings: MemberShape, batch: Batch, keys: Array | None
-    ) -> tuple[Float[Array, ""], Float[Array, "tile labels outputs"] | None]:
-        envelope, traced = self.envelope, settings.traced
-        x, timings = cell.hide(batch.x, jnp.ones(()) if batch.dt is None else batch.dt, batch.mask)
-        draw = functools.partial(cell.dropout_gains, envelope, traced.dropout)
-        gains = draw(None)[:, None] if keys is None else jax.vmap(draw, out_axes=1)(keys)
-        layers = {name: params[name] for name in params if name != "readout"}
-        after = states(envelope, layers, x, Conditions(traced, gains, timings))
-        # Hidden steps hold the state, so the last state is the last visible one.
-        outputs = cfc.readout(envelope, params, cell.output(envelope, after[-len(batch.y) :]))
-        costs = self._costs(outputs, batch)
-        return (batch.weight * costs).sum(), outputs.swapaxes(0, 1) if self.keeps_outputs else None
+    def trim(self, params: Params, spec: cfc.Spec) -> Params:
+        return parameters.trim(params, spec)
 
-    def _costs(self, outputs: Array, batch: Batch) -> Float[Array, "labels tile"]:
-        if self.cost is mse:
-            return mse(outputs, batch.y)
-        # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
-        counts = batch.weight > 0
-        costs = self.cost(jnp.where(counts[..., None], outputs, 0), batch.y)
-        return jnp.where(counts, costs, 0)
+    def widths(self, spec: cfc.Spec) -> tuple[int, int]:
+        return spec.hidden_size, spec.backbone_size
+
+    def cost(self, spec: cfc.Spec) -> int:
+        return parameters.size(spec)
+
+    def step_floats(self, spec: cfc.Spec) -> int:
+        # Every layer's input, output and output gradient, and their transposes.
+        units = sum(int(layer.blocks * layer.outputs) for layer in layers.layouts(spec).values())
+        return 2 * spec.input_size + 4 * units
+
+    def unused(self, values: Mapping[str, Any]) -> Collection[str]:
+        names = [] if self.mode == "tau" else ["tau_min", "tau_max"]
+        return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
+
+    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:
+        if self.mode != "tau":
+            return
+        dt, mask, tau_max = train.table.dt, train.table.mask, min(v["tau_max"] for v in values)
+        typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
+        if typical > 10 * tau_max:
+            warn(
+                f"The median dt is {typical:g}, far above tau_max ({tau_max:g}), so the time"
+                " constants have no effect. Raise tau_max, or make dt about 1 (for bars, use longer"
+                " ones)."
+            )

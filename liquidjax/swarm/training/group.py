@@ -3,7 +3,6 @@
 import functools
 import threading
 import time
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -12,10 +11,9 @@ from jaxtyping import Float, Int, PyTree
 from liquidjax.optim.monitoring.logbook import Curves
 from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.history import Budget, History
-from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
-from liquidjax.swarm.training.probe import SensitivityProbe
-from liquidjax.swarm.training.programs import programs_for, stacked
-from liquidjax.swarm.training.update_rule import UpdateRule, unravel
+from liquidjax.swarm.training.loop import UpdateRule, unravel
+from liquidjax.swarm.training.monitoring import MonitorOptions, SensitivityProbe
+from liquidjax.swarm.training.programs import Job, programs_for, stacked
 
 
 def draw_epoch(
@@ -30,17 +28,10 @@ class GroupRun:
     """A group ready to train. Make it on the user's thread; `train` may run on any."""
 
     def __init__(
-        self,
-        model: loop.Trainable,
-        tile: int,
-        members: Sequence[loop.Member],
-        shared: loop.Shared,
-        budget: Budget,
-        optimizer: str = "adamw",
-        watch: MonitorOptions = DEFAULT_MONITORING,
-        labels: Sequence[str] = (),
+        self, job: Job, shared: loop.Shared, budget: Budget, monitoring: MonitorOptions
     ) -> None:
-        self._tile, self._members, self._shared, self._budget = tile, members, shared, budget
+        self._tile, self._shared, self._budget = job.tile, shared, budget
+        self._members = members = job.members
         sequences = len(shared.train.starts)
         self._epoch_size = min(sequences, budget.windows_per_epoch or sequences)
         self._parts = [  # Each member's fold, first training sequence, and count of them.
@@ -48,16 +39,17 @@ class GroupRun:
             for member in members
         ]
         self._stacked = stacked(members, shared)
-        rule = UpdateRule(optimizer, tuple(watch.monitor.metrics), budget.schedule is not None)
-        self._programs = programs_for(model, tile, self._stacked, shared, self._epoch_size, rule)
+        metrics = tuple(monitoring.monitor.metrics)
+        rule = UpdateRule(job.optimizer, metrics, budget.schedule is not None)
+        self._programs = programs_for(job, self._stacked, shared, self._epoch_size, rule)
         self._norm_names = rule.norm_names(self._programs.shapes)
         self._probes = {
-            i: SensitivityProbe(tracker, model, tile, optimizer, member, shared, self._epoch_size)
+            i: SensitivityProbe(tracker, job, i, shared, self._epoch_size)
             for i, member in enumerate(members)
-            if (tracker := watch.tracker(member, optimizer))
+            if (tracker := monitoring.tracker(member, job.optimizer))
         }
-        labels = labels or [""] * len(members)
-        self.histories = [History(logbook=watch.logbook(label)) for label in labels]
+        labels = job.labels or [""] * len(members)
+        self.histories = [History(logbook=monitoring.logbook(label)) for label in labels]
 
     @property
     def is_compiling(self) -> bool:

@@ -27,7 +27,7 @@ _connections = itertools.count()
 def connected_hosts() -> Iterator["Hosts"]:
     """Every host must enter this together. If one leaves it by an error, all the others do."""
     if jax.process_count() == 1:
-        yield Hosts()
+        yield ALONE
         return
     hosts = _SeveralHosts()
     try:
@@ -58,6 +58,9 @@ class Hosts:
     def from_first(self, work: Callable[[], Any]) -> Any:
         """Does `work` on host 0 alone, and gives its JSON result to all."""
         return self.gather_json(work() if self.index == 0 else None)[0]
+
+
+ALONE = Hosts()
 
 
 class _SeveralHosts(Hosts):

@@ -14,28 +14,87 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from liquidjax.optim import optimizers
+from liquidjax.optim.monitoring.monitor import parameter_names
 from liquidjax.swarm.sequences import Batch, Table
-from liquidjax.swarm.training.update_rule import UpdateRule, ravel, unravel
 
 _KEY_KIND = "threefry2x32"
+
+
+class UpdateRule(NamedTuple):
+    """The static choices in a member's step.
+
+    Attributes:
+        optimizer: Its name in `optimizers.OPTIMIZERS`.
+        metrics: Which of the monitor's metrics each step records.
+        scheduled: Whether each step has its own factor on the learning rate.
+    """
+
+    optimizer: str = "adamw"
+    metrics: tuple[str, ...] = ()
+    scheduled: bool = False
+
+    def transformation(
+        self, member: Any, shapes: PyTree, sizes: PyTree | None = None
+    ) -> optax.GradientTransformation:
+        """Clipping and then the optimizer, for a flat vector that `unravel` cuts into `shapes`."""
+        build, *_, by_tensor = optimizers.entry(self.optimizer)
+        rule = _on_flat(build(member, sizes), shapes) if by_tensor else build(member)
+        return optax.chain(optax.clip_by_global_norm(member.gradient_clip), rule)
+
+    def norm_names(self, shapes: PyTree) -> list[str]:
+        names = [name for name in ("gradient_norm", "update_norm") if name in self.metrics]
+        return names + (parameter_names(shapes) if "parameter_norms" in self.metrics else [])
+
+    def norms(
+        self, shapes: PyTree, gradient: Float[Array, " n"], update: Float[Array, " n"]
+    ) -> list[Float[Array, ""]]:
+        # The gradient's norm is free: XLA shares it with the clipping.
+        vectors = {"gradient_norm": gradient, "update_norm": update}
+        if "parameter_norms" in self.metrics:
+            tensors = jax.tree.leaves(unravel(shapes, gradient))
+            vectors |= dict(zip(parameter_names(shapes), tensors, strict=True))
+        return [optax.tree.norm(vectors[name]) for name in self.norm_names(shapes)]
+
+
+def ravel(tree: PyTree) -> Float[Array, " n"]:
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def unravel(shapes: PyTree, vector: Float[Array | np.ndarray, " n"]) -> PyTree:
+    """Cuts a flat vector into `shapes`, the abstract form of what `Trainable.init` returns."""
+    leaves, tree = jax.tree.flatten(shapes)
+    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])[:-1]
+    parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends)
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(tree, [p.reshape(x.shape).astype(x.dtype) for p, x in pairs])
+
+
+def _on_flat(rule: optax.GradientTransformation, shapes: PyTree) -> optax.GradientTransformation:
+    def update(gradient: Array, state: optax.OptState, _: Any = None) -> tuple[Array, Any]:
+        updates, state = rule.update(unravel(shapes, gradient), state)
+        return ravel(updates), state
+
+    return optax.GradientTransformation(lambda params: rule.init(unravel(shapes, params)), update)
 
 
 class Trainable(Protocol):
     """What the loop trains. It must be hashable: equal models share a compiled program.
 
-    A model that pads its weights also has `sizes(settings)`: each tensor's true number of elements.
+    A model that pads its weights also has `sizes(traced)`: each tensor's true number of elements.
     """
 
     def __hash__(self) -> int: ...
 
-    def init(self, key: PRNGKeyArray, settings: PyTree) -> PyTree:
+    def init(self, key: PRNGKeyArray, traced: PyTree) -> PyTree:
         """The weights to train."""
 
     def loss(
-        self, params: PyTree, frozen: PyTree, settings: PyTree, batch: Batch, keys: Array | None
+        self, params: PyTree, frozen: PyTree, traced: PyTree, batch: Batch, keys: Array | None
     ) -> tuple[Float[Array, ""], Float[Array, "tile ..."] | None]:
         """The weighted *sum* of the batch's losses, and any outputs to keep from validation.
 
@@ -53,7 +112,7 @@ class Portion(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One member's hyperparameters. `settings` goes to the model unread."""
+    """One member's hyperparameters. `traced` goes to the model unread."""
 
     seed: Int[Array, ""]
     batch_size: Int[Array, ""]
@@ -62,7 +121,7 @@ class Member(NamedTuple):
     weight_decay: Float[Array, ""]
     momentum: Float[Array, ""]
     epsilon: Float[Array, ""]
-    settings: PyTree
+    traced: PyTree
     portion: Portion | None = None  # None takes all the data.
 
 
@@ -133,7 +192,7 @@ def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
 
 
 def start(model: Trainable, rule: UpdateRule, member: Member) -> State:
-    tree = model.init(jax.random.key(member.seed, impl=_KEY_KIND), member.settings)
+    tree = model.init(jax.random.key(member.seed, impl=_KEY_KIND), member.traced)
     params, worst = ravel(tree), jnp.full_like(member.learning_rate, jnp.inf)
     return State(params, rule.transformation(member, tree).init(params), params, worst)
 
@@ -152,9 +211,9 @@ def run_epoch(
     """Trains for `iterations` tiles, validates, and keeps the weights if they are the best yet."""
 
     def loss(params: Array, batch: Batch, keys: Array | None) -> tuple[Array, Any]:
-        return model.loss(unravel(shapes, params), shared.frozen, member.settings, batch, keys)
+        return model.loss(unravel(shapes, params), shared.frozen, member.traced, batch, keys)
 
-    sizes = model.sizes(member.settings) if hasattr(model, "sizes") else None
+    sizes = model.sizes(member.traced) if hasattr(model, "sizes") else None
     optimizer = rule.transformation(member, shapes, sizes)
     zero, none = jnp.zeros_like(state.best_loss), jnp.zeros_like(order.taken)
     columns = len(rule.norm_names(shapes))
@@ -184,18 +243,8 @@ def run_epoch(
             trace = jax.lax.dynamic_update_index_in_dim(trace, jnp.stack(batch + norms), i, axis=0)
         return p, trace
 
-    progress = _Progress(
-        params=state.params,
-        optimizer=state.optimizer,
-        cursor=none,
-        batch_gradient=jnp.zeros_like(state.params),
-        batch_loss=zero,
-        batch_weight=zero,
-        epoch_loss=zero,
-        epoch_weight=zero,
-        steps=none,
-        positions=none,
-    )
+    sums = jnp.zeros_like(state.params), zero, zero, zero, zero
+    progress = _Progress(state.params, state.optimizer, none, *sums, steps=none, positions=none)
     # Every tile takes at least one sequence, so there is a row for each.
     trace = jnp.zeros((len(order.sequences), 2 + columns), zero.dtype) if rule.metrics else None
     progress, trace = jax.lax.fori_loop(0, iterations, take_tile, (progress, trace))

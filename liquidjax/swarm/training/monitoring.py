@@ -2,14 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from jaxtyping import Int
+
 from liquidjax.errors import ConfigError, check_number, unknown_name
-from liquidjax.optim import Logbook, Monitor, SensitivityTracker, catalog
+from liquidjax.optim import Logbook, Monitor, SensitivityTracker, optimizers
 from liquidjax.optim.monitoring.logbook import to_standard_error
 from liquidjax.swarm.training import loop
+from liquidjax.swarm.training.loop import UpdateRule
+from liquidjax.swarm.training.programs import Job, programs_for, stacked
+
+# A twin's loss is its mean over this many batches, each scored just before it is trained on.
+LOOK_AHEAD = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +40,7 @@ class MonitorOptions:
     write: Callable[[str], Any] = to_standard_error
     tensorboard: str | os.PathLike | None = None
     sensitivity_every: int | None = None
-    sensitivity_of: Collection[str] = catalog.DIMENSIONS
+    sensitivity_of: Collection[str] = optimizers.DIMENSIONS
     sensitivity_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -41,8 +50,8 @@ class MonitorOptions:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), whole=True, at_least=1)
         for name in self.sensitivity_of:
-            if name not in catalog.DIMENSIONS:
-                raise unknown_name("dimension of the optimizer", name, catalog.DIMENSIONS)
+            if name not in optimizers.DIMENSIONS:
+                raise unknown_name("dimension of the optimizer", name, optimizers.DIMENSIONS)
 
     def logbook(self, label: str) -> Logbook:
         """For one member. Its `label`, if any, starts its lines and names its curves' folder."""
@@ -54,11 +63,69 @@ class MonitorOptions:
         )
 
     def tracker(self, member: loop.Member, optimizer: str) -> SensitivityTracker | None:
-        names = [n for n in self.sensitivity_of if n not in catalog.entry(optimizer).ignores]
+        names = [n for n in self.sensitivity_of if n not in optimizers.entry(optimizer).ignores]
         if self.sensitivity_every is None or not names:
             return None
         values = {name: float(getattr(member, name)) for name in names}
         return SensitivityTracker(values, every=self.sensitivity_every, **self.sensitivity_options)
 
 
-DEFAULT_MONITORING = MonitorOptions()
+class SensitivityProbe:
+    """Measures one member's sensitivity as it trains, on copies that leave its training untouched.
+
+    An epoch is one compiled call and cannot be paused. So before each epoch a copy of the member
+    walks through the same batches, and at each step that is due its twins look a few batches ahead.
+    Make it on the user's thread; `measure` may run on any.
+    """
+
+    def __init__(
+        self, tracker: SensitivityTracker, job: Job, i: int, shared: loop.Shared, epoch_size: int
+    ) -> None:
+        member = job.members[i]
+        self.tracker, self._tile, self._batch_size = tracker, job.tile, int(member.batch_size)
+        self._shared, self._epoch_size = shared._replace(validation=None), epoch_size
+        self._member = stacked([member], shared)
+        changes: list[dict] = tracker.twins()
+        self._twins = [stacked([member._replace(**change)], shared) for change in changes]
+        rule = UpdateRule(job.optimizer)
+        self._program = programs_for(job, self._member, self._shared, epoch_size, rule).epoch
+
+    def measure(self, state: loop.State, order: loop.EpochOrder, steps: int) -> None:
+        """Measures through the epoch that `state`, a group of one, starts after `steps` steps."""
+        taken, size = np.asarray(order.sequences[: order.taken]), self._batch_size
+        batches = [taken[first : first + size] for first in range(0, len(taken), size)]
+        walked = 0
+        for k in (k for k in range(len(batches)) if self.tracker.is_due(steps + k)):
+            state, _ = self._train(state, self._member, order, taken[walked * size : k * size])
+            walked, ahead = k, [batches[(k + j) % len(batches)] for j in range(LOOK_AHEAD + 1)]
+            self.tracker.record([self._loss(state, twin, order, ahead) for twin in self._twins])
+
+    def _loss(
+        self,
+        state: loop.State,
+        twin: loop.Member,
+        order: loop.EpochOrder,
+        batches: Sequence[Int[np.ndarray, " batch"]],
+    ) -> float:
+        infos = []
+        for batch in batches:
+            state, info = self._train(state, twin, order, batch)
+            infos.append(info)
+        # The first batch is scored before the twins differ, and one with no target has no loss.
+        scored = [info for info in jax.device_get(infos[1:]) if info.counts.steps[0]]
+        return sum(float(info.train_loss[0]) for info in scored) / max(1, len(scored))
+
+    def _train(
+        self,
+        state: loop.State,
+        member: loop.Member,
+        order: loop.EpochOrder,
+        sequences: Int[np.ndarray, " n"],
+    ) -> tuple[loop.State, loop.Info]:
+        padded = np.zeros((1, self._epoch_size), np.int32)
+        padded[0, : len(sequences)] = sequences
+        salt, taken = np.array([order.salt], np.uint32), np.array([len(sequences)], np.int32)
+        part = loop.EpochOrder._make([salt, padded, taken, None])
+        iterations = np.int32(loop.tiles_needed(len(sequences), self._batch_size, self._tile))
+        copy = jax.device_put(state, may_alias=False)  # The program consumes its state.
+        return self._program.compile()(copy, member, part, iterations, self._shared)

@@ -1,7 +1,7 @@
 """Which networks train together, and padded to what.
 
 Each distinct shape costs a compiled program, and each padded unit costs arithmetic, so shapes come
-from short by_optimizer. A plan reads shapes and the device, never a clock, so runs repeat.
+from short lists. A plan reads shapes and the device, never a clock, so runs repeat.
 """
 
 import collections
@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from liquidjax import cfc
-from liquidjax.cfc import parameters
+import jax
+from jaxtyping import PyTree
+
 from liquidjax.errors import check_choice, check_number
-from liquidjax.swarm.training import machine, memory
+from liquidjax.swarm.models import Family, Spec
+from liquidjax.swarm.training import machine
 
 LAYOUTS = ("auto", "single", "grouped")
 PRECISIONS = ("default", "high", "highest")
@@ -24,6 +26,8 @@ _TILES: tuple[int, ...] = (8, 16, 32, 64)
 _IDLE_WORK_CPU = 2**18
 _IDLE_WORK_ACCELERATOR = 2**30
 _TOLERATED_PADDING = 6
+# Weights, best weights, two moments and the batch's gradient, then the loop's working copies.
+_COPIES_OF_WEIGHTS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +65,8 @@ class Plan:
 class Demand(NamedTuple):
     """What the planner needs to know of one network."""
 
-    spec: cfc.Spec
+    family: Family
+    spec: Spec
     batch_size: int
 
 
@@ -69,13 +74,14 @@ class Group(NamedTuple):
     """Networks that train as one vmapped batch, and all that is static in its program."""
 
     indices: tuple[int, ...]
-    envelope: cfc.Spec
+    family: Family
+    envelope: Spec
     tile: int
 
     @property
     def cost(self) -> int:
         """Multiply-adds for one step of one sequence."""
-        return len(self.indices) * parameters.size(self.envelope)
+        return len(self.indices) * self.family.cost(self.envelope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,16 +103,14 @@ class Planner:
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
         fitting = [i for i in range(len(self.demands)) if self.fits(self.group([i]))]
-        # A network without a backbone has other layers, so it cannot be padded into one with.
-        kinds = _by(fitting, lambda i: self.demands[i].spec.backbone_depth > 0)
+        kinds = _by(fitting, lambda i: ((d := self.demands[i]).family, d.family.kind(d.spec)))
         return [group for members in kinds for group in self._groups(members)]
 
     def _groups(self, members: list[int]) -> list[Group]:
         def shape(i: int) -> Hashable:
-            _, envelope, tile = self.group([i])
+            _, family, envelope, tile = self.group([i])
             # An accelerator compiles slowly and pads cheaply, so there only the widths must match.
-            widths = (envelope.hidden_size, envelope.backbone_size)
-            return widths if self.plan.accelerator else (envelope, tile)
+            return family.widths(envelope) if self.plan.accelerator else (envelope, tile)
 
         if self.plan.layout == "single" or self._suits_one_batch(self.group(members)):
             return self._split_for_memory(members)
@@ -114,21 +118,9 @@ class Planner:
         return sorted(groups, key=lambda group: -group.cost)
 
     def group(self, indices: Sequence[int]) -> Group:
-        specs = [self.demands[i].spec for i in indices]
-        hidden = self._width(max(spec.hidden_size for spec in specs))
-        width = self._width(max(spec.backbone_size for spec in specs))
-        depth = max(spec.backbone_depth for spec in specs)
-        envelope = cfc.Spec(
-            specs[0].input_size,
-            hidden,
-            specs[0].output_size,
-            specs[0].mode,
-            backbone_depth=depth,
-            backbone_width=width if depth and width != hidden else None,
-            activation=specs[0].activation,
-            mixed_memory=specs[0].mixed_memory,
-        )
-        group = Group(tuple(sorted(indices)), envelope, _TILES[0])
+        family = self.demands[indices[0]].family
+        envelope = family.envelope([self.demands[i].spec for i in indices], self._width)
+        group = Group(tuple(sorted(indices)), family, envelope, _TILES[0])
         group = group._replace(tile=self._tile(group))
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
             group = group._replace(tile=group.tile // 2)
@@ -142,8 +134,10 @@ class Planner:
         return [] if alone == group else [alone]
 
     def bytes(self, group: Group) -> int:
-        each = memory.member_bytes(group.envelope, group.tile, self.length) + self.output_bytes
-        return len(group.indices) * each
+        """An upper estimate, beside the data that all share."""
+        steps = group.tile * self.length * group.family.step_floats(group.envelope)
+        floats = _COPIES_OF_WEIGHTS * group.cost + len(group.indices) * steps
+        return floats * float_bytes() + len(group.indices) * self.output_bytes
 
     def fits(self, group: Group) -> bool:
         return self.bytes(group) <= self.room
@@ -151,7 +145,7 @@ class Planner:
     def padding_factor(self, groups: Sequence[Group]) -> float:
         """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
         done = sum(group.cost * group.tile * self._tiles_a_sequence(group) for group in groups)
-        return done / sum(parameters.size(self.demands[i].spec) for g in groups for i in g.indices)
+        return done / sum(g.family.cost(self.demands[i].spec) for g in groups for i in g.indices)
 
     def _suits_one_batch(self, whole: Group) -> bool:
         is_cheap = (
@@ -200,7 +194,7 @@ class Planner:
         # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
         if self.plan.accelerator:
             tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
-        elif max(group.envelope.hidden_size, group.envelope.backbone_size) <= 64:
+        elif max(group.family.widths(group.envelope)) <= 64:
             # More tiles would train these about 5% faster, and double the programs to compile.
             return 16 if any(self.demands[i].batch_size > 8 for i in group.indices) else 8
         else:
@@ -240,3 +234,18 @@ def _by(indices: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int
 
 def _descending_powers_of_two(most: int) -> list[int]:
     return [2**power for power in reversed(range(most.bit_length()))]
+
+
+def tree_bytes(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree)) * float_bytes()
+
+
+def is_exhausted(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, jax.errors.JaxRuntimeError)
+        and ("RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower())
+    )
+
+
+def float_bytes() -> int:
+    return jax.dtypes.canonicalize_dtype(float).itemsize

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from liquidjax.swarm.training import loop, machine
-from liquidjax.swarm.training.update_rule import UpdateRule
+from liquidjax.swarm.training.loop import UpdateRule
 
 _CPU_OPTIONS: dict[str, Any] = {
     # On the loop's many small kernels, LLVM's higher levels compile for longer and gain nothing.
@@ -19,6 +19,20 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,  # About 5% where there is AVX-512, and harmless elsewhere.
 }
 _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
+
+
+class Job(NamedTuple):
+    """Members that train as one vmapped batch, and the memory that they should need.
+
+    `labels` tell the members apart in summary lines and in TensorBoard.
+    """
+
+    model: loop.Trainable
+    tile: int
+    members: Sequence[loop.Member]
+    bytes: int = 0
+    optimizer: str = "adamw"
+    labels: Sequence[str] = ()
 
 
 class Program:
@@ -65,21 +79,15 @@ def stacked(members: Sequence[loop.Member], shared: loop.Shared) -> loop.Member:
 
 
 def programs_for(
-    model: loop.Trainable,
-    tile: int,
-    members: loop.Member,
-    shared: loop.Shared,
-    epoch_size: int,
-    rule: UpdateRule,
+    job: Job, members: loop.Member, shared: loop.Shared, epoch_size: int, rule: UpdateRule
 ) -> Programs:
     """The programs for these stacked `members`.
 
     Call it on the user's thread: JAX's contexts, such as 64-bit mode, are local to a thread.
     """
     context = tuple(getattr(jax.config, name) for name in _CONTEXT)
-    return _lower(
-        model, rule, tile, _Abstract.of(members), _Abstract.of(shared), epoch_size, context
-    )
+    shapes = _Abstract.of(members), _Abstract.of(shared)
+    return _lower(job.model, rule, job.tile, *shapes, epoch_size, context)
 
 
 class _Abstract(NamedTuple):
@@ -109,7 +117,7 @@ def _lower_start(
         return _over_members(functools.partial(loop.start, model, UpdateRule(optimizer)), members)
 
     def weights(members: loop.Member) -> PyTree:
-        return model.init(jax.random.key(0), jax.tree.map(lambda x: x[0], members.settings))
+        return model.init(jax.random.key(0), jax.tree.map(lambda x: x[0], members.traced))
 
     lowered = jax.jit(start).lower(members.tree)
     return Program(lowered), lowered.out_info, jax.eval_shape(weights, members.tree)

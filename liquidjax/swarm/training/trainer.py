@@ -11,25 +11,13 @@ import jax
 from jaxtyping import PyTree
 
 from liquidjax.errors import DataError
+from liquidjax.optim import Monitor
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import loop, machine, memory
+from liquidjax.swarm.training import loop, machine, plan
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.history import Budget, History
-from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
-
-
-class Job(NamedTuple):
-    """Members that train as one vmapped batch, and the memory that they should need.
-
-    `labels` tell the members apart in summary lines and in TensorBoard.
-    """
-
-    model: loop.Trainable
-    tile: int
-    members: Sequence[loop.Member]
-    bytes: int = 0
-    optimizer: str = "adamw"
-    labels: Sequence[str] = ()
+from liquidjax.swarm.training.monitoring import MonitorOptions
+from liquidjax.swarm.training.programs import Job
 
 
 class Progress(NamedTuple):
@@ -57,15 +45,22 @@ class Trainer:
     """Holds the data, and any frozen weights, on each device from one call to the next."""
 
     def __init__(
-        self, train: Sequences, validation: Sequences | None, frozen: PyTree = None
+        self,
+        train: Sequences,
+        validation: Sequences | None,
+        frozen: PyTree = None,
+        monitor: Monitor | MonitorOptions | None = None,
     ) -> None:
+        if not isinstance(monitor, MonitorOptions):
+            monitor = MonitorOptions() if monitor is None else MonitorOptions(monitor=monitor)
+        self._monitoring = monitor
         sizes = {(s.input_size, s.output_size) for s in (train, validation) if s is not None}
         if len(sizes) > 1:
             raise DataError(f"Training and validation data differ: {train} against {validation}.")
         held_out = None if validation is None else validation.table
         self._shared = loop.Shared(train.table, held_out, frozen)
         self._copies: dict[jax.Device, loop.Shared] = {}
-        self.shared_bytes = memory.tree_bytes(self._shared)
+        self.shared_bytes = plan.tree_bytes(self._shared)
 
     def run(
         self,
@@ -73,7 +68,6 @@ class Trainer:
         budget: Budget,
         observe: Observer | None = None,
         room: float = math.inf,
-        watch: MonitorOptions = DEFAULT_MONITORING,
     ) -> list[list[History] | None]:
         """Starts the jobs in order, each when a device has a free lane and `room` bytes allow.
 
@@ -107,14 +101,14 @@ class Trainer:
             while waiting or running:
                 while waiting and (device := free_device(waiting[0][1])) is not None:
                     i, job = waiting.popleft()
-                    runs[i] = self.prepare(job, budget, watch, device)
+                    runs[i] = self.prepare(job, budget, device)
                     running[pool.submit(runs[i].train, cancelled)] = (i, device)
                     report()
                 for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
                     i, _ = running.pop(future)
                     if (error := future.exception()) is None:
                         results[i] = runs[i].histories
-                    elif not memory.is_exhausted(error):
+                    elif not plan.is_exhausted(error):
                         raise error
                 report()
         finally:
@@ -122,15 +116,7 @@ class Trainer:
             pool.shutdown(cancel_futures=True)
         return results
 
-    def prepare(
-        self, job: Job, budget: Budget, watch: MonitorOptions, device: jax.Device
-    ) -> GroupRun:
-        shared = self._on(device)
-        return GroupRun(
-            job.model, job.tile, job.members, shared, budget, job.optimizer, watch, job.labels
-        )
-
-    def _on(self, device: jax.Device) -> loop.Shared:
+    def prepare(self, job: Job, budget: Budget, device: jax.Device) -> GroupRun:
         if device not in self._copies:
             self._copies[device] = jax.device_put(self._shared, device)
-        return self._copies[device]
+        return GroupRun(job, self._copies[device], budget, self._monitoring)

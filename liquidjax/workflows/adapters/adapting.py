@@ -2,33 +2,36 @@
 
 import bisect
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from liquidjax import config as config_module
 from liquidjax import lora
+from liquidjax.config import AdapterSettings, Config
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing, select
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.scoring.verdict import fewest_bars
+from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring.scorecard import Scorecard, explain_nulls
+from liquidjax.market.scoring.verdict import SIGNIFICANCE, fewest_bars
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
 from liquidjax.report.adapters import adaptation_text
 from liquidjax.report.progress import Display
 from liquidjax.storage.atomic import check_apart, check_vacant, creating
-from liquidjax.workflows.adapters import comparison, training
+from liquidjax.workflows.adapters import training
 from liquidjax.workflows.adapters.training import AdapterData, Candidate
 from liquidjax.workflows.forecasting import adapted, inference
 from liquidjax.workflows.forecasting.forecaster import model_path
 from liquidjax.workflows.forecasting.model import ForecastModel
-from liquidjax.workflows.recipe import Recipe
-from liquidjax.workflows.settings import Config, Settings
+from liquidjax.workflows.settings import Settings
 
 _VALIDATION_SHARE = 0.2  # Of the new bars that are not kept back.
 _FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS = 64, 16
+_RIVALS = {"frozen": "the frozen model", "earlier": "the earlier adapter"}
 
 
 class Adaptation:
@@ -80,7 +83,7 @@ def adapt(
         start: A later time from which to train.
         progress: Whether to show progress on standard error.
     """
-    recipe = Recipe.parse(Settings.parse(config).values)
+    settings = Settings.parse(config)
     out, base = Path(out).expanduser(), model_path(run)
     models = {"frozen": (model := ForecastModel.load(base))}
     inference.check_bars(model, bars, fewest=0)
@@ -91,20 +94,21 @@ def adapt(
     weights = adapted.weights(model)
     identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
     if adapter is None:
-        starts, latest, continues = training.new_adapters(model, recipe), model, []
+        starts, latest, continues = training.new_adapters(model, settings), model, []
     else:
         earlier = adapted.restore(model, adapter)
-        _check_continuable(earlier.adapter, weights, recipe, config_module.stated(config))
+        _check_continuable(earlier.adapter, weights, settings.adapter, config_module.stated(config))
         starts, latest = [earlier.adapter], adapted.merge(model, [earlier])[0]
         models["earlier"], continues = latest, adapted.lineage(earlier)
-    parts = split(bars, _first_new_row(latest, bars, start), recipe.holdout, model.horizon)
-    data = AdapterData.cut(model, bars, recipe, parts.train, parts.validation)
+    first = _first_new_row(latest, bars, start)
+    parts = split(bars, first, settings.adapter.holdout, model.horizon)
+    data = AdapterData.cut(model, bars, settings, parts.train, parts.validation)
     inference.warn_of_symbol(model, bars)
 
     with Display(1, visible=progress) as display:
         display.say(f"Adapting on {bars[parts.train.start :]}.")
         candidates = training.train_adapters(
-            model, starts, data, recipe, lambda p: display.update(p.fraction, p.compiling)
+            model, starts, data, settings, lambda p: display.update(p.fraction, p.compiling)
         )
     winner = training.best(candidates)
     models["adapted"] = adapted.with_weights(model, lora.merge(weights, winner.trained)[0])
@@ -115,7 +119,7 @@ def adapt(
         "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
         "best": _describe_candidate(winner),
         "candidates": list(map(_describe_candidate, candidates)),
-        **comparison.compare(models, bars, parts.holdout),
+        **compare(models, bars, parts.holdout),
     }
     record = lora.capture(winner.trained, weights, identity, summary)
     with creating(out) as fresh:
@@ -161,13 +165,13 @@ def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
 
 
 def _check_continuable(
-    earlier: Adapter, weights: adapted.Weights, recipe: Recipe, stated: Collection[str]
+    earlier: Adapter, weights: adapted.Weights, own: AdapterSettings, stated: Collection[str]
 ) -> None:
     """An adapter keeps its form, so a config that asks for another is refused, not ignored."""
     forms: dict[str, tuple[set, set]] = {
-        "rank": ({f.rank for f in earlier.values()}, set(recipe.rank)),
-        "alpha": ({f.alpha for f in earlier.values()}, {recipe.alpha} - {None}),
-        "targets": (set(earlier), set(select(weights, recipe.patterns))),
+        "rank": ({f.rank for f in earlier.values()}, set(own.rank)),
+        "alpha": ({f.alpha for f in earlier.values()}, {own.alpha} - {None}),
+        "targets": (set(earlier), set(select(weights, own.patterns))),
     }
     for name, (has, asked) in forms.items():
         fits = has <= asked if name == "rank" else has == asked  # It may have won among several.
@@ -194,3 +198,50 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
         "epochs": len(history.val_losses),
         **{name: getattr(history, name) for name in ("steps", "sequences", "positions")},
     }
+
+
+def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dict[str, Any]:
+    """`models` are "frozen", "adapted" and, if an adapter was continued, "earlier"."""
+    cards = {
+        name: model.score(bars, rows, *inference.decide(model, bars, rows), model.cost_bps)
+        for name, model in models.items()
+    }
+    ours, horizon = cards["adapted"], models["adapted"].horizon
+    p_values = {name: _p_value(ours, cards[name], horizon) for name in _RIVALS if name in cards}
+    return {
+        "holdout": {name: card.figures for name, card in cards.items()},
+        "reasons": explain_nulls(ours.figures, horizon),
+        "p_values": p_values,
+        "verdict": ours.verdict,
+        "helped": all(p < SIGNIFICANCE for p in p_values.values()),
+        "text": judge(p_values),
+    }
+
+
+def judge(p_values: Mapping[str, float]) -> str:
+    """Says whether the adapted model beat the closer of its rivals."""
+    name = max(p_values, key=p_values.__getitem__)
+    rival, p = _RIVALS[name], p_values[name]
+    if p >= 0.5:
+        return (
+            f"Adapting did not help: on the bars kept back, {rival} forecast at least as well."
+            f" Keep {rival}."
+        )
+    if p >= SIGNIFICANCE:
+        return (
+            f"Adapting did not help reliably: on the bars kept back, its gain over {rival} could"
+            f" be chance (p = {p:.2g})."
+        )
+    rivals = " and ".join(_RIVALS[name] for name in p_values)
+    return (
+        f"Adapting helped: on the bars kept back, it forecast better than {rivals} (p = {p:.2g})."
+    )
+
+
+def _p_value(ours: Scorecard, theirs: Scorecard, horizon: int) -> float:
+    """Under a half if our squared errors are the lower."""
+    errors, rivals = (
+        (c.rows["actual"] - c.rows["forecast"]).to_numpy() ** 2 for c in (ours, theirs)
+    )
+    test = statistics.diebold_mariano(errors, rivals, horizon)
+    return 1.0 if test is None else test.p_value

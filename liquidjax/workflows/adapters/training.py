@@ -12,26 +12,22 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from liquidjax import cfc, lora
+from liquidjax.config import AdapterSettings
 from liquidjax.errors import ConfigError, RunError
-from liquidjax.lora import padding
-from liquidjax.lora.adapter import Adapter
+from liquidjax.lora.adapter import Adapter, pad, trim
 from liquidjax.market import Bars, compute_features
 from liquidjax.market.features import WARM_UP
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.evaluation import as_member
-from liquidjax.swarm.models.cfc import MemberShape, PaddedNetwork
+from liquidjax.swarm.models import CfC, PaddedNetwork
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Batch
-from liquidjax.swarm.training import loop
-from liquidjax.swarm.training.history import Budget, History
-from liquidjax.swarm.training.trainer import Job, Observer, Trainer
+from liquidjax.swarm.training import Budget, History, Job, Observer, Trainer, loop
 from liquidjax.workflows.dataset import Dataset, burn_in
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.model import ForecastModel
-from liquidjax.workflows.recipe import Recipe
+from liquidjax.workflows.settings import BARS_PER_EPOCH, Settings
 
 FEWEST_ROWS = 2  # A shorter tail is not worth a window.
-_BARS_PER_EPOCH = 2**16
 _TILE = 16
 
 
@@ -52,12 +48,12 @@ class AdapterData(NamedTuple):
         cls,
         model: ForecastModel,
         bars: Bars,
-        recipe: Recipe,
+        settings: Settings,
         train: slice,
         validation: slice | None = None,
     ) -> "AdapterData":
         """From the rows `train` and `validation` of `bars`, scaled as the model's were."""
-        window = _window(model, recipe)
+        window = _window(model, settings.adapter)
         skipped = max(0, train.start - burn_in(window) - WARM_UP)
         bars = bars[skipped:]
         dataset = Dataset.scaled(bars, compute_features(bars), model.scaler, model.target, window)
@@ -94,75 +90,66 @@ class Start(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Forecast:
-    """For the loop: the squared error of the networks' mean output. It trains all their weights."""
+    """For the loop: the squared error of the networks' mean output.
+
+    It trains an adapter or, from a start without scales, every weight. `W + s A B` is formed once
+    for a tile of windows, which costs less than two more products at each of their steps.
+    """
 
     specs: tuple[cfc.Spec, ...]
 
-    def init(self, key: PRNGKeyArray, settings: Start) -> PyTree:
-        return _widened(settings.params)
-
-    def weights(self, params: PyTree, frozen: adapted.Weights, settings: Start) -> adapted.Weights:
-        return params
+    def init(self, key: PRNGKeyArray, start: Start) -> PyTree:
+        return _widened(start.params)
 
     def loss(
-        self, params: PyTree, frozen: PyTree, settings: Start, batch: Batch, keys: Array | None
+        self, params: PyTree, frozen: PyTree, start: Start, batch: Batch, keys: Array | None
     ) -> tuple[Float[Array, ""], None]:
         def outputs(spec: cfc.Spec, own: PyTree) -> Any:
-            alone = PaddedNetwork(spec, keeps_outputs=True)
-            return alone.loss(own, None, MemberShape.of(spec, False), batch, keys)[1]
+            alone = PaddedNetwork(CfC(), spec, keeps_outputs=True)
+            return alone.loss(own, None, alone.family.traced(spec, [spec])[0], batch, keys)[1]
 
-        networks = adapted.by_network(self.weights(params, _widened(frozen), settings))
-        mean = jnp.stack(list(map(outputs, self.specs, networks))).mean(axis=0)
+        weights = params if start.scales is None else _widened(frozen)
+        for path, scale in (start.scales or {}).items():
+            weights = lora.apply(weights, {path: params[path]}, scale)
+        mean = jnp.stack(list(map(outputs, self.specs, adapted.by_network(weights)))).mean(axis=0)
         return (batch.weight * (mean[..., 0].T - batch.y[..., 0]) ** 2).sum(), None
 
 
-class AdaptedForecast(Forecast):
-    """It trains only an adapter.
-
-    `W + s A B` is formed once for a tile of windows, which costs less than two more products at
-    each of their steps, and keeps the recurrence's own gradient.
-    """
-
-    def weights(self, params: Adapter, frozen: adapted.Weights, settings: Start) -> adapted.Weights:
-        assert settings.scales is not None
-        for path, factors in params.items():
-            frozen = lora.apply(frozen, {path: factors}, settings.scales[path])
-        return frozen
-
-
-def new_adapters(model: ForecastModel, recipe: Recipe) -> list[Adapter]:
+def new_adapters(model: ForecastModel, settings: Settings) -> list[Adapter]:
     """One of each rank."""
     leaves, tree = jax.tree.flatten(adapted.weights(model))
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    widest = _draw(recipe.seed, tree, shapes, max(recipe.rank), tuple(recipe.patterns))
+    widest = _draw(
+        settings.seed, tree, shapes, max(settings.adapter.rank), tuple(settings.adapter.patterns)
+    )
     widest = jax.device_get(widest)
-    return [padding.trim(widest, rank, recipe.alpha or rank) for rank in recipe.rank]
+    return [trim(widest, rank, settings.adapter.alpha or rank) for rank in settings.adapter.rank]
 
 
 def train_adapters(
     model: ForecastModel,
     starts: Sequence[Adapter],
     data: AdapterData,
-    recipe: Recipe,
+    settings: Settings,
     observe: Observer | None = None,
 ) -> list[Candidate]:
-    """Trains each of `starts`, which must have the same targets, at each of the recipe's rates."""
+    """Trains each of `starts`, which must have the same targets, at each of the rates."""
     envelope = max(factors.rank for start in starts for factors in start.values())
     padded = [
-        Start(padding.pad(start, envelope), {path: f.scale for path, f in start.items()})
+        Start(pad(start, envelope), {path: f.scale for path, f in start.items()})
         for start in starts
     ]
-    candidates = _train(AdaptedForecast, model, padded, data, recipe, observe)
-    origins = (start for start in starts for _ in recipe.learning_rate)
+    candidates = _train(model, padded, data, settings, observe)
+    origins = (start for start in starts for _ in settings.adapter.learning_rate)
     return [
         candidate._replace(trained=_like(start, candidate.trained))
         for start, candidate in zip(origins, candidates, strict=True)
     ]
 
 
-def fine_tune(model: ForecastModel, data: AdapterData, recipe: Recipe) -> list[Candidate]:
+def fine_tune(model: ForecastModel, data: AdapterData, settings: Settings) -> list[Candidate]:
     """Trains every weight instead, which is what an adapter has to be measured against."""
-    return _train(Forecast, model, [Start(adapted.weights(model))], data, recipe)
+    return _train(model, [Start(adapted.weights(model))], data, settings)
 
 
 def best(candidates: Sequence[Candidate]) -> Candidate:
@@ -173,21 +160,22 @@ def best(candidates: Sequence[Candidate]) -> Candidate:
 
 
 def _train(
-    kind: type[Forecast],
     model: ForecastModel,
     starts: Sequence[Start],
     data: AdapterData,
-    recipe: Recipe,
+    settings: Settings,
     observe: Observer | None = None,
 ) -> list[Candidate]:
-    pairs = list(itertools.product(starts, recipe.learning_rate))
-    particle = functools.partial(Particle, batch_size=recipe.batch_size, seed=recipe.seed)
+    pairs = list(itertools.product(starts, settings.adapter.learning_rate))
+    particle = Particle.parse({"batch_size": settings.adapter.batch_size}, CfC(), settings.seed)
     members = [
-        as_member(particle(rate), start)._replace(portion=data.portion) for start, rate in pairs
+        particle.replace(learning_rate=rate).member(start, data.portion) for start, rate in pairs
     ]
     specs = tuple(network.spec for network in model.networks)
-    job = Job(kind(specs), min(recipe.batch_size, _TILE), members)
-    budget = Budget(recipe.epochs, recipe.patience, max(1, _BARS_PER_EPOCH // data.window))
+    job = Job(Forecast(specs), min(settings.adapter.batch_size, _TILE), members)
+    budget = Budget(
+        settings.adapter.epochs, settings.adapter.patience, max(1, BARS_PER_EPOCH // data.window)
+    )
     trainer = Trainer(data.train, data.validation, adapted.weights(model))
     [histories] = trainer.run([job], budget, observe)
     if histories is None:
@@ -224,8 +212,8 @@ def _like(start: Adapter, padded: Adapter) -> Adapter:
     }
 
 
-def _window(model: ForecastModel, recipe: Recipe) -> int:
-    window = recipe.window or model.sequence_length
+def _window(model: ForecastModel, adapter: AdapterSettings) -> int:
+    window = adapter.window or model.sequence_length
     if (window == 1) != (model.sequence_length == 1):
         has = "no memory" if model.sequence_length == 1 else "a memory, which one bar cannot train"
         raise ConfigError(f"adapter.window is {window}, but the model has {has}. Leave it unset.")

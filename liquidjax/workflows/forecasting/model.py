@@ -13,10 +13,9 @@ from liquidjax.errors import RunError
 from liquidjax.market import Bars
 from liquidjax.market.linear import Har
 from liquidjax.market.returns import Series
-from liquidjax.market.scaling import Scaler
 from liquidjax.market.scoring import backtest, scorecard
 from liquidjax.market.scoring.backtest import SignalThresholds
-from liquidjax.market.targets import Target
+from liquidjax.market.targets import Scaler, Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import check_format
 from liquidjax.storage import checkpoint, orbax_io

@@ -1,22 +1,27 @@
-"""The end of a search: the winner meets the holdout."""
+"""The end of a search: the winner meets the holdout, and the report is written."""
 
 import dataclasses
+import os
+import shlex
+from pathlib import Path
 
+from liquidjax import config
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.io.csv_writer import write_csv
-from liquidjax.report.diagnostics_text import training_text
+from liquidjax.report.diagnostics import training_text
+from liquidjax.report.page import report_html
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.search import loop
 from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
+from liquidjax.storage.atomic import write_atomically
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.settings import as_space
-from liquidjax.workflows.tuning import holdout, monitoring, overfitting_checks
-from liquidjax.workflows.tuning.generations import best_trials
-from liquidjax.workflows.tuning.reporting import write_report
-from liquidjax.workflows.tuning.study import Study
+from liquidjax.workflows.tuning import holdout, manifest, monitoring, overfitting_checks
+from liquidjax.workflows.tuning.study import Study, score
 
 
 def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: Display) -> Record:
@@ -25,7 +30,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     Returns the summary.
     """
     trials, summary = folder.read_trials(), folder.read_summary()
-    if study.settings["monitor.tensorboard"]:
+    if study.settings.monitor.tensorboard:
         monitoring.write_epoch_curves(folder, trials)
     is_scored = summary is not None and summary["trials"] == len(trials)
     parts = (folder.holdout.exists(), folder.baselines.exists(), checkpoint.exists(folder.model))
@@ -35,11 +40,11 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
             write_report(folder.path)
         return summary
 
-    leaders = best_trials(trials, study.settings["search.ensemble"])
+    leaders = [trials[i] for i in loop.leaders(trials, study.settings.search.ensemble, score)]
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
         display.say(why)
     _check_winner(leaders, trials)
-    if len(trials) > 1 and len(leaders) < (wanted := study.settings["search.ensemble"]):
+    if len(trials) > 1 and len(leaders) < (wanted := study.settings.search.ensemble):
         warn(
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
@@ -109,3 +114,44 @@ def _save_winner(
     model.save(folder.model)
     folder.drop_leaders(keep=())
     return model
+
+
+def write_report(run: str | os.PathLike) -> Path:
+    folder = RunFolder(run)
+    summary, stored = folder.require_summary(), folder.require_config()
+    command = _command(stored, summary)
+    page = report_html(folder, summary, command, _sensitivity(folder, summary))
+    write_atomically(folder.report, [page.encode(errors="backslashreplace")])
+    return folder.report
+
+
+def _sensitivity(folder: RunFolder, summary: Record) -> Record | None:
+    """The saved analysis, unless the search has since been extended to another winner."""
+    try:
+        saved = folder.read_sensitivity()
+    except RunError as error:
+        warn(f"{error} The report leaves it out.")
+        return None
+    return saved if saved and saved["trial"] == summary["best"]["trial"] else None
+
+
+def _command(stored: Record, summary: Record) -> str:
+    """The shell command that gives these results. It needs no config file."""
+    values, defaults = config.flatten_stored(stored["config"]), config.flatten(None)
+    if stored["command"] == "tune":  # An extension may be under way.
+        values["search.generations"] = summary["trials"] // values["search.particles"]
+    data = stored["data"]
+    flags = {"data": data["path"] or "BARS", **manifest.reading_options(data)}
+    words = [f"--{name.replace('_', '-')}={shlex.quote(str(flags[name]))}" for name in flags]
+    words += [
+        f"--config.{key}={shlex.quote(str(value))}"
+        for key, value in values.items()
+        if value != defaults[key]
+    ]
+    command = " \\\n  ".join([f"liquidjax {stored['command']}", *words])
+    if data["path"]:
+        return command
+    return (
+        "# These bars came from no file. Write them with market.write_dbn(bars, BARS) or, for the\n"
+        f"# default simulated market, with `liquidjax simulate --out BARS`.\n{command}"
+    )

@@ -1,20 +1,23 @@
-"""Everything that is measured on the holdout."""
+"""Everything that is measured on the holdout: the model, and the baselines beside it."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from liquidjax.market import Bars
+from liquidjax.market import Bars, compute_features, linear
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring import backtest, intervals, statistics
-from liquidjax.market.scoring.scorecard import OF_FORECASTS, Figures, explain_nulls
+from liquidjax.market.scoring.scorecard import OF_FORECASTS, Figures, Scorecard, explain_nulls
 from liquidjax.market.scoring.verdict import fewest_bars
 from liquidjax.runs.folder import Record
 from liquidjax.search.space import Space
 from liquidjax.workflows.forecasting.forecaster import Forecaster
 from liquidjax.workflows.forecasting.model import ForecastModel
-from liquidjax.workflows.tuning.baselines import score_baselines
-from liquidjax.workflows.tuning.study import Study
+from liquidjax.workflows.tuning.study import Study, sweep
+
+_PENALTIES = np.logspace(-1, 8, 19).tolist()
 
 
 class Findings(NamedTuple):
@@ -72,3 +75,51 @@ def _costs(table: pd.DataFrame, bars: Bars, rows: slice, figures: Figures) -> Re
         ],
         "total_pnl_bps": [float(np.sum(gross - cost * turnover)) for cost in costs],
     }
+
+
+def score_baselines(
+    study: Study, space: Space, model: ForecastModel, bars: Bars, rows: slice
+) -> tuple[dict[str, Scorecard], float]:
+    """Each baseline's scorecard on `rows`, and the penalty that validation chose for ridge."""
+
+    def score(forecast: Series, position: Series) -> Scorecard:
+        return model.score(bars, rows, forecast, position, model.cost_bps)
+
+    zero = np.zeros(rows.stop - rows.start)
+    weights, penalty, validated = _fit_ridge(study)
+    # Like the model's, ridge's first positions take in the requests made just before.
+    earlier = model.horizon - 1
+    span = slice(rows.start - earlier, rows.stop)
+    features = compute_features(bars[span.start - WARM_UP : span.stop])[WARM_UP:]
+    outputs = linear.predict(model.scaler.apply_in_place(features), weights)
+    ridge = model.target.frame(bars).restore(outputs, span)
+    if model.har is not None:
+        har = model.har.forecast(bars, rows, model.target)
+        forecasts = {"mean": zero + model.har.mean, "har": har, "ridge": ridge[earlier:]}
+        return {name: score(forecast, zero) for name, forecast in forecasts.items()}, penalty
+
+    thresholds = study.backtester.best(validated, sweep(validated, space)).thresholds
+    position = backtest.positions(ridge, thresholds, model.horizon)
+    held = score(zero, zero + 1)
+    return {
+        "zero": score(zero, zero),
+        "buy_and_hold": held._replace(figures=held.figures | dict.fromkeys(OF_FORECASTS)),
+        "ridge": score(ridge[earlier:], position[earlier:]),
+    }, penalty
+
+
+def _fit_ridge(study: Study) -> tuple[linear.Weights, float, Series]:
+    """Ridge goes through the same folds as a trial, and keeps its last fold's weights.
+
+    Returns those, the penalty with the least pooled validation loss, and its forecasts there.
+    """
+    data = study.dataset
+    fits = [linear.fit_ridge(data.x[f.train], data.y[f.train], _PENALTIES) for f in study.folds]
+    outputs = np.concatenate(
+        [
+            linear.predict(data.x[f.validation], fit)
+            for f, fit in zip(study.folds, fits, strict=True)
+        ]
+    )
+    best = np.argmin([np.mean((column - data.y[study.rows]) ** 2) for column in outputs.T])
+    return fits[-1][:, best], _PENALTIES[best], data.frame.restore(outputs[:, best], study.rows)

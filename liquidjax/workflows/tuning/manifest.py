@@ -1,31 +1,29 @@
-"""What `config.json` says of a run: how it is first decided, and who may continue it."""
+"""What `config.json` says of a run: how it is decided, who may continue it, and its very bars."""
 
 import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 
-from liquidjax import config
-from liquidjax.errors import RunError, warn
+from liquidjax import config, market
+from liquidjax.errors import DataError, RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import describe, fingerprint
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.evaluation import warn_if_forgetful
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
-# How the keys start that may differ when a run is continued.
-_FREE = (
-    "search.generations",
-    "swarm.memory_mb",
-    "train.sensitivity",
-    "monitor.",
-    "sensitivity.",
-    "adapter.",
-)
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
+Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
+
+_REMEDY = "Give the run's own data with --data (from Python, `data`)."
 
 
 def identity(command: str, bars: Bars, settings: Settings) -> Record:
@@ -59,11 +57,11 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
             f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
             f" {data['first_time']} to {data['last_time']})"
         )
-    old, new = config.flatten(stored["config"]), config.flatten(wanted["config"])
+    old, new = config.flatten_stored(stored["config"]), config.flatten(wanted["config"])
     changes = [
         f"{k} was {old[k]}, not {new[k]}"
         for k in new
-        if old[k] != new[k] and not k.startswith(_FREE)
+        if old[k] != new[k] and not config.ROWS[k].is_free
     ]
     if changes:
         raise refuse(f"with other settings ({'; '.join(changes)})")
@@ -72,7 +70,7 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
 
 def with_budget(record: Record, settings: Settings) -> Record:
     """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
-    if config.flatten(record["config"])["swarm.memory_mb"] == settings["swarm.memory_mb"]:
+    if config.flatten_stored(record["config"])["swarm.memory_mb"] == settings.swarm.memory_mb:
         return record
     return record | {"plan": record["plan"] | {"memory_mb": settings.plan().memory_mb}}
 
@@ -92,11 +90,50 @@ def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
         warn(f"The data is short, so its {len(train)} training windows overlap.")
     narrow("batch_size", max(1, len(train) // 4), f"a quarter of the {len(train)} training windows")
 
-    megabytes = settings["swarm.memory_mb"] or machine.total_megabytes()
+    megabytes = settings.swarm.memory_mb or machine.total_megabytes()
     caps = [width for under, width in _WIDEST_UNDER_MEGABYTES.items() if megabytes < under]
     if caps:  # Memory narrows a search, but does not overrule the least width that was asked for.
         widest = max(min(caps), int(ranges["hidden_size"][0]))
         narrow("hidden_size", widest, f"for {megabytes:,} MB of device memory")
-    if "tau_max" in ranges:
-        warn_if_forgetful(train, ranges["tau_max"][1])
+    settings.family.check_data([{name: ranges[name][1] for name in ranges}], train)
     return {"plan": dataclasses.asdict(settings.plan()), "ranges": ranges}
+
+
+def recorded_bars(recorded: Record, data: Data, **options: Any) -> Bars:
+    """The bars that `recorded` describes, from `data` or else from where the run found them.
+
+    `data` may reach further either way. A file is read as it was then, but for `options`.
+    """
+    options = {**reading_options(recorded), **options}
+    is_guess = data is None and recorded["path"] is None
+    if is_guess:
+        data = market.simulate().bars  # What a command takes when it has no --data.
+    elif data is None and not Path(data := recorded["path"]).exists():
+        raise DataError(f"The run's data, {data}, is no longer there. {_REMEDY}")
+    if isinstance(data, Bars):
+        start, end = to_time(options["start"]), to_time(options["end"])
+        bars = data[(data.time >= start) & (data.time < end)]
+    else:
+        bars = _read(data, options, recorded)
+    if fingerprint(bars) == recorded["fingerprint"]:
+        return bars
+    if is_guess:
+        raise DataError(f"The run's bars came from no file. {_REMEDY}")
+    found = f"{len(bars):,} in that span" if len(bars) != recorded["bars"] else "other values"
+    raise DataError(f"{_mismatch(recorded)} This data has {found}. {_REMEDY}")
+
+
+def _read(source: Any, options: Mapping[str, Any], recorded: Record) -> Bars:
+    try:
+        return market.read_bars(source, **options)
+    except DataError as error:
+        raise DataError(f"Cannot read the run's bars ({_span(recorded)}): {error}") from error
+
+
+def _mismatch(recorded: Record) -> str:
+    return f"The data does not match the fingerprint of the run's bars ({_span(recorded)})."
+
+
+def _span(recorded: Record) -> str:
+    symbol = f" of {recorded['symbol']}" if recorded["symbol"] else ""
+    return f"{recorded['bars']:,}{symbol}, {recorded['first_time']} to {recorded['last_time']}"

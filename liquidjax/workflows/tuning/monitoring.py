@@ -8,16 +8,15 @@ from liquidjax.optim.monitoring import tensorboard
 from liquidjax.optim.monitoring.monitor import METRICS
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.storage.atomic import creating
-from liquidjax.swarm.training.hosts import Hosts
-from liquidjax.swarm.training.monitoring import DEFAULT_MONITORING, MonitorOptions
+from liquidjax.swarm.training import Hosts, MonitorOptions
 from liquidjax.workflows.settings import Settings
 
 
 def check(command: str, settings: Settings) -> None:
     """Says what cannot be watched, before any training."""
-    if settings["monitor.tensorboard"]:
+    if settings.monitor.tensorboard:
         tensorboard.writer_class()
-    if settings["train.sensitivity"] and command != "train":
+    if settings.train.sensitivity and command != "train":
         warn("train.sensitivity is for `train`. After a search, use `liquidjax sensitivity RUN`.")
 
 
@@ -26,19 +25,19 @@ def plan(
 ) -> MonitorOptions:
     """A search watches what the flags need; one model, everything, step by step."""
     if command != "train":
-        return MonitorOptions(monitor=settings.monitor(DEFAULT_MONITORING.monitor.metrics))
+        return MonitorOptions(monitor=settings.monitor_of(MonitorOptions().monitor.metrics))
     steps = folder.tensorboard / "steps"
-    if writes_steps := settings["monitor.tensorboard"] and hosts.index == 0:
+    if writes_steps := settings.monitor.tensorboard and hosts.index == 0:
         shutil.rmtree(steps, ignore_errors=True)  # An interrupted attempt's curves.
     return MonitorOptions(
-        monitor=settings.monitor(METRICS),
-        log_frequency=settings["monitor.log_frequency"] or None,
+        monitor=settings.monitor_of(METRICS),
+        log_frequency=settings.monitor.log_frequency or None,
         write=write,
         tensorboard=steps if writes_steps else None,
-        sensitivity_every=settings["sensitivity.every"] if settings["train.sensitivity"] else None,
-        sensitivity_of=settings["sensitivity.dimensions"],
+        sensitivity_every=settings.sensitivity.every if settings.train.sensitivity else None,
+        sensitivity_of=settings.sensitivity.dimensions,
         sensitivity_options={
-            name: settings[f"sensitivity.{name}"] for name in ("warm_up", "window", "change")
+            name: getattr(settings.sensitivity, name) for name in ("warm_up", "window", "change")
         },
     )
 
@@ -58,7 +57,7 @@ def write_epoch_curves(folder: RunFolder, trials: Sequence[Record]) -> None:
 
 def warn_if_untracked(settings: Settings, summary: Record) -> None:
     tracking = summary["best"].get("sensitivity")
-    if not settings["train.sensitivity"] or (tracking and tracking["dimensions"]):
+    if not settings.train.sensitivity or (tracking and tracking["dimensions"]):
         return
     why = (
         "training was too short. Lower sensitivity.every or sensitivity.warm_up, and train"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import overfitting, statistics
+from liquidjax.market.scoring import statistics
 from liquidjax.runs.folder import Record
 
 _BLOCKS = 16
@@ -40,7 +40,7 @@ def deflated_sharpe(trials: Sequence[Record], best: Record) -> Check:
     # Each ratio is the best of its trial's thresholds, so they agree more than all the variants do.
     # Those differ by at least a worthless ratio's own error.
     variance = max(float(np.var(ratios, ddof=1)) if len(ratios) > 1 else 0.0, 1 / (count - 1))
-    luck = overfitting.luckiest_sharpe(variance, sum(trial["variants"] for trial in trials))
+    luck = statistics.luckiest_sharpe(variance, sum(trial["variants"] for trial in trials))
 
     m1, m2, m3, m4 = (total / count for total in sums)
     spread = np.sqrt(m2 - m1**2)
@@ -59,10 +59,10 @@ def overfitting_probability(trials: Sequence[Record]) -> Check:
         np.array([t["blocks"][name] for t in scored]).T for name in _POWERS[:3]
     )
     if scored[0]["trades"] is None:
-        return Check(overfitting.overfitting_probability(counts, -sums))
+        return Check(statistics.overfitting_probability(counts, -sums))
     if not squares.any():
         return Check(None, "no trial traded on validation")
-    return Check(overfitting.overfitting_probability(counts, sums, squares))
+    return Check(statistics.overfitting_probability(counts, sums, squares))
 
 
 def _ratio(sums: Record) -> float:

@@ -18,7 +18,6 @@ from liquidjax.workflows.forecasting.forecaster import Forecaster, load_model
 from liquidjax.workflows.forecasting.model import Network
 from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning import manifest
-from liquidjax.workflows.tuning.study import as_particle
 
 
 def refit(
@@ -28,7 +27,7 @@ def refit(
 
     No bar is kept back, so the result has no verdict. Its thresholds are the winner's.
     """
-    settings = Settings.parse(RunFolder(run).require_config()["config"])
+    settings = Settings.of_run(RunFolder(run).require_config())
     winner, folder = load_model(run), RunFolder(out)
     horizon, length = winner.horizon, winner.sequence_length
     inference.check_bars(winner, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
@@ -42,8 +41,7 @@ def refit(
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
     plan = settings.plan()
-    mode, optimizer = settings["model.mode"], settings["train.optimizer"]
-    swarm = Swarm(dataset.training(rows), None, mode, plan, optimizer=optimizer)
+    swarm = Swarm(dataset.training(rows), None, plan, optimizer=settings.train.optimizer)
     with folder.locked(), Display(1, visible=progress) as display:
         check_is_free()
         folder.write_config(
@@ -66,7 +64,7 @@ def refit(
 
 def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
     budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
-    particle = as_particle({**network.hyperparameters, **settings.unsearched}, settings["seed"])
+    particle = settings.particle(network.hyperparameters)
     trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
     if trial.status == "too_large":
         raise RunError("The winner does not fit in this machine's memory with these bars.")

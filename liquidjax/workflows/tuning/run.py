@@ -9,15 +9,16 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from liquidjax import config
-from liquidjax.report.diagnostics_text import training_text
+from liquidjax.report.diagnostics import training_text
 from liquidjax.report.page import summary_html
 from liquidjax.report.tables import summary_text
 from liquidjax.runs.folder import RunFolder
+from liquidjax.swarm.diagnostics import sweeps
 from liquidjax.swarm.diagnostics.influence import Sensitivity
-from liquidjax.swarm.diagnostics.ranking import Race
-from liquidjax.workflows.tuning import optimizer_race, sensitivity
-from liquidjax.workflows.tuning.recorded_bars import Data
-from liquidjax.workflows.tuning.reporting import write_report
+from liquidjax.swarm.diagnostics.race import Race
+from liquidjax.workflows.tuning import diagnostics
+from liquidjax.workflows.tuning.conclusion import write_report
+from liquidjax.workflows.tuning.manifest import Data
 
 
 class Run:
@@ -45,9 +46,8 @@ class Run:
     @property
     def config(self) -> ConfigDict:
         """The run's config. Raise its generations and pass it to `tune` to extend the run."""
-        return ConfigDict(
-            config.nest(config.flatten(self._folder.require_config()["config"]))
-        ).lock()
+        values = config.flatten_stored(self._folder.require_config()["config"])
+        return ConfigDict(config.nest(values)).lock()
 
     @property
     def trials(self) -> pd.DataFrame:
@@ -86,16 +86,8 @@ class Run:
 
         The other arguments are those of `swarm.sensitivity`.
         """
-        return sensitivity.analyse(
-            self._folder,
-            data,
-            leave_out=leave_out,
-            seeds=seeds,
-            points=points,
-            change=change,
-            epochs=epochs,
-            progress=progress,
-        )
+        design = sweeps.Design(seeds, points, change)
+        return diagnostics.analyse(self._folder, data, leave_out, design, epochs, progress)
 
     def rank_optimizers(
         self,
@@ -106,7 +98,7 @@ class Run:
         progress: bool = True,
     ) -> Race:
         """`swarm.rank_optimizers` for the winner's network, on `data` as for `sensitivity`."""
-        return optimizer_race.race_winner(self._folder, data, {}, needs, steps, progress)
+        return diagnostics.race_winner(self._folder, data, {}, needs, steps, progress)
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -1,25 +1,29 @@
 """The search, from bars to a verdict."""
 
 import contextlib
+import dataclasses
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from liquidjax.config import flatten
+from liquidjax.config import Config, flatten
 from liquidjax.errors import DataError, RunError
 from liquidjax.market import Bars
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.search import loop
+from liquidjax.search.space import Point
 from liquidjax.swarm.evaluation import warn_if_ignored
-from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training.hosts import Hosts, connected_hosts
-from liquidjax.swarm.training.plan import Plan
-from liquidjax.workflows.settings import Config, Settings, as_space
+from liquidjax.swarm.training import Hosts, MonitorOptions, Plan, Progress
+from liquidjax.swarm.training.hosts import connected_hosts
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.settings import THRESHOLDS, Settings, as_space
 from liquidjax.workflows.tuning import manifest, monitoring
 from liquidjax.workflows.tuning.conclusion import conclude
-from liquidjax.workflows.tuning.generations import Search
 from liquidjax.workflows.tuning.run import Run
-from liquidjax.workflows.tuning.study import Study
+from liquidjax.workflows.tuning.study import Result, Study, score
 
 
 def tune(
@@ -60,7 +64,7 @@ def _run(
     if not isinstance(bars, Bars):
         raise DataError(f"Expected bars from market.read_bars; got {type(bars).__name__}.")
     folder = RunFolder(_default_folder(command, bars) if workdir is None else workdir)
-    particles, generations = settings["search.particles"], settings["search.generations"]
+    particles, generations = settings.search.particles, settings.search.generations
     if command == "train":
         particles = generations = 1
 
@@ -69,7 +73,7 @@ def _run(
         identity = manifest.identity(command, bars, settings)
         _check_hosts_agree(hosts, identity)
         monitoring.check(command, settings)
-        warn_if_ignored([Particle.parse(settings.unsearched)], settings["train.optimizer"])
+        warn_if_ignored([settings.particle({})], settings.train.optimizer)
         study = Study(bars, splits, settings)
 
         def open_folder() -> tuple[Record, list[Record]]:
@@ -84,11 +88,7 @@ def _run(
             stack.enter_context(folder.locked())
             if manifest.stored_run(folder, identity) != stored:
                 raise RunError(f"Another process has just used {folder.path}. Try again.")
-            trials = folder.read_trials()
-            if len(trials) % particles:
-                raise RunError(
-                    f"{folder.path}/trials.jsonl was edited: it ends inside a generation."
-                )
+            trials = folder.read_generations(particles)
             if len(trials) < particles * generations:
                 folder.write_config(record | identity)
             return record, trials
@@ -98,9 +98,9 @@ def _run(
         with Display(generations, done=done, visible=progress and hosts.index == 0) as display:
             if done < generations:
                 display.say(f"{'Resuming' if done else 'Starting'} {folder.path} on {bars}.")
-                watch = monitoring.plan(command, settings, folder, hosts, display.say)
-                search = Search(study, settings, record, particles, folder, hosts, display, watch)
-                search.run(trials, generations)
+                options = monitoring.plan(command, settings, folder, hosts, display.say)
+                search = Search(study, record, folder, hosts, display, options)
+                search.run(trials, particles, generations)
             summary = hosts.from_first(
                 lambda: conclude(folder, study, bars, splits.holdout, display)
             )
@@ -120,3 +120,83 @@ def _check_hosts_agree(hosts: Hosts, identity: Record) -> None:
 def _default_folder(command: str, bars: Bars) -> Path:
     name = re.sub(r"[^\w.-]+", "_", bars.symbol or "").strip(".") or "bars"
     return Path("runs", name if command == "tune" else f"{name}-{command}")
+
+
+@dataclasses.dataclass
+class Search:
+    """Every host runs the same searcher on the same trials. Host 0 alone writes."""
+
+    study: Study
+    manifest: Record
+    folder: RunFolder
+    hosts: Hosts
+    display: Display
+    options: MonitorOptions
+
+    def __post_init__(self) -> None:
+        self._space = as_space(self.manifest["ranges"])
+        self._swarm = self.study.swarm(Plan(**self.manifest["plan"]), self.options)
+        self._progress = Progress(0, compiling=False)
+        self._results: dict[int, Result] = {}  # This host's share of the latest generation.
+
+    def run(self, trials: list[Record], particles: int, generations: int) -> None:
+        settings, space, search = self.study.settings, self._space, self.study.settings.search
+        if search.objective == "loss":
+            space = {name: space[name] for name in space if name not in THRESHOLDS}
+        start = settings.seed, settings.hyperparameters
+        loop.run(
+            loop.searcher(search.method, space, particles, *start, search.neighbourhood),
+            trials,
+            particles=particles,
+            generations=generations,
+            keep=search.ensemble,
+            evaluate=self._evaluate,
+            score=score,
+            commit=lambda trials, leaders: self._commit(trials, particles, leaders),
+        )
+
+    def _evaluate(self, points: list[Point], earlier: list[Record]) -> list[Record]:
+        first = len(earlier)
+        self._results.clear()
+        results = self.study.evaluate(
+            self._swarm, points, self._space, earlier, self._observe, self.hosts
+        )
+        self._results.update((first + i, result) for i, result in results.items())
+        shares = self.hosts.gather_json([[i, result.record] for i, result in results.items()])
+        records = dict(pair for share in shares for pair in share)
+        return [
+            {"trial": first + i, "generation": first // len(points), **records[i]}
+            for i in range(len(points))
+        ]
+
+    def _commit(self, trials: list[Record], new: int, leaders: list[int]) -> None:
+        latest, folder = trials[-new:], self.folder
+        models = {i: self._fetch(i) for i in leaders if i >= len(trials) - new}
+        if self.hosts.index == 0:
+            folder.commit(trials, new, leaders, lambda i: models[i].save(folder.leader(i)))
+            if self.study.settings.monitor.tensorboard:
+                monitoring.write_epoch_curves(folder, latest)
+        self.display.count(*map(sum, zip(*self.hosts.gather_json(self._progress[2:]), strict=True)))
+        self.display.finish_step(_standing(latest, trials[leaders[0]] if leaders else None))
+
+    def _fetch(self, trial: int) -> Any:
+        """Brings a trial's model to host 0, from whichever host trained it."""
+        model = self._results[trial].model if trial in self._results else None
+        message = model.to_bytes() if model and self.hosts.index else b""
+        sent = b"".join(self.hosts.gather(message, only_to_first=True))
+        return ForecastModel.from_bytes(sent) if sent else model
+
+    def _observe(self, progress: Progress) -> None:
+        self.hosts.check()
+        self._progress = progress
+        self.display.update(*progress)
+
+
+def _standing(latest: Sequence[Record], best: Record | None) -> str:
+    parts = ["no winner yet"]
+    if best is not None:
+        parts = [f"best objective {best['objective']:.5g} (trial {best['trial']})"]
+    for status in ("pruned", "too_large"):
+        if count := sum(trial["status"] == status for trial in latest):
+            parts.append(f"{count} {status.replace('_', ' ')}")
+    return "; ".join(parts)

@@ -1,6 +1,7 @@
 """Scores points of the search space on the bars before the holdout."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,29 +9,84 @@ from typing import NamedTuple
 import numpy as np
 
 from liquidjax.errors import ConfigError, warn
+from liquidjax.hyperparameters import in_order
 from liquidjax.market import Bars
 from liquidjax.market.bars import bars_per_year
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Har
+from liquidjax.market.returns import Series
+from liquidjax.market.scoring import backtest, statistics
 from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.verdict import FEWEST_TRADES
 from liquidjax.market.splits import Splits
 from liquidjax.runs.folder import Record
 from liquidjax.search import Dimension
-from liquidjax.search.pruning import median_bar
+from liquidjax.search.loop import median_bar
 from liquidjax.search.space import Point
 from liquidjax.swarm import Trial
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training.hosts import Hosts
-from liquidjax.swarm.training.monitoring import MonitorOptions
-from liquidjax.swarm.training.plan import Plan
-from liquidjax.swarm.training.trainer import Observer
+from liquidjax.swarm.training import Hosts, MonitorOptions, Observer, Plan
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecasting import inference
 from liquidjax.workflows.forecasting.model import ForecastModel, Network
-from liquidjax.workflows.settings import THRESHOLDS, TIME_CONSTANTS, Settings
+from liquidjax.workflows.settings import THRESHOLDS, Settings
 from liquidjax.workflows.tuning import overfitting_checks
-from liquidjax.workflows.tuning.backtester import Backtester, sweep
+
+_QUANTILES = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
+
+
+class Outcome(NamedTuple):
+    thresholds: SignalThresholds
+    pnl: Series
+    sharpe: float | None
+    trades: int
+
+    @property
+    def objective(self) -> float:
+        """Lower is better. A good Sharpe ratio from few trades counts for less."""
+        if self.sharpe is None:
+            return 0.0
+        return -self.sharpe * (min(1, self.trades / FEWEST_TRADES) if self.sharpe > 0 else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backtester:
+    """Trades any forecasts on some stretches of bars, starting each one flat."""
+
+    stretches: Sequence[Fills]
+    horizon: int
+    cost_bps: float
+    bars_per_year: float
+
+    def trade(self, forecast: Series, thresholds: SignalThresholds) -> Outcome:
+        ends = np.cumsum([len(fills.rolls) for fills in self.stretches])[:-1]
+        held = [backtest.positions(f, thresholds, self.horizon) for f in np.split(forecast, ends)]
+        pairs = zip(held, self.stretches, strict=True)
+        pnl = np.concatenate([backtest.profit(*pair, self.cost_bps) for pair in pairs])
+        sharpe = statistics.sharpe(pnl, self.bars_per_year)
+        return Outcome(thresholds, pnl, sharpe, sum(map(backtest.count_trades, held)))
+
+    def best(self, forecast: Series, candidates: list[SignalThresholds]) -> Outcome:
+        outcomes = (self.trade(forecast, thresholds) for thresholds in candidates)
+        return min(outcomes, key=lambda outcome: outcome.objective)
+
+
+def sweep(forecast: Series, space: Mapping[str, Dimension] | None = None) -> list[SignalThresholds]:
+    """Pairs from the forecast's own quantiles and from the space. A fixed threshold stays fixed.
+
+    The quantiles matter because a typical forecast is 0.03 bps on minute bars and 5 on daily ones.
+    """
+    quantiles = np.quantile(np.abs(forecast), _QUANTILES).tolist()
+    lows = highs = quantiles
+    if space is not None:
+        lows, highs = (
+            [range_.low] if range_.is_fixed else [*quantiles, range_.low, range_.decode(0.5)]
+            for range_ in (space[name] for name in THRESHOLDS)
+        )
+    pairs = list(itertools.product(lows, highs))
+    in_order = [pair for pair in pairs if pair[0] <= pair[1]] or pairs
+    return sorted({SignalThresholds(*sorted(map(float, pair))) for pair in in_order})
 
 
 class Result(NamedTuple):
@@ -40,8 +96,8 @@ class Result(NamedTuple):
     model: ForecastModel | None
 
 
-def as_particle(point: Mapping[str, float], seed: int) -> Particle:
-    return Particle.parse({name: point[name] for name in point if name not in THRESHOLDS}, seed)
+def score(trial: Record) -> tuple[float, float] | None:
+    return None if trial["objective"] is None else (trial["objective"], trial["val_loss"])
 
 
 class Study:
@@ -50,23 +106,23 @@ class Study:
     def __init__(self, bars: Bars, splits: Splits, settings: Settings) -> None:
         self._cut_off, bars = bars.time[-1], bars[: splits.holdout.start]
         self._bars, self.settings, self.folds = bars, settings, splits.folds
-        horizon, length = settings["target.horizon"], settings["train.sequence_length"]
+        horizon, length = settings.target.horizon, settings.train.sequence_length
         # The folds share their rows, so the scaler may see only what all of them train on.
         self.dataset = Dataset.build(
-            bars, self.folds[0].train, horizon, length, settings["target.kind"]
+            bars, self.folds[0].train, horizon, length, settings.target.kind
         )
         self.train, self.validation, self._windows = self.dataset.folded(self.folds)
         self.rows = np.r_[*(fold.validation for fold in self.folds)]
         stretches = [Fills.of(bars, fold.validation) for fold in self.folds]
-        cost = settings["backtest.cost_bps"]
+        cost = settings.backtest.cost_bps
         self.backtester = Backtester(stretches, horizon, cost, bars_per_year(bars))
         target = self.dataset.target
         self._har = None if target.is_traded else Har.fit(bars, self.folds[-1].train, target)
         self._has_warned = False
 
-    def swarm(self, plan: Plan) -> Swarm:
-        mode, optimizer = self.settings["model.mode"], self.settings["train.optimizer"]
-        return Swarm(self.train, self.validation, mode, plan, True, self._windows, optimizer)
+    def swarm(self, plan: Plan, monitor: MonitorOptions | None = None) -> Swarm:
+        data, optimizer = (self.train, self.validation), self.settings.train.optimizer
+        return Swarm(*data, plan, True, self._windows, optimizer, monitor=monitor)
 
     def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
         smallest = self._particle({name: space[name].low for name in space})
@@ -86,21 +142,20 @@ class Study:
         earlier: Sequence[Record],
         observe: Observer,
         hosts: Hosts,
-        watch: MonitorOptions,
     ) -> dict[int, Result]:
         """This host's share of the results. A point without thresholds takes a sweep's best."""
         budget = self.settings.budget
-        if self.settings["search.prune"]:
+        if self.settings.search.prune:
             finished = [t.get("folds") or [t] for t in earlier if t["status"] == "ok"]
             bars = tuple(
                 median_bar([trial["curves"]["val_loss"] for trial in fold], budget.epochs)
                 for fold in zip(*finished, strict=True)
             )
             budget = dataclasses.replace(budget, prune_above=bars)
-        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts, watch)
+        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
         if self.dataset.target.is_traded:
             self._warn_if_out_of_reach(list(trials.values()), space)
-        return {i: self._result(_in_order(points[i]), trials[i], space) for i in trials}
+        return {i: self._result(in_order(points[i]), trials[i], space) for i in trials}
 
     def with_own_thresholds(
         self, ensemble: ForecastModel, space: Mapping[str, Dimension]
@@ -116,7 +171,7 @@ class Study:
         return dataclasses.replace(ensemble, thresholds=best.thresholds)
 
     def _particle(self, point: Point) -> Particle:
-        return as_particle(_in_order(point) | self.settings.unsearched, self.settings["seed"])
+        return self.settings.particle(in_order(point))
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
         record = _record(point, trial)
@@ -143,7 +198,7 @@ class Study:
             "variants": len(candidates),
             "blocks": overfitting_checks.blocks(outcome.pnl),
         }
-        if self.settings["search.objective"] == "sharpe":
+        if self.settings.search.objective == "sharpe":
             record["objective"] = outcome.objective
         return Result(record, self._model(trial, point, outcome.thresholds))
 
@@ -169,7 +224,7 @@ class Study:
 
     def _warn_if_out_of_reach(self, trials: list[Trial], space: Mapping[str, Dimension]) -> None:
         ranges = [space[name] for name in THRESHOLDS]
-        is_swept = self.settings["search.objective"] == "loss" and not all(
+        is_swept = self.settings.search.objective == "loss" and not all(
             range_.is_fixed for range_ in ranges
         )
         trained = [trial for trial in trials if trial.outputs is not None]
@@ -214,12 +269,3 @@ def _learning(trial: Trial) -> Record:
             for name, curve in curves.items()
         },
     }
-
-
-def _in_order(point: Point) -> Point:
-    """Swaps a low value that exceeds its high one."""
-    point = dict(point)
-    for low, high in (THRESHOLDS, TIME_CONSTANTS):
-        if low in point and point[low] > point[high]:
-            point[low], point[high] = point[high], point[low]
-    return point

@@ -1,0 +1,14 @@
+"""The default search: 80 trials.
+
+    python experiments/tune.py --data BARS
+
+docs/performance.md has the time that it takes, and docs/results.md what it finds.
+"""
+
+from ml_collections import ConfigDict
+
+import liquidjax
+
+
+def get_config() -> ConfigDict:
+    return liquidjax.default_config()

@@ -1,0 +1,238 @@
+"""What adapting costs and gains as new bars arrive in requests, beside a full fine-tune.
+
+    python experiments/benchmarks/adaptation_cost.py [--config FILE] [--json FILE]
+
+The counts are the training loop's own, and the same on every machine. The times are this machine's.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from absl import app, flags, logging
+from ml_collections import ConfigDict, config_flags
+
+import liquidjax
+from liquidjax import lora, market
+from liquidjax.errors import ConfigError, DataError, check_number
+from liquidjax.market.splits import decidable
+from liquidjax.report.results import shown
+from liquidjax.storage.atomic import write_atomically
+from liquidjax.swarm.training.history import History
+from liquidjax.workflows.adapters import training as training
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.settings import Settings
+
+Clock = Callable[[], float]
+Record = dict[str, Any]
+
+_COLUMNS = {
+    "window": ("window", "{}"),
+    "epochs": ("epochs", "{}"),
+    "skip_rate": ("skip", "{:.2f}"),
+    "adaptations": ("adapts", "{}"),
+    "sequences": ("sequences", "{:,}"),
+    "steps": ("steps", "{:,}"),
+    "positions": ("positions", "{:,}"),
+    "compile_ms": ("compile ms", "{:,.0f}"),
+    "ms": ("ms", "{:,.1f}"),
+    "ms_per_adaptation": ("ms/adapt", "{:,.1f}"),
+    "ms_per_thousand_positions": ("ms/1k pos", "{:.2f}"),
+    "r2": ("R²", "{:.4f}"),
+    "fine_tune_ms": ("full ms", "{:,.1f}"),
+    "fine_tune_r2": ("full R²", "{:.4f}"),
+}
+
+
+class Outcome(NamedTuple):
+    model: ForecastModel
+    histories: list[History]  # One for each adaptation.
+
+
+@dataclasses.dataclass(frozen=True)
+class Service:
+    """A model, and the requests that reach it, as rows of `bars`."""
+
+    model: ForecastModel
+    bars: market.Bars
+    requests: list[slice]
+    fewest_bars: int
+
+    def adapt(self, settings: Settings, skip_rate: float) -> Outcome:
+        """Starts a fresh adapter, which each request continues."""
+        [adapter], histories = training.new_adapters(self.model, settings), []
+        for rows in self._accepted(skip_rate):
+            data = self._data(settings, rows)
+            winner = training.best(training.train_adapters(self.model, [adapter], data, settings))
+            adapter, histories = winner.trained, [*histories, winner.history]
+        weights, _ = lora.merge(adapted.weights(self.model), adapter)
+        return Outcome(adapted.with_weights(self.model, weights), histories)
+
+    def fine_tune(self, settings: Settings, skip_rate: float) -> Outcome:
+        model, histories = self.model, []
+        for rows in self._accepted(skip_rate):
+            winner = training.best(training.fine_tune(model, self._data(settings, rows), settings))
+            model = adapted.with_weights(model, winner.trained)
+            histories.append(winner.history)
+        return Outcome(model, histories)
+
+    def r2(self, model: ForecastModel) -> float | None:
+        """On the bars after the last request's outcomes."""
+        rows = decidable(self.requests[-1].stop + model.horizon + 1, len(self.bars), model.horizon)
+        decisions = inference.decide(model, self.bars, rows)
+        return model.score(self.bars, rows, *decisions, model.cost_bps).figures["r2"]
+
+    def _accepted(self, skip_rate: float) -> list[slice]:
+        kept = self.requests[: not_skipped(len(self.requests), skip_rate)]
+        fewest = max(self.fewest_bars, training.FEWEST_ROWS)
+        return [rows for rows in kept if rows.stop - rows.start >= fewest]
+
+    def _data(self, settings: Settings, rows: slice) -> training.AdapterData:
+        known = self.bars[: rows.stop + self.model.horizon + 1]
+        return training.AdapterData.cut(self.model, known, settings, rows)
+
+
+def not_skipped(requests: int, rate: float) -> int:
+    """`requests · (1 − rate)`, with halves rounded up. A float would round 5 · (1 − 0.9) down."""
+    return math.floor(requests * (1 - Fraction(str(rate))) + Fraction(1, 2))
+
+
+def prepare(config: ConfigDict) -> Service:
+    """Trains the model on the history, and lays the requests out after it."""
+    _check(config)
+    sizes = itertools.islice(itertools.cycle(config.request_bars), config.requests)
+    edges = list(itertools.accumulate(sizes, initial=config.data.history_bars))
+    needed = edges[-1] + config.data.later_bars
+    if config.data.path is None:
+        bars = market.simulate(needed, flip_at=edges[0], seed=config.seed).bars
+    elif len(bars := market.read_bars(config.data.path, config.data.symbol)[-needed:]) < needed:
+        raise DataError(f"These settings need {needed:,} bars, and there are {bars}.")
+    untraded = {"signal_low_bps": 0.0, "signal_high_bps": 0.0}  # Only forecasts are scored here.
+    own = {
+        "seed": config.seed,
+        "hyperparameters": config.model.to_dict() | untraded,
+        "train.epochs": config.model_epochs,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        model = load_model(liquidjax.train(bars[: edges[0]], own, folder, progress=False))
+    requests = [slice(*pair) for pair in itertools.pairwise(edges)]
+    return Service(model, bars, requests, config.fewest_bars)
+
+
+def measure(service: Service, config: ConfigDict, clock: Clock = time.perf_counter) -> Record:
+    [adapter] = training.new_adapters(service.model, _settings(config))
+    parameters, trainable = _size(adapted.weights(service.model)), _size(adapter)
+    grid = itertools.product(config.grid.window, config.grid.epochs, config.grid.skip_rate)
+    return {
+        "config": config.to_dict(),
+        "parameters": parameters,
+        "trainable": trainable,
+        "trainable_share": trainable / parameters,
+        "frozen_r2": service.r2(service.model),
+        "points": [_point(service, config, clock, *point) for point in grid],
+    }
+
+
+def table(found: Record) -> str:
+    config = found["config"]
+    cells = [
+        [label, *(shown(point[name], form) for point in found["points"])]
+        for name, (label, form) in _COLUMNS.items()
+    ]
+    columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    header = (
+        f"Model: {found['parameters']:,} parameters. Adapter: rank {config['adapter']['rank']} on"
+        f" {config['adapter']['targets']}, {found['trainable']:,} trainable"
+        f" ({found['trainable_share']:.1%}).\n{config['requests']} requests. R² is on later bars,"
+        f" where the frozen model's is {shown(found['frozen_r2'], '{:.4f}')}."
+        ' "full" is a full fine-tune.\n'
+    )
+    return "\n".join([header, *map("  ".join, zip(*columns, strict=True))])
+
+
+def _point(
+    service: Service, config: ConfigDict, clock: Clock, window: int, epochs: int, skip_rate: float
+) -> Record:
+    settings = _settings(config, window=window, epochs=epochs, patience=epochs)
+    rival = Settings.parse(settings.values | {"adapter.learning_rate": config.fine_tune_rate})
+    ours, ms, compile_ms = _timed(lambda: service.adapt(settings, skip_rate), config.repeats, clock)
+    full, full_ms, _ = _timed(lambda: service.fine_tune(rival, skip_rate), config.repeats, clock)
+    names, adaptations = ("sequences", "steps", "positions"), len(ours.histories)
+    counts = {name: sum(getattr(history, name) for history in ours.histories) for name in names}
+    return {
+        "window": window,
+        "epochs": epochs,
+        "skip_rate": skip_rate,
+        "adaptations": adaptations,
+        **counts,
+        "compile_ms": compile_ms,
+        "ms": ms,
+        "ms_per_adaptation": ms / adaptations if adaptations else None,
+        "ms_per_thousand_positions": 1000 * ms / counts["positions"] if adaptations else None,
+        "r2": service.r2(ours.model),
+        "fine_tune_ms": full_ms,
+        "fine_tune_r2": service.r2(full.model),
+    }
+
+
+def _timed(work: Callable[[], Outcome], repeats: int, clock: Clock) -> tuple[Outcome, float, float]:
+    """The quickest pass's ms, and how many more the warm-up took, which went on compiling."""
+    passes = []
+    for _ in range(1 + repeats):
+        began = clock()
+        outcome = work()
+        passes.append(1000 * (clock() - began))
+    quickest = min(passes[1:])
+    return outcome, quickest, max(0.0, passes[0] - quickest)
+
+
+def _settings(config: ConfigDict, **point: int) -> Settings:
+    own = {"seed": config.seed, "adapter": config.adapter.to_dict() | point}
+    return Settings.parse(own)
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _check(config: ConfigDict) -> None:
+    for name in ("requests", "repeats"):
+        check_number(name, config[name], whole=True, at_least=1)
+    check_number("data.later_bars", config.data.later_bars, whole=True, at_least=30)
+    for size in config.request_bars or [None]:
+        check_number("Each of request_bars", size, whole=True, at_least=0)
+    for window, epochs in itertools.product(config.grid.window, config.grid.epochs):
+        _settings(config, window=window, epochs=epochs)
+    if not all(0 <= rate <= 1 for rate in config.grid.skip_rate):
+        raise ConfigError(f"Each skip rate must be from 0 to 1; got {config.grid.skip_rate}.")
+
+
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    found = measure(prepare(flags.FLAGS.config), flags.FLAGS.config)
+    print(table(found))
+    if flags.FLAGS.json:
+        text = json.dumps(found, indent=2, allow_nan=False)
+        write_atomically(Path(flags.FLAGS.json).expanduser(), [text.encode()])
+
+
+if __name__ == "__main__":
+    default = Path(__file__).parents[2] / "configs/benchmarks/adaptation_cost.py"
+    config_flags.DEFINE_config_file("config", str(default), "The grid, the model and the data.")
+    flags.DEFINE_string("json", None, "Where to write the results as JSON too.")
+    try:
+        app.run(main)
+    except liquidjax.LiquidJaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,125 @@
+"""The contenders that run on JAX, and the machine's peak."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from liquidjax import cfc, swarm
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.models.cfc import CfC
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.training import machine
+from liquidjax.swarm.training.plan import Plan
+from speed.workloads import FEATURES, Data, Workload, peak_megabytes
+
+
+def measure_machine() -> dict[str, Any]:
+    size = 8192 if machine.has_accelerator() else 2048
+    matrix = jax.random.normal(jax.random.key(0), (size, size))
+    seconds = []
+    for _ in range(12):
+        began = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    return {
+        "device": jax.devices()[0].device_kind,
+        "accelerator": machine.has_accelerator(),
+        "cores": machine.cores(),
+        "jax": jax.__version__,
+        "peak_gflops": 2 * size**3 / min(seconds) / 1e9,
+    }
+
+
+def liquidjax(workload: Workload, layout: str) -> dict[str, Any]:
+    particles = workload.particles()
+    train, validation = (swarm.Sequences(*data) for data in workload.data())
+    compiled = _record_compiling()
+
+    def train_all() -> list[Any]:
+        trials = swarm.evaluate(
+            particles, train, validation, mode="gated", epochs=workload.epochs, layout=layout
+        )
+        return [trial.val_loss for trial in trials]
+
+    figures = workload.time(train_all)
+    planner = Swarm(train, validation, Plan.for_this_machine(layout)).planner(
+        [Particle.parse(particle, CfC("gated")) for particle in particles]
+    )
+    return figures | {
+        "programs": sum("epoch" in name for name in compiled),
+        "padding": planner.padding_factor(planner.groups()),
+        "megabytes": _peak_megabytes(),
+    }
+
+
+def plain(workload: Workload) -> dict[str, Any]:
+    """Each network in turn, at its true size, with a jitted step."""
+    particles, (train, validation) = workload.particles(), jax.device_put(workload.data())
+    compiled = _record_compiling()
+
+    def train_one(particle: dict[str, Any]) -> float:
+        settings = Particle.parse(particle, CfC("gated"))
+        spec, size = settings.spec(FEATURES, 1), settings["batch_size"]
+        params, state = _plain_start(spec, settings)
+        for epoch in range(workload.epochs):
+            order = np.random.default_rng(epoch).permutation(workload.sequences)
+            # Leaving out the last part batch saves compiling a second shape, in this loop's favour.
+            for step, batch in enumerate(order[: len(order) // size * size].reshape(-1, size)):
+                params, state = _plain_step(spec, settings, params, state, train, batch, step)
+            loss = float(_plain_loss(spec, params, validation, None))
+        return loss
+
+    figures = workload.time(lambda: [train_one(particle) for particle in particles])
+    programs = sum("_plain_step" in name for name in compiled)
+    return figures | {"programs": programs, "padding": 1.0, "megabytes": _peak_megabytes()}
+
+
+def _optimizer(particle: Particle) -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(particle["gradient_clip"])
+    return optax.chain(clip, optax.adamw(particle["learning_rate"]))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _plain_start(spec: cfc.Spec, particle: Particle) -> tuple[Any, Any]:
+    params = cfc.init(jax.random.key(0), spec)
+    return params, _optimizer(particle).init(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _plain_loss(spec: cfc.Spec, params: Any, data: Data, keys: jax.Array | None) -> jax.Array:
+    hidden, _ = jax.vmap(lambda x, dt, key: cfc.unroll(spec, params, x, dt, key=key))(
+        data.x, data.dt, keys
+    )
+    return jnp.mean((cfc.readout(spec, params, hidden) - data.y) ** 2)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _plain_step(
+    spec: cfc.Spec, particle: Particle, params: Any, state: Any, data: Data, batch: Any, step: int
+) -> tuple[Any, Any]:
+    keys = jax.random.split(jax.random.key(step), len(batch))
+    gradient = jax.grad(_plain_loss, 1)(spec, params, jax.tree.map(lambda a: a[batch], data), keys)
+    updates, state = _optimizer(particle).update(gradient, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def _record_compiling() -> list[str]:
+    """A list that gains the name of each function compiled from now on."""
+    names: list[str] = []
+
+    def listen(event: str, _: float, fun_name: str = "", **__: Any) -> None:
+        if "backend_compile" in event:
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return names
+
+
+def _peak_megabytes() -> float:
+    stats = jax.devices()[0].memory_stats()
+    return stats["peak_bytes_in_use"] / 1e6 if stats else peak_megabytes()

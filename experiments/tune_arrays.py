@@ -1,0 +1,61 @@
+"""Searches for the best network on arrays. With --workdir, the same command resumes.
+
+    python experiments/tune_arrays.py --config configs/arrays.py [--workdir DIR]
+
+Set any key with `--config.KEY=VALUE`, as in `--config.train.epochs=30`. For a task of your own,
+copy the config and give it another `load`.
+"""
+
+import sys
+from pathlib import Path
+
+from absl import app, flags, logging
+from ml_collections import config_flags
+
+from liquidjax import LiquidJaxError, swarm
+
+_DEFAULT = Path(__file__).parents[1] / "configs/arrays.py"
+_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT), "The task and the search.")
+_WORKDIR = flags.DEFINE_string("workdir", None, "Where the search is saved. Default: nowhere.")
+
+
+def show(generation: list[swarm.Trial]) -> None:
+    losses = (f"{t.val_loss:.4f}" if t.status == "ok" else t.status for t in generation)
+    print("Validation losses:", *losses, file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str]) -> None:
+    if len(arguments) > 1:
+        raise app.UsageError(f"Unexpected argument {arguments[1]!r}.")
+    logging.set_verbosity(logging.WARNING)
+    config = _CONFIG.value
+    train, validation = config.load(**config.data)
+    best = swarm.tune(
+        config.space.to_dict(),
+        train,
+        validation,
+        _WORKDIR.value,
+        seed=config.seed,
+        on_generation=show,
+        **config.search,
+        **config.model,
+        **config.train,
+    ).best
+    print(f"Best validation loss: {best.val_loss:.4f}, at epoch {best.best_epoch}.")
+    print(", ".join(f"{n} {v:.3g}" for n, v in best.hyperparameters.items() if n in config.space))
+
+
+def parse_flags(arguments: list[str]) -> list[str]:
+    try:
+        return app.parse_flags_with_usage(arguments)
+    except KeyError as error:  # ml-collections suggests the key that was meant.
+        print(f"error: Unknown config key {error.args[0]}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    try:
+        app.run(main, flags_parser=parse_flags)
+    except LiquidJaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,86 @@
+"""The one search loop, which touches no files, and the median rule that prunes its trials."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from liquidjax.errors import check_choice
+from liquidjax.search.pso import PSO, RandomSearch, Score
+from liquidjax.search.space import Point, Space
+
+METHODS = ("pso", "random")
+
+Record = dict[str, Any]  # One trial's. Only one whose "status" is "ok" can lead.
+_FEWEST_TRIALS = 4
+
+
+class Searcher(Protocol):
+    """Its draws must not depend on whether it was asked, since a resumed search only tells."""
+
+    def ask(self) -> list[Point]: ...
+
+    def tell(self, scores: Sequence[Score]) -> None: ...
+
+
+def searcher(
+    method: str,
+    space: Space,
+    particles: int,
+    seed: int,
+    start: Mapping[str, float],
+    neighbourhood: str = "star",
+) -> Searcher:
+    check_choice("method", method, METHODS)
+    if method == "random":
+        return RandomSearch(space, particles, seed=seed, start=start)
+    return PSO(space, particles, seed=seed, start=start, neighbourhood=neighbourhood)
+
+
+def run(
+    searcher: Searcher,
+    earlier: Sequence[Record],
+    *,
+    particles: int,
+    generations: int,
+    keep: int,
+    evaluate: Callable[[list[Point], list[Record]], list[Record]],
+    score: Callable[[Record], Score],
+    commit: Callable[[list[Record], list[int]], None],
+) -> list[Record]:
+    """Replays the `earlier` generations to the searcher, runs the rest, and returns every trial.
+
+    Args:
+        keep: How many of the best trials lead.
+        evaluate: From a generation's points, and the trials before it, to a trial for each point.
+        score: What the searcher is told of a trial, even of one that was pruned.
+        commit: Takes all the trials after each new generation, and which of them lead.
+    """
+    trials = list(earlier)
+    for first in range(0, generations * particles, particles):
+        if first == len(trials):
+            trials += evaluate(searcher.ask(), trials)
+            commit(trials, leaders(trials, keep, score))
+        searcher.tell([score(trial) for trial in trials[first : first + particles]])
+    return trials
+
+
+def leaders(trials: Sequence[Record], keep: int, score: Callable[[Record], Any]) -> list[int]:
+    """The places of the best finished trials, best first. Among equals, the earliest leads."""
+    finished = (i for i, trial in enumerate(trials) if trial["status"] == "ok")
+    return sorted(finished, key=lambda i: score(trials[i]))[:keep]
+
+
+def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[float, ...]:
+    """For each epoch, the best validation loss so far above which a member is pruned.
+
+    `curves` are the validation losses of earlier trials that finished. Nothing is pruned in the
+    first quarter of the epochs, where slow learners trail and may yet win, or in the last epoch.
+    """
+    padded = [[*curve, *[None] * epochs][:epochs] for curve in curves]
+    if len(padded) < _FEWEST_TRIALS:
+        return ()
+    losses = np.nan_to_num(np.array(padded, float), nan=np.inf, posinf=np.inf)
+    bar = np.median(np.minimum.accumulate(losses, axis=1), axis=0)
+    bar[: epochs // 4] = bar[-1] = np.inf
+    return tuple(bar.tolist())

@@ -1,0 +1,123 @@
+"""The swarm plans, trains, searches and stores a family that has nothing of the CfC."""
+
+import dataclasses
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from liquidjax import swarm
+from liquidjax.errors import COUNT, SHARE
+from liquidjax.hyperparameters import Hyperparameter
+from liquidjax.swarm import tuning
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.models.base import Family
+from liquidjax.swarm.models.cfc import CfC
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.training.history import Budget
+from liquidjax.swarm.training.plan import Plan
+from tests.swarm.common import NETWORK, arrays, task
+
+
+@dataclasses.dataclass(frozen=True)
+class EchoSpec:
+    input_size: int
+    output_size: int
+    hidden_size: int
+    decay: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Echo(Family):
+    """h' = decay h + tanh(x W). It has only what a family must have."""
+
+    name = "echo"
+    hyperparameters = {  # noqa: RUF012
+        "hidden_size": Hyperparameter(4, "integer", COUNT),
+        "decay": Hyperparameter(0.5, "linear", SHARE),
+    }
+
+    def spec(self, values, inputs, outputs):
+        return EchoSpec(inputs, outputs, **values)
+
+    def init(self, key, spec, traced):
+        return [
+            jax.random.normal(key, (spec.input_size, spec.hidden_size)),
+            jnp.zeros((spec.hidden_size, spec.output_size)),
+        ]
+
+    def unroll(self, spec, params, traced, x, dt, mask, keys):
+        def step(h, drive):
+            return (spec.decay * h + drive,) * 2
+
+        drives = jnp.tanh(x @ params[0])
+        return jax.lax.scan(step, jnp.zeros_like(drives[0]), drives)[1]
+
+    def readout(self, spec, params, states):
+        return states @ params[1]
+
+    def from_json(self, record):
+        return EchoSpec(**record)
+
+
+def outputs(params, decay, x):
+    """The same network, as one sum over the past."""
+    lags = np.subtract.outer(*[np.arange(x.shape[1])] * 2)
+    return np.tril(decay ** np.abs(lags))[None] @ jnp.tanh(x @ params[0]) @ params[1]
+
+
+def test_it_trains_beside_a_cfc_as_it_would_alone(float64):
+    whole = {"batch_size": 64, "gradient_clip": 1e9, "weight_decay": 0}
+    echoes = [whole | {"learning_rate": rate} for rate in (0.01, 0.05)] + [whole | {"decay": 0.1}]
+    particles = [*(Particle.parse(p, Echo()) for p in echoes), Particle.parse(NETWORK, CfC())]
+    networks = Swarm(*task(), Plan.for_this_machine("single"))
+    groups = networks.planner(particles).groups()
+    assert [group.indices for group in groups] == [(0, 1), (2,), (3,)]
+
+    *trials, liquid = networks.evaluate(particles, Budget(3, 3)).values()
+    assert liquid.val_losses == swarm.evaluate([NETWORK], *task(), epochs=3)[0].val_losses
+    for trial in trials:
+        optimizer = optax.adam(trial.hyperparameters["learning_rate"])
+        state = optimizer.init(params := Echo().init(jax.random.key(0), trial.spec, None))
+
+        def loss(params, x, y, decay=trial.spec.decay):
+            return jnp.mean((outputs(params, decay, x) - y) ** 2)
+
+        for found in trial.val_losses:
+            updates, state = optimizer.update(jax.grad(loss)(params, *arrays(0)), state)
+            params = optax.apply_updates(params, updates)
+            assert found == pytest.approx(loss(params, *arrays(1)), rel=1e-10)
+        x = arrays(1)[0]
+        np.testing.assert_allclose(trial.predict(x), outputs(trial.params, trial.spec.decay, x))
+
+
+def test_its_memory_is_counted_from_its_shapes():
+    family = Echo()
+    small, large = (family.spec({"hidden_size": n, "decay": 0.5}, 2, 1) for n in (10, 10**6))
+    assert family.cost(small) == 2 * 10 + 10 * 1
+    assert 2 * 10**6 <= family.step_floats(large) <= 10 * 10**6
+    networks = Swarm(*task(), Plan.for_this_machine(memory_mb=100))
+    [trial] = networks.evaluate(
+        [Particle.parse({"hidden_size": 10**6}, family)], Budget(1, 1)
+    ).values()
+    assert trial.status == "too_large"
+
+
+def test_its_search_is_stored_and_resumes(tmp_path):
+    keywords = inspect.signature(swarm.evaluate).parameters.values()
+    settings = {keyword.name: keyword.default for keyword in keywords}
+    settings |= {"particles": 2, "method": "pso", "prune": False, "epochs": 2}
+    space = {"learning_rate": (1e-3, 0.1), "decay": 0.25}
+
+    def search(workdir, generations):
+        return tuning.search(Echo(), space, *task(), workdir, generations, None, settings)
+
+    search(tmp_path, 1)
+    resumed, unbroken = search(tmp_path, 2), search(None, 2)
+    assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in unbroken.trials]
+    stored, x = search(tmp_path, 2).best, arrays(1)[0]
+    assert stored.spec == EchoSpec(2, 1, 4, 0.25)
+    np.testing.assert_array_equal(stored.predict(x), unbroken.best.predict(x))
