@@ -67,6 +67,16 @@ def test_each_flag_is_raised_by_a_run_made_to_fail_in_that_way():
     assert calm.health == []
 
 
+def test_a_plateau_is_not_reported_while_noisy_batches_hide_steady_progress():
+    rng = np.random.default_rng(0)
+    noisy = task(lambda y: y + rng.normal(size=y.shape))
+    changes = [{"learning_rate": rate, "batch_size": 9} for rate in (1e-4, 1e-7)]
+    slow, crawling = train(changes, noisy, epochs=20)
+    for trial in (slow, crawling):
+        assert (trial.best_epoch, trial.convergence.trend) == (20, "flat")
+    assert (slow.health, crawling.health) == ([], ["plateaued"])
+
+
 def test_a_users_thresholds_decide_and_a_setting_without_effect_gets_a_warning():
     touchy = optim.Monitor(20, ("loss", "gradient_norm"), optim.Thresholds(exploding=1e-3))
     with pytest.warns(LiquidJaxWarning, match="sgd has no weight_decay"):

@@ -120,9 +120,20 @@ class History:
         return "flagged" if self.logbook.faults else "healthy"
 
     def report(self) -> Convergence:
+        """The logbook's report, with what validation adds to its flags or takes from them."""
         report = self.logbook.report()
-        if all(map(math.isfinite, self.val_losses)):
-            return report
-        # The logbook sees only training, and the very last step can be the one that breaks.
-        raised = {*report.flags, "non_finite"}
+        raised = set(report.flags)
+        if not all(map(math.isfinite, self.val_losses)):
+            raised.add("non_finite")  # The very last step can be the one that breaks.
+        if self._is_improving():
+            # Batches can differ by far more than a window of steps gains, and so hide progress.
+            raised.discard("plateaued")
         return dataclasses.replace(report, flags=tuple(name for name in FLAGS if name in raised))
+
+    def _is_improving(self) -> bool:
+        """Whether the best validation loss is recent, and more than negligibly below the first."""
+        if self.best_epoch <= 0.75 * len(self.val_losses):
+            return False
+        first, best = self.val_losses[0], self.val_losses[self.best_epoch - 1]
+        negligible = self.logbook.monitor.thresholds.plateau * abs(best)
+        return self.best_epoch == 1 or first - best > negligible

@@ -1,12 +1,17 @@
 """What this process has to train on."""
 
+import contextlib
+import math
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import jax
 import psutil
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+# By controller, which is named in version 1 of cgroups and blank in version 2.
+_LIMIT_FILES = {"memory": "memory.limit_in_bytes", "": "memory.max"}
 
 
 def has_accelerator() -> bool:
@@ -25,6 +30,9 @@ def lanes_per_device() -> int:
 def total_megabytes() -> int:
     """The memory of the smallest local device; for a CPU, of the machine or its container."""
     limits = [stats["bytes_limit"] for stats in _device_stats()]
+    if limits and jax.default_backend() == "gpu":
+        # The driver keeps a little, so a 16 GB card may show 15.8.
+        return 1000 * math.ceil(min(limits) / _pool_fraction() / 10**9)
     return min(limits or [psutil.virtual_memory().total, *_container_limits()]) // 10**6
 
 
@@ -42,6 +50,27 @@ def _device_stats() -> list[dict[str, int]]:
     return [stats for stats in every if stats and "bytes_limit" in stats]
 
 
+def _pool_fraction() -> float:
+    """The share of a GPU that JAX may use, which is all that `bytes_limit` counts."""
+    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return float(next(filter(None, map(os.environ.get, names)), 0.75))
+
+
 def _container_limits() -> list[int]:
-    texts = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
+    """The memory limits of this process's cgroup and of each above it, since all of them bind."""
+    own = {}
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        own |= dict.fromkeys(controllers.split(","), group)
+    texts = []
+    for controller, name in _LIMIT_FILES.items():
+        group_path = PurePosixPath(own.get(controller, "").lstrip("/"))
+        for level in (group_path, *group_path.parents):
+            texts.append(_read(_CGROUPS / controller / level / name))
     return [int(text) for text in texts if text.isdigit()]
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return os.fsdecode(path.read_bytes()).strip()
+    return ""
