@@ -1,6 +1,8 @@
 """What each command does with its flags. Each returns its text for standard output."""
 
+import functools
 import json
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -10,13 +12,15 @@ from typing import Any
 import liquidjax
 from liquidjax import market
 from liquidjax.cli.overrides import build_config, stated_config
-from liquidjax.errors import ConfigError, DataError, warn
+from liquidjax.errors import ConfigError, DataError, RunError, warn
 from liquidjax.market.bars import describe
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.reading import between
+from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
+from liquidjax.storage.atomic import check_apart
 
 
 def search(flags: Namespace) -> str:
@@ -32,7 +36,16 @@ def search(flags: Namespace) -> str:
     from liquidjax.cli import cluster  # It imports JAX, which `inspect` and `simulate` do without.
 
     cluster.join(flags)
-    run = getattr(liquidjax, flags.command)(bars, config, flags.workdir)
+    work = functools.partial(
+        getattr(liquidjax, flags.command), config=config, workdir=flags.workdir
+    )
+    try:
+        run = work(bars)
+    except RunError as error:
+        if "on other data" not in str(error) or (earlier := _cut_last(flags, bars)) is None:
+            raise
+        run = work(earlier)
+        warn("This run keeps the bars that it began with, which data beyond its cuts had shaped.")
     origin = "" if flags.data is not None else " (a simulated market)"
     return f"\n{run}\nSaved in {run.path}{origin}. Its report.html has the charts."
 
@@ -96,8 +109,21 @@ def optimizers(flags: Namespace) -> str:
 
 
 def inspect(flags: Namespace) -> str:
-    description = describe(_read(flags, flags.start))
+    bars = _read(flags, flags.start)
+    description = describe(bars) | {"volume": float(bars.volume.sum())}
+    if bars.columns:
+        names = dict.fromkeys(re.findall(r"\bvolume=([^,;]+)", bars.columns))
+        description["volume_column"] = ", ".join(names) or None
     return _json(description) if flags.json else tables.bars_text(description)
+
+
+def convert(flags: Namespace) -> str:
+    out = Path(flags.out).expanduser()
+    write = writer_for(out)
+    check_apart(out, [Path(flags.data).expanduser()])
+    _refuse_overwriting(out, unless=lambda _: False)
+    write(bars := _read(flags, flags.start), out)
+    return f"Wrote {bars}, to {flags.out}."
 
 
 def simulate(flags: Namespace) -> str:
@@ -120,12 +146,24 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "sensitivity": sensitivity,
     "optimizers": optimizers,
     "inspect": inspect,
+    "convert": convert,
     "simulate": simulate,
 }
 
 
 def _read(flags: Namespace, start: str | None = None) -> market.Bars:
     return market.read_bars(flags.data, start=start, end=flags.end, **_reading_options(flags))
+
+
+def _cut_last(flags: Namespace, bars: market.Bars) -> market.Bars | None:
+    """The bars cut only after they were built, which a run of an earlier release was given."""
+    if flags.data is None or not (flags.start or flags.end):
+        return None
+    try:
+        whole = market.read_bars(flags.data, **_reading_options(flags))
+        return between(whole, flags.start, flags.end) if whole.symbol == bars.symbol else None
+    except DataError:
+        return None
 
 
 def _reading_options(flags: Namespace) -> dict[str, Any]:

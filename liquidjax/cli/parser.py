@@ -83,6 +83,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_reading_flags(inspect)
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
+    convert = command("convert", "Save the bars as they are read, so that it is done once.")
+    convert.add_argument("data", metavar="PATH", help=_DATA)
+    _add_reading_flags(convert)
+    convert.add_argument(
+        "--out", required=True, metavar="FILE", help="a new .parquet, .csv, .dbn or .dbn.zst file"
+    )
+
     simulate = command("simulate", "Write a simulated market as DBN.")
     simulate.add_argument("--out", required=True, metavar="FILE", help="compressed if it ends .zst")
     for flag, kind, meaning in (
@@ -97,7 +104,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_DATA = "a DBN, CSV or Parquet file, or a folder or zip of them"
+_DATA = "a DBN, CSV, Parquet or Excel file, or a folder or zip of them"
 
 
 def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
@@ -142,7 +149,7 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--symbol", help="which instrument, if the data holds several")
     parser.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
-    parser.add_argument("--end", metavar="TIME", help="use only bars before this time")
+    parser.add_argument("--end", metavar="TIME", help="use only data before this time")
     parser.add_argument("--interval", metavar="LENGTH", help="make longer bars: 5m, 1h, 1d")
     files = parser.add_argument_group("for a file that is ambiguous or very large")
     files.add_argument("--timezone", metavar="ZONE", help="of times without one (default: UTC)")

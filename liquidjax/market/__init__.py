@@ -2,8 +2,8 @@
 
 from liquidjax.market.bars import Bars
 from liquidjax.market.features import FEATURE_NAMES, compute_features
-from liquidjax.market.io.dbn_writer import write_dbn
 from liquidjax.market.io.reading import read_bars
+from liquidjax.market.io.writing import write_dbn
 from liquidjax.market.simulator import simulate
 
 __all__ = ["FEATURE_NAMES", "Bars", "compute_features", "read_bars", "simulate", "write_dbn"]

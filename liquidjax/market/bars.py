@@ -30,6 +30,9 @@ class Bars:
         dropped: How many rows reading left out, by reason.
         columns: For a table, which columns were read, as `read_bars` takes them.
         options: The options of `read_bars` that chose and shaped them, but for `start` and `end`.
+        roll_gaps: The real move in basis points over the break before a roll, by the bar's time in
+            epoch nanoseconds, where the data held both contracts.
+        may_end_unfinished: Whether the last bar was built from rows that stop before it ends.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -45,6 +48,8 @@ class Bars:
     dropped: Mapping[str, int] = dataclasses.field(default_factory=dict)
     columns: str | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    roll_gaps: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    may_end_unfinished: bool = False
 
     def __post_init__(self) -> None:
         for name in COLUMNS:
@@ -75,7 +80,13 @@ class Bars:
         # Reading the source again, from a start to an end, gives only bars that lie together.
         is_stretch = isinstance(rows, slice) and rows.step in (None, 1)
         columns = {name: getattr(self, name)[rows] for name in COLUMNS}
-        return dataclasses.replace(self, source=self.source if is_stretch else None, **columns)
+        has_last = np.array_equal(columns["time"][-1:], self.time[-1:])
+        return dataclasses.replace(
+            self,
+            source=self.source if is_stretch else None,
+            may_end_unfinished=self.may_end_unfinished and has_last,
+            **columns,
+        )
 
     def __repr__(self) -> str:
         what = f"{len(self):,} {describe_interval(self.interval)} bars"
@@ -115,7 +126,7 @@ def bars_per_year(bars: Bars) -> float:
 
 
 def fingerprint(bars: Bars) -> str:
-    """A hash of everything in the bars that can affect a result."""
+    """A hash of the bars' interval, times, prices, volumes and rolls. Stored runs depend on it."""
     digest = hashlib.sha256(bars.interval.astype("<i8").tobytes())
     for column in (bars.time.astype("<i8"), bars.is_roll):
         digest.update(column.tobytes())

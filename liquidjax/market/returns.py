@@ -1,6 +1,8 @@
 """Log returns in basis points, and sums over windows of them.
 
-At a roll, the move from the old contract's close to the new one's open counts as zero.
+At a roll, the step from the old contract's close to the new one's open is no move, and counts as
+zero. What is forecast and what is earned count the real move over that break, where it is known.
+Features do not, because a live stream sees one contract and must give the same forecasts.
 """
 
 import numpy as np
@@ -19,6 +21,13 @@ def gaps(bars: Bars) -> Series:
     return np.where(bars.is_roll, 0.0, BPS * np.log(bars.open / previous))
 
 
+def roll_gaps(bars: Bars) -> Series:
+    """The real move from the previous close to the open, at the rolls where it is known."""
+    moves, rolls = np.zeros(len(bars)), np.flatnonzero(bars.is_roll)
+    moves[rolls] = [bars.roll_gaps.get(time, 0.0) for time in bars.time[rolls].tolist()]
+    return moves
+
+
 def close_to_close(bars: Bars) -> Series:
     """From the previous close to each close."""
     previous = np.r_[bars.open[:1], bars.close[:-1]]
@@ -28,12 +37,12 @@ def close_to_close(bars: Bars) -> Series:
 def open_to_open(bars: Bars) -> Series:
     """From the previous open to each open."""
     end = np.where(bars.is_roll, np.r_[bars.open[:1], bars.close[:-1]], bars.open)
-    return BPS * np.log(end / np.r_[bars.open[:1], bars.open[:-1]])
+    return BPS * np.log(end / np.r_[bars.open[:1], bars.open[:-1]]) + roll_gaps(bars)
 
 
 def future_return(bars: Bars, horizon: int) -> Series:
     """The target: from each close to the close `horizon` bars later. NaN where unknown."""
-    return lead(rolling(close_to_close(bars), horizon), horizon)
+    return lead(rolling(close_to_close(bars) + roll_gaps(bars), horizon), horizon)
 
 
 def tradable_return(bars: Bars, horizon: int) -> Series:

@@ -31,7 +31,8 @@ def backtest_text(figures: Summary, verdict: Summary, reasons: Mapping[str, str]
 
 
 def bars_text(description: Summary) -> str:
-    return render(pairs(None, results.bars(description), "left"))
+    shown = {**description, "volume": f"{description['volume']:,.15g}"}
+    return render(pairs(None, results.bars(shown), "left"))
 
 
 def pairs(title: str | None, rows: Iterable[Row], justify: Any = "right") -> Table:

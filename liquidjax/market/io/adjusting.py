@@ -5,8 +5,10 @@ import pandas as pd
 
 from liquidjax.errors import warn
 from liquidjax.market.bars import PRICES
+from liquidjax.market.io.outliers import find_spikes
 from liquidjax.market.times import iso
 
+_WILD = 1.5
 _RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
 
 
@@ -15,6 +17,7 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     if "adjusted" not in frame:
         return frame
     factor = (frame["adjusted"] / frame["close"]).where(frame["adjusted"] > 0)
+    factor = factor.mask(_is_wild(frame["close"], factor))
     # Across a gap in the column, take whichever neighbour's factor keeps the price in line.
     before, after = factor.ffill(), factor.bfill()
     level = (frame["close"] * factor).ffill()
@@ -27,13 +30,25 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(**prices, volume=frame["volume"] / shares)
 
 
-def warn_of_splits(
-    frame: pd.DataFrame, start: np.datetime64 | None, end: np.datetime64 | None
-) -> None:
+def _is_wild(closes: pd.Series, factor: pd.Series) -> pd.Series:
+    """A split's factor takes a jump out of the price. A wild one puts a jump in, and goes back."""
+    known = factor.dropna()
+    if len(known) < 3:
+        return pd.Series(False, factor.index)
+    raw, scale = np.log(closes[factor.notna()].to_numpy()), np.log(known.to_numpy())
+    is_odd = find_spikes(scale, _WILD) & find_spikes(raw + scale, _WILD)
+    for end, neighbour in ((0, 1), (-1, -2)):  # There, it has no room to go back.
+        jump = min(abs(values[end] - values[neighbour]) for values in (scale, raw + scale))
+        is_odd[end] = jump > np.log(_WILD) and not is_odd[neighbour]
+    is_wild = np.zeros(len(factor), bool)
+    is_wild[factor.notna().to_numpy()] = is_odd
+    return pd.Series(is_wild, factor.index)
+
+
+def warn_of_splits(frame: pd.DataFrame) -> None:
     """Looks at the rows as they were read, since a longer bar could hide the jump inside it."""
-    span = slice(*(None if t is None else frame["time"].searchsorted(t) for t in (start, end)))
     time, opens, closes, contracts = (
-        frame[name].to_numpy()[span] for name in ("time", "open", "close", "contract")
+        frame[name].to_numpy() for name in ("time", "open", "close", "contract")
     )
     jumps = np.abs(np.log(opens[1:] / closes[:-1]))
     large = np.flatnonzero((jumps > 0.35) & (contracts[1:] == contracts[:-1]))

@@ -5,23 +5,56 @@ import pandas as pd
 
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, find_faults
+from liquidjax.market.io.outliers import check_positive
 from liquidjax.market.io.rows import Rows, repeated_trades
 from liquidjax.market.times import iso
 
 _REPLAY = 10  # So many repeats in a row are no late report of an equal trade.
+# Databento's publishers whose venue is XOFF. Its client lists them, but takes a second to import.
+OFF_EXCHANGE = (84, 85, 98, 100, 103, 104, 106)
 
 
 def clean(rows: Rows) -> Rows:
     """Returns valid bars of one series, in time order, with one bar for each time."""
+    if not rows.frame["time"].is_monotonic_increasing:
+        rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
+    if "rank" in rows.frame:
+        best = rows.frame.groupby("time")["rank"].transform("min")
+        rows = rows.drop((rows.frame["rank"] > best).to_numpy(), "another series than the share's")
+    check_positive(rows.frame)
+    # A vendor that has no volume writes -1 again and again. A single one is a faulty row.
+    if (has_none := rows.frame["volume"].to_numpy() == -1).sum() > 1:
+        rows = rows.replace(rows.frame.assign(volume=rows.frame["volume"].mask(has_none, 0)))
     is_kept = np.ones(len(rows.frame), bool)
     for fault, has_it in find_faults(rows.frame).items():
         rows = rows.drop(has_it[is_kept], fault)
         is_kept &= ~has_it
-    if not rows.frame["time"].is_monotonic_increasing:
-        rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
-    if rows.are_trades or not _repeats_a_time(rows):
+    if not rows.are_trades and _repeats_a_time(rows):
+        rows = _one_for_each_publisher(rows)
+    rows = _without_off_exchange_prices(rows)
+    if rows.are_trades:
         return rows
+    return drop_unpriced(_merge_publishers(rows) if _repeats_a_time(rows) else rows)
 
+
+def drop_unpriced(rows: Rows) -> Rows:
+    return rows.drop(rows.frame["close"].isna().to_numpy(), "a bar with no trade on the exchange")
+
+
+def _without_off_exchange_prices(rows: Rows) -> Rows:
+    """A block is agreed away from the market, so only its volume counts."""
+    if not rows.has_ids:
+        return rows
+    is_off = rows.frame["publisher"].isin(OFF_EXCHANGE).to_numpy()
+    if is_off.all() or not is_off.any():
+        return rows
+    prices = {name: rows.frame[name].mask(is_off) for name in PRICES}
+    # An exchange may give its blocks an id of their own, which is no roll.
+    contract = rows.frame["contract"].mask(is_off).ffill().bfill().astype(np.int64)
+    return rows.replace(rows.frame.assign(**prices, contract=contract))
+
+
+def _one_for_each_publisher(rows: Rows) -> Rows:
     repeats = rows.frame.duplicated(["time", "publisher", *PRICES, "volume"])
     rows = rows.drop(repeats.to_numpy(), "an exact duplicate")
     conflicts = rows.frame.duplicated(["time", "publisher"], keep=False)
@@ -29,12 +62,11 @@ def clean(rows: Rows) -> Rows:
         first = iso(rows.frame["time"].to_numpy()[conflicts][0])
         raise DataError(
             f"Most times have several different bars, first {first}."
-            " If the data mixes instruments, or has the time of day in another column, name that"
-            " column, as in --columns symbol=Name or --columns clock=2."
+            " If another column holds the instrument or the time of day, name it, as in --columns"
+            " symbol=Name or --columns clock=2. If none does, save each instrument on its own."
         )
     superseded = rows.frame.duplicated(["time", "publisher"], keep="last")
-    rows = rows.drop(superseded.to_numpy(), "a different bar later for the same time")
-    return _merge_publishers(rows) if _repeats_a_time(rows) else rows
+    return rows.drop(superseded.to_numpy(), "a different bar later for the same time")
 
 
 def drop_replayed_trades(rows: Rows) -> Rows:
@@ -57,12 +89,15 @@ def _repeats_a_time(rows: Rows) -> bool:
 
 def _merge_publishers(rows: Rows) -> Rows:
     """One bar from several venues' bars: the busiest one's open and close, and all their volume."""
-    frame: pd.DataFrame = rows.frame.sort_values(["time", "volume"], ascending=[True, False])
+    order = rows.frame["close"].isna(), rows.frame["time"]
+    frame: pd.DataFrame = rows.frame.iloc[np.lexsort((-rows.frame["volume"], *order))]
     same_time = frame.groupby("time")
     merged = frame.assign(
         high=same_time["high"].transform("max"),
         low=same_time["low"].transform("min"),
         volume=same_time["volume"].transform("sum"),
     )
+    if "roll_gap" in frame:
+        merged["roll_gap"] = same_time["roll_gap"].transform("first").to_numpy()
     extra = merged.duplicated("time").to_numpy()
     return rows.replace(merged).drop(extra, "another publisher's bar, merged into one")

@@ -6,7 +6,7 @@ and turns a cut file or a stray system message into wrong bars.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import databento_dbn
@@ -19,7 +19,7 @@ from liquidjax.market.bars import PRICES
 from liquidjax.market.io.files import File
 from liquidjax.market.io.naming import Span, day_number, name_rows
 from liquidjax.market.io.options import Allowance
-from liquidjax.market.io.rows import TRADES, Rows
+from liquidjax.market.io.rows import TRADES, Rows, middle
 from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.times import DAY, SECOND
 
@@ -33,16 +33,43 @@ def _record(fields: str) -> np.dtype:
 
 
 BAR = _record(f"{_HEADER} open:i8 high:i8 low:i8 close:i8 volume:u8")
-TRADE = _record(f"{_HEADER} price:i8 size:u4 action:S1 side:S1 flags:u1 depth:u1 ts_recv:u8 _:V8")
+_TICK = f"{_HEADER} price:i8 size:u4 action:S1 side:S1 flags:u1 depth:u1 ts_recv:u8 _:V8"
+TRADE = _record(_TICK)
+QUOTE = _record(f"{_TICK} bid:i8 ask:i8")
 SCHEMAS = {"ohlcv-1s": SECOND, "ohlcv-1m": 60 * SECOND, "ohlcv-1h": 3600 * SECOND, "ohlcv-1d": DAY}
-_READABLE = SCHEMAS | {"ohlcv-eod": DAY, "trades": TRADES}
+OLD_BAR = int(databento_dbn.RType.OHLCV_DEPRECATED)  # Of any length: only the header says which.
+
+
+class _Kind(NamedTuple):
+    """A schema's records: their interval, the fields at their start that we use, and their size."""
+
+    interval: np.timedelta64
+    layout: np.dtype
+    size: int
+
+
+# In order of preference. Of two schemas that share a record type, a recording has the first.
+_READABLE = {
+    **{name: _Kind(length, BAR, 56) for name, length in (SCHEMAS | {"ohlcv-eod": DAY}).items()},
+    "trades": _Kind(TRADES, TRADE, 48),
+    "tcbbo": _Kind(TRADES, TRADE, 80),
+    **dict.fromkeys(
+        ("mbp-1", "cmbp-1", "bbo-1s", "cbbo-1s", "bbo-1m", "cbbo-1m"), _Kind(TRADES, QUOTE, 80)
+    ),
+    "mbp-10": _Kind(TRADES, QUOTE, 368),
+    "tbbo": _Kind(TRADES, TRADE, 80),
+}
+
+
+class OtherSchemaError(DataError):
+    """A file holds definitions, statistics or the like. Bars may yet lie beside it."""
 
 
 def record_type(schema: str) -> int:
     return int(databento_dbn.RType.from_schema(databento_dbn.Schema(schema)))
 
 
-INTERVALS = {record_type(schema): interval for schema, interval in _READABLE.items()}
+INTERVALS = {record_type(schema): kind.interval for schema, kind in _READABLE.items()}
 _MAPPING, _ERROR, _SYSTEM = (
     int(databento_dbn.RType.from_str(name)) for name in ("symbol-mapping", "error", "system")
 )
@@ -64,43 +91,69 @@ class _Stream(NamedTuple):
         return np.multiply(self.body[self.starts], 4, dtype=np.int64)
 
 
-def read_dbn(
-    file: File, allowance: Allowance, symbology: Sequence[Span], wanted: np.timedelta64 | None
-) -> Rows:
-    """`wanted` chooses among a live recording's kinds of bar."""
-    metadata, header = _read_header(file)
-    schema = metadata.schema and str(metadata.schema)
-    if schema and schema not in _READABLE:
-        raise DataError(
-            f"{file.name} holds no bars: its schema is {schema}."
-            f" Download {', '.join(SCHEMAS)} or trades."
-        )
-    body = np.frombuffer(file.content, np.uint8, offset=len(header))
-    usual = (TRADE if schema == "trades" else BAR).itemsize + 8 * metadata.ts_out
-    allowance.spend_rows(file.name, len(body) // usual)
-    stream = _Stream(body, _find_records(file.name, body))
-    types = stream.types
-    kind = record_type(schema) if schema else _choose_type(file.name, types, wanted)
-    layout = TRADE if INTERVALS[kind] == TRADES else BAR
-    is_ours = types == kind
-    is_stray = ~is_ours & ~np.isin(types, (_MAPPING, _ERROR, _SYSTEM))
-    size = layout.itemsize + 8 * metadata.ts_out
-    if (is_ours & (stream.sizes != size)).any() or (schema and is_stray.any()):
-        raise DataError(f"{file.name} is damaged: not all its records are as its header says.")
+def is_dbn(content: bytes) -> bool:
+    return MAGIC.startswith(content[:3]) and content[3:4] < b"\t"
 
-    if is_ours.all():
-        table = body.reshape(-1, size)
-    else:
-        table = np.lib.stride_tricks.sliding_window_view(body, min(size, len(body)))
-        table = table[stream.starts[is_ours]].reshape(-1, size)
-    frame = _as_frame(table[:, : layout.itemsize].view(layout)[:, 0])
-    if metadata.mappings or not (types == _MAPPING).any():
-        frame = name_rows(frame, _header_spans(metadata) or symbology)
-    else:
-        moments = np.cumsum(types == _MAPPING)[is_ours]
-        frame = name_rows(frame, _live_spans(file.name, header, stream), moments)
-    dropped = collections.Counter({"another kind of record": int(is_stray.sum())})
-    return Rows(frame, INTERVALS[kind], +dropped, has_ids=True)
+
+def request_of(file: File) -> Hashable | None:
+    """What the files of one download share, and so can be read together. A recording has none."""
+    header = _read_header(file)[0]
+    if header.schema is None or not header.mappings:
+        return None
+    return header.dataset, str(header.schema), str(header.stype_in), header.ts_out, *header.symbols
+
+
+def read_dbn(
+    files: Sequence[File],
+    allowance: Allowance,
+    symbology: Sequence[Span],
+    wanted: np.timedelta64 | None,
+) -> Rows:
+    """One file, or several of one request. `wanted` chooses among a recording's kinds of bar."""
+    tables, spans, strays, moments = [], list[Span](), 0, None
+    for file in files:
+        metadata, header = _read_header(file)
+        stated = metadata.schema and str(metadata.schema)
+        if stated and stated not in _READABLE:
+            raise OtherSchemaError(
+                f"{file.name} holds no bars: its schema is {stated}."
+                f" Download {', '.join(SCHEMAS)} or trades."
+            )
+        body = np.frombuffer(file.content, np.uint8, offset=len(header))
+        usual = _READABLE[stated or "ohlcv-1s"].size + 8 * metadata.ts_out
+        allowance.spend_rows(file.name, len(body) // usual)
+        stream = _Stream(body, _find_records(file.name, body))
+        types = stream.types
+        schema = stated or _choose_schema(file.name, types, wanted)
+        kind, is_ours = _READABLE[schema], types == record_type(schema)
+        if stated and kind.layout is BAR:
+            is_ours |= types == OLD_BAR
+        others = types[~is_ours]
+        stray = int(((others != _MAPPING) & (others != _ERROR) & (others != _SYSTEM)).sum())
+        size = kind.size + 8 * metadata.ts_out
+        if (is_ours & (stream.sizes != size)).any() or (stated and stray):
+            raise DataError(f"{file.name} is damaged: not all its records are as its header says.")
+
+        if len(others):
+            table = np.lib.stride_tricks.sliding_window_view(body, min(size, len(body)))
+            body = table[stream.starts[is_ours]]
+        tables.append(body.reshape(-1, size)[:, : kind.layout.itemsize])
+        strays += stray
+        if _MAPPING in others and not metadata.mappings:
+            spans = _live_spans(file.name, header, stream)
+            moments = np.cumsum(types == _MAPPING)[is_ours]
+        else:
+            spans += _header_spans(metadata) or symbology
+    frame = _as_frame((np.concatenate(tables) if files[1:] else tables[0]).view(kind.layout)[:, 0])
+    if files[1:]:
+        frame["file"] = np.repeat(np.arange(len(files), dtype=np.int32), list(map(len, tables)))
+    return Rows(
+        name_rows(frame, dict.fromkeys(spans), moments),
+        kind.interval,
+        +collections.Counter({"another kind of record": strays}),
+        has_ids=True,
+        are_quotes=kind.layout is QUOTE,
+    )
 
 
 def _read_header(file: File) -> tuple[databento_dbn.Metadata, bytes]:
@@ -134,12 +187,12 @@ def _find_records(name: str, body: UInt8[np.ndarray, " bytes"]) -> Int64[np.ndar
     return starts
 
 
-def _choose_type(name: str, types: UInt8[np.ndarray, " records"], wanted: object) -> int:
-    """The wanted bars if they are there; else the shortest bars; else trades."""
-    present = [kind for kind in INTERVALS if (types == kind).any()]
+def _choose_schema(name: str, types: UInt8[np.ndarray, " records"], wanted: object) -> str:
+    """The wanted bars if they are there; else the shortest bars; else trades; else quotes."""
+    present = [schema for schema in _READABLE if (types == record_type(schema)).any()]
     if not present:
-        raise DataError(f"{name} holds no bars or trades.")
-    return next((kind for kind in present if INTERVALS[kind] == wanted), present[0])
+        raise OtherSchemaError(f"{name} holds no bars, trades or quotes.")
+    return next((schema for schema in present if _READABLE[schema].interval == wanted), present[0])
 
 
 def _as_frame(records: np.ndarray) -> pd.DataFrame:
@@ -149,15 +202,20 @@ def _as_frame(records: np.ndarray) -> pd.DataFrame:
         scaled[fixed == databento_dbn.UNDEF_PRICE] = np.nan
         return scaled
 
+    if records.dtype == BAR:
+        figures = {name: prices(name) for name in PRICES} | {"volume": records["volume"]}
+    elif records.dtype == TRADE:
+        figures = {name: prices("price") for name in PRICES} | {"volume": records["size"]}
+    else:
+        price = middle(prices("bid"), prices("ask"))
+        figures = {name: price.copy() for name in PRICES} | {"volume": np.zeros(len(records))}
     # Databento builds its own bars by when it received each trade.
-    time, volume = ("ts_recv", "size") if records.dtype == TRADE else ("ts_event", "volume")
-    stamps = records[time].astype(np.int64)
+    stamps = records["ts_event" if records.dtype == BAR else "ts_recv"].astype(np.int64)
     stamps[stamps < 0] = np.iinfo(np.int64).min  # Undefined, and so NaT.
     return pd.DataFrame(
         {
             "time": stamps.view("datetime64[ns]"),
-            **{name: prices("price" if records.dtype == TRADE else name) for name in PRICES},
-            "volume": records[volume].astype(np.float64),
+            **{name: column.astype(np.float64, copy=False) for name, column in figures.items()},
             "contract": records["instrument_id"].astype(np.int64),
             "publisher": records["publisher_id"],
         },

@@ -3,14 +3,16 @@
 Formats are told by their first bytes, since names mislead: files named .dbn are often compressed.
 """
 
+import contextlib
 import functools
 import io
 import json
+import os
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from liquidjax.errors import DataError, warn
@@ -18,9 +20,13 @@ from liquidjax.market.io.compression import decompress, is_compressed
 from liquidjax.market.io.options import Allowance
 
 SYMBOLOGY = ("symbology.json", "symbology.csv")
-_DATA = re.compile(r".*\.(dbn|csv|tsv|parquet|pq|zip)(\.gz|\.zstd?)?", re.IGNORECASE)
+CONDITION = "condition.json"
+_SIDES = (*SYMBOLOGY, CONDITION)
+_REFERENCE = re.compile(r"(.*[._-])?(definitions?|statistics|status|imbalance)\..*", re.IGNORECASE)
+_DATA = re.compile(r".*\.(dbn|csv|tsv|parquet|pq|xls[xm]|zip)(\.gz|\.zstd?)?", re.IGNORECASE)
 _MAYBE_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(txt|dat|gz|zstd?)", re.IGNORECASE)
-_ZIP = b"PK\x03\x04"
+_WORKBOOK = re.compile(r".*\.xls[xm]", re.IGNORECASE)
+ZIP = b"PK\x03\x04"
 _DEEPEST = 4
 
 
@@ -29,63 +35,91 @@ class File(NamedTuple):
     content: bytes
 
 
-class _Entry(NamedTuple):
-    """A file in a folder or a zip."""
+class Entry(NamedTuple):
+    """A file in a folder or a zip, not yet read. `depth` counts the archives around it."""
 
     name: str
     size: int
     open: Callable[[], IO[bytes]]
+    depth: int = 0
 
     @property
     def base(self) -> str:
-        return PurePosixPath(self.name.replace("\\", "/")).name
+        return base_name(self.name)
 
 
-def files_at(path: Path, allowance: Allowance) -> Iterator[File]:
-    """Each data file, decompressed. A folder's or a zip's symbology file comes before its data."""
+def base_name(name: str) -> str:
+    return name.replace("\\", "/").rpartition("/")[2]
+
+
+def stem(name: str) -> str:
+    """Without its folder and its format's suffixes. A ticker such as BRK.B keeps its point."""
+    suffixes = r"(?i)(\.(dbn|csv|tsv|txt|dat|parquet|pq|xls[xm]|zip|gz|zstd?))+$"
+    return re.sub(suffixes, "", base_name(name))
+
+
+def entries_at(path: Path, allowance: Allowance) -> list[Entry]:
+    """The data files, after any side files that describe them. A zip counts as a folder."""
     if not path.exists():
         raise DataError(f"{path} does not exist.")
 
-    def entry(path: Path) -> _Entry:
-        return _Entry(str(path), path.stat().st_size, lambda: path.open("rb"))
+    def entry(path: Path) -> Entry:
+        return Entry(str(path), path.stat().st_size, lambda: path.open("rb"))
 
+    with _explaining_failure(path):
+        if path.is_dir():
+            found = []
+            for folder, folders, names in os.walk(path):
+                if folder == str(path):
+                    folders[:] = [name for name in folders if not name.startswith(".")]
+                found += [file for name in names if (file := Path(folder, name)).is_file()]
+            found.sort(key=lambda file: file.parts)
+            return _select(str(path), list(map(entry, found)), allowance)
+        beside = [path.with_name(name) for name in _SIDES if name != path.name]
+        sides = _sides([entry(file) for file in beside if file.is_file()])
+        whole = entry(path)
+        if path.is_file() and zipfile.is_zipfile(path):
+            content = _read(whole, allowance)
+            if content.startswith(ZIP) and (members := _members(whole, content, allowance)):
+                return sides + members
+        return [*sides, whole]
+
+
+@contextlib.contextmanager
+def _explaining_failure(path: Path | str) -> Iterator[None]:
     try:
-        if not path.is_dir():
-            beside = [entry(path.with_name(n)) for n in SYMBOLOGY if path.with_name(n).is_file()]
-            entries = [*beside[:1], entry(path)]
-        else:
-            hidden = [part for part in path.glob(".*") if part.is_dir()]
-            found = [
-                f
-                for f in sorted(path.rglob("*"))
-                if f.is_file() and not set(hidden) & set(f.parents)
-            ]
-            entries = _select(str(path), [entry(file) for file in found], allowance)
-        for each in entries:
-            yield from _unpack(each, allowance, depth=0)
+        yield
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def _select(where: str, entries: list[_Entry], allowance: Allowance) -> list[_Entry]:
+def _sides(entries: list[Entry]) -> list[Entry]:
+    """The two forms of symbology say the same, so one is enough."""
+    present = {entry.base for entry in entries}
+    wanted = [CONDITION, *[name for name in SYMBOLOGY if name in present][:1]]
+    return [entry for entry in entries if entry.base in wanted]
+
+
+def _select(where: str, entries: list[Entry], allowance: Allowance) -> list[Entry]:
     entries = [entry for entry in entries if not entry.base.startswith((".", "~$"))]
-    sides = [entry for name in SYMBOLOGY for entry in entries if entry.base == name]
-    others = [entry for entry in entries if entry.base not in SYMBOLOGY]
+    others = [entry for entry in entries if entry.base not in _SIDES]
     data = [entry for entry in others if _DATA.fullmatch(entry.base)]
-    maybe = [e for e in others if _MAYBE_DATA.fullmatch(e.base) and not _DATA.fullmatch(e.base)]
-    if data and maybe:
-        warn(f"{maybe[0].name} is not read, beside files that are plainly data. Rename it to .csv.")
-    data = data or maybe
+    maybe = [e for e in others if not _DATA.fullmatch(e.base) and _MAYBE_DATA.fullmatch(e.base)]
+    # A workbook beside other data is most often notes, or a copy.
+    if plain := [entry for entry in data if not _WORKBOOK.fullmatch(entry.base)]:
+        data, maybe = plain, maybe + [entry for entry in data if _WORKBOOK.fullmatch(entry.base)]
+    elif maybe:
+        data, maybe = maybe, data
+    if maybe:
+        warn(f"{maybe[0].name} is not read, beside files that are plainly data. Save it as .csv.")
     if not data:
-        is_workbook = any(entry.base == "[Content_Types].xml" for entry in entries)
-        hint = " Save a workbook's sheet as CSV." if is_workbook else ""
-        raise DataError(f"{where} holds no DBN, CSV or Parquet file.{hint}")
+        raise DataError(f"{where} holds no DBN, CSV, Parquet or Excel file.")
     for manifest in (entry for entry in others if entry.base == "manifest.json"):
         _check_sizes(_read(manifest, allowance), data)
-    return [side for side in sides if side.base == sides[0].base] + data
+    return _sides(entries) + ([e for e in data if not _REFERENCE.fullmatch(e.base)] or data)
 
 
-def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
+def _check_sizes(manifest: bytes, data: list[Entry]) -> None:
     """A batch download lists its files' sizes, which shows a cut even between two records."""
     try:
         sizes = {file["filename"]: int(file["size"]) for file in json.loads(manifest)["files"]}
@@ -103,17 +137,20 @@ def _check_sizes(manifest: bytes, data: list[_Entry]) -> None:
             )
 
 
-def _unpack(entry: _Entry, allowance: Allowance, depth: int) -> Iterator[File]:
-    name, content = entry.name, _read(entry, allowance)
+def unpack(entry: Entry, allowance: Allowance) -> Iterator[File]:
+    """Each file in it, decompressed. A workbook is a zip too, and is left whole."""
+    name, depth, content = entry.name, entry.depth, _read(entry, allowance)
     while is_compressed(content):
         content = decompress(name, content, allowance)
         if (depth := depth + 1) > _DEEPEST:
             break
     if depth > _DEEPEST:
         raise DataError(f"{name} has archives nested too deep. Unpack it first.")
-    if content.startswith(_ZIP):
-        for member in _select(name, _members(name, content), allowance):
-            yield from _unpack(member, allowance, depth + 1)
+    if content.startswith(ZIP) and (
+        members := _members(entry._replace(depth=depth), content, allowance)
+    ):
+        for member in members:
+            yield from unpack(member, allowance)
         return
     if not content:
         raise DataError(f"{name} is empty.")
@@ -121,22 +158,28 @@ def _unpack(entry: _Entry, allowance: Allowance, depth: int) -> Iterator[File]:
     yield File(name, content)
 
 
-def _read(entry: _Entry, allowance: Allowance) -> bytes:
+def _read(entry: Entry, allowance: Allowance) -> bytes:
     allowance.check_bytes(entry.name, entry.size)
     try:
-        with entry.open() as stream:
+        with _explaining_failure(entry.name), entry.open() as stream:
             return stream.read(entry.size or 2**30)  # A pipe has no size.
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise DataError(f"{entry.name} cannot be unzipped: {error}.") from error
 
 
-def _members(name: str, content: bytes) -> list[_Entry]:
+def _members(whole: Entry, content: bytes, allowance: Allowance) -> list[Entry]:
+    """The files to read in a zip, or none if it is a workbook."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
     except zipfile.BadZipFile as error:
-        raise DataError(f"{name} is cut short or damaged. Download it again.") from error
-    return [
-        _Entry(f"{name}/{info.filename}", info.file_size, functools.partial(archive.open, info))
-        for info in sorted(archive.infolist(), key=lambda info: info.filename)
-        if not info.is_dir()
+        raise DataError(f"{whole.name} is cut short or damaged. Download it again.") from error
+    infos = sorted((i for i in archive.infolist() if not i.is_dir()), key=lambda i: i.filename)
+    if any(info.filename.startswith("xl/workbook.") for info in infos):
+        allowance.check_bytes(whole.name, sum(info.file_size for info in infos))
+        return []
+    name, depth = whole.name, whole.depth + 1
+    members = [
+        Entry(f"{name}/{i.filename}", i.file_size, functools.partial(archive.open, i), depth)
+        for i in infos
     ]
+    return _select(whole.name, members, allowance)

@@ -1,38 +1,78 @@
 """How long a bar is, and longer bars from shorter ones or from trades."""
 
 import dataclasses
-import re
-from collections.abc import Mapping
-from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Shaped
 
 from liquidjax.errors import DataError, warn
-from liquidjax.market.bars import Bars
-from liquidjax.market.io.rows import Rows
+from liquidjax.market.bars import PRICES, Bars
+from liquidjax.market.io.rows import TRADES, Rows
 from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval
 
-_FOR_TRADES = 60 * SECOND
+_MINUTE = 60 * SECOND
 _COMBINE = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
+_COMBINE |= {"contract": "last", "roll_gap": "first"}
+_ENOUGH = 100  # So many bars show their interval by themselves.
+
+Times = Shaped[np.ndarray, " rows"]
 
 
-def at_interval(rows: Rows, wanted: np.timedelta64 | None) -> Rows:
+def recognise_ticks(rows: Rows) -> Rows:
+    """Rows of one price each are ticks laid out as bars, unless they keep to a bar's clock."""
+    frame = rows.frame
+    if rows.interval is not None:
+        return rows
+    # Sierra Chart marks a tick by an open of zero, and gives the quote as its high and low.
+    is_flat = all((frame[name] == frame["close"]).all() for name in PRICES[:3])
+    if not (is_flat or (frame["open"] == 0).all()):
+        return rows
+    ordered = frame.sort_values("time", kind="stable")
+    times = ordered["time"].to_numpy()
+    steps, of_day = np.diff(times), (times - MONDAY) % DAY
+    if len(np.unique(of_day)) < 3:
+        return rows
+    differs = (steps == TRADES) & np.diff(ordered[["close", "volume"]], axis=0).any(axis=1)
+    if (of_day % _MINUTE).any():
+        usual = infer(np.unique(times), None)
+        is_off = steps != usual if usual % SECOND else steps % usual != TRADES
+        are_ticks = differs.any() or is_off.mean() > (0.5 if usual % SECOND else 0.1)
+    else:
+        are_ticks = differs.mean() > 0.05  # Fewer are a vendor's corrections.
+    if not are_ticks:
+        return rows
+    prices = dict.fromkeys(PRICES, frame["close"])
+    return dataclasses.replace(rows, frame=frame.assign(**prices), interval=TRADES)
+
+
+def with_own_interval(rows: Rows, earlier: Times, wanted: np.timedelta64 | None) -> Rows:
+    """`rows` are in time order. Where they are too few to show it, `earlier` times help."""
+    if rows.interval is not None:
+        return rows
+    times = rows.frame["time"].to_numpy()
+    if len(times) < _ENOUGH:
+        times = np.concatenate([np.unique(earlier), times])[-_ENOUGH:]
+    return dataclasses.replace(rows, interval=infer(times, wanted))
+
+
+def at_interval(rows: Rows, wanted: np.timedelta64 | None, end: np.datetime64 | None) -> Rows:
     """Rows in time order, as bars of their own interval or of the `wanted` one."""
+    assert rows.interval is not None
     if rows.are_trades:
-        return _resample(rows, _FOR_TRADES if wanted is None else wanted)
-    own = _infer(rows.frame["time"].to_numpy(), wanted) if rows.interval is None else rows.interval
-    if wanted is None or wanted == own:
-        return dataclasses.replace(rows, interval=own)
-    if wanted % own:
+        return _resample(rows, _MINUTE if wanted is None else wanted, end)
+    if wanted is None or wanted == rows.interval:
+        return rows
+    if wanted % rows.interval:
         raise DataError(
-            f"{describe_interval(wanted)} bars cannot be made from {describe_interval(own)} bars."
+            f"{describe_interval(wanted)} bars cannot be made from"
+            f" {describe_interval(rows.interval)} bars."
             " Choose an --interval that is a multiple of theirs."
         )
-    return _resample(rows, wanted)
+    return _resample(rows, wanted, end)
 
 
-def _infer(times: np.ndarray, wanted: np.timedelta64 | None) -> np.timedelta64:
+def infer(times: Times, wanted: np.timedelta64 | None) -> np.timedelta64:
     """The commonest step, or in a thin market a nearly as common one that divides it."""
     steps, counts = np.unique(np.diff(times), return_counts=True)
     if not len(steps):
@@ -45,48 +85,17 @@ def _infer(times: np.ndarray, wanted: np.timedelta64 | None) -> np.timedelta64:
     return steps[(usual % steps == np.timedelta64(0, "ns")) & (2 * counts >= counts.max())][0]
 
 
-def check_alike(parts: Mapping[str, Rows]) -> None:
-    """Tables do not state their interval or symbol, so a folder could mix them unseen."""
-    steps = {}
-    for name, rows in parts.items():
-        times = rows.frame["time"].dropna().drop_duplicates().sort_values().to_numpy()
-        if not rows.are_trades and len(times) >= 10:
-            steps[name] = np.diff(times).min(), _infer(times, None)
-    if steps:
-        coarse, fine = max(steps, key=lambda n: steps[n][0]), min(steps, key=lambda n: steps[n][1])
-        if steps[coarse][0] >= 4 * steps[fine][1]:
-            raise DataError(
-                f"The files mix {describe_interval(steps[fine][1])} bars ({fine}) and"
-                f" {describe_interval(steps[coarse][1])} bars ({coarse}). Give files of one kind."
-            )
-    unnamed = (name for name, rows in parts.items() if (rows.frame["symbol"] == "").all())
-    stems = {
-        re.sub(r"[\W\d_]", "", PurePath(name).name.partition(".")[0]): name for name in unnamed
-    }
-    if len(stems) > 1:
-        first, second, *_ = stems.values()
-        if _disagree(parts[first].frame, parts[second].frame):
-            raise DataError(
-                f"{first} and {second} name no symbol, and have different prices for the same"
-                " times. Give one instrument's files."
-            )
-        warn(f"{first} and {second} name no symbol, and are joined as one instrument's bars.")
-
-
-def _disagree(first: pd.DataFrame, second: pd.DataFrame) -> bool:
-    """Whether most shared times have closes too far apart to be one's revision of the other."""
-    one, other = (frame.groupby("time")["close"].last() for frame in (first, second))
-    apart = (one / other - 1).dropna().abs()
-    return len(apart) >= 10 and bool(apart.median() > 0.02)
-
-
-def _resample(rows: Rows, interval: np.timedelta64) -> Rows:
+def _resample(rows: Rows, interval: np.timedelta64, end: np.datetime64 | None) -> Rows:
+    """A bar that `end` cuts through is left out, since a part of it is not the same bar."""
+    if end is not None:
+        rows = rows.keep(rows.frame["time"].to_numpy() < end - (end - MONDAY) % interval)
     time = rows.frame["time"].to_numpy()
     frame = rows.frame.assign(time=time - (time - MONDAY) % interval)
     newest = frame.groupby("time")["contract"].transform("last")
     is_old = (frame["contract"] != newest).to_numpy()
     rows = rows.replace(frame).drop(is_old, "the old contract's part of a bar that spans a roll")
-    bars: pd.DataFrame = rows.frame.groupby("time").agg(_COMBINE | {"contract": "last"})
+    rules = {name: rule for name, rule in _COMBINE.items() if name in frame}
+    bars: pd.DataFrame = rows.frame.groupby("time").agg(rules)
     return dataclasses.replace(rows, frame=bars.reset_index(), interval=interval)
 
 

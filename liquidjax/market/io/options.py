@@ -4,6 +4,8 @@ import dataclasses
 import zoneinfo
 from collections.abc import Mapping
 
+import numpy as np
+
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
 from liquidjax.market.io.tables.dates import Calendar
 
@@ -19,6 +21,9 @@ class Options:
     timezone: str | None = None
     decimal: str | None = None
     columns: str | Mapping[str, str | int] | None = None
+    start: np.datetime64 | None = None
+    end: np.datetime64 | None = None
+    interval: np.timedelta64 | None = None
 
     def __post_init__(self) -> None:
         if self.decimal is not None:

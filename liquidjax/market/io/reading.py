@@ -5,22 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import COLUMNS, Bars
-from liquidjax.market.io import adjusting, cleaning, dbn, intervals, symbols
-from liquidjax.market.io.files import SYMBOLOGY, files_at
-from liquidjax.market.io.naming import Span, read_symbology
+from liquidjax.market.io import adjusting, cleaning, intervals, outliers, rolls, sources, symbols
 from liquidjax.market.io.options import MAX_BARS, MAX_MB, Allowance, Options
-from liquidjax.market.io.rows import Rows, concatenate
+from liquidjax.market.io.rows import Rows
 from liquidjax.market.io.tables import sheet
 from liquidjax.market.io.tables.columns import parse_choices
-from liquidjax.market.io.tables.dates import Calendar, UnclearOrderError
+from liquidjax.market.io.tables.dates import Calendar
 from liquidjax.market.io.tables.parsing import read_table
-from liquidjax.market.io.tables.text import from_text
-from liquidjax.market.times import abbreviate, to_interval, to_time
+from liquidjax.market.times import abbreviate, iso, to_interval, to_time
 
 
 def read_bars(
@@ -36,28 +32,31 @@ def read_bars(
     columns: str | Mapping[str, str | int] | None = None,
     max_bars: int = MAX_BARS,
     max_mb: float = MAX_MB,
+    progress: bool = True,
 ) -> Bars:
     """Reads one instrument's bars. Rows that are left out are counted in a warning.
 
     Args:
-        source: A DBN, CSV or Parquet file, perhaps compressed; a folder or zip; or a DataFrame.
+        source: A DBN, CSV, Parquet or Excel file, perhaps compressed; a folder or zip; or a
+            DataFrame.
         symbol: Which instrument, where there are several. A futures product ("ES" or "ES.FUT")
             gives one series that follows the most traded contract.
         start: Keep bars from this time on. Without a zone it is UTC.
-        end: Keep bars before this time.
-        interval: Make bars of this length, such as "5m", "1h" or "1d". For trades, "1m" by default.
+        end: Use only the rows before this time. A longer bar that it cuts through is left out.
+        interval: Make bars of this length, such as "5m", "1h" or "1d". For ticks, "1m" by default.
         timezone: The zone of the file's times that have none, such as "America/New_York".
         date_order: "dmy", "mdy" or "ymd", where the dates read more than one way.
         decimal: "point" or "comma", where the numbers read both ways.
         columns: Names, or positions from 1, by role: `{"time": "Datum", "close": 5}`. The roles are
-            time, clock (a separate time of day), open, high, low, close, volume, adjusted, symbol
-            and contract.
+            time, clock (a separate time of day), open, high, low, close, price (a tick's), volume,
+            adjusted, symbol and contract.
         max_bars: Refuse more rows than this, of all symbols together.
         max_mb: Refuse more megabytes than this, decompressed.
+        progress: Whether to report on standard error while many files are read.
     """
     start, end = (None if time is None else to_time(time) for time in (start, end))
     interval = None if interval is None else to_interval(interval)
-    options = Options(Calendar(date_order), timezone, decimal, columns)
+    options = Options(Calendar(date_order), timezone, decimal, columns, start, end, interval)
     allowance = Allowance(max_bars, max_mb)
     given = {
         "symbol": None if symbol is None else str(symbol),
@@ -73,31 +72,26 @@ def read_bars(
         name, path = "the DataFrame", None
         allowance.spend_rows("The DataFrame", len(source))
         rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
+        degraded: list[str] = []
     elif isinstance(source, str | os.PathLike):
         name = str(path := Path(source).expanduser())
-        parts = _read_files(path, options, allowance, interval)
-        rows = concatenate(list(parts.values()))
-        if len(parts) > 1:
-            intervals.check_alike(parts)
+        rows, degraded = sources.read_path(path, options, allowance, progress)
     else:
         raise DataError(f"Give a file, a folder or a DataFrame; got {type(source).__name__}.")
     if rows.frame.empty:
         raise DataError(f"There are no bars in {name}: it is empty after its header.")
 
-    rows = rows.drop(rows.frame["time"].isna().to_numpy(), "no time")
-    if not rows.frame.empty:
-        rows = cleaning.drop_replayed_trades(rows)
-        rows, symbol = symbols.choose(rows, None if symbol is None else str(symbol))
-        rows = cleaning.clean(rows)
+    fine, symbol = _one_series(name, rows, None if symbol is None else str(symbol), options)
+    rows = cleaning.drop_unpriced(intervals.at_interval(fine, interval, end))
+    if start is not None:
+        rows = rows.keep(rows.frame["time"].to_numpy() >= start)
     if rows.frame.empty:
-        hint = f" If {rows.columns[0]} is wrong, use --columns." if rows.columns else ""
-        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.{hint}")
-    adjusted = adjusting.apply_adjusted_close(rows.frame)
-    rows = intervals.at_interval(rows.replace(adjusted), interval)
+        raise _nothing_between(fine)
     if rows.dropped:
         warn(f"Rows left out of {name}: {_counts(rows)}.")
     assert rows.interval is not None
-    whole = Bars(
+    last_row, last_bar = (each.frame["time"].iloc[-1] + each.interval for each in (fine, rows))
+    bars = Bars(
         **{column: rows.frame[column].to_numpy(copy=True) for column in COLUMNS},
         interval=rows.interval,
         symbol=symbol or None,
@@ -105,11 +99,50 @@ def read_bars(
         dropped=dict(rows.dropped),
         columns="; ".join(rows.columns) or None,
         options={name: value for name, value in given.items() if value},
+        roll_gaps=rolls.known_gaps(rows.frame),
+        may_end_unfinished=bool(last_row < last_bar),
     )
-    bars = between(whole, start, end)
-    adjusting.warn_of_splits(adjusted, start, end)
+    adjusting.warn_of_splits(fine.frame)
     intervals.warn_of_sunday_stubs(bars)
+    outliers.warn_of_strays(bars)
+    rolls.warn_of_lost_gaps(bars)
+    sources.warn_of_degraded(degraded, fine.frame["time"].to_numpy())
     return bars
+
+
+def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> tuple[Rows, str]:
+    """Clean rows of one instrument. The cuts come first, so that no rule sees beyond them."""
+    start, end = options.start, options.end
+    rows = _checked(name, rows.drop(rows.frame["time"].isna().to_numpy(), "no time"))
+    whole = rows
+    if end is not None:
+        rows = rows.keep(rows.frame["time"].to_numpy() < end)
+    if rows.frame.empty or (start is not None and rows.frame["time"].max() < start):
+        raise _nothing_between(whole)
+    rows, symbol = symbols.choose(cleaning.drop_replayed_trades(rows), symbol, start)
+    times = rows.frame["time"].to_numpy()
+    earlier = times[:0] if start is None else times[times < start]
+    if start is not None and (rows := rows.keep(times >= start)).frame.empty:
+        raise _nothing_between(whole)
+    if (ticks := intervals.recognise_ticks(rows)) is not rows:
+        rows = cleaning.drop_replayed_trades(ticks)
+    rows = _checked(name, cleaning.clean(rows))
+    rows = outliers.drop_bad_ticks(rows.replace(adjusting.apply_adjusted_close(rows.frame)))
+    return intervals.with_own_interval(rows, earlier, options.interval), symbol
+
+
+def _checked(name: str, rows: Rows) -> Rows:
+    if rows.frame.empty:
+        hint = f" If {rows.columns[0]} is wrong, use --columns." if rows.columns else ""
+        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.{hint}")
+    return rows
+
+
+def _nothing_between(rows: Rows) -> DataError:
+    first, last = (iso(time) for time in rows.frame["time"].agg(["min", "max"]).to_numpy())
+    return DataError(
+        f"No bar lies between --start and --end. The rows read run from {first} to {last}."
+    )
 
 
 def between(bars: Bars, start: Any, end: Any) -> Bars:
@@ -120,36 +153,6 @@ def between(bars: Bars, start: Any, end: Any) -> Bars:
     if not len(kept := bars[first:stop]):
         raise DataError(f"No bar lies between --start and --end. There are {bars}.")
     return kept
-
-
-def _read_files(
-    path: Path, options: Options, allowance: Allowance, interval: np.timedelta64 | None
-) -> dict[str, Rows]:
-    symbology: list[Span] = []
-    chosen = parse_choices(options.columns)
-    parts: dict[str, Rows | sheet.Sheet] = {}
-    for file in files_at(path, allowance):
-        if Path(file.name).name in SYMBOLOGY and file.name != str(path):
-            symbology += read_symbology(file)
-        elif dbn.MAGIC.startswith(file.content[:3]) and file.content[3:4] < b"\t":
-            parts[file.name] = dbn.read_dbn(file, allowance, symbology, interval)
-        else:
-            is_parquet = file.content.startswith(sheet.PARQUET)
-            table = (
-                sheet.from_parquet(file, allowance)
-                if is_parquet
-                else from_text(file, allowance, chosen)
-            )
-            try:
-                parts[file.name] = read_table(table, options, symbology)
-            except UnclearOrderError:  # It waits until all the files' dates have been seen.
-                parts[file.name] = table
-    if any(isinstance(part, sheet.Sheet) for part in parts.values()):
-        options.calendar.settle()
-    return {
-        name: part if isinstance(part, Rows) else read_table(part, options, symbology)
-        for name, part in parts.items()
-    }
 
 
 def _counts(rows: Rows) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int64
+from jaxtyping import Bool, Float64, Int64
 
 from liquidjax.errors import DataError
 from liquidjax.market.times import describe_interval
 
-# The "interval" of trades, each of which is kept as a bar with one price.
+# The "interval" of trades and quotes, each of which is kept as a bar with one price.
 TRADES = np.timedelta64(0, "ns")
 
 
@@ -20,11 +20,13 @@ class Rows:
     """
     Attributes:
         frame: Has the columns of `Bars`, a categorical `symbol` ("" if unnamed), a `publisher`,
-            and perhaps an `adjusted` close.
+            and perhaps an `adjusted` close, a `roll_gap`, the `rank` of a share's series, and
+            the number of each row's `file`.
         interval: A bar's length, if the file states it.
         dropped: How many rows have been left out, by reason.
         states_rolls: Whether `contract` changes only at rolls, which a vendor's id may not.
         has_ids: Whether `contract` is Databento's instrument id.
+        are_quotes: Whether each row is the middle of a bid and an ask.
         columns: Which columns were read, once for each different header.
     """
 
@@ -33,6 +35,7 @@ class Rows:
     dropped: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     states_rolls: bool = False
     has_ids: bool = False
+    are_quotes: bool = False
     columns: tuple[str, ...] = ()
 
     @property
@@ -41,6 +44,10 @@ class Rows:
 
     def replace(self, frame: pd.DataFrame) -> "Rows":
         return dataclasses.replace(self, frame=frame)
+
+    def keep(self, where: Bool[np.ndarray, " rows"]) -> "Rows":
+        """The others were not asked for, and so are not counted as left out."""
+        return self if where.all() else self.replace(self.frame[where])
 
     def drop(self, where: Bool[np.ndarray, " rows"], reason: str) -> "Rows":
         if not where.any():
@@ -53,25 +60,36 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     parts = [part for part in parts if len(part.frame)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    intervals = sorted({part.interval for part in parts if part.interval is not None})
-    if len(intervals) > 1 or len({part.are_trades for part in parts}) > 1:
-        kinds = [f"{describe_interval(i)} bars" if i else "trades" for i in intervals]
-        kinds += ["bars"] * (len(kinds) == 1)
-        raise DataError(f"The files mix {' and '.join(kinds)}. Give files of one kind.")
+    kinds = {_kind(part) for part in parts}
+    if any(kind.endswith(" bars") for kind in kinds):
+        kinds.discard("bars")
+    if len(kinds) > 1:
+        raise DataError(f"The files mix {' and '.join(sorted(kinds))}. Give files of one kind.")
     symbols = pd.api.types.union_categoricals([part.frame["symbol"] for part in parts])
     frame = pd.concat([part.frame.drop(columns="symbol") for part in parts], ignore_index=True)
-    rows = Rows(
+    return Rows(
         frame.assign(symbol=symbols),
-        next(iter(intervals), None),
+        next((part.interval for part in parts if part.interval is not None), None),
         sum((part.dropped for part in parts), collections.Counter[str]()),
         all(part.states_rolls for part in parts),
         all(part.has_ids for part in parts),
+        parts[0].are_quotes,
         tuple(dict.fromkeys(choice for part in parts for choice in part.columns)),
     )
-    if not rows.are_trades:
-        return rows
-    file = np.repeat(np.arange(len(parts)), [len(part.frame) for part in parts])
-    return rows.drop(repeated_trades(rows.frame, file), "an exact duplicate")
+
+
+def _kind(rows: Rows) -> str:
+    if rows.are_trades:
+        return "quotes" if rows.are_quotes else "trades"
+    return "bars" if rows.interval is None else f"{describe_interval(rows.interval)} bars"
+
+
+def middle(
+    bid: Float64[np.ndarray, " rows"], ask: Float64[np.ndarray, " rows"]
+) -> Float64[np.ndarray, " rows"]:
+    """NaN where a side is empty, which vendors write as zero or as the largest whole number."""
+    is_empty = (bid == 0) | (ask == 0) | (np.maximum(bid, ask) > 9.2e18)
+    return np.where(is_empty, np.nan, (bid + ask) / 2)
 
 
 def repeated_trades(

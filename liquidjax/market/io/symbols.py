@@ -1,4 +1,4 @@
-"""Chooses one series from a file's symbols, and finds where it rolls."""
+"""Chooses one series from a file's symbols."""
 
 import re
 import string
@@ -8,15 +8,22 @@ import pandas as pd
 
 from liquidjax.errors import DataError
 from liquidjax.market.io.naming import number_for
+from liquidjax.market.io.rolls import follow_volume
 from liquidjax.market.io.rows import Rows
 from liquidjax.market.times import YEAR
 
 _MONTH_CODES = "FGHJKMNQUVXZ"
-# As ESZ5, ESZ25 or ESZ2025; or, as ICE writes it, BRN FMZ0025!.
-_OUTRIGHT = re.compile(
-    rf"([A-Z0-9]+?)(?:[{_MONTH_CODES}](?:\d\d?|20\d\d)| *FM[{_MONTH_CODES}]00\d\d!?)"
+_MONTH_NAMES = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
+# What follows the product in the name of a contract.
+_EXPIRIES = (
+    rf"/?[{_MONTH_CODES}](?:\d\d?|20\d\d)",  # CME's ESZ5, ESZ25 and ESZ2025, and CFE's VX/Z5.
+    rf" *FM[{_MONTH_CODES}]00\d\d!?",  # ICE's BRN FMZ0025!.
+    r" +SI +20\d{6} +[CP]S",  # Eurex's FGBL SI 20251208 PS.
+    rf" +(?:{_MONTH_NAMES}) ?\d\d",  # Brokers' FGBL DEC 25.
 )
-_SPREAD = re.compile(rf"{_OUTRIGHT.pattern}-.+|\w+:.+\d.*")
+_OUTRIGHT = re.compile(rf"([A-Z0-9]+?)(?:{'|'.join(_EXPIRIES)})")
+# As ESZ5-ESH6, VX/Z5:1:S - VX/F6:1:B, CL:BF F6-G6-H6 or FGBL.S.DEC25.MAR26.SPD.
+_SPREAD = re.compile(rf"{_OUTRIGHT.pattern} ?[-:].+|\w+:.+\d.*|\w+\.S\..*\d.*")
 _MOST_LISTED = 20
 
 
@@ -25,17 +32,22 @@ def is_continuous(symbol: str) -> bool:
     return re.fullmatch(r".+\.[cnv]\.\d+", symbol) is not None
 
 
-def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
-    """The rows of one symbol or of one futures product, and their name."""
+def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple[Rows, str]:
+    """The rows of one symbol or of one futures product, and their name.
+
+    The choice is among the symbols that have rows from `start` on.
+    """
     if (is_blank := (rows.frame["symbol"] == "").to_numpy()).any() and not is_blank.all():
         rows = rows.drop(is_blank, "no symbol")
-    present = sorted(rows.frame["symbol"].unique())
+    names = rows.frame["symbol"]
+    present = sorted((names if start is None else names[rows.frame["time"] >= start]).unique())
+    if f"{wanted}.FUT" in present:  # It was rolled before it was saved.
+        wanted = f"{wanted}.FUT"
     if wanted in present or (len(present) == 1 and (wanted is None or present == [""])):
         symbol = wanted or present[0]
-        if len(present) > 1:
-            rows = rows.replace(rows.frame[rows.frame["symbol"] == symbol])
+        rows = rows.keep(names.isin([symbol, ""]).to_numpy())
         if rows.states_rolls:
-            return _choose_contracts(rows, symbol), symbol
+            return _choose_contracts(rows, symbol, start), symbol
         return (rows if is_continuous(symbol) else _ignore_new_ids(rows)), symbol
 
     spreads = [name for name in present if _SPREAD.fullmatch(name)]
@@ -53,23 +65,29 @@ def choose(rows: Rows, wanted: str | None) -> tuple[Rows, str]:
             f"{' and '.join(contracts[:2])} may be classes of shares, or contracts of one future."
             f" Choose one with --symbol: {', '.join(contracts)}; or {product}.FUT to roll them."
         )
-    own_spreads = [name for name in spreads if _product(re.split("[-:]", name)[0]) == product]
+    own_spreads = [name for name in spreads if _product_of_spread(name) == product]
     rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
-    rows = rows.replace(rows.frame[rows.frame["symbol"].isin(contracts)])
-    return _follow_volume(rows, "symbol"), f"{product}.FUT"
+    contracts = [name for name in names.cat.categories if _product(name) == product]
+    rows = rows.keep(rows.frame["symbol"].isin(contracts).to_numpy())
+    return follow_volume(rows, "symbol", start), f"{product}.FUT"
 
 
-def _choose_contracts(rows: Rows, symbol: str) -> Rows:
+def _choose_contracts(rows: Rows, symbol: str, start: np.datetime64 | None) -> Rows:
     """In a table with a column of contracts: the one that `symbol` names, or else all in turn."""
     is_named = rows.frame["contract"] == number_for(symbol)
     if symbol and is_named.any():
         return rows.replace(rows.frame[is_named])
-    return _follow_volume(rows, "contract")
+    return follow_volume(rows, "contract", start)
 
 
 def _product(symbol: str) -> str | None:
     match = _OUTRIGHT.fullmatch(symbol)
     return match[1] if match else None
+
+
+def _product_of_spread(symbol: str) -> str | None:
+    stem, is_named, _ = symbol.partition(".S.")
+    return stem if is_named else _product(re.split(" ?[-:]", symbol)[0])
 
 
 def _may_be_shares(rows: Rows, names: list[str]) -> bool:
@@ -105,28 +123,3 @@ def _ignore_new_ids(rows: Rows) -> Rows:
     ids, times = frame["contract"].to_numpy(), frame["time"].to_numpy()
     reborn = np.r_[True, (ids[1:] != ids[:-1]) & (np.diff(times) > YEAR)]
     return rows.replace(frame.assign(contract=ids[reborn][np.cumsum(reborn) - 1]))
-
-
-def _follow_volume(rows: Rows, by: str) -> Rows:
-    """Keeps, each UTC day, the contract that traded most on the last earlier day with bars."""
-    codes = pd.factorize(rows.frame[by], sort=True)[0]
-    frame = rows.frame.assign(day=rows.frame["time"].dt.floor("D"), code=codes)
-    if _is_rolled(frame):
-        return rows
-    once = frame if rows.are_trades else frame.drop_duplicates(["time", "code", "publisher"])
-    volume = once.groupby(["day", "code"])["volume"].sum().unstack()
-    leader: pd.Series = volume.idxmax(axis=1)
-    leader = leader.shift().fillna(leader)  # The first day has only its own volume to go by.
-    follows = codes == leader[frame["day"]].to_numpy()
-    return rows.drop(~follows, "a contract that was not the most traded")
-
-
-def _is_rolled(frame: pd.DataFrame) -> bool:
-    """Whether one contract follows another. If a name comes back, by at most one roll a day."""
-    lives = frame.groupby("code")["time"].agg(["min", "max"]).sort_values("min")
-    if (lives["min"].to_numpy()[1:] > lives["max"].to_numpy()[:-1]).all():
-        return True
-    order = np.argsort(frame["time"].to_numpy(), kind="stable")
-    codes, days = (frame[name].to_numpy()[order] for name in ("code", "day"))
-    changed = days[1:][codes[1:] != codes[:-1]]
-    return not (changed[1:] == changed[:-1]).any()

@@ -12,36 +12,69 @@ _NAMES = {
     "time": (
         "tsrecv tsevent opentime timeopen windowstart starttime datetime timestamp date day"
         " tradedate gmttime localtime utctime timeutc utc time unix unixtime unixtimestamp"
-        " epoch ts t index"
+        " epoch ts t index tradetime transacttime siptimestamp timemsc traddt chtimestamp"
+        " 日期 交易日期 时间 時間 交易时间 成交时间"
     ),
-    "clock": "time timeofday",
-    "open": "open o",
-    "high": "high h",
-    "low": "low l",
-    "close": "close closelast c last",
-    "volume": "volume vol v totalvolume realvolume tickvolume tickvol volumefrom sharestraded",
+    "clock": "time timeofday 时间 時間 成交时间",
+    "open": "open o opnpric chopeningprice 开盘 开盘价 開盤 開盤價",
+    "high": "high h hghpric 最高 最高价 最高價",
+    "low": "low l lwpric 最低 最低价 最低價",
+    "close": "close closelast c last clspric chclosingprice 收盘 收盘价 收盤 收盤價",
+    "volume": (
+        "volume vol v totalvolume realvolume tickvolume tickvol volumefrom sharestraded"
+        " tottrdqty ttltrdqnty ttltradgvol totaltradedquantity chtottradedqty tradedquantity"
+        " tradedqty noofshares 成交量 成交股數 成交数量"
+    ),
     "adjusted": "adjclose adjustedclose closeadj adjustedclosingprice",
-    "symbol": "symbol ticker sym pair instrument code",
+    "symbol": "symbol ticker sym pair instrument code tckrsymb chsymbol 代码 股票代码 证券代码",
+    "series": "series sctysrs chseries",
     "zone": "timezone tz",
     "contract": "contract instrumentid",
     "publisher": "publisherid",
     "rtype": "rtype",
+    "action": "action",
+    "interval": "intervalseconds",
+    "roll_gap": "rollgapbps",
 }
 _LAST_RESORTS = {"close": "price lastprice pxlast latest", "volume": "size quantity qty"}
-_SETTABLE = ("time", "clock", *PRICES, "volume", "adjusted", "symbol", "contract")
+# These hold only where there is one price a row. Beside bars, an amount is the turnover.
+_OF_TICKS = {
+    "close": "tradeprice tradepx lastpx px p rate 成交价 成交價 价格 最新价",
+    "volume": (
+        "tradesize lastsize tradeqty lastqty tradequantity baseqty basequantity baseamount sz q"
+        " shares lots contracts amount 数量"
+    ),
+}
+# The words that set apart two columns which make one: a mean price, or a sum of volumes.
+_SIDES = [("bid", "ask"), ("bid", "offer")]
+_HALVES = [("up", "down"), ("buy", "sell")]
+_SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "symbol", "contract")
+# In place of a column's name, it stands for the name of each row's file.
+FILE_NAME = "filename"
 # A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
 _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
+_NOT_VOLUME = {"weighted", "vwap", "price", "turnover", "value", "dollar", "notional"}
+_NOT_VOLUME |= {"usd", "usdt", "usdc"}
+_NOT_VOLUME |= {"deliverable", "delivery", "deliv", "bid", "ask", "offer", "up", "down"}
 _ZONE = re.compile(f"utc|gmt|{ABBREVIATIONS}")
-REMEDY = "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
+REMEDY = (
+    "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
+    " The one price of a tick is named as in price=2."
+)
 
-# For each role, the places of the columns that fit it.
+# A header of two rows that was saved as one, such as ('Close', 'SPY').
+TUPLE = re.compile(r"""\s*\(\s*['"](.*?)['"]\s*,\s*['"](.*?)['"]\s*\)\s*""")
+
+# For each role, the places of the columns that fit it. "close+" is the second of two that make one.
 Found = dict[str, list[int]]
 
 
 def words(name: str) -> list[str]:
     if name.endswith(".") and name.count(" ") >= 5:  # A tooltip, copied along with the name.
         name = " ".join(name.split()[:2])
+    if levels := TUPLE.fullmatch(name):
+        name = " ".join(levels.groups())
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", re.sub(r"\(.*?\)|\[.*?\]", " ", name))
     return re.findall(r"[^\W\d_]+", spaced.lower())
 
@@ -73,23 +106,26 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     unzoned = ["".join(word for word in parts if not _ZONE.fullmatch(word)) for parts in split]
     found: Found = {}
     for role, column in chosen.items():
-        if isinstance(column, int):
-            found[role] = [column - 1] if column <= len(names) else []
-        else:
-            wanted = column.strip().lower()
-            found[role] = [i for i, name in enumerate(names) if name.strip().lower() == wanted]
+        role = "close" if role == "price" else role
+        found[role] = _places(names, column)
+        if not found[role] and "+" in str(column) and role in (*PRICES, "volume"):
+            found[role], found[f"{role}+"] = (_places(names, c) for c in str(column).split("+", 1))
 
     def free(indices: list[int]) -> list[int]:
         return [i for i in indices if not any(i in taken for taken in found.values())]
 
     def exactly(aliases: str, among: list[str] = joined) -> list[list[int]]:
-        return [[i for i, name in enumerate(among) if name == alias] for alias in aliases.split()]
+        present = filter(set(among).__contains__, aliases.split())
+        return [[i for i, name in enumerate(among) if name == alias] for alias in present]
 
+    roles = list(map(_role_within, split))
     for role, aliases in _NAMES.items():
-        if role in chosen:
+        if role in found or ("price" in chosen and role in PRICES):
             continue
-        within = [i for i, parts in enumerate(split) if _role_within(parts) == role]
+        within = [i for i, theirs in enumerate(roles) if theirs == role]
         ranked = [*exactly(aliases), within, *exactly(_LAST_RESORTS.get(role, ""))]
+        if not has_range(found):
+            ranked += exactly(_OF_TICKS.get(role, ""))
         # Beside a whole time, "time_et" would be the same moment again, and no time of day.
         is_beside_date = any(unzoned[i] == "date" for i in found.get("time", ()))
         if role == "time" or (role == "clock" and is_beside_date):
@@ -99,7 +135,44 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
             found[role] = (
                 [i for match in matches for i in match] if role == "volume" else matches[0]
             )
-    return found
+    for role in (role for role in PRICES if len(found.get(role, ())) == 2):
+        found |= _pair(role, {i: split[i] for i in found[role]}, _SIDES)
+    if "volume" not in found:
+        found |= _pair("volume", _made_of(split, "vol volume"), _HALVES)
+    return found if "close" in found or has_range(found) else as_quotes(names, found) or found
+
+
+def has_range(found: Mapping[str, list[int]]) -> bool:
+    """Whether it has the prices that a bar has and a tick lacks."""
+    return bool({"open", "high", "low"} & set(found))
+
+
+def as_quotes(names: Sequence[str], found: Found) -> Found | None:
+    """With the best bid and ask for its price, if it has them. A quote's size is not volume."""
+    sides = _pair("close", _made_of(list(map(words, names)), "price px best"), _SIDES)
+    others = {role: places for role, places in found.items() if not role.startswith("volume")}
+    return others | sides if sides else None
+
+
+def _places(names: Sequence[str], column: str | int) -> list[int]:
+    if str(column).isdecimal():
+        return [int(column) - 1] if 1 <= int(column) <= len(names) else []
+    wanted = str(column).strip().lower()
+    return [i for i, name in enumerate(names) if name.strip().lower() == wanted]
+
+
+def _made_of(split: list[list[str]], fillers: str) -> dict[int, list[str]]:
+    """The names that are one word once the `fillers` are struck out, as that word."""
+    pattern = fillers.replace(" ", "|")
+    return {i: [re.sub(pattern, "", "".join(parts))] for i, parts in enumerate(split)}
+
+
+def _pair(role: str, among: Mapping[int, list[str]], kinds: Sequence[tuple[str, str]]) -> Found:
+    for kind in kinds:
+        first, second = ([i for i, parts in among.items() if word in parts] for word in kind)
+        if first and second:
+            return {role: first[:1], f"{role}+": second[:1]}
+    return {}
 
 
 def _role_within(parts: list[str]) -> str | None:
@@ -107,6 +180,8 @@ def _role_within(parts: list[str]) -> str | None:
     role = next((word for word in reversed(parts) if word in (*PRICES, "volume")), None)
     if role in (None, "close") and {"adj", "adjusted"} & set(parts) and parts[-1] != "factor":
         return "adjusted" if role or parts[-1] == "adjusted" else None
+    if role == "volume" and _NOT_VOLUME & set(parts):
+        return None
     return None if _OTHER_WORDS & set(parts) else role
 
 
@@ -115,11 +190,15 @@ def describe(names: Sequence[str] | None, found: Mapping[str, list[int]]) -> str
 
     def label(place: int) -> str:
         name = names[place].strip() if names and place < len(names) else ""
-        is_plain = name and "," not in name and not name.isdigit()
+        is_plain = name and not {",", "+"} & set(name) and not name.isdigit()
         is_unique = [other.strip().lower() for other in names or ()].count(name.lower()) == 1
         return name if is_plain and is_unique else str(place + 1)
 
-    return ", ".join(f"{role}={label(found[role][0])}" for role in _SETTABLE if role in found)
+    def choice(role: str) -> str:
+        shown = "price" if role == "close" and not has_range(found) else role
+        return f"{shown}={'+'.join(map(label, [found[role][0], *found.get(f'{role}+', ())]))}"
+
+    return ", ".join(choice(role) for role in _SETTABLE if role in found)
 
 
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:
@@ -129,22 +208,22 @@ def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:
     return len(found) >= 2 and bool(found & set(PRICES))
 
 
-def are_trades(names: Sequence[str], found: Mapping[str, list[int]]) -> bool:
-    has_one_price = {"close", "volume"} <= set(found) and not {"open", "high", "low"} & set(found)
-    return (
-        has_one_price
+def are_plainly_ticks(names: Sequence[str], found: Mapping[str, list[int]]) -> bool:
+    """Whether the names alone show it. A price and a volume could as well be a day's."""
+    return "close+" in found or (
+        "volume" in found
         and words(names[found["close"][0]]) == ["price"]
         and words(names[found["volume"][0]]) in (["size"], ["quantity"], ["qty"])
     )
 
 
-def check(source: str, names: Sequence[str], found: Mapping[str, list[int]]) -> None:
-    needed = ["time", "close"] if are_trades(names, found) else ["time", *PRICES]
+def check(source: str, names: Sequence[str], found: Found, may_be_ticks: bool) -> None:
+    is_one_price = may_be_ticks and "close" in found and not has_range(found)
+    needed = ["time", "close"] if is_one_price else ["time", *PRICES]
     if missing := [role for role in dict.fromkeys([*needed, *found]) if not found.get(role)]:
         present = ", ".join(repr(name) for name in names[:20])
-        raise DataError(
-            f"{source} has no column for {', '.join(missing)} among {present}. {REMEDY}"
-        )
+        roles = ", ".join(dict.fromkeys(role.rstrip("+") for role in missing))
+        raise DataError(f"{source} has no column for {roles} among {present}. {REMEDY}")
     for role in PRICES:
         if len(found.get(role, ())) > 1:
             rivals = " and ".join(f"{names[i]!r} ({i + 1})" for i in found[role])

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import itertools
 import re
 import statistics
 from collections.abc import Mapping
@@ -29,6 +30,10 @@ _NUMBER = re.compile(r"\d+([.,]\d+)?")
 Row = list[str]
 
 
+class NoTableError(DataError):
+    """Text holds nothing like rows of prices."""
+
+
 class Layout(NamedTuple):
     """
     Attributes:
@@ -50,7 +55,8 @@ class Layout(NamedTuple):
 
 
 def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) -> Layout:
-    tables = {s: [split(line, s) for line in lines] for s in _SEPARATORS}
+    text = "".join(lines)
+    tables = {s: [split(line, s) for line in lines] for s in _SEPARATORS if s in text}
     for separator, rows in tables.items():
         if (at := _find_header(rows, chosen)) is None:
             continue
@@ -61,18 +67,23 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
         names, usual = rows[at], _usual_row(rows[first:]) or rows[at]
         tickers = _find_tickers(names, rows[:at] + rows[at + 1 : first])
         parts = count_parts(usual, names, chosen) if separator == " " else [1] * len(usual)
-        if len(parts) == len(names) + 1 and _has_row_names(usual, names, chosen):
+        if len(parts) == len(usual) > len(names) and (clock := _unnamed_clock(usual, names)):
+            names = [*names[:clock], "time of day", *names[clock:]]
+            tickers = tickers and [*tickers[:clock], "", *tickers[clock:]]
+        elif len(parts) == len(names) + 1 and _has_row_names(usual, names, chosen):
             names, tickers = ["", *names], tickers and ["", *tickers]
         parts = (parts + [1] * len(names))[: len(names)]
         return Layout(separator, names, tickers, first, parts, len(usual))
 
-    for separator, rows in tables.items():
-        if data := [i for i, row in enumerate(rows) if figures(row) >= 4]:
+    for is_row, (separator, rows) in itertools.product((_is_bar, _is_tick), tables.items()):
+        if data := [i for i, row in enumerate(rows) if is_row(row)]:
             usual = _usual_row([rows[i] for i in data])
             first = next(i for i in data if not _is_title(rows[i], usual))
             above = next((row for row in reversed(rows[:first]) if any(row)), [])
             parts = count_parts(usual, None, chosen) if separator == " " else [1] * len(rows[first])
-            is_header = len(above) == len(parts) and sum(map(bool, above)) >= 4 > figures(above)
+            least = min(4, len(parts))
+            is_header = len(above) == len(parts) and sum(map(bool, above)) >= least
+            is_header = is_header and not is_row(above)
             return Layout(
                 separator,
                 above if is_header else None,
@@ -82,7 +93,7 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
                 len(usual),
                 data.index(first),
             )
-    raise DataError(f"{source} holds no table of bars: no row has a time and four prices.")
+    raise NoTableError(f"{source} holds no table of bars: no row has a time and prices.")
 
 
 def split(line: str, separator: str) -> Row:
@@ -96,6 +107,23 @@ def split(line: str, separator: str) -> Row:
 
 def figures(row: Row) -> int:
     return sum(_FIGURE.fullmatch(cell) is not None for cell in row)
+
+
+def _is_bar(row: Row) -> bool:
+    return figures(row) >= 4
+
+
+def _is_tick(row: Row) -> bool:
+    """A time and two numbers. A time with a T in it is no figure."""
+    return sum(bool(_FIGURE.fullmatch(cell) or _DATE.match(cell)) for cell in row) >= 3
+
+
+def _unnamed_clock(row: Row, names: Row) -> int | None:
+    """The place of a time of day that stands under the same name as the date before it."""
+    if "clock" in columns.candidates(names, {}):
+        return None
+    after_dates = (i + 1 for i in _dated(row[:-1]) if ":" not in row[i])
+    return next((i for i in after_dates if re.match(r"\d\d?:\d\d", row[i])), None)
 
 
 def _is_data(row: Row) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,70 +13,131 @@ import pyarrow.compute as pc
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
 from liquidjax.market.io import dbn
+from liquidjax.market.io.files import stem
 from liquidjax.market.io.naming import Span, name_rows, number_for
 from liquidjax.market.io.options import Options
-from liquidjax.market.io.rows import TRADES, Rows, concatenate
+from liquidjax.market.io.rows import TRADES, Rows, concatenate, middle
 from liquidjax.market.io.tables import columns, headerless
 from liquidjax.market.io.tables.clocks import with_clock
 from liquidjax.market.io.tables.columns import Found
 from liquidjax.market.io.tables.numbers import parse_numbers
-from liquidjax.market.io.tables.sheet import Sheet
+from liquidjax.market.io.tables.sheet import Sheet, with_tuples_split
 from liquidjax.market.io.tables.stamps import parse_times
 from liquidjax.market.io.tables.strings import distinct, is_text, matches
 from liquidjax.market.io.tables.zones import Times, in_stated_zone
+from liquidjax.market.times import MONDAY, SECOND
 
 # A figure, with no word in it longer than a currency's code.
 _PRICE = r"^\W*\d[^A-Za-z]*([A-Za-z]{1,3}[^A-Za-z]+)*[A-Za-z]{0,3}$"
 _EVENT = r"\d.*[A-Za-z]{4}|[A-Za-z]{4}.*\d"  # Such as "0.24 Dividend" or "4:1 Stock Split".
+# India's NSE lists a share as EQ, or at times as one of the others, beside its blocks and bonds.
+_SERIES_RANKS = {"EQ": 0, "BE": 1, "BZ": 1, "SM": 1, "ST": 1}
 
 
 def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Rows:
-    if sheet.tickers:
+    if (sheet := with_tuples_split(sheet)).tickers:
         tickers = dict.fromkeys(filter(None, sheet.tickers))
         return concatenate([read_table(_for_ticker(sheet, t), options, ()) for t in tickers])
     chosen = columns.parse_choices(options.columns)
-    is_guess = sheet.names is None and not set(PRICES) <= set(chosen)
-    names = headerless.guess_names(sheet) if is_guess else sheet.names or [""] * len(sheet.columns)
-    found = columns.candidates(names, chosen)
-    if "time" not in found and not any(0 in places for places in found.values()):
-        found["time"] = [0]  # An index is often saved without its name.
-    columns.check(sheet.source, names, found)
-    are_trades = columns.are_trades(names, found)
+    is_guess = sheet.names is None and not (set(PRICES) <= set(chosen) or "price" in chosen)
+    names = sheet.names or [""] * len(sheet.columns)
+    names = headerless.guess_names(sheet, options.decimal) if is_guess else names
+    if columns.FILE_NAME in chosen.values() and columns.FILE_NAME not in map(str.lower, names):
+        names, name = [*names, columns.FILE_NAME], stem(sheet.source)
+        sheet = sheet._replace(columns=[*sheet.columns, pa.repeat(name, len(sheet.columns[0]))])
+    found = _find_columns(sheet, names, chosen, is_guess)
     sheet, skipped = _without_other_lines(sheet, found)
-    cells = {role: sheet.columns[places[0]] for role, places in found.items()}
-    labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
 
     label = " ".join(names[found[role][0]] for role in ("time", "clock") if role in found)
-    times = _read_times(sheet.source, cells, label, options)
+    times = _read_times(sheet.source, _cells(sheet, found), label, options)
+    # Rows from the end on have no say even in which column is the volume.
+    if options.end is not None and 0 < (is_late := times >= options.end).sum() < len(times):
+        sheet, times = sheet.keep(~is_late), times[~is_late]
+    are_ticks = not columns.has_range(found)
+    if are_ticks and "price" not in chosen:
+        _check_tick_times(sheet, names, found, times, is_guess)
+    cells = _cells(sheet, found)
     frame, found = _read_figures(sheet, found, options)
     frame["time"] = times
-    if is_guess:
+    if is_guess and not are_ticks:
         headerless.check_prices(sheet.source, frame)
-    if is_guess and "volume" in found and "volume" not in chosen:
-        places = headerless.find_volume(sheet, frame, found["volume"][0])
-        if places != found["volume"]:
-            frame, found = _read_figures(sheet, found | {"volume": places}, options)
-            frame["time"] = times
+        if "volume" in found and "volume" not in chosen:
+            frame, found = _without_average_prices(sheet, frame, found, options)
+    labels = {role: "".join(columns.words(names[places[0]])) for role, places in found.items()}
     has_ids = labels.get("contract") == "instrumentid"
     if has_ids or labels["time"] in ("tsevent", "tsrecv"):
         frame = _from_fixed_point(frame)
+    if sheet.files is not None:
+        frame["file"] = sheet.files
     frame = _identify(frame, cells, has_ids, symbology)
     if frame["time"].is_monotonic_decreasing and not frame["time"].is_monotonic_increasing:
         frame = frame[::-1]  # Sorting would leave trades that share a time in reverse.
-    if not frame["volume"].any() and len(frame) and len(names) > len(found) - ("volume" in found):
+    has_others = len(names) > len(found) - ("volume" in found) and "interval" not in found
+    if has_others and len(frame) and not frame["volume"].any() and "close+" not in found:
         warn(
             f"No volume was found in {sheet.source}, so it is zero. --columns can name its column."
         )
-    types = cells["rtype"].filter(~np.isnat(times)) if "rtype" in cells else None  # Not a total's.
-    interval = _stated_interval(sheet.source, types)
+    interval = _stated_interval(sheet.source, cells, times)
     return Rows(
         frame,
-        TRADES if are_trades else interval,
+        TRADES if are_ticks else interval,
         +collections.Counter({"a line that is not a bar": sheet.skipped + skipped}),
         states_rolls="contract" in found and not has_ids,
         has_ids=has_ids,
-        columns=(columns.describe(sheet.names, found),),
+        are_quotes=are_ticks and "close+" in found,
+        columns=(columns.describe(sheet.names and names, found),),
     )
+
+
+def _find_columns(
+    sheet: Sheet, names: list[str], chosen: Mapping[str, str | int], is_guess: bool
+) -> Found:
+    found = columns.candidates(names, chosen)
+    if "time" not in found and not any(0 in places for places in found.values()):
+        found["time"] = [0]  # An index is often saved without its name.
+    if is_guess and columns.has_range(found) and not set(PRICES) <= set(found):
+        raise headerless.unknown_order(sheet.source)
+    columns.check(sheet.source, names, found, may_be_ticks=True)
+    quotes = None if columns.has_range(found) else columns.as_quotes(names, found)
+    if quotes and "close+" not in found and not {"price", "close"} & set(chosen):
+        return found if _holds_trades(_cells(sheet, found)) else quotes
+    return found
+
+
+def _holds_trades(cells: Mapping[str, pa.Array]) -> bool:
+    """Of a table with quotes too. Databento's price is an order's, unless its action is T."""
+    if "rtype" in cells:
+        return "action" in cells and set(distinct(cells["action"])[0].to_pylist()) <= {"T", ""}
+    return bool(matches(distinct(cells["close"])[0], "[1-9]").any())
+
+
+def _check_tick_times(
+    sheet: Sheet, names: list[str], found: Found, times: Times, is_guess: bool
+) -> None:
+    """One price a row, always at the same second of the minute, is a series of closes."""
+    known = times[~np.isnat(times)]
+    seconds = (known - MONDAY) % (60 * SECOND)
+    if (seconds == seconds[:1]).all():
+        if is_guess:
+            raise headerless.unknown_order(sheet.source)
+        columns.check(sheet.source, names, found, columns.are_plainly_ticks(names, found))
+
+
+def _cells(sheet: Sheet, found: Found) -> dict[str, pa.Array]:
+    return {role: sheet.columns[places[0]] for role, places in found.items()}
+
+
+def _without_average_prices(
+    sheet: Sheet, frame: pd.DataFrame, found: Found, options: Options
+) -> tuple[pd.DataFrame, Found]:
+    """Without a header, the volume comes one column later in rows that have an average price."""
+    place = found["volume"][0]
+    if not (is_price := headerless.find_average_prices(sheet, frame, place)).any():
+        return frame, found
+    following = [place + 1] if place + 1 < len(sheet.columns) else []
+    other, others = _read_figures(sheet, found | {"volume": following}, options)
+    frame = frame.assign(volume=np.where(is_price, other["volume"], frame["volume"]))
+    return frame, others if is_price.all() else found
 
 
 def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
@@ -85,7 +146,7 @@ def _for_ticker(sheet: Sheet, ticker: str) -> Sheet:
     own = [i for i, theirs in enumerate(sheet.tickers) if theirs in ("", ticker)]
     symbol = pa.repeat(ticker, len(sheet.columns[0]))
     names, cells = [sheet.names[i] for i in own], [sheet.columns[i] for i in own]
-    return Sheet(sheet.source, [*names, "symbol (header row)"], [*cells, symbol])
+    return Sheet(sheet.source, [*names, "symbol (header row)"], [*cells, symbol], files=sheet.files)
 
 
 def _without_other_lines(sheet: Sheet, found: Found) -> tuple[Sheet, int]:
@@ -107,7 +168,7 @@ def _without_other_lines(sheet: Sheet, found: Found) -> tuple[Sheet, int]:
     is_kept = np.ones(len(time), bool)
     is_kept[other] = False
     written = np.any([matches(c.take(other), r"\w") for c in (time, *prices)], axis=0)
-    return sheet._replace(columns=[c.filter(is_kept) for c in sheet.columns]), int(written.sum())
+    return sheet.keep(is_kept), int(written.sum())
 
 
 def _check_later_headers(source: str, prices: list[list[str | None]]) -> None:
@@ -134,25 +195,33 @@ def _read_times(source: str, cells: dict[str, pa.Array], label: str, options: Op
 
 def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.DataFrame, Found]:
     """Prices and volume; and `found`, with the one volume column that was taken."""
-    cells = {role: sheet.columns[found[role][0]] for role in (*PRICES, "adjusted") if role in found}
+    roles = (*PRICES, *(f"{name}+" for name in (*PRICES, "volume")), "adjusted", "roll_gap")
+    cells = {role: sheet.columns[found[role][0]] for role in roles if role in found}
     volumes = {"volume" + " " * n: place for n, place in enumerate(found.get("volume", ()))}
     cells |= {name: sheet.columns[place] for name, place in volumes.items()}
     figures = parse_numbers(sheet.source, cells, options.decimal)
     amounts = {place: figures.pop(name) for name, place in volumes.items()}
-    amounts = {place: np.where(np.isnan(v), 0, v) for place, v in amounts.items()}
+    half = np.nan_to_num(figures.pop("volume+", 0.0))
+    amounts = {place: np.where(np.isnan(v), 0, v) + half for place, v in amounts.items()}
+    # MetaTrader leaves out a side that has not changed, where Databento means that there is none.
+    is_carried = not columns.has_range(found) and not {"symbol", "contract"} & set(found)
+    for name in (name for name in PRICES if f"{name}+" in figures):
+        sides = pd.DataFrame({"bid": figures[name], "ask": figures.pop(f"{name}+")})
+        figures[name] = middle(*(sides.ffill() if is_carried else sides).to_numpy().T)
     frame = pd.DataFrame(dict.fromkeys(PRICES, figures["close"]) | figures | {"volume": 0.0})
     found = {role: places for role, places in found.items() if role != "volume"}
     if not amounts:
         return frame, found
     # MetaTrader has a column of real volume that is all zeros, beside one that counts ticks.
-    place = max(amounts, key=lambda place: bool(amounts[place].any()))
+    place = max(amounts, key=lambda place: bool((amounts[place] > 0).any()))
     return frame.assign(volume=amounts[place]), found | {"volume": [place]}
 
 
 def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:
     """Databento exports prices as decimals, or as whole numbers of 1e-9."""
     prices = frame[list(PRICES)]
-    if not (prices % 1 > 0).any(axis=None) and frame["close"].abs().median() >= 1e6:
+    # The middle of a quote may end in a half.
+    if frame["close"].abs().median() >= 1e6 and not (prices % 0.5 > 0).any(axis=None):
         prices = prices / dbn.PRICE_SCALE
     return frame.assign(**prices.where(prices < 9.2e9))  # The largest number means undefined.
 
@@ -160,7 +229,7 @@ def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:
 def _identify(
     frame: pd.DataFrame, cells: dict[str, pa.Array], has_ids: bool, symbology: Sequence[Span]
 ) -> pd.DataFrame:
-    """Adds `symbol`, `contract` and `publisher`."""
+    """Adds `symbol`, `contract` and `publisher`, and the `rank` of a share's series."""
 
     def labels(role: str) -> pd.Categorical:
         if role not in cells:
@@ -176,6 +245,10 @@ def _identify(
     symbol = labels("symbol")
     contract = numbered(labels("contract") if "contract" in cells else symbol)
     frame = frame.assign(contract=contract, publisher=numbered(labels("publisher")))
+    if "series" in cells:
+        series = labels("series")
+        ranks = [_SERIES_RANKS.get(name.upper(), 2) for name in series.categories]
+        frame["rank"] = np.array(ranks, np.int8)[series.codes]
     if has_ids and not any(symbol.categories):
         return name_rows(frame, symbology)
     return frame.assign(symbol=symbol)
@@ -186,13 +259,18 @@ def _plain(code: str) -> str:
     return re.sub(r"^(\d+)[.,]0+$", r"\1", code)
 
 
-def _stated_interval(source: str, types: pa.Array | None) -> np.timedelta64 | None:
-    kinds = (
-        [] if types is None else [_plain(str(kind).strip()) for kind in types.unique().to_pylist()]
-    )
-    stated = {dbn.INTERVALS.get(int(kind)) for kind in kinds if kind.isdecimal()}
+def _stated_interval(
+    source: str, cells: Mapping[str, pa.Array], times: Times
+) -> np.timedelta64 | None:
+    def values(role: str) -> list[str]:
+        stated = cells[role].filter(~np.isnat(times)).unique() if role in cells else pa.array([])
+        return [_plain(str(value).strip()) for value in stated.to_pylist()]  # Not a total's.
+
+    if len(seconds := values("interval")) == 1 and re.fullmatch(r"[1-9]\d{0,8}", seconds[0]):
+        return int(seconds[0]) * SECOND
+    kinds = {int(kind) for kind in values("rtype") if kind.isdecimal()} - {dbn.OLD_BAR}
+    stated = {dbn.INTERVALS.get(kind) for kind in kinds}
     if len(stated) > 1 or None in stated:
-        raise DataError(
-            f"{source} is not one kind of bars or trades: its rtype is {', '.join(kinds)}."
-        )
+        listed = ", ".join(values("rtype"))
+        raise DataError(f"{source} is not one kind of bars or ticks: its rtype is {listed}.")
     return next(iter(stated), None)

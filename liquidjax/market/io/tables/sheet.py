@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
+from jaxtyping import Bool, Int32
 
 from liquidjax.errors import DataError
 from liquidjax.market.io.files import File
 from liquidjax.market.io.options import Allowance
+from liquidjax.market.io.tables.columns import TUPLE
 
 PARQUET = b"PAR1"
 
@@ -21,6 +24,7 @@ class Sheet(NamedTuple):
         names: The header, or None if it has none.
         tickers: Each column's symbol, where several instruments stand side by side.
         skipped: How many lines that might have been bars are left out of it.
+        files: Which file each row is from, where several were joined.
     """
 
     source: str
@@ -28,24 +32,59 @@ class Sheet(NamedTuple):
     columns: list[pa.Array]
     tickers: Sequence[str] | None = None
     skipped: int = 0
+    files: Int32[np.ndarray, " rows"] | None = None
+
+    def of_files(self, counts: Sequence[int]) -> "Sheet":
+        """Marks its rows as those of several files, so many from each in turn."""
+        return self._replace(files=np.repeat(np.arange(len(counts), dtype=np.int32), counts))
+
+    def keep(self, rows: Bool[np.ndarray, " rows"]) -> "Sheet":
+        columns = [column.filter(rows) for column in self.columns]
+        return self._replace(
+            columns=columns, files=None if self.files is None else self.files[rows]
+        )
 
 
-def from_parquet(file: File, allowance: Allowance) -> Sheet:
+def with_tuples_split(sheet: Sheet) -> Sheet:
+    """Names such as ('Close', 'SPY') become a name and a ticker again."""
+    found = [TUPLE.fullmatch(name) for name in sheet.names or ()]
+    if not sheet.names or sum(map(bool, found)) < 4:
+        return sheet
+    pairs = [match.groups() if match else None for match in found]
+    fields, tickers = _fields_first(*([pair[i] if pair else "" for pair in pairs] for i in (0, 1)))
+    own = ["".join(pair) if pair else name for pair, name in zip(pairs, sheet.names, strict=True)]
+    # The time's column belongs to no ticker, on whichever level its name stands.
+    tickers = [ticker if field else "" for field, ticker in zip(fields, tickers, strict=True)]
+    names = [fields[i] if ticker else own[i] for i, ticker in enumerate(tickers)]
+    return sheet._replace(names=names, tickers=tickers if any(tickers) else None)
+
+
+def _fields_first(*levels: list[str]) -> list[list[str]]:
+    """yfinance gives fields over tickers, or the reverse."""
+    return sorted(levels, key=lambda row: "close" not in map(str.lower, row))
+
+
+def from_parquet(files: Sequence[File], allowance: Allowance) -> Sheet:
+    """One file, or several with the same columns."""
+    name, tables, size = files[0].name, [], 0
     try:
-        parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(file.content))
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        allowance.spend_rows(file.name, parquet.metadata.num_rows)
-        allowance.check_bytes(file.name, sum(group.total_byte_size for group in groups))
-        return from_dataframe(file.name, parquet.read().to_pandas())
+        for file in files:
+            parquet = pyarrow.parquet.ParquetFile(pa.BufferReader(file.content))
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            allowance.spend_rows(name, parquet.metadata.num_rows)
+            allowance.check_bytes(name, size := size + sum(g.total_byte_size for g in groups))
+            tables.append(parquet.read(use_threads=len(files) == 1))
+        sheet = from_dataframe(name, pa.concat_tables(tables).to_pandas())
     except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file.name} is cut short or damaged ({error}).") from error
+        raise DataError(f"{name} is cut short or damaged ({error}).") from error
+    return sheet.of_files(list(map(len, tables))) if files[1:] else sheet
 
 
 def from_dataframe(source: str, frame: pd.DataFrame) -> Sheet:
     names, tickers = list(frame.columns), None
-    if frame.columns.nlevels == 2:  # As yfinance gives: fields over tickers, or the reverse.
-        levels = [frame.columns.get_level_values(level).astype(str) for level in (0, 1)]
-        names, tickers = map(list, sorted(levels, key=lambda row: "close" not in row.str.lower()))
+    if frame.columns.nlevels == 2:
+        levels = (list(frame.columns.get_level_values(level).astype(str)) for level in (0, 1))
+        names, tickers = _fields_first(*levels)
     columns = [frame.iloc[:, i] for i in range(frame.shape[1])]
     is_unnamed = all(isinstance(name, int) for name in names)
     for level in reversed(range(frame.index.nlevels)):

@@ -18,7 +18,9 @@ _NAT = np.datetime64("NaT", "ns")
 _DATE = rf"(?:{dates.WEEKDAY} +)?(?P<date>(?>{dates.PATTERN}))"
 _STAMP = re.compile(
     rf"{_DATE}[.,;T_\s-]*(?:(?P<hours>\d\d?)(?:(?P<mark>[:.h-]?)(?P<minutes>\d\d)"
-    r"(?:(?P=mark)(?P<seconds>\d\d)(?:[.,:](?P<fraction>\d{1,9})\d*)?)?)?"
+    r"(?:(?P=mark)(?P<seconds>\d\d)"
+    # After 093000, HistData writes milliseconds with no mark, and NinjaTrader leaves a space.
+    r"(?:(?:[.,:]|(?<=\s\d{6})(?:(?=\d{3}$)| (?=\d{7}$)))(?P<fraction>\d{1,9})\d*)?)?)?"
     r"(?:[-\s]?(?P<half>[AP])\.?M(?![a-z]{2})\.?)?)?"  # Not the start of America/Chicago.
     rf"\s*(?P<zone>{zones.PATTERN})(?:\s*\(.*\)|(?<=[-+]\d\d:\d\d)\[.*\])?",
     re.IGNORECASE | re.ASCII,
@@ -122,6 +124,7 @@ def _are_short_stamps(numbers: np.ndarray) -> bool:
 def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = True) -> Times:
     if not pc.all(pc.string_is_ascii(column)).as_py():
         column = pc.replace_substring_regex(column, r"\p{Z}", " ")
+        column = pc.replace_substring_regex(column, r"年(\d+)月(\d+)日", r"-\1-\2")
     column = pc.utf8_trim(column, " \t'\"=")
     known = matches(column, r"\d")
     times, column = np.full(len(column), _NAT), column.filter(known)

@@ -19,8 +19,9 @@ from liquidjax.market.io.tables.layout import Layout, figures, find_layout, spli
 from liquidjax.market.io.tables.sheet import Sheet
 from liquidjax.market.io.tables.strings import matches
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "gb18030"]
 _SAMPLE_LINES = 200
+_LONGEST_LINE = 2**16
 _SPACE = pa.scalar(" ", pa.large_string())
 
 
@@ -28,22 +29,36 @@ def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int])
     content = _unwrapped(_as_utf8(file))
     line_count = content.count(b"\n") + (not content.endswith(b"\n"))
     allowance.spend_rows(file.name, line_count - 1)
+    try:
+        return _as_sheet(file.name, content, line_count, chosen)
+    except DataError:
+        _check_line_lengths(file.name, content)  # A line past the limit looks like other faults.
+        raise
+
+
+def _check_line_lengths(name: str, content: bytes) -> None:
+    for number, line in enumerate(io.BytesIO(content), 1):
+        if len(line) > _LONGEST_LINE:
+            raise DataError(
+                f"{name}, line {number}: its {len(line):,} bytes are past the limit of"
+                f" {_LONGEST_LINE:,} for a line. Save it without the columns that are not needed."
+            )
+
+
+def _as_sheet(name: str, content: bytes, line_count: int, chosen: Mapping[str, str | int]) -> Sheet:
     lines = list(itertools.islice(io.BytesIO(content), _SAMPLE_LINES))
-    layout = find_layout(
-        file.name, [line[: 2**16].decode(errors="ignore") for line in lines], chosen
-    )
+    sample = [line[:_LONGEST_LINE].decode(errors="ignore") for line in lines]
+    layout = find_layout(name, sample, chosen)
     body = memoryview(content)[sum(map(len, lines[: layout.first_line])) :]
     if layout.separator == " ":
         body = memoryview(_single_spaced(bytes(body)))
     try:
         cells = _parse(body, layout)
     except pa.ArrowInvalid:
-        cells = _parse_ragged(file.name, body, layout)
+        cells = _parse_ragged(name, body, layout)
     if len(cells[0]) < line_count - layout.first_line and b'"' in content:
-        _check_quotes(file.name, cells, layout.separator)
-    return Sheet(
-        file.name, layout.names, _join_parts(cells, layout), layout.tickers, layout.doubtful
-    )
+        _check_quotes(name, cells, layout.separator)
+    return Sheet(name, layout.names, _join_parts(cells, layout), layout.tickers, layout.doubtful)
 
 
 def _as_utf8(file: File) -> bytes:
@@ -120,7 +135,9 @@ def _parse_ragged(name: str, body: memoryview, layout: Layout) -> list[pa.Array]
     try:
         even = _parse(body, layout, uneven)
     except pa.ArrowInvalid as error:  # A row runs on past one of Arrow's blocks.
-        raise DataError(f"{name} has a quotation mark that is not closed.") from error
+        if bytes(body).count(b'"') % 2:
+            raise DataError(f"{name} has a quotation mark that is not closed.") from error
+        raise DataError(f"{name} has a quoted cell past the limit of 1 MB. Remove it.") from error
     places = np.delete(np.arange(len(even[0]) + len(uneven)), list(uneven))
     rows = {place: split(text, layout.separator) for place, text in uneven.items()}
 

@@ -1,8 +1,9 @@
-"""Writes bars as Databento Binary Encoding."""
+"""Writes bars as DBN, Parquet or CSV, in a form that `read_bars` gives back."""
 
 import datetime
 import os
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,53 @@ import numpy as np
 import pandas as pd
 import zstandard
 
-from liquidjax.errors import DataError
-from liquidjax.market.bars import PRICES, Bars
+from liquidjax.errors import ConfigError, DataError, warn
+from liquidjax.market.bars import COLUMNS, PRICES, Bars
+from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
 from liquidjax.market.io.symbols import is_continuous
-from liquidjax.market.times import describe_interval
+from liquidjax.market.times import SECOND, describe_interval
 from liquidjax.storage.atomic import write_atomically
+
+
+def writer_for(path: Path) -> Callable[[Bars, Path], None]:
+    """Chosen by the name alone, so that a wrong one is refused before a long read."""
+    writers = {".parquet": _to_parquet, ".csv": _to_csv, ".dbn": _to_dbn, ".dbn.zst": _to_dbn}
+    for suffix, writer in writers.items():
+        if path.name.lower().endswith(suffix):
+            return writer
+    raise ConfigError(f"The name {path} shows no format. End it in one of {', '.join(writers)}.")
+
+
+def _as_table(bars: Bars) -> pd.DataFrame:
+    table = pd.DataFrame({name: getattr(bars, name) for name in COLUMNS})
+    table["time"] = table["time"].dt.tz_localize("UTC")
+    table["interval_seconds"] = bars.interval / SECOND  # A thin market's steps do not show it.
+    if bars.symbol:
+        table["symbol"] = bars.symbol
+    if bars.roll_gaps:
+        table["roll_gap_bps"] = pd.Series(bars.time.astype(np.int64)).map(bars.roll_gaps)
+    return table
+
+
+def _to_parquet(bars: Bars, path: Path) -> None:
+    write_atomically(path, [_as_table(bars).to_parquet(index=False)])
+
+
+def _to_csv(bars: Bars, path: Path) -> None:
+    write_csv(_as_table(bars), path)
+
+
+def _to_dbn(bars: Bars, path: Path) -> None:
+    write_dbn(bars, path)
+    prices = np.array([getattr(bars, name) for name in PRICES])
+    losses = {
+        "fractions of volume": (bars.volume % 1).any(),
+        "prices past nine decimals": (np.rint(prices * PRICE_SCALE) / PRICE_SCALE != prices).any(),
+        "the overnight move at a roll": bool(bars.roll_gaps),
+    }
+    if lost := [what for what, is_lost in losses.items() if is_lost]:
+        warn(f"DBN does not keep {' or '.join(lost)}. Parquet and CSV keep everything.")
 
 
 def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
