@@ -63,18 +63,19 @@ def entries_at(path: Path, allowance: Allowance) -> list[Entry]:
     if not path.exists():
         raise DataError(f"{path} does not exist.")
 
-    def entry(path: Path) -> Entry:
-        return Entry(str(path), path.stat().st_size, lambda: path.open("rb"))
+    def entry(file: Path | os.DirEntry[str]) -> Entry:
+        return Entry(os.fspath(file), file.stat().st_size, lambda: Path(file).open("rb"))
+
+    def entries_in(folder: Path | str) -> Iterator[Entry]:
+        for child in sorted(os.scandir(folder), key=lambda child: child.name):
+            if child.is_file():
+                yield entry(child)
+            elif child.is_dir(follow_symlinks=False) and not child.name.startswith("."):
+                yield from entries_in(child.path)
 
     with _explaining_failure(path):
         if path.is_dir():
-            found = []
-            for folder, folders, names in os.walk(path):
-                if folder == str(path):
-                    folders[:] = [name for name in folders if not name.startswith(".")]
-                found += [file for name in names if (file := Path(folder, name)).is_file()]
-            found.sort(key=lambda file: file.parts)
-            return _select(str(path), list(map(entry, found)), allowance)
+            return _select(str(path), list(entries_in(path)), allowance)
         beside = [path.with_name(name) for name in _SIDES if name != path.name]
         sides = _sides([entry(file) for file in beside if file.is_file()])
         whole = entry(path)

@@ -31,3 +31,23 @@ def assert_same_bars(bars, expected):
     """As `assert_same`, for a file that does not number its contracts."""
     assert_same(bars, expected, COLUMNS[:-1])
     np.testing.assert_array_equal(bars.is_roll, expected.is_roll)
+
+
+def make_ticks(seed=0, count=300):
+    """Trades at uneven milliseconds, each with the quote around it."""
+    rng = np.random.default_rng(seed)
+    steps = pd.to_timedelta(rng.integers(1, 9000, count).cumsum(), "ms")
+    price = 500 + rng.integers(-2, 3, count).cumsum() / 4
+    bid = price - rng.integers(0, 2, count) / 4
+    columns = {"price": price, "size": rng.integers(1, 50, count), "bid": bid, "ask": bid + 0.25}
+    return pd.DataFrame(columns, (pd.Timestamp("2024-05-14 13:30") + steps).rename("time"))
+
+
+def assert_bars_of(bars, price, size=0, rule="1min"):
+    """Checks bars against what pandas makes of the ticks."""
+    expected = price.resample(rule).ohlc().assign(volume=(0 * price + size).resample(rule).sum())
+    expected = expected.dropna()
+    assert bars.interval == pd.Timedelta(rule)
+    np.testing.assert_array_equal(bars.time, expected.index)
+    for name in FIGURES:
+        np.testing.assert_allclose(getattr(bars, name), expected[name], rtol=1e-12, err_msg=name)

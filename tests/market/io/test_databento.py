@@ -1,11 +1,9 @@
 """Databento's data as it really arrives: batches, live recordings, trades and exports."""
 
 import dataclasses
-import datetime
 import io
 import json
 import re
-import types
 import zipfile
 from pathlib import Path
 
@@ -16,36 +14,12 @@ import pytest
 import requests
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax.market.io.cleaning import OFF_EXCHANGE
 from tests.market.io.common import assert_same, assert_same_bars
+from tests.market.io.records import bar, header
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows left out", "ignore:The inplace keyword")
 BARS = market.simulate(300).bars
-
-
-def nanoseconds(time):
-    return pd.Timestamp(time).value
-
-
-def header(spans=(), schema="ohlcv-1d", stype_in="raw_symbol", **options):
-    mappings = {}
-    for symbol, id_, *ends in spans:
-        start, end = map(datetime.date.fromisoformat, ends)
-        span = types.SimpleNamespace(start_date=start, end_date=end, symbol=str(id_))
-        mappings.setdefault(symbol, []).append(span)
-    return dbn.Metadata(
-        "TEST",
-        0,
-        stype_in and dbn.SType(stype_in),
-        dbn.SType("instrument_id"),
-        schema and dbn.Schema(schema),
-        mappings=[types.SimpleNamespace(raw_symbol=s, intervals=i) for s, i in mappings.items()],
-        **options,
-    ).encode()
-
-
-def bar(time, id_, price, volume=1, publisher=1, rtype=35):
-    prices = [int(1e9 * p) for p in (price, price + 1, price - 1, price)]
-    return bytes(dbn.OHLCVMsg(rtype, publisher, id_, nanoseconds(time), *prices, volume))
 
 
 @pytest.fixture
@@ -102,6 +76,57 @@ def test_a_product_follows_the_previous_days_volume_and_never_looks_ahead(read):
 def test_publishers_are_merged(read):
     bars = read(header(), bar("2024-01-02", 1, 10, 5), bar("2024-01-02", 1, 12, 7, publisher=2))
     assert [bars.open, bars.high, bars.low, bars.close, bars.volume] == [12, 13, 9, 12, 12]
+
+
+def test_the_off_exchange_publishers_are_those_that_databento_lists():
+    publishers = pytest.importorskip("databento").Publisher
+    assert set(OFF_EXCHANGE) == {p.to_int() for p in publishers if p.value.endswith(".XOFF")}
+
+
+def test_a_block_off_the_exchange_adds_its_volume_and_no_price(read):
+    off = OFF_EXCHANGE[0]
+    blocks = [bar(f"2024-01-0{day}", 2, 50, 900, publisher=off) for day in (2, 3)]
+    bars = read(
+        header([("ZZ.v.0", i, "2024-01-01", "2024-02-01") for i in (1, 2)]),
+        *blocks,
+        bar("2024-01-02", 1, 10, 5),
+    )
+    assert [bars.open, bars.high, bars.low, bars.close, bars.volume] == [10, 11, 9, 10, 905]
+    assert bars.contract == 1
+    assert read(header(), *blocks).close.tolist() == [50, 50]
+    trades = pd.DataFrame(
+        {"price": [50, 10, 11, 50, 50], "size": 2, "publisher_id": [off, 1, 1, off, off]},
+        pd.to_datetime([1, 2, 3, 4, 61], unit="s", origin="2024-01-02").rename("ts_recv"),
+    )
+    bars = market.read_bars(trades.assign(instrument_id=1))
+    assert [bars.open, bars.high, bars.low, bars.close, bars.volume] == [10, 11, 10, 11, 8]
+
+
+def test_bars_of_the_old_record_type_are_read_as_databento_reads_them(read):
+    databento = pytest.importorskip("databento")
+    parts = [header(), *(bar(f"2024-01-0{day}", 1, 10 + day, rtype=0x11) for day in (2, 3))]
+    theirs = databento.DBNStore.from_bytes(b"".join(parts)).to_df()
+    assert read(*parts).close.tolist() == theirs["close"].tolist() == [12, 13]
+    assert market.read_bars(theirs).close.tolist() == [12, 13]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("FZZX SI 20250321 CS", "FZZX SI 20250620 CS", "FZZX.S.MAR25.JUN25.SPD"),
+        ("ZX/H5", "ZX/J5", "ZX/H5:1:S - ZX/J5:1:B"),
+    ],
+)
+def test_other_exchanges_contracts_roll_and_their_spreads_are_left_out(read, names):
+    head = header([(name, i, "2025-03-01", "2025-04-01") for i, name in enumerate(names, 1)])
+    records = [
+        bar(f"2025-03-0{day}", id_, 100 * id_, volume)
+        for day in (3, 4, 5, 6)
+        for id_, volume in enumerate([9 if day < 4 else 1, 5, 99], 1)
+    ]
+    bars = read(head, *records)
+    assert (bars.close.tolist(), bars.dropped["a spread"]) == ([100, 100, 200, 200], 4)
+    assert_same(read(head, *records, symbol=bars.symbol.removesuffix(".FUT")), bars)
 
 
 def test_ts_out_and_system_messages_do_not_become_bars(read):

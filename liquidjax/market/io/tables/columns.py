@@ -138,7 +138,7 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     for role in (role for role in PRICES if len(found.get(role, ())) == 2):
         found |= _pair(role, {i: split[i] for i in found[role]}, _SIDES)
     if "volume" not in found:
-        found |= _pair("volume", _made_of(split, "vol volume"), _HALVES)
+        found |= _pair("volume", _made_of(split, "volume vol"), _HALVES)
     return found if "close" in found or has_range(found) else as_quotes(names, found) or found
 
 
@@ -201,10 +201,14 @@ def describe(names: Sequence[str] | None, found: Mapping[str, list[int]]) -> str
     return ", ".join(choice(role) for role in _SETTABLE if role in found)
 
 
+def by_name(chosen: Mapping[str, str | int]) -> dict[str, str | int]:
+    """Without the positions, such as 2 or 2+3, which any row would fit."""
+    return {role: c for role, c in chosen.items() if not re.fullmatch(r"\d+(\+\d+)?", str(c))}
+
+
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:
     """Whether a row names at least two columns, one of them a price."""
-    named = {role: column for role, column in chosen.items() if isinstance(column, str)}
-    found = {role for role, columns in candidates(names, named).items() if columns}
+    found = {role for role, columns in candidates(names, by_name(chosen)).items() if columns}
     return len(found) >= 2 and bool(found & set(PRICES))
 
 

@@ -170,8 +170,7 @@ def _is_title(row: Row, bar: Row) -> bool:
 
 def _has_row_names(row: Row, names: Row, chosen: Mapping[str, str | int]) -> bool:
     """Whether the cell that the header lacks is the first, as R writes it, and not the last."""
-    named = {role: column for role, column in chosen.items() if isinstance(column, str)}
-    found = columns.candidates(names, named)
+    found = columns.candidates(names, columns.by_name(chosen))
     if not row[-1]:
         return False
     if found.get("time"):

@@ -19,7 +19,8 @@ from liquidjax.market.io.tables.layout import Layout, figures, find_layout, spli
 from liquidjax.market.io.tables.sheet import Sheet
 from liquidjax.market.io.tables.strings import matches
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "gb18030"]
+# Chinese is GB2312 and not its superset GBK, as which most Windows-1252 text decodes too.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "gb2312"]
 _SAMPLE_LINES = 200
 _LONGEST_LINE = 2**16
 _SPACE = pa.scalar(" ", pa.large_string())

@@ -1,0 +1,90 @@
+"""`convert`, and what other commands make of the readers."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import liquidjax
+from liquidjax import market
+from liquidjax.cli.main import main
+from liquidjax.market.bars import fingerprint
+from liquidjax.market.io.reading import between
+from tests.market.io.common import BARS, FRAME, make_ticks
+from tests.small import SMALL, flags
+
+pytestmark = pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in a scratch folder with two contracts' sessions, and some thin trades."""
+    monkeypatch.chdir(tmp_path)
+    old = FRAME.assign(volume=[9] * 240 + [1] * 160, symbol="ZZZ4")
+    both = pd.concat([old, (2 * FRAME).assign(volume=5, symbol="ZZH5")])
+    both.between_time("14:00", "19:00").to_csv("parent.csv")
+    make_ticks()[["price", "size"]][::37].div([1, 8]).to_csv("trades.csv")
+
+    def run(*arguments, status=0):
+        assert main(arguments) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out.csv", "out.dbn", "out.dbn.zst"])
+@pytest.mark.parametrize("source", ["parent.csv", "trades.csv"])
+def test_converted_bars_read_back_the_same_or_the_loss_is_named(cli, source, out):
+    bars, said = market.read_bars(source), cli("convert", source, "--out", out)
+    assert f"{bars}, to {out}" in said.out
+    again = market.read_bars(out)
+    if ".dbn" not in out:
+        assert (again.symbol, again.roll_gaps) == (bars.symbol, bars.roll_gaps)
+    elif source == "trades.csv":
+        assert "does not keep fractions of volume" in said.err
+        bars = dataclasses.replace(bars, volume=bars.volume.round())
+    else:
+        assert "does not keep the overnight move" in said.err
+    assert fingerprint(again) == fingerprint(bars)
+
+
+def test_convert_takes_the_reading_flags(cli):
+    cli("convert", "parent.csv", "--interval=2h", "--end=2024-11-09", "--out=out.parquet")
+    expected = market.read_bars("parent.csv", "ZZ", interval="2h", end="2024-11-09")
+    assert fingerprint(market.read_bars("out.parquet", "ZZ")) == fingerprint(expected)
+    assert pd.read_parquet("out.parquet")["close"].tolist() == expected.close.tolist()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("parent.csv --out out.xls", "End it in one of .parquet"),
+        ("parent.csv --out trades.csv", "would overwrite"),
+        (". --out out.csv", "lie in the input"),
+        ("parent.csv --interval 2h --out out.dbn", "no schema for 2-hour bars"),
+    ],
+)
+def test_convert_refuses_and_writes_nothing(cli, arguments, cause):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert cause in cli("convert", *arguments.split(), status=2).err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_inspect_shows_the_total_volume_and_its_column(cli):
+    FRAME.rename(columns={"volume": "TOTTRDQTY"}).to_csv("nse.csv")
+    found = json.loads(cli("inspect", "nse.csv", "--json").out)
+    assert (found["volume"], found["volume_column"]) == (BARS.volume.sum(), "TOTTRDQTY")
+    assert f"{BARS.volume.sum():,.0f}" in cli("inspect", "nse.csv").out
+
+
+def test_a_run_whose_last_bar_reached_past_its_end_still_resumes(cli, bars):
+    market.write_dbn(bars, "bars.dbn")
+    whole = market.read_bars("bars.dbn", interval="2m")
+    end = str(whole.time[-9] + bars.interval)
+    config = SMALL | {"train.epochs": 1}
+    liquidjax.train(between(whole, None, end), config, "run", progress=False)
+    command = ("train", "--data=bars.dbn", "--interval=2m", "--workdir=run", *flags(config))
+    assert "keeps the bars that it began with" in cli(*command, "--end", end).err
+    assert "on other data" in cli(*command, "--end", str(whole.time[-20]), status=2).err
