@@ -18,6 +18,7 @@ from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.reading import between
 from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
+from liquidjax.market.times import iso
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
 from liquidjax.storage.atomic import check_apart
@@ -123,6 +124,11 @@ def convert(flags: Namespace) -> str:
     check_apart(out, [Path(flags.data).expanduser()])
     _refuse_overwriting(out, unless=lambda _: False)
     write(bars := _read(flags, flags.start), out)
+    if bars.may_end_unfinished and flags.end is None:
+        warn(
+            f"The last bar may be unfinished, which {flags.out} does not show. Leave it out with"
+            f" --end {iso(bars.time[-1])}"
+        )
     return f"Wrote {bars}, to {flags.out}."
 
 

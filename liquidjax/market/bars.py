@@ -103,14 +103,16 @@ def find_faults(columns: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, " rows
     """The rows that cannot be bars, by reason."""
     opens, highs, lows, closes, volume = (np.asarray(columns[n]) for n in (*PRICES, "volume"))
     prices = (opens, highs, lows, closes)
+    # Vendors' rounding and auctions do put some a little outside.
+    is_outside = (opens > highs) | (closes > highs) | (opens < lows) | (closes < lows)
+    if is_outside.any():
+        top, bottom = np.maximum(opens, closes), np.minimum(opens, closes)
+        is_outside = (top > 1.05 * highs) | (bottom < lows / 1.05)
     return {
         "a missing or undefined price": ~np.all([np.isfinite(p) for p in prices], axis=0),
         "a price that is not positive": np.any([p <= 0 for p in prices], axis=0),
         "a high below the low": highs < lows,
-        # Vendors' rounding and auctions do put some a little outside.
-        "an open or close far outside its range": (
-            (np.maximum(opens, closes) > 1.05 * highs) | (np.minimum(opens, closes) < lows / 1.05)
-        ),
+        "an open or close far outside its range": is_outside,
         "a negative or undefined volume": ~(np.isfinite(volume) & (volume >= 0)),
     }
 

@@ -72,6 +72,19 @@ def test_convert_refuses_and_writes_nothing(cli, arguments, cause):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.parametrize("symbol", ["@ES", "=1+1", "-CL", "+CL"])
+def test_a_symbol_is_not_written_as_a_formula(cli, symbol):
+    cli("convert", "trades.csv", f"--symbol={symbol}", "--out=out.csv")
+    assert set(pd.read_csv("out.csv")["symbol"]) == {f"'{symbol}"}
+    assert market.read_bars("out.csv").symbol == symbol
+
+
+def test_convert_warns_of_an_unfinished_bar_with_advice_that_works(cli):
+    end = cli("convert", "trades.csv", "--out=all.csv").err.split("--end ")[1].strip()
+    assert "unfinished" not in cli("convert", "trades.csv", "--out=out.csv", "--end", end).err
+    assert fingerprint(market.read_bars("out.csv")) == fingerprint(market.read_bars("all.csv")[:-1])
+
+
 def test_inspect_shows_the_total_volume_and_its_column(cli):
     FRAME.rename(columns={"volume": "TOTTRDQTY"}).to_csv("nse.csv")
     found = json.loads(cli("inspect", "nse.csv", "--json").out)

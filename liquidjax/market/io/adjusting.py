@@ -50,9 +50,12 @@ def warn_of_splits(frame: pd.DataFrame) -> None:
     time, opens, closes, contracts = (
         frame[name].to_numpy() for name in ("time", "open", "close", "contract")
     )
-    jumps = np.abs(np.log(opens[1:] / closes[:-1]))
-    large = np.flatnonzero((jumps > 0.35) & (contracts[1:] == contracts[:-1]))
-    suspects = large[np.abs(jumps[large, None] - np.log(_RATIOS)).min(axis=1) < 0.05]
+    ratios = opens[1:] / closes[:-1]
+    large = np.flatnonzero(
+        ((ratios > 1.4) | (ratios < 1 / 1.4)) & (contracts[1:] == contracts[:-1])
+    )
+    jumps = np.abs(np.log(ratios[large, None]))
+    suspects = large[np.abs(jumps - np.log(_RATIOS)).min(axis=1) < 0.05]
     if len(suspects):
         at = suspects[0]
         others = f", as it does {len(suspects) - 1} more times" if len(suspects) > 1 else ""

@@ -9,10 +9,13 @@ from liquidjax.market.times import iso
 from liquidjax.storage.atomic import write_atomically
 
 _ROWS_AT_ONCE = 2**16
+FORMULA = r"[-+=@\t\r]"  # A spreadsheet runs a cell that begins so, as the symbol @ES does.
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Numbers keep every digit, and times are ISO 8601 in UTC."""
+    """Numbers keep every digit, and times are ISO 8601 in UTC. Text never becomes a formula."""
+    texts = [name for name in table if pd.api.types.is_string_dtype(table[name])]
+    table = table.replace(dict.fromkeys(texts, f"^({FORMULA})"), r"'\1", regex=True)
 
     def chunks() -> Iterator[bytes]:
         for start in range(0, len(table), _ROWS_AT_ONCE):

@@ -53,7 +53,10 @@ def name_rows(
     """
     if moments is None:
         moments = frame["time"].to_numpy().view(np.int64) // DAY.astype(np.int64)
-    which, keys = pd.factorize(moments << 32 | frame["contract"].to_numpy())
+    every = moments << 32 | frame["contract"].to_numpy()
+    starts = np.flatnonzero(np.r_[True, every[1:] != every[:-1]][: len(every)])
+    which, keys = pd.factorize(every[starts])  # Hashing only a run's first row saves most time.
+    lengths = np.diff(starts, append=len(every))
     seen = pd.DataFrame({"key": keys, "moment": keys >> 32, "contract": keys & 0xFFFFFFFF})
     table = pd.DataFrame(list(spans), columns=["symbol", "contract", "start", "end"])
     pairs = seen.merge(table.astype({"contract": np.int64}))
@@ -62,6 +65,6 @@ def name_rows(
     symbols = names["symbol"].astype(object).where(names["symbol"].notna(), names["contract"])
     symbols = symbols.astype(str).astype("category")
     if len(names) == len(seen):  # One name for each row, which needs no join.
-        return frame.assign(symbol=symbols.array.take(which))
+        return frame.assign(symbol=symbols.array.take(which).repeat(lengths))
     names = names[["key"]].assign(symbol=symbols)
-    return frame.assign(key=keys[which]).merge(names, how="left").drop(columns="key")
+    return frame.assign(key=every).merge(names, how="left").drop(columns="key")

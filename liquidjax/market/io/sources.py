@@ -169,7 +169,7 @@ def _batches(files: Iterable[File]) -> Iterator[list[File]]:
         batch, size = list[File](), 0
         for file in alike:
             batch.append(file)
-            size += len(file.content)
+            size += 0 if dbn.is_dbn(file.content) else len(file.content)  # It needs no parsing.
             if layout is None or size >= _BATCH_BYTES or len(batch) == _BATCH_FILES:
                 yield batch
                 batch, size = [], 0

@@ -1,5 +1,6 @@
 """What `config.json` says of a run: how it is decided, who may continue it, and its very bars."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -110,13 +111,20 @@ def recorded_bars(recorded: Record, data: Data, **options: Any) -> Bars:
         data = market.simulate().bars  # What a command takes when it has no --data.
     elif data is None and not Path(data := recorded["path"]).exists():
         raise DataError(f"The run's data, {data}, is no longer there. {_REMEDY}")
-    if isinstance(data, Bars):
-        start, end = to_time(options["start"]), to_time(options["end"])
-        bars = data[(data.time >= start) & (data.time < end)]
-    else:
-        bars = _read(data, options, recorded)
+    start, end = to_time(options["start"]), to_time(options["end"])
+
+    def cut(bars: Bars) -> Bars:
+        return bars[(bars.time >= start) & (bars.time < end)]
+
+    bars = cut(data) if isinstance(data, Bars) else _read(data, options, recorded)
     if fingerprint(bars) == recorded["fingerprint"]:
         return bars
+    if not isinstance(data, Bars):
+        # They may have been cut from longer bars, in which a later split had scaled their volume.
+        with contextlib.suppress(DataError):
+            sliced = cut(_read(data, options | {"start": None, "end": None}, recorded))
+            if fingerprint(sliced) == recorded["fingerprint"]:
+                return sliced
     if is_guess:
         raise DataError(f"The run's bars came from no file. {_REMEDY}")
     found = f"{len(bars):,} in that span" if len(bars) != recorded["bars"] else "other values"

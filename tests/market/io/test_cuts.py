@@ -9,7 +9,7 @@ import pytest
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, describe, fingerprint
-from liquidjax.workflows.tuning.manifest import reading_options
+from liquidjax.workflows.tuning.manifest import reading_options, recorded_bars
 from tests.market.io.common import BARS, FRAME, TIMES, assert_same, make_ticks
 
 pytestmark = pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning")
@@ -78,6 +78,14 @@ def test_what_a_run_records_gives_its_bars_again(name):
         bars = market.read_bars(frame, interval=interval, start=start, end=end)
         recorded = reading_options(describe(bars) | {"options": dict(bars.options)})
         assert fingerprint(market.read_bars(frame, **recorded)) == fingerprint(bars)
+
+
+def test_a_run_on_a_slice_of_longer_bars_finds_them_again(tmp_path):
+    SOURCES["adjusted"][0].to_csv(path := tmp_path / "split.csv")
+    bars = market.read_bars(path)[:150]
+    assert fingerprint(bars) != fingerprint(market.read_bars(path, end=TIMES[150]))
+    recorded = describe(bars) | {"path": str(path), "fingerprint": fingerprint(bars)}
+    assert_same(recorded_bars(recorded, None), bars)
 
 
 def test_a_bad_tick_is_not_known_by_what_follows_the_end():

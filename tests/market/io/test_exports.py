@@ -37,7 +37,8 @@ def test_each_kind_of_export_gives_its_known_bars_or_its_refusal(data):
 
 
 @pytest.mark.parametrize(
-    "names", [("Up", "Down"), ("UpVolume", "DownVolume"), ("buy_vol", "sell_vol")]
+    "names",
+    [("Up", "Down"), ("UpVolume", "DownVolume"), ("UpVol", "DnVol"), ("buy_vol", "sell_vol")],
 )
 def test_halves_of_the_volume_are_added(names):
     half = FRAME["volume"] // 3
@@ -155,6 +156,20 @@ def test_names_that_were_flattened_to_tuples(read, swap):
 def test_one_name_over_a_date_and_a_clock(read, name):
     rows = [line.replace(" ", ",").replace("+00:00", "") for line in CLEAN[1:]]
     assert_same_bars(read([CLEAN[0].replace("time", name), *rows]), BARS)
+    counts = (TIMES.tz_localize(None) - pd.Timestamp("1899-12-30")).days
+    rows = [f"{count}{row[10:]}" for count, row in zip(counts, rows, strict=True)]
+    assert_same_bars(read([CLEAN[0].replace("time", name), *rows]), BARS)
+
+
+def test_without_a_header_a_faulty_first_bar_is_only_left_out(read):
+    time, _, *rest = CLEAN[1].split(",")
+    with pytest.warns(LiquidJaxWarning, match="1 for a missing"):
+        assert_same_bars(read([",".join([time, "NaN", *rest]), *CLEAN[2:]]), BARS[1:])
+
+
+def test_a_difference_of_two_prices_is_neither():
+    table = FRAME.rename(columns={name: f"{name} price" for name in PRICES})
+    assert_same_bars(market.read_bars(table.assign(**{"Spread High-Low": 1})), BARS)
 
 
 @pytest.mark.parametrize(

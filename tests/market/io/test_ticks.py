@@ -27,6 +27,7 @@ def lines(frame, **options):
         ("Last", "Last Size"),
         ("trade_price", "Shares"),
         ("px", "sz"),
+        ("LTP", "LTQ"),
         ("成交价", "成交量"),
     ],
 )
@@ -58,6 +59,39 @@ def test_a_trades_id_is_not_taken_for_its_time(read):
     )
     text = lines(table.set_axis(3_000_000_000 + np.arange(len(table))), header=False)
     assert_bars_of(read(text), TICKS["price"], TICKS["size"])
+
+
+def test_a_time_of_an_unknown_name_is_found_after_the_id(read):
+    table = TICKS[["price", "size"]].reset_index(names="created_time").rename_axis("trade_id")
+    assert_bars_of(read(lines(table)), TICKS["price"], TICKS["size"])
+
+
+def test_without_a_header_a_size_after_each_side_is_no_trades(read):
+    bars = read(lines(TICKS[["bid", "size", "ask", "size"]], header=False))
+    assert_bars_of(bars, MIDDLE)
+
+
+@pytest.mark.parametrize("cell", ["", "NaN", "#DIV/0!"])
+def test_without_a_header_a_faulty_first_tick_is_counted_out(read, cell):
+    first, *rest = lines(TICKS[["price", "size"]], header=False)
+    with pytest.warns(LiquidJaxWarning, match="left out of .*: 1 for"):
+        bars = read([f"{first.partition(',')[0]},{cell},5", *rest])
+    assert_bars_of(bars, TICKS["price"][1:], TICKS["size"][1:])
+
+
+@pytest.mark.parametrize("mark", [",", ".", " "])
+def test_an_epoch_whose_digits_are_grouped(read, mark):
+    stamps = [f"{stamp:,}".replace(",", mark) for stamp in TICKS.index.as_unit("ms").asi8]
+    table = TICKS[["price", "size"]].set_axis(stamps)
+    assert_bars_of(read(lines(table, sep=";", header=False)), TICKS["price"], TICKS["size"])
+
+
+def test_ticks_without_times_of_day_are_refused_with_advice_that_works(read):
+    table = TICKS[["price", "size"]].set_axis([TICKS.index.date, TICKS.index.time])
+    with pytest.raises(LiquidJaxError, match=r"--columns clock=2.*--interval 1d"):
+        read(text := lines(table.rename_axis(["date", "uhr"])))
+    assert_bars_of(read(text, columns="clock=2"), TICKS["price"], TICKS["size"])
+    assert_bars_of(read(text, interval="1d"), TICKS["price"], TICKS["size"], "1D")
 
 
 def test_a_size_before_the_price_is_refused_with_advice_that_works(read):
@@ -98,6 +132,17 @@ def test_bars_of_bid_and_ask_give_their_middle_and_no_volume(read, order, has_he
     bars = read(lines(table, header=has_header))
     np.testing.assert_allclose([getattr(bars, name) for name in PRICES], FRAME[list(PRICES)].T)
     assert not bars.volume.any()
+
+
+@pytest.mark.parametrize("name", ["{side}{price}", "{side}_{price[0]}"])
+def test_other_spellings_of_bid_and_ask_bars(name):
+    table = {
+        name.format(side=side, price=price): FRAME[price] + shift
+        for side, shift in (("bid", -0.25), ("ask", 0.25))
+        for price in PRICES
+    }
+    bars = market.read_bars(pd.DataFrame(table))
+    np.testing.assert_allclose([getattr(bars, name) for name in PRICES], FRAME[list(PRICES)].T)
 
 
 def record(schema, time, tick):

@@ -15,7 +15,7 @@ _NAMES = {
         " epoch ts t index tradetime transacttime siptimestamp timemsc traddt chtimestamp"
         " 日期 交易日期 时间 時間 交易时间 成交时间"
     ),
-    "clock": "time timeofday 时间 時間 成交时间",
+    "clock": "time timeofday timem 时间 時間 成交时间",
     "open": "open o opnpric chopeningprice 开盘 开盘价 開盤 開盤價",
     "high": "high h hghpric 最高 最高价 最高價",
     "low": "low l lwpric 最低 最低价 最低價",
@@ -39,24 +39,26 @@ _NAMES = {
 _LAST_RESORTS = {"close": "price lastprice pxlast latest", "volume": "size quantity qty"}
 # These hold only where there is one price a row. Beside bars, an amount is the turnover.
 _OF_TICKS = {
-    "close": "tradeprice tradepx lastpx px p rate 成交价 成交價 价格 最新价",
+    "close": "tradeprice tradepx lastpx px p rate ltp 成交价 成交價 价格 最新价",
     "volume": (
         "tradesize lastsize tradeqty lastqty tradequantity baseqty basequantity baseamount sz q"
-        " shares lots contracts amount 数量"
+        " shares lots contracts ltq amount 数量"
     ),
 }
 # The words that set apart two columns which make one: a mean price, or a sum of volumes.
 _SIDES = [("bid", "ask"), ("bid", "offer")]
-_HALVES = [("up", "down"), ("buy", "sell")]
+_HALVES = [("up", "down"), ("up", "dn"), ("buy", "sell")]
+_INITIALS = {name[0]: name for name in PRICES}
 _SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "symbol", "contract")
 # In place of a column's name, it stands for the name of each row's file.
 FILE_NAME = "filename"
 # A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
 _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
+_OTHER_WORDS |= {"spread"}
 _NOT_VOLUME = {"weighted", "vwap", "price", "turnover", "value", "dollar", "notional"}
 _NOT_VOLUME |= {"usd", "usdt", "usdc"}
-_NOT_VOLUME |= {"deliverable", "delivery", "deliv", "bid", "ask", "offer", "up", "down"}
+_NOT_VOLUME |= {"deliverable", "delivery", "deliv", "bid", "ask", "offer", "up", "down", "dn"}
 _ZONE = re.compile(f"utc|gmt|{ABBREVIATIONS}")
 REMEDY = (
     "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
@@ -76,7 +78,7 @@ def words(name: str) -> list[str]:
     if levels := TUPLE.fullmatch(name):
         name = " ".join(levels.groups())
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", re.sub(r"\(.*?\)|\[.*?\]", " ", name))
-    return re.findall(r"[^\W\d_]+", spaced.lower())
+    return re.findall(r"(?:bid|ask)(?=open|high|low|close)|[^\W\d_]+", spaced.lower())
 
 
 def parse_choices(columns: str | Mapping[str, str | int] | None) -> dict[str, str | int]:
@@ -142,6 +144,13 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
     return found if "close" in found or has_range(found) else as_quotes(names, found) or found
 
 
+def likely_time(names: Sequence[str], found: Found) -> list[int]:
+    """Where no name is known. An index is often saved without one, and ticks begin with an id."""
+    timed = [i for i, name in enumerate(names) if {"time", "timestamp"} & set(words(name))]
+    place = timed[0] if timed and names[0].strip() and not has_range(found) else 0
+    return [] if any(place in places for places in found.values()) else [place]
+
+
 def has_range(found: Mapping[str, list[int]]) -> bool:
     """Whether it has the prices that a bar has and a tick lacks."""
     return bool({"open", "high", "low"} & set(found))
@@ -177,6 +186,8 @@ def _pair(role: str, among: Mapping[int, list[str]], kinds: Sequence[tuple[str, 
 
 def _role_within(parts: list[str]) -> str | None:
     """The role of a longer name. The last role's word counts, since a ticker may be LOW."""
+    if len(parts) == 2 and parts[0] in _SIDES[0] and parts[1] in _INITIALS:
+        return _INITIALS[parts[1]]
     role = next((word for word in reversed(parts) if word in (*PRICES, "volume")), None)
     if role in (None, "close") and {"adj", "adjusted"} & set(parts) and parts[-1] != "factor":
         return "adjusted" if role or parts[-1] == "adjusted" else None

@@ -24,9 +24,9 @@ Column = Float64[np.ndarray, " rows"]
 
 def guess_names(sheet: Sheet, decimal: str | None) -> list[str]:
     """Perhaps a symbol, a time in one column or two, and then a bar's figures or a tick's."""
-    first = pd.Series(
-        [str(column[0]).strip() for column in sheet.columns if len(column)], dtype=str
-    )
+    heads = ([str(cell).strip() for cell in column[:3]] for column in sheet.columns)
+    rows = [list(row) for row in zip(*heads, strict=True)]
+    first = pd.Series(max(rows, key=figures) if rows else [], dtype=str)  # One may have a fault.
     names = ["symbol"] * int(first[:1].str.match(r"[A-Za-z^][^\s,]*$").sum())
     start = " ".join(first[len(names) : len(names) + 2])
     has_room = len(first) >= len(names) + 7
@@ -70,13 +70,23 @@ def _tick_names(sample: list[Column]) -> list[str] | None:
         or all(_are_near(sample[0], other, 0.3) for other in sample[1:4])
     ):
         return None
-    if _are_near(sample[0], sample[1], 0.02) and (np.ptp(sample[1]) or not np.ptp(sample[0])):
-        is_trade = len(sample) > 2 and _are_near(sample[0], sample[2], 0.02)
-        return ["last", "", "", "volume"] if is_trade else ["bid price", "ask price"]
-    if not _are_near(sample[0][1:], sample[0][:-1], 0.02):  # A price moves little between ticks.
+    first, places = sample[0], range(len(sample))
+    # A size of 100 may lie beside a price of 100, but it does not move.
+    prices = [
+        i
+        for i in places
+        if _are_near(first, sample[i], 0.02) and (np.ptp(sample[i]) or not np.ptp(first))
+    ]
+    if len(prices) < 2 and not _are_near(first[1:], first[:-1], 0.02):  # A price moves little.
         return None
-    epochs = [i for i in range(2, len(sample)) if (sample[i] > 1e12).all()]
-    return ["last", "volume", *([""] * (epochs[0] - 2) + ["timestamp"] if epochs else [])]
+    others = [i for i in places[1:] if i not in prices]
+    if len(prices) == 2:
+        names = dict(zip(prices, ("bid price", "ask price"), strict=True))
+    else:
+        epochs = [i for i in others[1:] if (sample[i] > 1e12).all()]
+        names = {0: "last"} | dict.fromkeys(others[:1], "volume")
+        names |= dict.fromkeys(epochs[:1], "timestamp")
+    return [names.get(i, "") for i in places]
 
 
 def _are_near(one: Column, other: Column, share: float) -> bool:

@@ -24,6 +24,7 @@ _DATE = re.compile(
     rf"|.*\b({'|'.join(MONTHS)})\b.* \d{{4}}\b",
     re.IGNORECASE,
 )
+_DAYS = re.compile(r"\d{5}")  # A spreadsheet counts them.
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
 
 
@@ -75,6 +76,10 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
         parts = (parts + [1] * len(names))[: len(names)]
         return Layout(separator, names, tickers, first, parts, len(usual))
 
+    # Commas and spaces also stand within numbers, which then look like more columns.
+    sure = {s: rows for s, rows in tables.items() if s not in ", "}
+    if any(2 * sum(map(_is_tick, rows)) > len(rows) for rows in sure.values()):
+        tables = sure
     for is_row, (separator, rows) in itertools.product((_is_bar, _is_tick), tables.items()):
         if data := [i for i, row in enumerate(rows) if is_row(row)]:
             usual = _usual_row([rows[i] for i in data])
@@ -83,7 +88,8 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
             parts = count_parts(usual, None, chosen) if separator == " " else [1] * len(rows[first])
             least = min(4, len(parts))
             is_header = len(above) == len(parts) and sum(map(bool, above)) >= least
-            is_header = is_header and not is_row(above)
+            is_faulty = len(above) == len(parts) and _are_shaped_alike(above[0], rows[first][0])
+            is_header = is_header and not is_row(above) and not is_faulty
             return Layout(
                 separator,
                 above if is_header else None,
@@ -91,7 +97,7 @@ def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) 
                 first,
                 parts,
                 len(usual),
-                data.index(first),
+                max(data.index(first), is_faulty),
             )
     raise NoTableError(f"{source} holds no table of bars: no row has a time and prices.")
 
@@ -118,11 +124,17 @@ def _is_tick(row: Row) -> bool:
     return sum(bool(_FIGURE.fullmatch(cell) or _DATE.match(cell)) for cell in row) >= 3
 
 
+def _are_shaped_alike(one: str, other: str) -> bool:
+    """Whether two cells differ in their digits alone, as two rows' times do."""
+    return any(map(str.isdigit, one)) and re.sub(r"\d", "0", one) == re.sub(r"\d", "0", other)
+
+
 def _unnamed_clock(row: Row, names: Row) -> int | None:
     """The place of a time of day that stands under the same name as the date before it."""
     if "clock" in columns.candidates(names, {}):
         return None
-    after_dates = (i + 1 for i in _dated(row[:-1]) if ":" not in row[i])
+    dates = (i for i, cell in enumerate(row[:-1]) if _DATE.match(cell) or _DAYS.fullmatch(cell))
+    after_dates = (i + 1 for i in dates if ":" not in row[i])
     return next((i for i in after_dates if re.match(r"\d\d?:\d\d", row[i])), None)
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
 from liquidjax.market.io import dbn
+from liquidjax.market.io.csv_writer import FORMULA
 from liquidjax.market.io.files import stem
 from liquidjax.market.io.naming import Span, name_rows, number_for
 from liquidjax.market.io.options import Options
@@ -25,7 +26,7 @@ from liquidjax.market.io.tables.sheet import Sheet, with_tuples_split
 from liquidjax.market.io.tables.stamps import parse_times
 from liquidjax.market.io.tables.strings import distinct, is_text, matches
 from liquidjax.market.io.tables.zones import Times, in_stated_zone
-from liquidjax.market.times import MONDAY, SECOND
+from liquidjax.market.times import DAY, MONDAY, SECOND
 
 # A figure, with no word in it longer than a currency's code.
 _PRICE = r"^\W*\d[^A-Za-z]*([A-Za-z]{1,3}[^A-Za-z]+)*[A-Za-z]{0,3}$"
@@ -56,6 +57,8 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     are_ticks = not columns.has_range(found)
     if are_ticks and "price" not in chosen:
         _check_tick_times(sheet, names, found, times, is_guess)
+    if are_ticks and (options.interval is None or options.interval % DAY):
+        _check_times_of_day(sheet.source, times)
     cells = _cells(sheet, found)
     frame, found = _read_figures(sheet, found, options)
     frame["time"] = times
@@ -93,8 +96,8 @@ def _find_columns(
     sheet: Sheet, names: list[str], chosen: Mapping[str, str | int], is_guess: bool
 ) -> Found:
     found = columns.candidates(names, chosen)
-    if "time" not in found and not any(0 in places for places in found.values()):
-        found["time"] = [0]  # An index is often saved without its name.
+    if "time" not in found:
+        found["time"] = columns.likely_time(names, found)
     if is_guess and columns.has_range(found) and not set(PRICES) <= set(found):
         raise headerless.unknown_order(sheet.source)
     columns.check(sheet.source, names, found, may_be_ticks=True)
@@ -121,6 +124,15 @@ def _check_tick_times(
         if is_guess:
             raise headerless.unknown_order(sheet.source)
         columns.check(sheet.source, names, found, columns.are_plainly_ticks(names, found))
+
+
+def _check_times_of_day(source: str, times: Times) -> None:
+    known = times[~np.isnat(times)]
+    if (known[1:] == known[:-1]).sum() >= 10 and not ((known - MONDAY) % DAY).any():
+        raise DataError(
+            f"The ticks in {source} have dates, and no times of day. Name their column, as in"
+            " --columns clock=2, or make daily bars with --interval 1d."
+        )
 
 
 def _cells(sheet: Sheet, found: Found) -> dict[str, pa.Array]:
@@ -208,7 +220,8 @@ def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.Data
     for name in (name for name in PRICES if f"{name}+" in figures):
         sides = pd.DataFrame({"bid": figures[name], "ask": figures.pop(f"{name}+")})
         figures[name] = middle(*(sides.ffill() if is_carried else sides).to_numpy().T)
-    frame = pd.DataFrame(dict.fromkeys(PRICES, figures["close"]) | figures | {"volume": 0.0})
+    figures = dict.fromkeys(PRICES, figures["close"]) | figures
+    frame = pd.DataFrame(figures | {"volume": 0.0}, copy=False)
     found = {role: places for role, places in found.items() if role != "volume"}
     if not amounts:
         return frame, found
@@ -235,7 +248,8 @@ def _identify(
         if role not in cells:
             return pd.Categorical.from_codes(np.zeros(len(frame), np.int8), [""])
         texts, which = distinct(cells[role])
-        names, name_of = distinct(pc.utf8_trim(pc.utf8_trim_whitespace(texts), '"'))
+        texts = pc.utf8_trim(pc.utf8_trim_whitespace(texts), '"')
+        names, name_of = distinct(pc.replace_substring_regex(texts, f"^'({FORMULA})", r"\1"))
         return pd.Categorical.from_codes(name_of[which], names.to_pylist())
 
     def numbered(values: pd.Categorical) -> np.ndarray:

@@ -131,6 +131,8 @@ def _from_text(source: str, column: pa.Array, options: Options, numeric: bool = 
     if not len(column):
         return times
     forms = Forms(column)
+    if forms.all_match(r"0{1,3}([,. ']000){3,}"):  # A spreadsheet has grouped an epoch's digits.
+        forms = Forms(column := pc.replace_substring_regex(column, r"\D", ""))
     if forms.all_match(r"0([.,]0{1,5})?E\+00"):
         raise DataError(
             f"{source} has times such as {column[0]}, which a spreadsheet has rounded. Use the file"

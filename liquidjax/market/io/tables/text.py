@@ -73,7 +73,8 @@ def _as_utf8(file: File) -> bytes:
             f"{file.name} is not a DBN, Parquet or CSV file, plain or in gzip, zstd or zip."
             " Unpack it, or save it as CSV in UTF-8."
         )
-    if not (content := content.replace(b"\0", b"").rstrip(b"\x1a")).strip():
+    content = content.replace(b"\0", b"").rstrip(b"\x1a")
+    if not content or content.isspace():
         raise DataError(f"{file.name} is empty.")
     return content if b"\n" in content[: 2**16] else content.replace(b"\r", b"\n")
 
