@@ -80,7 +80,19 @@ def _measure(count: int, layouts: list[Layout]) -> dict[str, float]:
         for layout in layouts:
             write_csv(bars, layout, path := Path(folder, "bars.csv"))
             seconds[f"CSV, {layout.title}"] = _seconds(market.read_bars, path)
+        seconds |= _measure_days(bars, Path(folder))
     return seconds | {"features": _seconds(market.compute_features, bars)}
+
+
+def _measure_days(bars: market.Bars, folder: Path) -> dict[str, float]:
+    """A file a day, as Databento delivers by default, beside the same rows in one file."""
+    days, starts = np.unique(bars.time.astype("datetime64[D]"), return_index=True)
+    (days_folder := folder / "days").mkdir()
+    write_csv(bars, LAYOUTS["iso"], whole := folder / "whole.csv")
+    header, *rows = whole.read_text().splitlines(keepends=True)
+    for day, start, stop in zip(days, starts, [*starts[1:], len(bars)], strict=True):
+        (days_folder / f"{day}.csv").write_text("".join([header, *rows[start:stop]]))
+    return {"CSV, ISO times, a file a day": _seconds(market.read_bars, days_folder)}
 
 
 def write_csv(bars: market.Bars, layout: Layout, path: Path) -> None:
