@@ -171,6 +171,9 @@ class SwarmSettings:
     layout: str = _row("auto", "Or single or grouped", choices="swarm.training.plan:LAYOUTS")
     memory_mb: int | None = _free(None, "What training may use on each device", POSITIVE)
     precision: str = _row("default", "Or high or highest", choices="swarm.training.plan:PRECISIONS")
+    backend: str = _free(
+        "auto", "Or native or jax", choices="swarm.training.plan:BACKENDS", before="jax"
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,4 +5,5 @@ extras=test
 source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 cd "$root"
+export OPENBLAS_NUM_THREADS=1  # The tests fill every core already.
 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

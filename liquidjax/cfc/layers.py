@@ -21,6 +21,7 @@ Size = Int[Array, ""] | int
 
 # Each block of each kernel has a random stream, whose number must not depend on any size.
 _MEMORY_STREAMS, _DIRECT_STREAMS = 1000, 1008
+ROWS_A_STREAM = 2**20
 
 
 class Layout(NamedTuple):

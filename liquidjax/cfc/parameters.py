@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from liquidjax.cfc.layers import Layout, Size, in_cell, layouts, shapes
+from liquidjax.cfc.layers import ROWS_A_STREAM, Layout, Size, in_cell, layouts, shapes
 from liquidjax.cfc.spec import HEADS, Spec
 from liquidjax.errors import ConfigError, DataError
 
@@ -86,7 +86,7 @@ def _uniform_blocks(
     rows, columns = map(max, zip(*sizes.values(), strict=True))
 
     def row(stream: Array, index: Array) -> Float[Array, " columns"]:
-        row_key = jax.random.fold_in(key, stream * 2**20 + index)
+        row_key = jax.random.fold_in(key, stream * ROWS_A_STREAM + index)
         return jax.random.uniform(row_key, (columns,), minval=-1, maxval=1)
 
     # All in one draw: each one more would be as much again to compile.

@@ -12,6 +12,11 @@ from liquidjax.errors import ConfigError, RunError
 SCRATCH_SUFFIX = ".partial"
 
 
+def cache_folder() -> Path:
+    """Where compiled programs are kept from one process to the next."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "liquidjax")  # noqa: PTH111
+
+
 def scratch_path(path: Path) -> Path:
     return path.with_name(f".{path.name}{SCRATCH_SUFFIX}")
 

@@ -47,6 +47,7 @@ def evaluate(
     mixed_memory: bool = False,
     loss: str | Loss | None = None,
     schedule: Callable[[np.ndarray], ArrayLike] | None = None,
+    backend: str = "auto",
 ) -> list[Trial]:
     """Trains a CfC for each particle, with clipping by global norm.
 
@@ -74,6 +75,8 @@ def evaluate(
             Default: "cross_entropy" for `Sequences.classes`, and otherwise "mse".
         schedule: A function from the epochs done, such as 2.25, to a factor on the learning rate:
             `optax.cosine_decay_schedule(1.0, epochs)`, for one.
+        backend: "native" trains dense CfCs in the CPU kernel, and "jax" all in JAX. "auto" is
+            "native" on a CPU that has a C++ compiler, unless the layout is "single".
 
     Returns:
         A trial for each particle, in the order given.
@@ -87,7 +90,7 @@ def evaluate(
     prune_against = list(prune_against)
     if not all(isinstance(trial, Trial) for trial in prune_against):
         raise ConfigError("prune_against is a list of trials, as evaluate returns them.")
-    plan = Plan.for_this_machine(layout, memory_mb, precision)
+    plan = Plan.for_this_machine(layout, memory_mb, precision, backend)
     swarm = Swarm(train, validation, plan, optimizer=optimizer, loss=loss, monitor=monitor)
     swarm.warn_of_slips(parsed, budget)
     return list(swarm.evaluate(parsed, with_pruning(budget, prune_against)).values())
@@ -222,7 +225,8 @@ class Swarm:
 
         model = PaddedNetwork(group.family, group.envelope, self._keeps_outputs, self._loss)
         labels = list(map(label, group.indices))
-        return Job(model, group.tile, members, planner.bytes(group), self.optimizer, labels)
+        size = planner.bytes(group)
+        return Job(model, group.tile, members, size, self.optimizer, labels, group.native)
 
 
 def check_sequences(train: object, validation: object) -> None:

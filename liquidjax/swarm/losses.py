@@ -26,6 +26,17 @@ def cross_entropy(logits: Float[Array, "*steps classes"], y: Array) -> Float[Arr
     return optax.softmax_cross_entropy(logits, y)
 
 
+def weighted_sum(
+    cost: Loss, outputs: Float[Array, "*steps outputs"], y: Array, weight: Float[Array, "*steps"]
+) -> Float[Array, ""]:
+    if cost is mse:
+        return (weight * mse(outputs, y)).sum()
+    # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
+    counts = weight > 0
+    costs = cost(jnp.where(counts[..., None], outputs, 0), y)
+    return (weight * jnp.where(counts, costs, 0)).sum()
+
+
 _NAMED: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
 
 

@@ -20,6 +20,7 @@ from liquidjax.storage import checkpoint
 from liquidjax.swarm.losses import fingerprint
 from liquidjax.swarm.models import Family
 from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.training import Plan
 from liquidjax.swarm.trial import Trial
 
 _PLAIN = ("hyperparameters", "status", "val_loss", "train_loss", "epochs", "best_epoch", "seconds")
@@ -46,20 +47,22 @@ class SearchFolder(RunFolder):
 
 @contextlib.contextmanager
 def opened(
-    workdir: str | os.PathLike, identity: Record, memory_mb: float
-) -> Iterator[tuple[SearchFolder, float]]:
-    """Starts a search, or takes up the same one. Yields it with the memory that it first had."""
+    workdir: str | os.PathLike, identity: Record, plan: Plan
+) -> Iterator[tuple[SearchFolder, Plan]]:
+    """Starts a search, or takes up the same one. Yields it with the plan that it first had."""
     folder = SearchFolder(workdir)
     folder.read_config()  # A folder of other things is refused before a lock is put in it.
     with folder.locked():
         if (saved := folder.read_config()) is None or not folder.read_trials():
-            folder.write_config(saved := {"search": identity, "memory_mb": memory_mb})
+            saved = {"search": identity, "memory_mb": plan.memory_mb, "backend": plan.backend}
+            folder.write_config(saved)
         if changed := [key for key in identity if saved["search"].get(key) != identity[key]]:
             raise RunError(
                 f"{folder.path} holds a search that differs in: {', '.join(changed)}."
                 " Give the same arguments to resume it, or choose another workdir."
             )
-        yield folder, saved["memory_mb"]
+        first = {"memory_mb": saved["memory_mb"], "backend": saved.get("backend", "jax")}
+        yield folder, dataclasses.replace(plan, **first)
 
 
 def identity(

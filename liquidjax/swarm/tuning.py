@@ -24,6 +24,7 @@ from liquidjax.swarm.training import Budget, Plan
 from liquidjax.swarm.trial import Trial
 
 _BUDGET = ("epochs", "patience", "windows_per_epoch", "schedule")
+_PLAN = ("layout", "memory_mb", "precision", "backend")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ def search(
     dimensions, start = _dimensions(space, family), Particle.parse({}, family, seed).values
     searcher = loop.searcher(settings["method"], dimensions, particles, seed, start)
     budget = Budget(**{name: settings[name] for name in _BUDGET})
-    plan = Plan.for_this_machine(settings["layout"], settings["memory_mb"], settings["precision"])
+    plan = Plan.for_this_machine(*(settings[name] for name in _PLAN))
     shared = {name: settings[name] for name in ("optimizer", "loss", "monitor")}
     swarm = Swarm(train, validation, plan, **shared)
     folder, earlier, trials, latest = None, list[Record](), list[Trial](), list[Trial]()
@@ -125,9 +126,11 @@ def search(
     with contextlib.ExitStack() as stack:
         if workdir is not None:
             identity = search_folder.identity(dimensions, train, validation, settings)
-            opened = search_folder.opened(workdir, identity, plan.memory_mb)
-            folder, memory_mb = stack.enter_context(opened)
-            swarm.plan = dataclasses.replace(plan, memory_mb=settings["memory_mb"] or memory_mb)
+            opened = search_folder.opened(workdir, identity, plan)
+            folder, first = stack.enter_context(opened)
+            first.check_resumes(settings["backend"])
+            memory_mb = settings["memory_mb"] or first.memory_mb
+            swarm.plan = dataclasses.replace(first, memory_mb=memory_mb)
             trials += folder.restore(earlier := folder.read_generations(particles), family)
             for leader in loop.leaders(earlier, 1, _score):
                 weights[leader] = checkpoint.load(folder.leader(leader))[0]

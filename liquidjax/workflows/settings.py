@@ -70,8 +70,8 @@ class Settings(config.Sections):
         length, split = self.train.sequence_length, self.split
         return purged_splits(bars, split.holdout, self.target.horizon, length, split.folds)
 
-    def plan(self) -> Plan:
-        return Plan.for_this_machine(self.swarm.layout, self.swarm.memory_mb, self.swarm.precision)
+    def plan(self, **changes: Any) -> Plan:
+        return Plan.for_this_machine(**vars(self.swarm) | changes)
 
     def ranges(self, fixed: bool) -> dict[str, Range]:
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""

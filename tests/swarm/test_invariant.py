@@ -10,6 +10,8 @@ from liquidjax import cfc, optim, swarm
 from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import quick_jit
 
+SINGLE, GROUPED = ({"layout": layout, "backend": "jax"} for layout in ("single", "grouped"))
+NATIVE = {"backend": "native"}
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
 MIXED = [
     dict(zip(NAMES, (5, 1, 3, 3e-2, 0.0, 0.1), strict=True), tau_min=0.3, tau_max=0.6),
@@ -101,15 +103,22 @@ def train_alone(trial, train, validation, epochs, optimizer="adamw", cost=square
     return history, np.array(steps)
 
 
+def assert_trained_as(trials, history):
+    for trial in trials:
+        np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
+        best = history[trial.best_epoch - 1][1]
+        np.testing.assert_allclose(cfc.flatten(trial.params), cfc.flatten(best), rtol=0, atol=1e-10)
+
+
 @pytest.mark.parametrize(("mode", "per_step"), [("tau", True), ("gated", False)])
 def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
     train, validation = arrays(0, 27, per_step), arrays(1, 13, per_step)
     data = swarm.Sequences(*train), swarm.Sequences(*validation)
-    single, grouped = (
-        swarm.evaluate(MIXED, *data, mode=mode, epochs=4, layout=layout)
-        for layout in ("single", "grouped")
-    )
-    for particle, *trials in zip(MIXED, single, grouped, strict=True):
+    swarms = [
+        swarm.evaluate(MIXED, *data, mode=mode, epochs=4, **way)
+        for way in (SINGLE, GROUPED, NATIVE)
+    ]
+    for particle, *trials in zip(MIXED, *swarms, strict=True):
         history, steps = train_alone(trials[0], train, validation, epochs=4)
         best_loss, best_params = min(history, key=lambda epoch: epoch[0])
         for trial in trials:
@@ -137,11 +146,11 @@ def test_every_optimizer_keeps_the_invariant(float64, optimizer):
     # It is padded in width, and by a layer that only its neighbour has.
     padded = MIXED[0] | {"learning_rate": 3e-3, "momentum": 0.7, "seed": 7}
     particles = [padded, MIXED[2]]
-    trial, _ = swarm.evaluate(particles, *data, epochs=3, layout="single", optimizer=optimizer)
-    history, _ = train_alone(trial, train, validation, 3, optimizer)
-    np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
-    best = history[trial.best_epoch - 1][1]
-    np.testing.assert_allclose(cfc.flatten(trial.params), cfc.flatten(best), rtol=0, atol=1e-10)
+    trials = [
+        swarm.evaluate(particles, *data, epochs=3, optimizer=optimizer, **way)[0]
+        for way in (SINGLE, NATIVE)
+    ]
+    assert_trained_as(trials, train_alone(trials[0], train, validation, 3, optimizer)[0])
 
 
 @pytest.mark.parametrize(
@@ -172,20 +181,22 @@ def test_every_form_loss_and_schedule_keeps_the_invariant(float64, form, depths,
         )
     ]
     data, schedule = (sequences(*train), sequences(*validation)), lambda done: 0.5**done
-    trials = swarm.evaluate(particles, *data, epochs=3, layout="single", schedule=schedule, **form)
+    trials, native = (
+        swarm.evaluate(particles, *data, epochs=3, schedule=schedule, **form, **way)
+        for way in (SINGLE, NATIVE)
+    )
     assert [trial.spec.backbone_depth for trial in trials] == list(depths)
     history, _ = train_alone(trials[0], train, validation, 3, cost=cost, decay=0.5)
-    np.testing.assert_allclose(trials[0].val_losses, [loss for loss, _ in history], rtol=1e-11)
-    best = history[trials[0].best_epoch - 1][1]
-    np.testing.assert_allclose(cfc.flatten(trials[0].params), cfc.flatten(best), rtol=0, atol=1e-10)
+    assert_trained_as([trials[0], native[0]], history)
 
 
-def test_a_member_that_diverges_or_stops_changes_no_other(float64):
+@pytest.mark.parametrize("way", [SINGLE, NATIVE], ids=["jax", "native"])
+def test_a_member_that_diverges_or_stops_changes_no_other(float64, way):
     data = swarm.Sequences(*arrays(0, 27, True)), swarm.Sequences(*arrays(1, 13, True))
 
     def beside(learning_rate):
         particles = [MIXED[0] | {"learning_rate": learning_rate}, *MIXED[1:]]
-        return swarm.evaluate(particles, *data, epochs=4, patience=1, layout="single")
+        return swarm.evaluate(particles, *data, epochs=4, patience=1, **way)
 
     calm, wild, frozen = beside(3e-2), beside(1e200), beside(1e-300)
     assert (wild[0].status, wild[0].val_loss, wild[0].params) == ("diverged", None, None)

@@ -164,7 +164,7 @@ def rank_optimizers(
     values = {} if particle is None else particle
     values = {**DEFAULT_NETWORK, **values} if isinstance(values, Mapping) else values
     network = Particle.parse(values, CfC(mode), seed)
-    swarm = Swarm(train, validation, Plan.for_this_machine(layout))
+    swarm = Swarm(train, validation, Plan.for_this_machine(layout, backend="jax"))
     return race(swarm, network, needs=needs, steps=steps, rates=learning_rates, observe=observe)
 
 

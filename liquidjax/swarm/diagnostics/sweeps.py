@@ -61,6 +61,7 @@ def sensitivity(
     mixed_memory: bool = False,
     loss: str | Loss | None = None,
     schedule: Callable[[np.ndarray], ArrayLike] | None = None,
+    backend: str = "auto",
 ) -> Sensitivity:
     """Measures how much each hyperparameter moves the validation loss around `particle`.
 
@@ -80,7 +81,8 @@ def sensitivity(
     """
     check_sequences(train, validation)
     centre = Particle.parse(particle, CfC(mode, activation, mixed_memory), seed)
-    swarm = Swarm(train, validation, Plan.for_this_machine(layout), optimizer=optimizer, loss=loss)
+    plan = Plan.for_this_machine(layout, backend=backend)
+    swarm = Swarm(train, validation, plan, optimizer=optimizer, loss=loss)
     warn_if_ignored([centre], optimizer)
     budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
     space = dimensions(centre, optimizer, {} if ranges is None else ranges, leave_out)

@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from liquidjax.hyperparameters import Table
-from liquidjax.swarm.losses import Loss, mse
+from liquidjax.swarm.losses import Loss, mse, weighted_sum
+from liquidjax.swarm.models.kernel.network import FusedNetwork
 from liquidjax.swarm.sequences import Batch, Sequences
 
 # One network's static description: a frozen dataclass with `input_size` and `hidden_size`.
@@ -80,6 +82,13 @@ class Family(abc.ABC):
     def trim(self, params: PyTree, spec: Spec) -> PyTree:
         """Copies a network out of its envelope."""
         return params
+
+    def is_fused(self, spec: Spec) -> bool:
+        """Whether the CPU kernel can train this network."""
+        return False
+
+    def fused(self, spec: Spec, dtype: np.dtype) -> FusedNetwork:
+        raise NotImplementedError
 
     def widths(self, spec: Spec) -> tuple[int, ...]:
         return (spec.hidden_size,)
@@ -157,13 +166,5 @@ class PaddedNetwork:
         states = family.unroll(spec, params, traced, batch.x, batch.dt, batch.mask, keys)
         # Hidden steps hold the state, so the last state is the last visible one.
         outputs = family.readout(spec, params, states[-len(batch.y) :])
-        costs = self._costs(outputs, batch)
-        return (batch.weight * costs).sum(), outputs.swapaxes(0, 1) if self.keeps_outputs else None
-
-    def _costs(self, outputs: Array, batch: Batch) -> Float[Array, "labels tile"]:
-        if self.cost is mse:
-            return mse(outputs, batch.y)
-        # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
-        counts = batch.weight > 0
-        costs = self.cost(jnp.where(counts[..., None], outputs, 0), batch.y)
-        return jnp.where(counts, costs, 0)
+        total = weighted_sum(self.cost, outputs, batch.y, batch.weight)
+        return total, outputs.swapaxes(0, 1) if self.keeps_outputs else None

@@ -19,6 +19,7 @@ from liquidjax.cfc.parameters import Params
 from liquidjax.errors import warn
 from liquidjax.swarm.models.base import Family
 from liquidjax.swarm.models.cfc_gradient import Conditions, states
+from liquidjax.swarm.models.kernel.network import FusedNetwork
 from liquidjax.swarm.sequences import Sequences
 
 
@@ -101,6 +102,12 @@ class CfC(Family):
 
     def trim(self, params: Params, spec: cfc.Spec) -> Params:
         return parameters.trim(params, spec)
+
+    def is_fused(self, spec: cfc.Spec) -> bool:
+        return spec.wiring is None
+
+    def fused(self, spec: cfc.Spec, dtype: np.dtype) -> FusedNetwork:
+        return FusedNetwork(spec, dtype)
 
     def widths(self, spec: cfc.Spec) -> tuple[int, int]:
         return spec.hidden_size, spec.backbone_size

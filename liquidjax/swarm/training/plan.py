@@ -13,10 +13,12 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from liquidjax.errors import check_choice, check_number
+from liquidjax.errors import ConfigError, check_choice, check_number, warn
 from liquidjax.swarm.models import Family, Spec
+from liquidjax.swarm.models.kernel import library
 from liquidjax.swarm.training import machine
 
+BACKENDS = ("auto", "native", "jax")
 LAYOUTS = ("auto", "single", "grouped")
 PRECISIONS = ("default", "high", "highest")
 _TILES: tuple[int, ...] = (8, 16, 32, 64)
@@ -26,6 +28,7 @@ _TILES: tuple[int, ...] = (8, 16, 32, 64)
 _IDLE_WORK_CPU = 2**18
 _IDLE_WORK_ACCELERATOR = 2**30
 _TOLERATED_PADDING = 6
+_WEIGHTS_IN_CACHE, _STEPS_IN_CACHE = 2**16, 128
 # Weights, best weights, two moments and the batch's gradient, then the loop's working copies.
 _COPIES_OF_WEIGHTS = 12
 
@@ -39,27 +42,64 @@ class Plan:
         accelerator: Whether shapes are chosen for an accelerator or for a CPU.
         memory_mb: What training may use on one device, its data included.
         precision: Of matrix products; "default" leaves it to JAX.
+        backend: "native" if the CPU kernel trains the networks that it can, and otherwise "jax".
     """
 
     layout: str
     accelerator: bool
     memory_mb: float
     precision: str = "default"
+    backend: str = "jax"
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, LAYOUTS)
         check_number("memory_mb", self.memory_mb, above=0)
         check_choice("precision", self.precision, PRECISIONS)
+        check_choice("backend", self.backend, BACKENDS[1:])
 
     @classmethod
     def for_this_machine(
-        cls, layout: str = "auto", memory_mb: float | None = None, precision: str = "default"
+        cls,
+        layout: str = "auto",
+        memory_mb: float | None = None,
+        precision: str = "default",
+        backend: str = "auto",
     ) -> "Plan":
         if memory_mb is None:
             # Rounded down to half octaves, so that a little more or less free changes nothing.
             octaves = math.log2(max(1, 0.9 * machine.free_megabytes()))
             memory_mb = round(2 ** (math.floor(2 * octaves) / 2))
-        return cls(layout, machine.has_accelerator(), memory_mb, precision)
+        plan = cls(layout, machine.has_accelerator(), memory_mb, precision)
+        return dataclasses.replace(plan, backend=_backend(backend, layout))
+
+    def check_resumes(self, backend: str) -> None:
+        """Refuses to go on with this stored plan on another `backend`, since they round apart."""
+        if backend not in ("auto", self.backend):
+            raise ConfigError(
+                f"This search began on the {self.backend} backend, and cannot go on with {backend}."
+                " Leave the backend at auto, or start again in another folder."
+            )
+        if self.backend == "native":
+            try:
+                _backend("native", self.layout)
+            except ConfigError as error:
+                raise ConfigError(f"This search began on the native backend. {error}") from error
+
+
+def _backend(wanted: str, layout: str) -> str:
+    check_choice("backend", wanted, BACKENDS)
+    if wanted == "jax" or (wanted == "auto" and (machine.has_accelerator() or layout == "single")):
+        return "jax"
+    if machine.has_accelerator():
+        raise ConfigError("The native backend runs on a CPU alone. Set JAX_PLATFORMS=cpu.")
+    try:
+        library.load(jax.dtypes.canonicalize_dtype(float))
+    except ConfigError as error:
+        if wanted == "native":
+            raise
+        warn(f"{error} JAX trains instead, which is slower.")
+        return "jax"
+    return "native"
 
 
 class Demand(NamedTuple):
@@ -71,12 +111,16 @@ class Demand(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Networks that train as one vmapped batch, and all that is static in its program."""
+    """Networks that train as one vmapped batch, and all that is static in its program.
+
+    A `native` group is one network at its true size, for the CPU kernel.
+    """
 
     indices: tuple[int, ...]
     family: Family
     envelope: Spec
     tile: int
+    native: bool = False
 
     @property
     def cost(self) -> int:
@@ -102,13 +146,15 @@ class Planner:
 
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
-        fitting = [i for i in range(len(self.demands)) if self.fits(self.group([i]))]
+        alone = [g for i in range(len(self.demands)) if self.fits(g := self.group([i]))]
+        native = sorted((group for group in alone if group.native), key=lambda group: -group.cost)
+        fitting = [group.indices[0] for group in alone if not group.native]
         kinds = _by(fitting, lambda i: ((d := self.demands[i]).family, d.family.kind(d.spec)))
-        return [group for members in kinds for group in self._groups(members)]
+        return [group for members in kinds for group in self._groups(members)] + native
 
     def _groups(self, members: list[int]) -> list[Group]:
         def shape(i: int) -> Hashable:
-            _, family, envelope, tile = self.group([i])
+            _, family, envelope, tile, _ = self.group([i])
             # An accelerator compiles slowly and pads cheaply, so there only the widths must match.
             return family.widths(envelope) if self.plan.accelerator else (envelope, tile)
 
@@ -118,9 +164,10 @@ class Planner:
         return sorted(groups, key=lambda group: -group.cost)
 
     def group(self, indices: Sequence[int]) -> Group:
-        family = self.demands[indices[0]].family
-        envelope = family.envelope([self.demands[i].spec for i in indices], self._width)
-        group = Group(tuple(sorted(indices)), family, envelope, _TILES[0])
+        family, specs = self.demands[indices[0]].family, [self.demands[i].spec for i in indices]
+        native = self.plan.backend == "native" and len(specs) == 1 and family.is_fused(specs[0])
+        envelope = specs[0] if native else family.envelope(specs, self._width)
+        group = Group(tuple(sorted(indices)), family, envelope, _TILES[0], native)
         group = group._replace(tile=self._tile(group))
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
             group = group._replace(tile=group.tile // 2)
@@ -144,7 +191,7 @@ class Planner:
 
     def padding_factor(self, groups: Sequence[Group]) -> float:
         """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
-        done = sum(group.cost * group.tile * self._tiles_a_sequence(group) for group in groups)
+        done = sum(g.cost * (1 if g.native else g.tile * self._tiles_a_sequence(g)) for g in groups)
         return done / sum(g.family.cost(self.demands[i].spec) for g in groups for i in g.indices)
 
     def _suits_one_batch(self, whole: Group) -> bool:
@@ -191,6 +238,8 @@ class Planner:
 
     def _tile(self, group: Group) -> int:
         """The cheapest for an epoch. A small tile wastes less; a large one iterates less often."""
+        if group.native:
+            return self._native_tile(group)
         # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
         if self.plan.accelerator:
             tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
@@ -202,6 +251,14 @@ class Planner:
         return min(
             tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t))
         )
+
+    def _native_tile(self, group: Group) -> int:
+        """An even share of a batch, in eights, whose steps fit in a core's cache."""
+        # Weights that do not fit there are fetched at every step, which more sequences repay.
+        least = 32 if group.cost > _WEIGHTS_IN_CACHE else 8
+        size = self.demands[group.indices[0]].batch_size
+        tiles = math.ceil(size / max(least, _STEPS_IN_CACHE // self.length))
+        return 8 * math.ceil(size / tiles / 8)
 
     def _tiles_a_sequence(self, group: Group) -> float:
         sizes = [self.demands[i].batch_size for i in group.indices]

@@ -1,6 +1,7 @@
 """Compiles the training loop for a group, once for each shape."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from liquidjax.swarm.models import PaddedNetwork
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.loop import UpdateRule
+from liquidjax.swarm.training.native import NativeLoop
 
 _CPU_OPTIONS: dict[str, Any] = {
     # On the loop's many small kernels, LLVM's higher levels compile for longer and gain nothing.
@@ -24,7 +27,8 @@ _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 class Job(NamedTuple):
     """Members that train as one vmapped batch, and the memory that they should need.
 
-    `labels` tell the members apart in summary lines and in TensorBoard.
+    `labels` tell the members apart in summary lines and in TensorBoard. A `native` job is one
+    member for the CPU kernel, which uses as many `threads` as the trainer has for it at the time.
     """
 
     model: loop.Trainable
@@ -33,6 +37,8 @@ class Job(NamedTuple):
     bytes: int = 0
     optimizer: str = "adamw"
     labels: Sequence[str] = ()
+    native: bool = False
+    threads: ctypes.c_int64 = ctypes.c_int64(1)
 
 
 class Program:
@@ -65,9 +71,19 @@ def _cpu_options() -> dict[str, Any]:
     return known
 
 
+class NativeProgram(NamedTuple):
+    """The kernel is one program for every shape, and it is compiled already."""
+
+    function: Callable[..., Any]
+    is_compiled: bool = True
+
+    def compile(self) -> Callable[..., Any]:
+        return self.function
+
+
 class Programs(NamedTuple):
-    start: Program
-    epoch: Program
+    start: Program | NativeProgram
+    epoch: Program | NativeProgram
     shapes: PyTree  # Of one member's weights.
 
 
@@ -85,6 +101,10 @@ def programs_for(
 
     Call it on the user's thread: JAX's contexts, such as 64-bit mode, are local to a thread.
     """
+    if job.native:
+        assert isinstance(job.model, PaddedNetwork)
+        native = NativeLoop(job.model, rule, job.tile, job.threads)
+        return Programs(NativeProgram(native.start), NativeProgram(native.run_epoch), native.shapes)
     context = tuple(getattr(jax.config, name) for name in _CONTEXT)
     shapes = _Abstract.of(members), _Abstract.of(shared)
     return _lower(job.model, rule, job.tile, *shapes, epoch_size, context)

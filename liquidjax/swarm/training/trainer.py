@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import ctypes
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -94,16 +95,24 @@ class Trainer:
                     return device
             return None
 
-        # XLA releases the GIL, so threads that each call a compiled program run side by side.
-        cancelled = threading.Event()
+        def share_cores() -> None:
+            """When jobs run short, the kernel takes the idle lanes, each with its own memory."""
+            if running:
+                used = sum(jobs[i].bytes for i, _ in running.values())
+                idle = lanes * len(devices) / len(running)
+                threads.value = max(1, int(min(idle, room / max(1, used))))
+
+        # XLA and the kernel release the GIL, so threads that each call one run side by side.
+        cancelled, threads = threading.Event(), ctypes.c_int64(1)
         pool = concurrent.futures.ThreadPoolExecutor(lanes * len(devices))
         try:
             while waiting or running:
                 while waiting and (device := free_device(waiting[0][1])) is not None:
                     i, job = waiting.popleft()
-                    runs[i] = self.prepare(job, budget, device)
+                    runs[i] = self.prepare(job._replace(threads=threads), budget, device)
                     running[pool.submit(runs[i].train, cancelled)] = (i, device)
                     report()
+                share_cores()
                 for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
                     i, _ = running.pop(future)
                     if (error := future.exception()) is None:
@@ -113,6 +122,7 @@ class Trainer:
                 report()
         finally:
             cancelled.set()
+            threads.value = 0
             pool.shutdown(cancel_futures=True)
         return results
 

@@ -165,7 +165,7 @@ def _race(
         bars[: splits.holdout.start], train, target.horizon, length, target.kind
     )
     sequences = dataset.training(train), dataset.validation(validation)
-    entrants = Swarm(*sequences, settings.plan())
+    entrants = Swarm(*sequences, settings.plan(backend="jax"))
     with Display(1, visible=progress) as display:
         return race(
             entrants, particle, needs=needs, steps=steps, observe=lambda p: display.update(*p)

@@ -17,7 +17,7 @@ from liquidjax.market.bars import describe, fingerprint
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.training import machine
+from liquidjax.swarm.training import Plan, machine
 from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
@@ -71,6 +71,7 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
 
 def with_budget(record: Record, settings: Settings) -> Record:
     """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
+    Plan(**record["plan"]).check_resumes(settings.swarm.backend)
     if config.flatten_stored(record["config"])["swarm.memory_mb"] == settings.swarm.memory_mb:
         return record
     return record | {"plan": record["plan"] | {"memory_mb": settings.plan().memory_mb}}

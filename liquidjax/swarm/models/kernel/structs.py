@@ -1,0 +1,90 @@
+"""The kernel's arguments. Each has the fields of the C++ struct of its name, in their order."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+Size, Number, Address = ctypes.c_int64, ctypes.c_double, ctypes.c_void_p
+LossCallback = ctypes.CFUNCTYPE(Number, Size, Address, Address, Address)
+RuleCallback = ctypes.CFUNCTYPE(None, Address, Address)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Struct(ctypes.Structure):
+    def __init__(self, **values: Any) -> None:
+        """An array is passed by its address, and lives as long as the struct."""
+        self._values = values
+        arrays = {k: address(v) for k, v in values.items() if isinstance(v, np.ndarray)}
+        super().__init__(**values | arrays)
+
+
+class Spec(_Struct):
+    _fields_ = (
+        *_fields(Size, "mode activation features hidden depth width has_memory"),
+        *_fields(Number, "gain dropout tau_min tau_max"),
+        ("layer_count", Size),
+        ("layers", Address),
+    )
+
+
+class Table(_Struct):
+    _fields_ = (
+        *_fields(Size, "length labels features outputs"),
+        *_fields(Address, "x dt mask y weight starts unscored"),
+    )
+
+
+class Loss(_Struct):
+    MSE, CROSS_ENTROPY, CALLBACK = range(3)
+    _fields_ = (("kind", Size), ("callback", LossCallback))
+
+
+class Work(_Struct):
+    _fields_ = (
+        ("table", Table),
+        ("loss", Loss),
+        ("index", Address),
+        *_fields(Size, "count tile"),
+        ("threads", ctypes.POINTER(Size)),
+    )
+
+
+class Epoch(_Struct):
+    _fields_ = (
+        *_fields(Size, "batch_size salt first"),
+        ("factors", Address),
+        ("tensors", Size),
+        *_fields(Address, "tensor_ends trace"),
+    )
+
+
+class Rule(_Struct):
+    ADAMW, SGD, CALLBACK = range(3)
+    _fields_ = (
+        ("kind", Size),
+        *_fields(Number, "learning_rate gradient_clip weight_decay momentum epsilon"),
+        ("callback", RuleCallback),
+    )
+
+
+class State(_Struct):
+    _fields_ = (*_fields(Size, "size steps"), *_fields(Address, "params mean variance"))
+
+
+class Totals(_Struct):
+    _fields_ = (*_fields(Number, "loss weight"), ("positions", Size))
+
+
+def address(array: np.ndarray | None) -> ctypes.c_void_p:
+    assert array is None or array.flags.c_contiguous
+    return Address(None if array is None else array.ctypes.data)
+
+
+def view(start: int, dtype: np.dtype, *shape: int) -> np.ndarray:
+    """The kernel's own memory, for the length of a callback."""
+    pointer = ctypes.cast(start, ctypes.POINTER(np.ctypeslib.as_ctypes_type(dtype)))
+    return np.ctypeslib.as_array(pointer, shape)

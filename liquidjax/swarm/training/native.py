@@ -1,0 +1,238 @@
+"""`loop.start` and `loop.run_epoch` for a group of one, on the CPU kernel.
+
+The kernel has the usual losses and optimizers. For any other it calls back into compiled JAX.
+"""
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from liquidjax.swarm import losses
+from liquidjax.swarm.models import PaddedNetwork
+from liquidjax.swarm.models.kernel import structs
+from liquidjax.swarm.models.kernel.network import Flat
+from liquidjax.swarm.sequences import Table
+from liquidjax.swarm.training import loop
+
+_LOSSES = {losses.mse: structs.Loss.MSE, losses.cross_entropy: structs.Loss.CROSS_ENTROPY}
+_RULES = {"adamw": structs.Rule.ADAMW, "adam": structs.Rule.ADAMW, "sgd": structs.Rule.SGD}
+_TRACE = ("weight", "loss", "gradient_norm", "update_norm")
+
+
+class Moments(NamedTuple):
+    """The state of one of the kernel's own optimizers."""
+
+    steps: Int[np.ndarray, ""]
+    mean: Flat
+    variance: Flat | None
+
+
+class NativeLoop:
+    """Its methods take and give what the compiled programs do, with a member axis of length one.
+
+    Make it on the user's thread. `threads` is read all through an epoch, and zero ends it.
+    """
+
+    def __init__(
+        self, model: PaddedNetwork, rule: loop.UpdateRule, tile: int, threads: ctypes.c_int64
+    ) -> None:
+        self._model, self._rule, self._tile, self._threads = model, rule, tile, threads
+        self._dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
+        self._network = model.family.fused(model.envelope, self._dtype)
+        self._errors: list[BaseException] = []
+        self.shapes = self._network.shapes
+
+    def start(self, members: loop.Member) -> loop.State:
+        member = _only(members)
+        params = self._network.init(int(member.seed))
+        if self._rule.optimizer in _RULES:
+            variance = None if self._rule.optimizer == "sgd" else np.zeros_like(params)
+            moments = Moments(np.zeros((), np.int32), np.zeros_like(params), variance)
+        else:
+            with _precision(self._dtype):
+                moments = _start_rule(self._called_rule, member, params)
+        return _as_group(loop.State._make([params, moments, params, self._dtype.type(np.inf)]))
+
+    def run_epoch(
+        self,
+        state: loop.State,
+        members: loop.Member,
+        order: loop.EpochOrder,
+        iterations: np.int32,
+        shared: loop.Shared,
+    ) -> tuple[loop.State, loop.Info]:
+        state, member, order = _only((state, members, order))
+        index = np.asarray(order.sequences[: order.taken if iterations else 0], np.int32)
+        state, totals, trace = self._train(state, member, order, self._work(shared.train, index))
+        val_loss = train_loss = self._mean_loss(totals)
+        if shared.validation is None:
+            outputs, improved = None, bool(np.isfinite(state.params).all())
+        else:
+            val_loss, outputs = self._validate(state.params, shared.validation, member.portion)
+            improved = bool(val_loss < state.best_loss and order.taken > 0)
+        if self._errors:
+            raise self._errors.pop()
+        if improved:
+            state = state._replace(best_params=state.params, best_loss=val_loss)
+        counts = loop.Counts._make([len(trace), len(index), totals.positions])
+        info = train_loss, val_loss, improved, outputs, counts, self._recorded(trace)
+        return _as_group((state, loop.Info._make(info)))
+
+    def _train(
+        self, state: Any, member: Any, order: Any, work: structs.Work
+    ) -> tuple[loop.State, structs.Totals, Float[np.ndarray, "steps columns"]]:
+        params, moments = jax.tree.map(np.array, (state.params, state.optimizer))
+        ends = self._network.tensor_ends
+        tensors = len(ends) if "parameter_norms" in self._rule.metrics else 0
+        batch_size = int(member.batch_size)
+        trace = np.zeros((-(-work.count // batch_size), len(_TRACE) + tensors), self._dtype)
+        epoch = structs.Epoch(
+            batch_size=batch_size,
+            salt=int(order.salt),
+            first=0 if member.portion is None else int(member.portion.first),
+            factors=order.factors,
+            tensors=tensors,
+            tensor_ends=ends,
+            trace=trace,
+        )
+
+        def update(gradient_at: int, _: int) -> None:
+            nonlocal moments
+            gradient = structs.view(gradient_at, self._dtype, len(params))
+            gradient[:], moments = _update(self._called_rule, member, gradient, moments, params)
+
+        if is_own := isinstance(moments, Moments):
+            rule = self._own_rule(member)
+        else:
+            callback = structs.RuleCallback(self._guarded(update))
+            rule = structs.Rule(kind=structs.Rule.CALLBACK, callback=callback)
+        own = moments._asdict() | {"steps": int(moments.steps)} if is_own else {}
+        flat = structs.State(size=len(params), params=params, **own)
+        totals = self._network.train(work, epoch, rule, flat)
+        moments = moments._replace(steps=np.int32(flat.steps)) if is_own else moments
+        return state._replace(params=params, optimizer=moments), totals, trace[trace[:, 0] > 0]
+
+    def _validate(
+        self, params: Any, table: Table, portion: loop.Portion | None
+    ) -> tuple[Any, Float[np.ndarray, "n labels outputs"] | None]:
+        held_out = np.arange(len(table.starts)) if portion is None else portion.held_out
+        work, outputs = self._work(table, np.asarray(held_out[held_out >= 0], np.int32)), None
+        if self._model.keeps_outputs:
+            outputs = np.zeros((len(held_out), work.table.labels, work.table.outputs), self._dtype)
+        return self._mean_loss(self._network.validate(work, params, outputs)), outputs
+
+    def _mean_loss(self, totals: structs.Totals) -> Any:
+        with np.errstate(all="ignore"):
+            return np.divide(totals.loss, totals.weight).astype(self._dtype)
+
+    def _recorded(self, trace: np.ndarray) -> Float[np.ndarray, "steps columns"] | None:
+        """The columns of the kernel's trace that the rule asks for."""
+        unasked = [i for i, name in enumerate(_TRACE) if i > 1 and name not in self._rule.metrics]
+        return np.delete(trace, unasked, axis=1) if self._rule.metrics else None
+
+    def _work(self, table: Table, index: Int[np.ndarray, " n"]) -> structs.Work:
+        arrays = jax.tree.map(np.asarray, table._asdict())
+        for name in ("x", "dt", "y", "weight"):
+            if arrays[name] is not None:
+                arrays[name] = np.ascontiguousarray(arrays[name], self._dtype)
+        length, outputs = len(arrays.pop("steps")), table.y.shape[1]
+        labels = length if len(table.y) == len(table.x) else 1
+        sizes = {"length": length, "labels": labels, "features": table.x.shape[1]}
+        return structs.Work(
+            table=structs.Table(**sizes, outputs=outputs, **arrays),
+            loss=self._loss(labels * self._tile, outputs),
+            index=index,
+            count=len(index),
+            tile=self._tile,
+            threads=ctypes.pointer(self._threads),
+        )
+
+    def _loss(self, most: int, outputs: int) -> structs.Loss:
+        if (cost := self._model.cost) in _LOSSES:
+            return structs.Loss(kind=_LOSSES[cost])
+
+        def score(count: int, *addresses: int) -> float:
+            shapes = (count, outputs), (count, outputs), (count,)
+            arrays = [
+                structs.view(at, self._dtype, *shape)
+                for at, shape in zip(addresses, shapes, strict=True)
+            ]
+            # Targets with no weight fill a short tile, so that there is one shape to compile.
+            whole = [np.pad(a, [(0, most - count), (0, 0)][: a.ndim]) for a in arrays]
+            total, gradient = _score(cost, *whole if count < most else arrays)
+            arrays[0][:] = np.asarray(gradient)[:count]
+            return float(total)
+
+        callback = structs.LossCallback(self._guarded(score))
+        return structs.Loss(kind=structs.Loss.CALLBACK, callback=callback)
+
+    def _own_rule(self, member: loop.Member) -> structs.Rule:
+        names = ("learning_rate", "gradient_clip", "momentum", "epsilon")
+        return structs.Rule(
+            kind=_RULES[self._rule.optimizer],
+            weight_decay=float(member.weight_decay) if self._rule.optimizer == "adamw" else 0,
+            **{name: float(getattr(member, name)) for name in names},
+        )
+
+    @functools.cached_property
+    def _called_rule(self) -> "_CalledRule":
+        leaves, structure = jax.tree.flatten(self.shapes)
+        return _CalledRule(loop.UpdateRule(self._rule.optimizer), tuple(leaves), structure)
+
+    def _guarded(self, callback: Callable[..., float | None]) -> Callable[..., float | None]:
+        """An exception cannot pass through C++, so it waits for the epoch's end."""
+
+        def guarded(*arguments: int) -> float | None:
+            try:
+                with _precision(self._dtype):
+                    return np.nan if self._errors else callback(*arguments)
+            except BaseException as error:
+                self._errors.append(error)
+                return np.nan
+
+        return guarded
+
+
+@dataclasses.dataclass(frozen=True)
+class _CalledRule:
+    """An update rule for weights of some shapes, in a hashable form."""
+
+    rule: loop.UpdateRule
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+    structure: Any
+
+    def of(self, member: loop.Member) -> Any:
+        return self.rule.transformation(member, jax.tree.unflatten(self.structure, self.leaves))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start_rule(rule: _CalledRule, member: loop.Member, params: Array) -> PyTree:
+    return rule.of(member).init(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(rule: _CalledRule, member: loop.Member, *arguments: PyTree) -> tuple[Array, PyTree]:
+    return rule.of(member).update(*arguments)
+
+
+_score = jax.jit(jax.value_and_grad(losses.weighted_sum, argnums=1), static_argnums=0)
+
+
+def _precision(dtype: np.dtype) -> Any:
+    """JAX's 64-bit mode is local to a thread, and the kernel calls back on any."""
+    enable = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64  # type: ignore[attr-defined]
+    return enable(dtype == np.float64)
+
+
+def _only(group: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], group)
+
+
+def _as_group(member: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], member)

@@ -1,0 +1,98 @@
+"""Which backend trains, how the kernel is built and kept, and what a search remembers of it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import liquidjax
+from liquidjax import swarm
+from liquidjax.swarm.training import machine
+from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
+from tests.small import SMALL
+from tests.swarm.common import NETWORK, task
+
+LOAD = (
+    "import numpy, liquidjax.swarm.models.kernel.library as k;"
+    " print(k.load(numpy.dtype('float32')).vector_bytes())"
+)
+
+
+def search(folder, generations, **settings):
+    space = NETWORK | {"learning_rate": (1e-3, 1e-1)}
+    return swarm.tune(
+        space, *task(), folder, particles=2, generations=generations, epochs=2, **settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-compiler", "is missing"), ("false", "cannot build")]
+)
+def test_without_a_compiler_auto_says_so_once_and_native_is_an_error(
+    monkeypatch, tmp_path, compiler, cause
+):
+    search(tmp_path / "begun", 1)
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.warns(liquidjax.LiquidJaxWarning, match=f"{cause}.*JAX trains instead") as said:
+        found = search(tmp_path / "new", 2)
+    assert len(said) == 1
+    assert "\n" not in str(said[0].message)
+    assert found.best.val_losses == search(None, 2, backend="jax").best.val_losses
+    with pytest.raises(liquidjax.ConfigError, match=cause):
+        swarm.evaluate([NETWORK], *task(), backend="native")
+    with pytest.raises(liquidjax.ConfigError, match=f"began on the native backend.*{cause}"):
+        search(tmp_path / "begun", 2)
+
+
+def test_native_is_refused_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(machine, "has_accelerator", lambda: True)
+    with pytest.raises(liquidjax.ConfigError, match="JAX_PLATFORMS=cpu"):
+        swarm.evaluate([NETWORK], *task(), backend="native")
+
+
+@pytest.mark.parametrize(("backend", "other"), [("native", "jax"), ("jax", "native")])
+def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, backend, other):
+    search(tmp_path, 1, backend=backend)
+    assert json.loads((tmp_path / "search.json").read_text())["backend"] == backend
+    with pytest.raises(liquidjax.ConfigError, match=f"began on the {backend} backend"):
+        search(tmp_path, 2, backend=other)
+    resumed, whole = search(tmp_path, 2), search(None, 2, backend=backend)
+    assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in whole.trials]
+
+
+def test_a_run_stores_its_backend_and_keeps_to_it(run, bars, tmp_path):
+    assert json.loads((run.path / "config.json").read_text())["plan"]["backend"] == "native"
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    with pytest.raises(liquidjax.ConfigError, match="began on the native backend"):
+        liquidjax.tune(bars, SMALL | {"swarm.backend": "jax"}, folder, progress=False)
+
+
+@pytest.mark.parametrize("name", ["arrays", "market"])
+def test_a_folder_from_before_the_kernel_resumes_on_jax(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("liquidjax.swarm.training.programs.NativeLoop", None)
+    folder = shutil.copytree(FIXTURES / "unfinished" / name, tmp_path / name)
+    begun = (folder / "trials.jsonl").stat().st_size
+    tune_arrays(folder) if name == "arrays" else tune_market(name, folder)
+    assert (folder / "trials.jsonl").stat().st_size > begun
+
+
+def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
+    log, compiler = tmp_path / "log", tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+
+    def builds_after(processes, cache):
+        env = os.environ | {"CXX": str(compiler), "XDG_CACHE_HOME": str(cache)}
+        command = [sys.executable, "-c", LOAD]
+        started = [subprocess.Popen(command, env=env, stdout=-1) for _ in range(processes)]
+        assert all(int(process.communicate()[0]) in (16, 32, 64) for process in started)
+        return log.read_text().count("-shared")
+
+    assert builds_after(2, tmp_path / "cache") == 1
+    [library] = (tmp_path / "cache").rglob("*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert builds_after(1, tmp_path / "cache") == 2
+    assert builds_after(1, log / "cannot be a folder") == 3
