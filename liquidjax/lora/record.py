@@ -144,8 +144,8 @@ def _check_destination(path: str | os.PathLike) -> None:
         except RunError:
             pass
     raise ConfigError(
-        f"{path} holds something other than an adapter, which saving would destroy. Choose another"
-        " path, or remove it first."
+        f"{path} holds something other than an adapter, or a damaged one, which saving would"
+        " destroy. Choose another path, or remove it first."
     )
 
 
@@ -208,6 +208,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Any]]:
         raise RunError(f"There is no adapter at {path}. Give the folder that one was saved to.")
     if (path / CONFIG_FILE).exists():
         raise RunError(f"{path} is in PEFT's layout, which fits a safetensors base only.")
+    checkpoint.verify(path)  # Its error names the damaged file, and so is not reworded below.
     try:
         arrays, description = checkpoint.load(path)
     except RunError as error:  # Orbax's own advice is about its API, and of no use here.

@@ -1,6 +1,7 @@
 """Writes that a crash or a full disk cannot leave half done."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -52,6 +53,19 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         sync(path.parent)
 
 
+def append(path: Path, data: bytes) -> None:
+    """Adds to a file. A failure takes it back, but a kill or a power cut can leave a part."""
+    with explaining_failure(path):
+        size = path.stat().st_size
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+            sync(path)
+        except BaseException:
+            os.truncate(path, size)
+            raise
+
+
 def check_apart(out: Path, inputs: Iterable[Path]) -> None:
     """Refuses an output that is an input, lies in one, or holds one, under any of its names."""
     # The last part of `out` may be a link that leads out of an input, as in a model cache.
@@ -89,6 +103,8 @@ def creating(path: Path) -> Iterator[Path]:
             for part in [*fresh.rglob("*"), fresh]:
                 sync(part)
             check_vacant(path)
+            if fresh.is_dir() and path.is_dir():
+                path.rmdir()  # Windows cannot replace a folder, even an empty one.
             fresh.replace(path)
             sync(path.parent)
         finally:
@@ -109,5 +125,9 @@ def sync(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            # Some file systems, such as network shares, have no way to flush a folder.
+            if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
+                raise
         finally:
             os.close(descriptor)

@@ -1,7 +1,12 @@
-"""Arrays and their description, as an orbax checkpoint that is whole or absent."""
+"""Arrays and their description, as an orbax checkpoint that is whole or absent.
+
+Orbax does not notice a changed byte in most of its files, so their checksums lie beside them.
+"""
 
 import errno
 import glob
+import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -16,13 +21,9 @@ from liquidjax.storage import orbax_io
 from liquidjax.storage.atomic import explaining_failure, scratch_path, sync
 
 _OVERHEAD_BYTES = 2**18
-_ORBAX_ENTRIES = {
-    "_CHECKPOINT_METADATA",
-    "commit_success.txt",
-    "orbax.checkpoint",
-    "state",
-    "pytree",
-}
+_CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", 1
+_COMMITTED = "commit_success.txt"
+_ENTRIES = {_CHECKSUMS, _COMMITTED, "_CHECKPOINT_METADATA", "orbax.checkpoint", "state", "pytree"}
 
 
 def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
@@ -41,6 +42,7 @@ def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
                 _write(fresh, (arrays, description))
             except (ValueError, RuntimeError, ExceptionGroup) as error:
                 raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
+            _seal(fresh)
             for part in [*fresh.rglob("*"), fresh]:
                 sync(part)
             move(fresh, path)
@@ -66,14 +68,70 @@ def exists(path: Path) -> bool:
 
 def foreign_entries(path: Path) -> list[str]:
     """What a folder holds besides a checkpoint, and would lose if one were saved there."""
-    return sorted({entry.name for entry in path.iterdir()} - _ORBAX_ENTRIES)
+    return sorted({entry.name for entry in path.iterdir()} - _ENTRIES)
 
 
 def load(path: Path) -> orbax_io.Content:
+    if not exists(path):
+        raise RunError(f"The checkpoint {path} is missing. Put it back, or train it again.")
+    verify(path)
     try:
-        return orbax_io.read((path if path.is_dir() else _previous(path)).absolute())
+        return orbax_io.read(_current(path).absolute())
+    except (MemoryError, ImportError):  # These say nothing of the checkpoint.
+        raise
     except Exception as error:  # Orbax raises many kinds, by which file is broken.
         raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a checkpoint is there and undamaged. One without checksums is read to find out."""
+    if not exists(path):
+        return False
+    try:
+        if not verify(path):
+            load(path)
+    except RunError:
+        return False
+    return True
+
+
+def verify(path: Path) -> bool:
+    """Refuses a file that is not as it was saved. Returns False if there are no checksums."""
+    folder = _current(path)
+    listed = folder / _CHECKSUMS
+    if not listed.exists():
+        return False
+
+    def damage(fault: str) -> RunError:
+        return RunError(f"The checkpoint {path} is damaged: {fault}. Copy or train it again.")
+
+    try:
+        record = json.loads(listed.read_bytes())
+        found, checksums = record["format"], record["sha256"].items()
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise damage(f"{_CHECKSUMS} is not a list of checksums") from None
+    if found != _CHECKSUMS_FORMAT:
+        raise damage(f"{_CHECKSUMS} has format {found}, which only a newer liquidjax could read")
+    for name, checksum in checksums:
+        if not (folder / name).is_file():
+            raise damage(f"{name}, which {_CHECKSUMS} lists, is missing")
+        if _sha256(folder / name) != checksum:
+            raise damage(f"{name} does not match its checksum in {_CHECKSUMS}")
+    return True
+
+
+def _seal(folder: Path) -> None:
+    # Orbax only looks for this file, but writes into it the absolute path that it saved to.
+    (folder / _COMMITTED).write_text("Checkpoint commit was successful.")
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    checksums = {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
+    record = {"format": _CHECKSUMS_FORMAT, "sha256": checksums}
+    (folder / _CHECKSUMS).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write(path: Path, content: orbax_io.Content) -> None:
@@ -84,6 +142,10 @@ def _write(path: Path, content: orbax_io.Content) -> None:
     with tempfile.TemporaryDirectory() as plain:
         orbax_io.write(Path(plain, "checkpoint"), content)
         shutil.copytree(Path(plain, "checkpoint"), path)
+
+
+def _current(path: Path) -> Path:
+    return path if path.is_dir() else _previous(path)
 
 
 def _previous(path: Path) -> Path:

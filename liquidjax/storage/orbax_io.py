@@ -32,7 +32,7 @@ def write(path: Path, content: Content) -> None:
         return
     from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
 
-    with _uninterrupted():
+    with _uninterrupted(), _quietly():
         orbax.save(path, content[0], custom_metadata=content[1])
 
 
@@ -41,7 +41,7 @@ def read(path: Path) -> Content:
         return unpack(_in_helper("read", path, b""))
     from orbax.checkpoint import v1 as orbax
 
-    with _uninterrupted(), _failing_quietly():
+    with _uninterrupted(), _quietly():
         description = orbax.metadata(path).custom_metadata
         return orbax.load(path), dict(description)
 
@@ -87,11 +87,11 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _failing_quietly() -> Iterator[None]:
-    """Lets the exception alone tell of a damaged checkpoint.
+def _quietly() -> Iterator[None]:
+    """Drops orbax's log lines, and lets the exception alone tell of a failure.
 
-    Orbax also logs it, and then closes its event loop on reads that are still in flight, each of
-    which prints a traceback from another thread.
+    Orbax logs dozens of lines for each call. After a failure it also closes its event loop on
+    reads that are still in flight, each of which prints a traceback from another thread.
     """
     logger, report = logging.getLogger("absl"), sys.unraisablehook
 

@@ -152,3 +152,10 @@ def test_saving_replaces_an_adapter_and_nothing_else(copy, tmp_path):
         with pytest.raises(LiquidJaxError, match="something other than an adapter"):
             lora.save(path, record())
     assert contents(tmp_path) == before
+
+
+def test_a_flipped_byte_is_refused_by_the_files_name(copy):
+    file = copy / "_CHECKPOINT_METADATA"
+    file.write_bytes(file.read_bytes().replace(b'"spy"', b'"spx"'))
+    with pytest.raises(LiquidJaxError, match="damaged: _CHECKPOINT_METADATA"):
+        lora.load(copy)
