@@ -145,3 +145,32 @@ def test_destroying_the_signal_keeps_the_size_of_each_move():
         return np.corrcoef(sizes[1:], sizes[:-1])[0, 1]
 
     assert clustering(null) > 0.1 > 0.02 > abs(clustering(without_signal(bars, "volatility", 0)))
+
+
+@pytest.mark.parametrize("step", [0.0, 1e-4])
+def test_a_statistic_of_returns_that_never_vary_is_none(step):
+    rng = np.random.default_rng(0)
+    steady = 1e4 * np.diff(np.log(100 * (1 + step) ** np.arange(901)))  # Equal but for rounding.
+    forecast = np.linspace(0, 1, 900) + 0.1 * rng.normal(size=900)
+    earlier = rng.normal(-1, 5, 2000)
+    assert statistics.hodrick_p_value(forecast, np.r_[earlier, steady], 5) is None
+    assert statistics.hodrick_p_value(forecast, np.r_[earlier, earlier[:900]], 5) > 0.001
+    for pair in ((steady, forecast), (forecast, steady)):
+        assert statistics.covariance_p_value(*pair, 5) is None
+        assert statistics.information_coefficient(*pair) is None
+        assert statistics.rank_information_coefficient(*pair) is None
+    assert statistics.sharpe(steady) is None
+    assert statistics.chance_sharpe_exceeds(steady) is None
+    assert statistics.r_squared(steady, forecast, steady[0]) is None
+    assert statistics.diebold_mariano(forecast * 3 / 3, forecast, 5) is None
+
+    rows = pd.DataFrame({"forecast": forecast, "actual": steady, "pnl_bps": steady})
+    ends = intervals.bootstrap(rows, 5, 250, steady[0])
+    assert [name for name in ends if ends[name] is None] == ["r2", "ic", "sharpe"]
+
+
+def test_a_constant_forecast_has_no_interval_for_its_correlation():
+    actual = np.random.default_rng(0).normal(size=900)
+    for level in (0.1, 0.3, 0.7, 1.1, 2.3):
+        rows = pd.DataFrame({"forecast": level, "actual": actual, "pnl_bps": actual})
+        assert intervals.bootstrap(rows, 1, 250)["ic"] is None

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Float64, Int
 
 from liquidjax.market.returns import BPS, Series
+from liquidjax.market.scoring import statistics
 
 LEVEL = 0.95
 FIGURES = ("r2", "ic", "sharpe", "max_drawdown", "total_pnl_bps")
@@ -38,16 +39,22 @@ def bootstrap(
     def covariance(a: Series, b: Series) -> Draws:
         return (total(a * b) - total(a) * total(b) / count) / (count - 1)
 
+    def variance(values: Series) -> Draws:
+        # Of a draw that is constant, the sums leave their rounding error and not zero.
+        found = covariance(values, values)
+        return np.where(found > 1e-12 * total(values**2) / count, found, np.nan)
+
     y, f, pnl = (rows[name].to_numpy() for name in ("actual", "forecast", "pnl_bps"))
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = {
             "r2": 1 - total((y - f) ** 2) / total((y - reference) ** 2),
-            "ic": covariance(y, f) / np.sqrt(covariance(y, y) * covariance(f, f)),
-            "sharpe": total(pnl) / count * np.sqrt(bars_per_year / covariance(pnl, pnl)),
+            "ic": covariance(y, f) / np.sqrt(variance(y) * variance(f)),
+            "sharpe": total(pnl) / count * np.sqrt(bars_per_year / variance(pnl)),
             "max_drawdown": _drawdowns(np.split(pnl / BPS, starts[1:]), drawn),
             "total_pnl_bps": total(pnl),
         }
-    return {name: _ends(draws[name]) for name in FIGURES}
+    ends = {name: _ends(draws[name]) for name in FIGURES}
+    return ends if statistics.r_squared(y, f, reference) is not None else ends | {"r2": None}
 
 
 def _drawdowns(blocks: list[Series], drawn: Int[np.ndarray, "draws blocks"]) -> Draws:

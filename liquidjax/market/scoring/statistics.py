@@ -12,11 +12,15 @@ from liquidjax.market.returns import BPS, Series, lag, rolling
 
 ByBlock = Float64[np.ndarray, "blocks trials"]
 
+# Values that differ by less than this share of their size differ by rounding alone.
+_ROUNDING = 1e-9
+
 
 def r_squared(actual: Series, forecast: Series, reference: float = 0.0) -> float | None:
     """Against always forecasting `reference`: `1 − Σ(y − f)² / Σ(y − reference)²`."""
-    total = np.sum((actual - reference) ** 2)
-    return float(1 - np.sum((actual - forecast) ** 2) / total) if total > 0 else None
+    if _is_constant(np.r_[actual, reference]):
+        return None
+    return float(1 - np.sum((actual - forecast) ** 2) / np.sum((actual - reference) ** 2))
 
 
 def information_coefficient(actual: Series, forecast: Series) -> float | None:
@@ -28,6 +32,8 @@ def information_coefficient(actual: Series, forecast: Series) -> float | None:
 
 def rank_information_coefficient(actual: Series, forecast: Series) -> float | None:
     """Spearman's correlation over time."""
+    if _is_constant(actual) or _is_constant(forecast):  # Ranks would magnify their rounding.
+        return None
     return information_coefficient(*(pd.Series(x).rank().to_numpy() for x in (actual, forecast)))
 
 
@@ -68,8 +74,10 @@ def covariance_p_value(forecast: Series, outcome: Series, horizon: int) -> float
     if _is_constant(forecast) or _is_constant(outcome):
         return None
     products = (forecast - forecast.mean()) * (outcome - outcome.mean())
+    if _is_constant(products):
+        return None
     error = newey_west_error(products, _usual_lags(len(products), horizon))
-    return float(special.ndtr(-products.mean() / error)) if error > 0 else None
+    return float(special.ndtr(-products.mean() / error))
 
 
 def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | None:
@@ -79,11 +87,14 @@ def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | 
     alone. On a random walk the products are then a martingale's steps, however slow the forecast.
     `returns` ends with each forecast's next one, and may start earlier.
     """
+    # Returns that never vary still differ from the mean of earlier ones, always in one direction.
+    if _is_constant(forecast) or _is_constant(returns[-len(forecast) :]):
+        return None
     seen = np.arange(1, len(returns) + 1)
     surprise = returns - lag(np.cumsum(returns) / seen, 1)
     lean = forecast - np.cumsum(forecast) / seen[: len(forecast)]
     products = rolling(lean, horizon) * surprise[-len(forecast) :]
-    if _is_constant(forecast) or not products.any():
+    if not products.any():
         return None
     return float(special.ndtr(-products.sum() / np.sqrt(products @ products)))
 
@@ -98,7 +109,7 @@ def diebold_mariano(
 ) -> Comparison | None:
     """One-sided, for `losses` being the lower, in the small-sample form."""
     differences, count = losses - rivals, len(losses)
-    if _is_constant(differences) or count <= horizon:
+    if _is_constant(differences) or count <= horizon or np.allclose(losses, rivals, _ROUNDING, 0):
         return None
     error = newey_west_error(differences, _usual_lags(count, horizon) if lags is None else lags)
     correction = np.sqrt((count - horizon) * (count - horizon + 1)) / count
@@ -120,7 +131,7 @@ def _usual_lags(count: int, horizon: int) -> int:
 
 
 def _is_constant(values: Series) -> bool:
-    return len(values) < 2 or values.min() == values.max()
+    return len(values) < 2 or bool(np.ptp(values) <= _ROUNDING * np.abs(values).max())
 
 
 def luckiest_sharpe(variance: float, tries: int) -> float:
