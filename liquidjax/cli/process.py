@@ -1,18 +1,29 @@
 """The process-wide settings that a command makes, and a library must not."""
 
 import contextlib
+import glob
 import io
 import logging
 import os
+import re
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from liquidjax.errors import LiquidJaxWarning, RunError
+from liquidjax.errors import LiquidJaxError, LiquidJaxWarning, RunError
+
+_UNREADABLE_PROGRAM = re.compile("Error reading persistent compilation cache entry for '(.+?)'")
+# Under a limit on address space, loading a library or starting a thread is often what fails.
+_OUT_OF_MEMORY = re.compile(
+    "RESOURCE_EXHAUSTED|out of memory|bad_alloc|cannot allocate memory|can't start new thread"
+    "|failed to map segment|cannot map zero-fill pages",
+    re.IGNORECASE,
+)
 
 
 @contextlib.contextmanager
@@ -22,24 +33,25 @@ def as_a_command() -> Iterator[None]:
             stream.reconfigure(errors="backslashreplace")
     for name in ("absl", "asyncio"):  # Orbax logs in full each error that it also raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    hook = sys.unraisablehook
+    with _delivering_interrupts(), warnings.catch_warnings():
+        warnings.simplefilter("always", LiquidJaxWarning)
+        warnings.showwarning = lambda text, *_, **__: _heed_warning(str(text))
+        _keep_compiled_programs()
+        yield
 
-    def keep_interrupts(dropped: Any) -> None:
-        # Python drops a Ctrl-C that lands in a garbage-collector callback, and JAX has one.
-        if isinstance(dropped.exc_value, KeyboardInterrupt):
-            threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
-        else:
-            hook(dropped)
 
-    sys.unraisablehook = keep_interrupts
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", LiquidJaxWarning)
-            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
-            _keep_compiled_programs()
-            yield
-    finally:
-        sys.unraisablehook = hook
+def take_gpu_memory_as_needed() -> None:
+    """Keeps JAX from reserving three quarters of a GPU, unless the user has their say."""
+    if "jax" not in sys.modules:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an error, or one that caused it, is any library's way of saying so."""
+    if error is None:
+        return False
+    is_said = not isinstance(error, LiquidJaxError) and _OUT_OF_MEMORY.search(str(error))
+    return isinstance(error, MemoryError) or bool(is_said) or is_out_of_memory(error.__cause__)
 
 
 def write_result(text: str) -> None:
@@ -60,6 +72,68 @@ def fail(status: int, message: str) -> int:
     return status
 
 
+@contextlib.contextmanager
+def _delivering_interrupts() -> Iterator[None]:
+    """Sees to it that Ctrl-C ends in a KeyboardInterrupt, wherever it lands."""
+    hook, was_raised, is_over = sys.unraisablehook, False, False
+
+    def signal_again() -> None:
+        if not is_over:
+            signal.raise_signal(signal.SIGINT)
+
+    def try_again() -> None:
+        threading.Timer(0.01, signal_again).start()
+
+    def interrupt(*_: Any) -> None:
+        nonlocal was_raised
+        if _is_loading_extension():  # Some crash if they are interrupted.
+            try_again()
+            return
+        was_raised = True
+        raise KeyboardInterrupt
+
+    def keep_interrupts(dropped: Any) -> None:
+        # Python drops a Ctrl-C that lands in a garbage-collector callback, and JAX has one.
+        if isinstance(dropped.exc_value, KeyboardInterrupt):
+            try_again()
+        else:
+            hook(dropped)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_ours := is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = keep_interrupts
+    try:
+        yield
+    except Exception as error:
+        if was_raised:  # An import that is interrupted often fails with an error of its own.
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        sys.unraisablehook, is_over = hook, True
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _is_loading_extension() -> bool:
+    return any(
+        frame.f_code.co_qualname.startswith("ExtensionFileLoader.")
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def _heed_warning(text: str) -> None:
+    if not (unreadable := _UNREADABLE_PROGRAM.match(text)):
+        print(f"warning: {text}", file=sys.stderr)
+        return
+    # JAX now compiles the program, but stores it only if no entry is in the way. It tells the
+    # program's name and not which entry it read, so all of that name go.
+    cache = Path(sys.modules["jax"].config.jax_compilation_cache_dir)
+    with contextlib.suppress(OSError):
+        for entry in cache.glob(f"{glob.escape(unreadable[1])}-*-cache"):
+            entry.unlink(missing_ok=True)
+
+
 def _keep_compiled_programs() -> None:
     """Turns JAX's persistent cache on, unless the user, or a program that calls us, has its say."""
     if "jax" not in sys.modules:
@@ -69,4 +143,5 @@ def _keep_compiled_programs() -> None:
         # The cache spares no tracing, of which a fifth is noting each operation's Python stack.
         os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     # A cache that cannot be used costs time and nothing else.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+    warnings.filterwarnings("always", _UNREADABLE_PROGRAM.pattern)
