@@ -1,5 +1,8 @@
 """Flax NNX modules."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +23,25 @@ class _Layer(nnx.Module):
     def __init__(self, layer: Layer) -> None:
         for part, array in layer.items():
             setattr(self, part, nnx.Param(jnp.asarray(array)))
+
+
+class _SetView:
+    """Makes a module's `set_view` take any setting, and yet show Flax only its own.
+
+    Flax 0.12.4 passes every setting, and wants the unused ones back. Later releases read the
+    signature, and a `**others` in it tells them that no setting can be mistyped.
+    """
+
+    def __init__(self, method: Callable[..., dict[str, Any]]) -> None:
+        self._method = method
+
+    def __get__(self, module: nnx.Module | None, owner: type) -> Callable[..., dict[str, Any]]:
+        if module is None:
+            return self._method
+        bound: Any = functools.partial(self._method, module)
+        *named, _ = inspect.signature(bound).parameters.values()
+        bound.__signature__ = inspect.Signature(named)
+        return bound
 
 
 class _Network(nnx.Module):
@@ -45,6 +67,7 @@ class _Network(nnx.Module):
             for name, parts in shapes(self.spec).items()
         }
 
+    @_SetView
     def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
         """What `nnx.view` calls. It returns the settings that are not for this module."""
         self.deterministic = self.deterministic if deterministic is None else deterministic

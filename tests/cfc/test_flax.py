@@ -10,7 +10,7 @@ import optax
 import pytest
 from flax import nnx
 
-from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc
+from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, optim
 
 SPEC = cfc.Spec(3, 5, 2, "gated", backbone_width=6, mixed_memory=True)
 DROPPING = dataclasses.replace(SPEC, dropout=0.5)
@@ -140,3 +140,35 @@ def test_another_networks_weights_do_not_pass_unnoticed():
 def test_mistakes_are_named(call, cause):
     with pytest.raises(LiquidJaxError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("kind", ["CfC", "CfCCell"])
+def test_a_view_refuses_a_setting_that_no_module_takes(kind):
+    module = getattr(cfc.nnx, kind)(DROPPING, rngs=nnx.Rngs(0))
+    assert module.set_view(deterministic=False, decode=True) == {"decode": True}
+    if hasattr(nnx, "view"):  # Flax has it from 0.12.4.
+        both = nnx.Sequential(module, nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+        ours, norm = nnx.view(both, deterministic=True, use_running_average=True).layers
+        assert (ours.deterministic, norm.use_running_average) == (True, True)
+        assert not module.deterministic
+        with pytest.raises(ValueError, match="determinstic"):
+            nnx.view(both, determinstic=True)
+
+
+def test_a_monitor_records_inside_an_nnx_optimizer():
+    monitor, model = optim.Monitor(), nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, monitor.wrap(optax.sgd(0.1)), wrt=nnx.Param)
+
+    def step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda model: (model(X) ** 2).mean())(model)
+        optimizer.update(model, grads, value=loss)
+        return loss, jnp.linalg.norm(grads["kernel"][...])
+
+    log = optim.Logbook(monitor)
+    losses, norms = np.transpose([run(model, optimizer) for run in (step, nnx.jit(step))])
+    log.follow(optimizer.opt_state)
+    assert log.steps == 2
+    assert losses[1] < losses[0]
+    for found in (log.statistics(), monitor.statistics(optimizer)):
+        (kernel,) = (name for name in found if "kernel" in name)
+        assert_close((found["loss"].mean, found[kernel].current), (losses.mean(), norms[1]))

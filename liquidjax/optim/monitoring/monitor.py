@@ -80,7 +80,10 @@ class Monitor:
         if updates is not None and "update_norm" in state.rings:
             values["update_norm"] = _norm(updates)
         if grads is not None and "parameter_norms" in self.metrics:
-            leaves = dict(zip(parameter_names(grads), jax.tree.leaves(grads), strict=True))
+            # `nnx.Optimizer` gives `init` variables, whose array is their "value", and us arrays.
+            places = {name.removesuffix("/value"): name for name in state.rings}
+            names = [n if n in state.rings else places.get(n, n) for n in parameter_names(grads)]
+            leaves = dict(zip(names, jax.tree.leaves(grads), strict=True))
             if strangers := [name for name in leaves if name not in state.rings]:
                 raise ConfigError(
                     f"The monitor has no place for {strangers[0]!r}. Give `init` the parameters."
@@ -141,9 +144,11 @@ def unwrap(state: PyTree) -> MonitorState:
             f"Expected the state of a monitor, or of an optimizer that it wraps;"
             f" got a {type(state).__name__}."
         )
-    if len(found) > 1 or jnp.ndim(found[0].steps):
+    # Taking the leaves gets the arrays out of the variables in which `nnx.Optimizer` keeps them.
+    (steps,) = jax.tree.leaves(found[0].steps)
+    if len(found) > 1 or jnp.ndim(steps):
         raise ConfigError("This state holds several models. Use jax.vmap, or pick one out of it.")
-    return found[0]
+    return MonitorState(steps, {n: Ring(*jax.tree.leaves(r)) for n, r in found[0].rings.items()})
 
 
 def parameter_names(params: PyTree) -> list[str]:
