@@ -15,6 +15,7 @@ from ml_collections import ConfigDict, config_dict
 from liquidjax.errors import (
     COUNT,
     NON_NEGATIVE,
+    PARTICLES,
     POSITIVE,
     SHARE,
     ConfigError,
@@ -29,6 +30,8 @@ Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
 
 _WHOLE: Limits = {"whole": True, "at_least": 0}
 _FRACTION: Limits = {"above": 0, "below": 1}
+_BARS: Limits = COUNT | {"below": 2**30}
+_KEPT: Limits = COUNT | {"below": 2**24}  # Each is an array's length.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +112,7 @@ def _unsearched(name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class SearchSettings:
-    particles: int = _row(8, "Trials a generation", COUNT)
+    particles: int = _row(8, "Trials a generation", PARTICLES)
     generations: int = _free(10, "PSO needs about ten to settle", COUNT)
     objective: str = _row("loss", "Or sharpe", choices=("loss", "sharpe"))
     method: str = _row("pso", "Or random, the control", choices="search.loop:METHODS")
@@ -127,7 +130,7 @@ class ModelSettings:
 class TrainSettings:
     epochs: int = _row(20, "The most epochs a trial", COUNT)
     patience: int = _row(10, "A trial stops after this many epochs without improvement", COUNT)
-    sequence_length: int = _row(32, "Bars a window", COUNT)
+    sequence_length: int = _row(32, "Bars a window", _BARS)
     windows_per_epoch: int | None = _row(None, "Caps an epoch with a seeded sample", COUNT)
     optimizer: str = _row("adamw", "One of five", choices="optim.optimizers:OPTIMIZERS")
     momentum: float = _unsearched("momentum")
@@ -138,7 +141,7 @@ class TrainSettings:
 
 @dataclasses.dataclass(frozen=True)
 class MonitorSettings:
-    window: int = _free(100, "Steps over which statistics and flags are taken", COUNT)
+    window: int = _free(100, "Steps over which statistics and flags are taken", _KEPT)
     metrics: tuple[str, ...] | None = _free(
         None, "What each step records", choices="optim.monitoring.monitor:METRICS"
     )
@@ -162,7 +165,7 @@ class SensitivitySettings:
     )
     every: int = _free(25, "Steps between measurements", COUNT)
     warm_up: int = _free(10, "The first step that may be measured", _WHOLE)
-    window: int = _free(50, "Measurements kept", COUNT)
+    window: int = _free(50, "Measurements kept", _KEPT)
     change: float = _free(0.01, "The share by which a twin differs", _FRACTION)
 
 
@@ -179,7 +182,8 @@ class SwarmSettings:
 @dataclasses.dataclass(frozen=True)
 class TargetSettings:
     kind: str = _row("return", "Or volatility", choices="market.targets:KINDS")
-    horizon: int = _row(1, "Bars ahead", COUNT)
+    horizon: int = _row(1, "Bars ahead", _BARS)
+    clip: float = _row(6.0, "Bounds a scaled target; 0 for none", NON_NEGATIVE, before=0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -299,6 +303,16 @@ def flatten_stored(config: Mapping[str, Any]) -> dict[str, Any]:
     """As `flatten`, for a run's config, which may be from before some key existed."""
     before = {key: row.before for key, row in ROWS.items() if row.before is not ...}
     return flatten(before | _dotted(config))
+
+
+def kept_defaults(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The earlier defaults that a `stored` run keeps, where `values` has only today's."""
+    old = flatten_stored(stored)
+    return {
+        key: row.before
+        for key, row in ROWS.items()
+        if old[key] == row.before != row.default == values[key] and not row.is_free
+    }
 
 
 def stated(config: Config) -> set[str]:

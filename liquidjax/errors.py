@@ -9,6 +9,7 @@ from typing import Any
 
 Limits = dict[str, Any]  # Keywords of `check_number`.
 COUNT: Limits = {"whole": True, "at_least": 1}
+PARTICLES: Limits = COUNT | {"below": 2**16}
 POSITIVE: Limits = {"above": 0}
 NON_NEGATIVE: Limits = {"at_least": 0}
 SHARE: Limits = {"at_least": 0, "below": 1}
@@ -51,6 +52,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ConfigError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
 def check_number(
     name: str,
     value: Any,
@@ -65,7 +73,7 @@ def check_number(
     if not (
         isinstance(value, numbers.Integral if whole else numbers.Real)
         and not isinstance(value, bool)
-        and math.isfinite(number := float(value))
+        and math.isfinite(number := _as_float(value))
         and (at_least is None or number >= at_least)
         and (above is None or number > above)
         and (below is None or number < below)

@@ -12,6 +12,9 @@ from liquidjax.errors import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Limits
 
 Range = tuple[float, float]
 
+_UNITS: Limits = COUNT | {"below": 2**24}
+_DEPTH: Limits = COUNT | {"at_least": 0, "below": 2**10}
+
 
 @dataclasses.dataclass(frozen=True)
 class Hyperparameter:
@@ -63,12 +66,12 @@ HYPERPARAMETERS = {
     "learning_rate": Hyperparameter(
         1e-3, "log", POSITIVE, "training", "The optimizer's rate", space=(3e-4, 1e-2)),
     "hidden_size": Hyperparameter(
-        128, "integer", COUNT, "cfc", "Units of state", space=(16, 64)),
+        128, "integer", _UNITS, "cfc", "Units of state", space=(16, 64)),
     "backbone_depth": Hyperparameter(
-        2, "integer", COUNT | {"at_least": 0}, "cfc", "Dense layers before the state's update",
+        2, "integer", _DEPTH, "cfc", "Dense layers before the state's update",
         space=(1, 2), sweep=_one_either_way),
     "backbone_width": Hyperparameter(
-        None, "integer", COUNT, "cfc", "Units in each of those layers; unset, hidden_size"),
+        None, "integer", _UNITS, "cfc", "Units in each of those layers; unset, hidden_size"),
     "tau_min": Hyperparameter(
         0.01, "log", POSITIVE, "cfc", "The shortest time constant", space=(1e-3, 0.5),
         at_most="tau_max"),

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from liquidjax.errors import check_choice
+from liquidjax.errors import PARTICLES, check_choice, check_number
 from liquidjax.search.pso import PSO, RandomSearch, Score
 from liquidjax.search.space import Point, Space
 
@@ -32,6 +32,7 @@ def searcher(
     neighbourhood: str = "star",
 ) -> Searcher:
     check_choice("method", method, METHODS)
+    check_number("particles", particles, **PARTICLES)
     if method == "random":
         return RandomSearch(space, particles, seed=seed, start=start)
     return PSO(space, particles, seed=seed, start=start, neighbourhood=neighbourhood)
@@ -56,11 +57,13 @@ def run(
         score: What the searcher is told of a trial, even of one that was pruned.
         commit: Takes all the trials after each new generation, and which of them lead.
     """
-    trials = list(earlier)
+    trials, best = list(earlier), leaders(earlier, keep, score)
     for first in range(0, generations * particles, particles):
         if first == len(trials):
             trials += evaluate(searcher.ask(), trials)
-            commit(trials, leaders(trials, keep, score))
+            rivals = [*best, *range(first, len(trials))]
+            best = [rivals[i] for i in leaders([trials[n] for n in rivals], keep, score)]
+            commit(trials, best)
         searcher.tell([score(trial) for trial in trials[first : first + particles]])
     return trials
 

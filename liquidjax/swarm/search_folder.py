@@ -7,14 +7,14 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from liquidjax.errors import RunError
-from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.runs.folder import Record, RunFolder, Schema
 from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
 from liquidjax.swarm.losses import fingerprint
@@ -34,6 +34,7 @@ _DECISIVE = (
 
 class SearchFolder(RunFolder):
     manifest, format = "search.json", 1
+    trial_schema: ClassVar[Schema] = dict.fromkeys((*_PLAIN, *_CURVES, "health", "spec"), object)
 
     def save_leader(self, trial: int, record: Record, params: PyTree) -> None:
         checkpoint.save(self.leader(trial), params, {"format": self.format, "spec": record["spec"]})

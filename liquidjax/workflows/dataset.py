@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Float32
 
+from liquidjax.config import ROWS
 from liquidjax.market import Bars, compute_features
 from liquidjax.market.bars import elapsed
 from liquidjax.market.returns import Series
@@ -16,11 +17,16 @@ from liquidjax.swarm.sequences import scored_steps, windows_by_part
 from liquidjax.swarm.trial import Fold
 
 _FEWEST_WINDOWS = 256
+_USUAL_CLIP = ROWS["target.clip"].default
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Scaled features and targets for every bar, to be cut into windows of `length`."""
+    """Scaled features and targets for every bar, to be cut into windows of `length`.
+
+    A target is divided by recent volatility, so a gap after a flat spell would outweigh all other
+    bars together. `clip` bounds its size, unless it is zero.
+    """
 
     scaler: Scaler
     target: Target
@@ -32,13 +38,19 @@ class Dataset:
 
     @classmethod
     def build(
-        cls, bars: Bars, train: slice, horizon: int, length: int, kind: str = "return"
+        cls,
+        bars: Bars,
+        train: slice,
+        horizon: int,
+        length: int,
+        kind: str = "return",
+        clip: float = _USUAL_CLIP,
     ) -> "Dataset":
         """Only the `train` rows fit the scaler."""
         features = compute_features(bars)
         scaler = Scaler.fit(bars, features, train, horizon)
         target = Target(kind, horizon, scaler.volatility_floor)
-        return cls.scaled(bars, features, scaler, target, length)
+        return cls.scaled(bars, features, scaler, target, length, clip)
 
     @classmethod
     def scaled(
@@ -48,10 +60,13 @@ class Dataset:
         scaler: Scaler,
         target: Target,
         length: int,
+        clip: float = _USUAL_CLIP,
     ) -> "Dataset":
         """With a scaler that is already fitted. It overwrites `features`."""
         frame = target.frame(bars)
         y = frame.scale(target.actual(bars)).astype(np.float32)
+        if clip:
+            np.clip(y, -clip, clip, out=y)
         dt = elapsed(bars).astype(np.float32)
         return cls(scaler, target, scaler.apply_in_place(features), y, dt, frame, length)
 

@@ -1,5 +1,7 @@
 import dataclasses
+import re
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,13 @@ import pytest
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import COLUMNS, PRICES
+from liquidjax.market.times import iso
 from liquidjax.storage import checkpoint
+from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecasting.forecaster import load_model
 from tests.small import SMALL, contents
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected")
+pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of")
 
 
 def bar(bars, row):
@@ -77,6 +81,63 @@ def test_a_refused_bar_leaves_the_stream_as_it_was(run, bars):
             stream.update(*bad)
     in_tokyo = pd.Timestamp(time, tz="UTC").tz_convert("Asia/Tokyo")
     assert stream.update(in_tokyo, *values[:-1]) == twin.update(time, *values)
+
+
+def test_a_short_history_is_warned_of_with_a_length_that_is_enough(run, bars):
+    forecaster = liquidjax.load(run)
+    for use in (forecaster.predict, forecaster.stream):
+        with pytest.warns(LiquidJaxWarning, match="201 bars is too short") as caught:
+            use(bars[9000:9201])
+    needed = int(re.search(r"at least (\d+)", str(caught[0].message))[1])
+    assert needed < 300
+    expected = forecaster.predict(bars)["forecast"].to_numpy()
+    with warnings.catch_warnings(action="error"):
+        for row in range(9000, 9500, 50):
+            live, _ = forecaster.stream(bars[row - needed : row]).update(*bar(bars, row))
+            assert abs(live - expected[row - 200]) < 0.01 * expected.std()
+
+
+def test_an_unfinished_last_bar_is_warned_of(run, bars):
+    forecaster = liquidjax.load(run)
+    halves = pd.DataFrame({n: getattr(bars, n)[9000:].repeat(2) for n in COLUMNS[:-1]})
+    halves["time"] += np.tile([0, 30], 1000).astype("timedelta64[s]")
+    whole, partial = (market.read_bars(rows, interval="1min") for rows in (halves, halves[:-1]))
+    for use in (forecaster.predict, forecaster.stream):
+        with pytest.warns(LiquidJaxWarning, match=f"{iso(bars.time[-1])}, may be unfinished"):
+            use(partial)
+        with warnings.catch_warnings(action="error"):
+            use(whole)
+            use(partial[:-1])
+
+
+def test_a_stream_of_a_series_that_rolls_asks_once_for_the_contract(run, bars):
+    forecaster, plain = liquidjax.load(run), dataclasses.replace(bars[:600], symbol=None)
+    rolled = dataclasses.replace(plain, contract=np.arange(600) > 50)
+    with pytest.warns(LiquidJaxWarning, match="trained on SIM"):
+        continuous = forecaster.stream(dataclasses.replace(plain, symbol="NQ.v.0")[:500])
+    for series, stream in ((rolled, forecaster.stream(rolled[:500])), (plain, continuous)):
+        with warnings.catch_warnings(action="error"):
+            stream.update(*bar(series, 500))
+        with pytest.warns(LiquidJaxWarning, match="contract="):
+            stream.update(*bar(series, 501)[:-1])
+        with warnings.catch_warnings(action="error"):
+            stream.update(*bar(series, 502)[:-1])
+    with warnings.catch_warnings(action="error"):
+        forecaster.stream(plain[:500]).update(*bar(plain, 500)[:-1])
+
+
+def test_a_gap_after_flat_bars_does_not_outweigh_the_rest(run, bars, tmp_path):
+    prices = {name: getattr(bars, name).copy() for name in PRICES}
+    for price in prices.values():
+        price[3000:3100] = bars.close[2999]
+        price[3100:] *= 1.05 * bars.close[2999] / bars.open[3100]
+    gapped = dataclasses.replace(bars, **prices)
+    found = liquidjax.tune(gapped, SMALL, tmp_path, progress=False)
+    assert found.trials["train_loss"].max() < 2
+    for figures in (lambda s: s["holdout"], lambda s: s["baselines"]["ridge"]):
+        assert figures(found.summary)["r2"] > 0.8 * figures(run.summary)["r2"] > 0
+    unbounded = Dataset.build(gapped, slice(200, 6000), 1, 32, clip=0)
+    assert np.mean(unbounded.y[200:6000] ** 2) > 20
 
 
 def test_a_backtest_of_the_holdout_is_the_summary_and_earlier_bars_get_no_verdict(run, bars):

@@ -1,19 +1,23 @@
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import pytest
 
 import liquidjax
-from liquidjax import LiquidJaxError, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, lora, market
 from liquidjax.runs.folder import RunFolder
+from liquidjax.storage import atomic
 from liquidjax.swarm.evaluation import Swarm
+from liquidjax.workflows.tuning import conclusion, searching
 from tests.small import SMALL, contents, flags, trials
 
 TWO = SMALL | {"search.generations": 2}
@@ -27,7 +31,7 @@ def tune(bars, folder, config=SMALL):
 def reports_without_charts(monkeypatch):
     """A hundred runs end here, and a chart takes as long as a trial."""
     monkeypatch.setattr(
-        reporting,
+        conclusion,
         "report_html",
         lambda folder, summary, *_: summary["verdict"]["text"] + str(summary["trials"]),
     )
@@ -85,16 +89,25 @@ def remembered_trials(monkeypatch):
     monkeypatch.setattr(Swarm, "evaluate", remembering)
 
 
-def test_a_run_that_dies_at_any_rename_resumes(bars, tmp_path, monkeypatch, remembered_trials):
-    """A run folder changes only by renames, so these are all the states a kill can leave."""
+def test_a_run_that_dies_at_any_write_resumes(bars, tmp_path, monkeypatch, remembered_trials):
+    """A run folder changes only by renames and appends, so a kill leaves one of these states."""
     snapshots, replace = [], os.replace
 
-    def snapshot_then_replace(*paths):
+    def snapshot():
         snapshots.append(shutil.copytree(tmp_path / "run", tmp_path / f"died-{len(snapshots)}"))
+
+    def snapshot_then_replace(*paths):
+        snapshot()
         replace(*paths)
+
+    def append_in_halves(path, data):
+        atomic.append(path, data[: len(data) // 2])
+        snapshot()
+        atomic.append(path, data[len(data) // 2 :])
 
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "replace", snapshot_then_replace)
+        patch.setattr("liquidjax.runs.folder.append", append_in_halves)
         first = tune(bars, tmp_path / "run", SMALL | {"search.generations": 1}).summary
         finished = len(snapshots)
         run = tune(bars, tmp_path / "run")
@@ -176,11 +189,117 @@ def test_a_second_process_is_refused_and_touches_nothing(run, bars, tmp_path):
     assert contents(run) == before
 
 
-def test_a_lost_holdout_file_is_written_again_and_a_lost_model_is_named(run, bars, tmp_path):
-    folder = shutil.copytree(run, tmp_path / "run")
-    (folder / "holdout.csv").unlink()
-    assert tune(bars, folder).summary == run.summary
-    assert_same_result(folder, run)
-    shutil.rmtree(folder / "model")
-    with pytest.raises(LiquidJaxError, match="model is missing"):
+def cut(path, lines, more=0):
+    """Keeps that many lines, and `more` bytes."""
+    content = path.read_bytes()
+    path.write_bytes(content[: len(b"".join(content.splitlines(True)[:lines])) + more])
+
+
+@pytest.fixture
+def folder(run, tmp_path, remembered_trials):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["holdout.csv", "baselines.csv"])
+def test_a_cut_or_lost_table_is_refused_and_written_again(run, bars, folder, name):
+    path = folder / name
+    for damage in (lambda: cut(path, 100), lambda: cut(path, None, -2), path.unlink):
+        damage()
+        with pytest.raises(LiquidJaxError, match=f"{name} is (missing|damaged: it has)"):
+            RunFolder(folder).read_table(path)
+        assert tune(bars, folder).summary == run.summary
+        assert path.read_bytes() == (run.path / name).read_bytes()
+
+
+def test_cut_trials_are_refused_and_trained_again(run, bars, folder):
+    for lines, more in ((6, 0), (7, 0), (4, 50), (0, 0)):
+        cut(folder / "trials.jsonl", lines, more)
+        with pytest.raises(LiquidJaxError, match=f"was cut: it has {lines} of the run's 9"):
+            _ = liquidjax.Run(folder).trials
+        with pytest.warns(LiquidJaxWarning, match="trials.jsonl was cut"):
+            assert tune(bars, folder, TWO).summary["holdout_scored"] == 1
+        assert_same_result(folder, run)
+
+
+def test_a_half_deleted_or_lost_model_is_trained_again(run, bars, folder):
+    weights = lora.fingerprint(liquidjax.load(run).params, "run")
+    for lost in ("model/state/d", "model"):
+        shutil.rmtree(folder / lost)
+        with pytest.raises(LiquidJaxError, match=r"model is (missing|damaged)"):
+            liquidjax.load(folder)
+        with pytest.warns(LiquidJaxWarning, match="trained again"):
+            assert tune(bars, folder).summary == run.summary
+        assert lora.fingerprint(liquidjax.load(folder).params, "run") == weights
+        assert_same_result(folder, run)
+
+
+def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
+    run, bars, tmp_path, monkeypatch, remembered_trials
+):
+    winner = run.summary["best"]["trial"]
+    assert tune(bars, tmp_path, SMALL | {"search.generations": 1}).summary["best"]["trial"] < winner
+    with monkeypatch.context() as patch:
+        patch.setattr(searching, "conclude", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            tune(bars, tmp_path)
+    shutil.rmtree(tmp_path / f"leader-{winner}")
+
+    recorded = (tmp_path / "trials.jsonl").read_text()
+    loss = run.summary["best"]["val_loss"]
+    (tmp_path / "trials.jsonl").write_text(recorded.replace(repr(loss), repr(0.99 * loss)))
+    before = contents(tmp_path)
+    with pytest.raises(LiquidJaxError, match=f"leader-{winner} back"), pytest.warns(match="again"):
+        tune(bars, tmp_path)
+    assert contents(tmp_path) == before
+
+    (tmp_path / "trials.jsonl").write_text(recorded)
+    with pytest.warns(LiquidJaxWarning, match=f"weights of trial {winner} are missing"):
+        tune(bars, tmp_path)
+    assert_same_result(tmp_path, run)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b'"objective"', b'"objectiv"', "Line 5 of .* has no 'objective'"),
+        (b'"curves": {"train_loss"', b'"curves": {"x"', "Line 5 of .* has no 'curves.train_loss'"),
+        (b'"status": "ok"', b'"status": 1', "Line 5 of .* its 'status' is 1"),
+        (b'"trial": 4', b'"trial": 5', "Line 5 of .* holds trial 5, not 4"),
+        (b'"status"', b"status", r"trials.jsonl: .*\(line 5, "),
+        (b'"status"', b'"st\xfftus"', "line 5 is not UTF-8"),
+    ],
+)
+def test_a_damaged_trial_is_named_by_its_line(bars, folder, old, new, cause):
+    lines = (folder / "trials.jsonl").read_bytes().splitlines(True)
+    lines[4] = lines[4].replace(old, new)
+    (folder / "trials.jsonl").write_bytes(b"".join(lines))
+    before = contents(folder)
+    with pytest.raises(LiquidJaxError, match=cause):
         tune(bars, folder)
+    assert contents(folder) == before
+
+
+def test_each_trial_is_written_once_and_a_failed_write_leaves_no_part(run, tmp_path, monkeypatch):
+    folder, record = RunFolder(tmp_path), RunFolder(run).read_trials()[0]
+    records = [record | {"trial": i} for i in range(42)]
+    dumps = mock.Mock(wraps=json.dumps)
+    monkeypatch.setattr(json, "dumps", dumps)
+    for count in range(2, 41, 2):
+        folder.commit(records[:count], 2, [], print)
+    assert dumps.call_count == 40
+
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    with pytest.raises(LiquidJaxError, match="No space"):
+        folder.commit(records, 2, [], print)
+    assert folder.read_trials() == records[:40]
+
+
+def test_a_run_from_before_a_default_changed_keeps_the_earlier_one(bars, folder):
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["config"]["target"]["clip"]
+    (folder / "config.json").write_text(json.dumps(stored))
+    for generations in (4, 4):  # The first extension writes the key.
+        extended = tune(bars, folder, SMALL | {"search.generations": generations})
+        assert extended.config.target.clip == 0
+    with pytest.raises(LiquidJaxError, match=r"target\.clip was 0\.0, not 3"):
+        tune(bars, folder, SMALL | {"target.clip": 3})

@@ -58,7 +58,7 @@ def _pool_fraction() -> float:
 
 def _container_limits() -> list[int]:
     """The memory limits of this process's cgroup and of each above it, since all of them bind."""
-    own = {}
+    own: dict[str, str] = {}
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, group = line.split(":", 2)
         own |= dict.fromkeys(controllers.split(","), group)

@@ -14,6 +14,7 @@ from liquidjax.errors import DataError, RunError, check_number, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.scoring.verdict import verdict
 from liquidjax.market.splits import decidable
@@ -31,7 +32,10 @@ class Stream:
 
     def __init__(self, model: ForecastModel, history: Bars) -> None:
         inference.check_bars(model, history, fewest=WARM_UP)
+        inference.warn_of_symbol(model, history)
+        inference.warn_of_history(model, history)
         forecasts, self._state = inference.forecast(model, history)
+        self._wants_contract = history.is_roll.any() or is_continuous(history.symbol or "")
         self._model, self._bars = model, history[-WARM_UP:]
         self._forecasts = forecasts[-model.horizon :]
 
@@ -63,7 +67,14 @@ class Stream:
                 f"The bar at {iso(time)} is too soon after {iso(last)} for a model of"
                 f" {describe_interval(model.interval)} bars."
             )
-        contract = self._bars.contract[-1] if contract is None else contract
+        if contract is None:
+            contract = self._bars.contract[-1]
+            if self._wants_contract:
+                warn(
+                    "This series rolls from one contract to the next, so give `update` each bar's"
+                    " contract=. Without it, the jump at a roll is taken for a move of the market."
+                )
+                self._wants_contract = False
         new = dict(zip(COLUMNS, (time, open, high, low, close, volume, contract), strict=True))
         columns: dict[str, Any] = {n: np.append(getattr(self._bars, n), new[n]) for n in COLUMNS}
         bars = dataclasses.replace(self._bars, **columns)
@@ -102,7 +113,7 @@ def load_model(run: str | os.PathLike) -> ForecastModel:
 def is_run(path: str | os.PathLike) -> bool:
     """Whether `path` is a run's or a model's. Other libraries' folders have a config.json too."""
     folder = RunFolder(path)
-    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.path / "trials.jsonl")
+    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.trials)
     return any(mark.exists() for mark in marks)
 
 
@@ -114,7 +125,7 @@ def model_path(run: str | os.PathLike) -> Path:
         return folder.path
     folder.require_config()
     if folder.read_summary() is not None:
-        raise RunError(f"{folder.model} is missing. Put it back, or start again in another folder.")
+        raise RunError(f"{folder.model} is missing. Put it back, or run its command again.")
     raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
 
 
@@ -153,6 +164,7 @@ class Forecaster:
         inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
         rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
         self._count_seen(bars, rows)
+        inference.warn_of_history(self._model, bars)
         forecast, position = inference.decide(self._model, bars, rows)
         time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
         return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
@@ -176,7 +188,10 @@ class Forecaster:
         return card._replace(verdict=verdict(False, False, text))
 
     def stream(self, history: Bars) -> Stream:
-        """Starts live use, from at least 200 bars of history."""
+        """Starts live use, from at least 200 bars of history.
+
+        The network's memory takes more bars to fill, and a warning says how many.
+        """
         return Stream(self._model, history)
 
     def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:

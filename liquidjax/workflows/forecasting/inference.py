@@ -1,6 +1,7 @@
 """The one rule by which the holdout, `predict` and the live stream all forecast."""
 
 import functools
+import math
 
 import jax
 import numpy as np
@@ -13,10 +14,12 @@ from liquidjax.market import Bars, compute_features
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
-from liquidjax.market.times import describe_interval
+from liquidjax.market.times import describe_interval, iso
 from liquidjax.workflows.forecasting.model import ForecastModel
 
 State = Float[Array | np.ndarray, " hidden"]
+
+_TIME_CONSTANTS_TO_FORGET = 5  # They leave under 1% of the first state.
 
 
 def check_bars(model: ForecastModel, bars: Bars, fewest: int) -> None:
@@ -38,6 +41,31 @@ def check_bars(model: ForecastModel, bars: Bars, fewest: int) -> None:
 def warn_of_symbol(model: ForecastModel, bars: Bars) -> None:
     if bars.symbol and model.symbol and bars.symbol != model.symbol:
         warn(f"The model was trained on {model.symbol}, and these bars are of {bars.symbol}.")
+
+
+def warn_of_history(model: ForecastModel, bars: Bars) -> None:
+    """Warns of whatever keeps the latest forecast from being the model's true one."""
+    if len(bars) < (needed := settled_bars(model)):
+        warn(
+            f"A history of {len(bars)} bars is too short for this model's memory, so its forecasts"
+            f" can be far from those of a longer one. Give at least {needed} bars."
+        )
+    if bars.may_end_unfinished:
+        warn(
+            f"The last bar, at {iso(bars.time[-1])}, may be unfinished: the rows that it was built"
+            " from stop before it ends. Its forecast can still change. Leave it out with --end"
+            " (from Python, `bars[:-1]`)."
+        )
+
+
+def settled_bars(model: ForecastModel) -> int:
+    """How many bars it takes until a position hardly depends on where the history began."""
+    memory = 0
+    if model.sequence_length > 1:
+        taus = [n.spec.tau_max for n in model.networks if n.spec.mode == "tau"]
+        decay = math.ceil(_TIME_CONSTANTS_TO_FORGET * max(taus, default=0))
+        memory = model.sequence_length + decay
+    return WARM_UP + memory + model.horizon - 1
 
 
 def decide(model: ForecastModel, bars: Bars, rows: slice) -> tuple[Series, Series]:

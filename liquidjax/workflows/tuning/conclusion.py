@@ -17,9 +17,8 @@ from liquidjax.search import loop
 from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import write_atomically
-from liquidjax.workflows.forecasting.forecaster import load_model
-from liquidjax.workflows.forecasting.model import ForecastModel
-from liquidjax.workflows.settings import as_space
+from liquidjax.workflows.forecasting.model import ForecastModel, Network
+from liquidjax.workflows.settings import Settings, as_space
 from liquidjax.workflows.tuning import holdout, manifest, monitoring, overfitting_checks
 from liquidjax.workflows.tuning.study import Study, score
 
@@ -27,20 +26,25 @@ from liquidjax.workflows.tuning.study import Study, score
 def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: Display) -> Record:
     """Writes the model, the holdout's results and the report, unless they are there.
 
-    Returns the summary.
+    No leader may be lost. Returns the summary.
     """
     trials, summary = folder.read_trials(), folder.read_summary()
     if study.settings.monitor.tensorboard:
         monitoring.write_epoch_curves(folder, trials)
-    is_scored = summary is not None and summary["trials"] == len(trials)
-    parts = (folder.holdout.exists(), folder.baselines.exists(), checkpoint.exists(folder.model))
-    if summary is not None and is_scored and all(parts):
+    leaders = _leaders(trials, study.settings)
+    # Trials that were lost and trained again may have come out otherwise.
+    is_scored = (
+        summary is not None
+        and summary["trials"] == len(trials)
+        and [score(summary["best"])] == list(map(score, leaders[:1]))
+    )
+    is_waiting = any(checkpoint.exists(folder.leader(t["trial"])) for t in leaders)
+    if summary is not None and is_scored and not is_waiting and folder.has_tables():
         display.say(f"{folder.path} is finished, with {len(trials)} trials.")
         if not folder.report.exists():
             write_report(folder.path)
         return summary
 
-    leaders = [trials[i] for i in loop.leaders(trials, study.settings.search.ensemble, score)]
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
         display.say(why)
     _check_winner(leaders, trials)
@@ -49,7 +53,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
     space = as_space(folder.require_config()["ranges"])
-    model = _save_winner(folder, [t["trial"] for t in leaders], study, space)
+    model = _save_winner(folder, leaders, study, space)
     findings = holdout.examine(model, study, space, bars, rows)
     checks = {
         "deflated_sharpe": overfitting_checks.deflated_sharpe(trials, leaders[0]),
@@ -72,6 +76,28 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     return summary
 
 
+def lost_leaders(folder: RunFolder, trials: list[Record], settings: Settings) -> list[int]:
+    """The best trials whose networks are neither in a folder of their own nor in the model."""
+    leaders = _leaders(trials, settings)
+    absent = [t for t in leaders if not checkpoint.is_whole(folder.leader(t["trial"]))]
+    has_model = absent and checkpoint.is_whole(folder.model)
+    model = ForecastModel.load(folder.model) if has_model else None
+    return [t["trial"] for t in absent if model is None or _network_of(t, model) is None]
+
+
+def _leaders(trials: list[Record], settings: Settings) -> list[Record]:
+    return [trials[i] for i in loop.leaders(trials, settings.search.ensemble, score)]
+
+
+def _network_of(trial: Record, model: ForecastModel) -> Network | None:
+    for network in model.networks:
+        # A model of format 1 does not have its trial's number.
+        is_alike = network.trial is None and network.hyperparameters == trial["hyperparameters"]
+        if is_alike or network.trial == trial["trial"]:
+            return network
+    return None
+
+
 def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
     if not leaders:
         why = (
@@ -89,26 +115,26 @@ def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
 
 
 def _save_winner(
-    folder: RunFolder, leaders: list[int], study: Study, space: Space
+    folder: RunFolder, leaders: list[Record], study: Study, space: Space
 ) -> ForecastModel:
     """Makes these trials' networks the run's model.
 
     Each waits in a folder of its own or, if it led before the run was extended, is in the model.
     """
-    waiting = {
-        n: ForecastModel.load(folder.leader(n)) for n in leaders if folder.leader(n).exists()
-    }
-    if not waiting:
-        return load_model(folder.path)
-    networks = {n: model.networks[0]._replace(trial=n) for n, model in waiting.items()}
-    model = waiting.get(leaders[0])
-    if model is None or len(waiting) < len(leaders):
-        earlier = load_model(folder.path)
-        networks |= {n.trial: n for n in earlier.networks if n.trial is not None}
-        model = model or earlier
-    if missing := [n for n in leaders if n not in networks]:
-        raise RunError(f"{folder.leader(missing[0])} is missing. Start again in another folder.")
-    model = dataclasses.replace(model, networks=tuple(networks[n] for n in leaders))
+    own = [folder.leader(trial["trial"]) for trial in leaders]
+    paths = [path if checkpoint.is_whole(path) else folder.model for path in own]
+    models = {path: ForecastModel.load(path) for path in set(paths)}
+    model = models[paths[0]]
+    if set(paths) == {folder.model}:
+        folder.drop_leaders(keep=())
+        return model
+    networks = []
+    for trial, path in zip(leaders, paths, strict=True):
+        network = _network_of(trial, models[path])
+        if network is None:
+            raise RunError(f"{path} does not hold trial {trial['trial']}. Remove it.")
+        networks.append(network._replace(trial=trial["trial"]))
+    model = dataclasses.replace(model, networks=tuple(networks))
     if len(leaders) > 1 and model.target.is_traded:
         model = study.with_own_thresholds(model, space)
     model.save(folder.model)

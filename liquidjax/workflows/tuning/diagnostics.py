@@ -162,7 +162,7 @@ def _race(
     )
     target, length = settings.target, settings.train.sequence_length
     dataset = Dataset.build(
-        bars[: splits.holdout.start], train, target.horizon, length, target.kind
+        bars[: splits.holdout.start], train, target.horizon, length, target.kind, target.clip
     )
     sequences = dataset.training(train), dataset.validation(validation)
     entrants = Swarm(*sequences, settings.plan(backend="jax"))

@@ -69,6 +69,12 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
     return stored
 
 
+def kept_defaults(folder: RunFolder, settings: Settings) -> Record:
+    """A run that began before a default changed goes on under the earlier one."""
+    stored = folder.read_config()
+    return {} if stored is None else config.kept_defaults(stored["config"], settings.values)
+
+
 def with_budget(record: Record, settings: Settings) -> Record:
     """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
     Plan(**record["plan"]).check_resumes(settings.swarm.backend)

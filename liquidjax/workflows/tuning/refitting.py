@@ -34,12 +34,12 @@ def refit(
 
     def check_is_free() -> None:
         stored = folder.read_config()  # An unfinished refit's folder holds nothing to lose.
-        if stored and (stored["command"] != "refit" or checkpoint.exists(folder.model)):
+        if stored and (stored["command"] != "refit" or checkpoint.is_whole(folder.model)):
             raise RunError(f"{folder.path} already holds a run. Choose another folder with --out.")
 
     check_is_free()
     rows = slice(WARM_UP, len(bars) - horizon)
-    dataset = Dataset.build(bars, rows, horizon, length, winner.kind)
+    dataset = Dataset.build(bars, rows, horizon, length, winner.kind, settings.target.clip)
     plan = settings.plan()
     swarm = Swarm(dataset.training(rows), None, plan, optimizer=settings.train.optimizer)
     with folder.locked(), Display(1, visible=progress) as display:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from liquidjax.config import Config, flatten
-from liquidjax.errors import DataError, RunError
+from liquidjax.errors import DataError, RunError, warn
 from liquidjax.market import Bars
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
@@ -21,9 +22,11 @@ from liquidjax.swarm.training.hosts import connected_hosts
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.settings import THRESHOLDS, Settings, as_space
 from liquidjax.workflows.tuning import manifest, monitoring
-from liquidjax.workflows.tuning.conclusion import conclude
+from liquidjax.workflows.tuning.conclusion import conclude, lost_leaders
 from liquidjax.workflows.tuning.run import Run
 from liquidjax.workflows.tuning.study import Result, Study, score
+
+_ROUNDING = 1e-4  # By this share, a validation loss may differ on another processor.
 
 
 def tune(
@@ -70,13 +73,15 @@ def _run(
 
     with connected_hosts() as hosts, contextlib.ExitStack() as stack:
         splits = settings.splits(len(bars))
+        _check_hosts_agree(hosts, manifest.identity(command, bars, settings))
+        kept = hosts.from_first(lambda: manifest.kept_defaults(folder, settings))
+        settings = Settings.parse({**settings.values, **kept})
         identity = manifest.identity(command, bars, settings)
-        _check_hosts_agree(hosts, identity)
         monitoring.check(command, settings)
         warn_if_ignored([settings.particle({})], settings.train.optimizer)
         study = Study(bars, splits, settings)
 
-        def open_folder() -> tuple[Record, list[Record]]:
+        def open_folder() -> tuple[Record, list[Record], int]:
             # All that can be refused is refused before the folder is touched.
             stored = manifest.stored_run(folder, identity)
             if stored is None:
@@ -91,16 +96,24 @@ def _run(
             trials = folder.read_generations(particles)
             if len(trials) < particles * generations:
                 folder.write_config(record | identity)
-            return record, trials
+            return record, trials, folder.count_concluded()
 
-        record, trials = hosts.from_first(open_folder)
+        record, trials, concluded = hosts.from_first(open_folder)
+        if len(trials) < concluded:
+            warn(f"{folder.trials} was cut, so the trials from {len(trials)} on are trained again.")
+            generations = max(generations, concluded // particles)
         done = len(trials) // particles
         with Display(generations, done=done, visible=progress and hosts.index == 0) as display:
             if done < generations:
                 display.say(f"{'Resuming' if done else 'Starting'} {folder.path} on {bars}.")
+                for key, value in kept.items():
+                    display.say(f"It keeps {key}={value}, with which it began.")
                 options = monitoring.plan(command, settings, folder, hosts, display.say)
                 search = Search(study, record, folder, hosts, display, options)
-                search.run(trials, particles, generations)
+                trials = search.run(trials, particles, generations)
+            if lost := hosts.from_first(lambda: lost_leaders(folder, trials, settings)):
+                search = Search(study, record, folder, hosts, display, None)
+                search.retrain(lost, trials, particles)
             summary = hosts.from_first(
                 lambda: conclude(folder, study, bars, splits.holdout, display)
             )
@@ -131,7 +144,7 @@ class Search:
     folder: RunFolder
     hosts: Hosts
     display: Display
-    options: MonitorOptions
+    options: MonitorOptions | None
 
     def __post_init__(self) -> None:
         self._space = as_space(self.manifest["ranges"])
@@ -139,12 +152,12 @@ class Search:
         self._progress = Progress(0, compiling=False)
         self._results: dict[int, Result] = {}  # This host's share of the latest generation.
 
-    def run(self, trials: list[Record], particles: int, generations: int) -> None:
+    def run(self, trials: list[Record], particles: int, generations: int) -> list[Record]:
         settings, space, search = self.study.settings, self._space, self.study.settings.search
         if search.objective == "loss":
             space = {name: space[name] for name in space if name not in THRESHOLDS}
         start = settings.seed, settings.hyperparameters
-        loop.run(
+        return loop.run(
             loop.searcher(search.method, space, particles, *start, search.neighbourhood),
             trials,
             particles=particles,
@@ -154,6 +167,27 @@ class Search:
             score=score,
             commit=lambda trials, leaders: self._commit(trials, particles, leaders),
         )
+
+    def retrain(self, lost: list[int], trials: list[Record], particles: int) -> None:
+        """Saves these leaders again. Their whole generations train, to round as they did."""
+        folder, names = self.folder, f"trial {' and '.join(map(str, lost))}"
+        fault = f"The weights of {names} are missing or damaged, in {folder.model} and leader-N"
+        warn(f"{fault}, so they are trained again.")
+        for first in sorted({n - n % particles for n in lost}):
+            points = [trial["hyperparameters"] for trial in trials[first : first + particles]]
+            for again in self._evaluate(points, trials[:first]):
+                if (n := again["trial"]) not in lost:
+                    continue
+                old, new = trials[n]["val_loss"], again["val_loss"]
+                if again["status"] != "ok" or not math.isclose(new, old, rel_tol=_ROUNDING):
+                    raise RunError(
+                        f"{fault}. Trained again, trial {n} has a validation loss of {new} and not"
+                        f" {old}. Put {folder.model} or {folder.leader(n)} back, or start again in"
+                        " another folder."
+                    )
+                model = self._fetch(n)
+                if self.hosts.index == 0:
+                    model.save(folder.leader(n))
 
     def _evaluate(self, points: list[Point], earlier: list[Record]) -> list[Record]:
         first = len(earlier)

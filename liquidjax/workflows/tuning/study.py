@@ -109,7 +109,7 @@ class Study:
         horizon, length = settings.target.horizon, settings.train.sequence_length
         # The folds share their rows, so the scaler may see only what all of them train on.
         self.dataset = Dataset.build(
-            bars, self.folds[0].train, horizon, length, settings.target.kind
+            bars, self.folds[0].train, horizon, length, settings.target.kind, settings.target.clip
         )
         self.train, self.validation, self._windows = self.dataset.folded(self.folds)
         self.rows = np.r_[*(fold.validation for fold in self.folds)]
