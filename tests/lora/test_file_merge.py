@@ -261,7 +261,7 @@ STALLING_MERGE = """
 import sys
 import jax._src.xla_bridge
 from liquidjax import lora
-from liquidjax.lora import file_merge
+from liquidjax.lora.peft import file_merge
 
 def stall(*_):
     print("writing", "torch" in sys.modules, bool(jax._src.xla_bridge._backends), flush=True)

@@ -237,3 +237,53 @@ def test_every_option_of_peft_has_been_judged():
     # An option newer than these lists must be off by default, or every adapter would be refused.
     assert [name for name, value in defaults.items() if value and name not in judged] == []
     assert not any(defaults.get(name) for name in config.REFUSED)
+
+
+SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+TEXT = SIZES | {"vocab_size": 40, "num_key_value_heads": 2}
+IMAGE = SIZES | {"image_size": 8, "patch_size": 4}
+ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1, 2]}}
+RENAMED = {
+    "GPTNeoXForCausalLM": (SIZES | {"vocab_size": 40}, ["lm_head"]),
+    "Gemma3ForConditionalGeneration": (
+        {"text_config": TEXT | {"head_dim": 8}, "vision_config": IMAGE, "mm_tokens_per_image": 4},
+        ["multi_modal_projector", "input_layernorm", "post_layernorm"],
+    ),
+    "Qwen2VLForConditionalGeneration": (
+        {
+            "text_config": TEXT | ROPE,
+            "vision_config": {"depth": 1, "embed_dim": 8, "hidden_size": 16, "num_heads": 2},
+        },
+        ["lm_head", "ln_q", "input_layernorm"],
+    ),
+    "ViTForImageClassification": (IMAGE, ["classifier", "layernorm_before"]),
+}
+
+
+@pytest.mark.parametrize("name", RENAMED)
+def test_a_model_that_transformers_renames_merges_as_in_peft(tmp_path, name):
+    kind, (sizes, saved) = getattr(transformers, name), RENAMED[name]
+    torch.manual_seed(0)
+    kind(kind.config_class(**copy.deepcopy(sizes))).save_pretrained(base := tmp_path / "base")
+    model, stored = kind.from_pretrained(base), files.load_file(base / "model.safetensors").keys()
+    assert stored - model.state_dict().keys()
+    linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "." in n]
+    expected = merged_by_peft(model, tmp_path / "a", target_modules=linear, modules_to_save=saved)
+    lora.merge_safetensors(base, tmp_path / "a", tmp_path / "out")
+    assert files.load_file(tmp_path / "out/model.safetensors").keys() == stored
+    assert_same_weights(kind.from_pretrained(tmp_path / "out").state_dict(), expected)
+
+
+@pytest.mark.parametrize("module", ["lm_head", "input_layernorm", "norm"])
+def test_a_saved_module_that_the_base_holds_under_an_unknown_name_is_refused(tmp_path, module):
+    renamed = {k.replace(f"{module}.", "other."): v for k, v in llama().state_dict().items()}
+    files.save_file(renamed, tmp_path / "base")
+    merged_by_peft(llama(), tmp_path / "a", target_modules=["q_proj"], modules_to_save=[module])
+    with pytest.raises(LiquidJaxError, match=r"under another name, such as .*other\.weight"):
+        lora.merge_safetensors(tmp_path / "base", tmp_path / "a", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
