@@ -8,7 +8,7 @@ Set any key with `--config.KEY=VALUE`, as in `--config.search.particles=16`.
 import sys
 from pathlib import Path
 
-from absl import app, flags, logging
+from absl import app, flags
 from ml_collections import config_flags
 
 import liquidjax
@@ -24,7 +24,6 @@ _SYMBOL = flags.DEFINE_string("symbol", None, "Which instrument, if the data hol
 def main(arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"Unexpected argument {arguments[1]!r}. Bars go after --data.")
-    logging.set_verbosity(logging.WARNING)
     if _DATA.value is None:
         print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
         bars = market.simulate().bars

@@ -9,7 +9,7 @@ copy the config and give it another `load`.
 import sys
 from pathlib import Path
 
-from absl import app, flags, logging
+from absl import app, flags
 from ml_collections import config_flags
 
 from liquidjax import LiquidJaxError, swarm
@@ -27,7 +27,6 @@ def show(generation: list[swarm.Trial]) -> None:
 def main(arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"Unexpected argument {arguments[1]!r}.")
-    logging.set_verbosity(logging.WARNING)
     config = _CONFIG.value
     train, validation = config.load(**config.data)
     best = swarm.tune(

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.workloads = ("compact", "wide")
     config.lengths = (32, 1)
-    config.contenders = ("ncps", "grouped", "single", "plain")
+    config.contenders = ("ncps", "native", "cached", "grouped", "single", "plain")
     config.particles = config_dict.placeholder(int)  # Default: each workload's own number.
     config.epochs = 1
     config.repeats = 4  # Timed runs once compiled: the same number for every contender,

@@ -8,6 +8,7 @@ import importlib
 import itertools
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,11 @@ def main(_: list[str]) -> None:
     for name, length in itertools.product(config.workloads, config.lengths):
         timing = (config.repeats, config.patience_seconds)
         workload = Workload(name, length, config.particles, config.epochs, config.seed, *timing)
-        rows += _compare(workload, config.contenders, machine)
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["XDG_CACHE_HOME"] = (
+                cache  # "native" builds the kernel, and "cached" finds it.
+            )
+            rows += _compare(workload, config.contenders, machine)
     for seed in range(config.race.seeds):
         races.append(result := race(config.race.to_dict(), machine, seed))
         ours, theirs = result["seconds"].values()
@@ -70,6 +75,8 @@ def _compare(workload: Workload, contenders: list[str], machine: dict[str, Any])
     print(" " * 8 + "".join(f"{title:>10}" for title, _ in _COLUMNS.values()))
     rows: list[dict] = []
     for contender in sorted(contenders, key=lambda name: name != "ncps"):
+        if contender in ("native", "cached") and machine["accelerator"]:
+            continue
         if contender == "ncps":
             row = _alone("with_torch", "ncps", workload, machine)
         elif contender == "plain":

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from liquidjax.errors import LiquidJaxError, LiquidJaxWarning, RunError
+from liquidjax.storage.atomic import cache_folder
 
 _UNREADABLE_PROGRAM = re.compile("Error reading persistent compilation cache entry for '(.+?)'")
 # Under a limit on address space, loading a library or starting a thread is often what fails.
@@ -137,8 +138,7 @@ def _heed_warning(text: str) -> None:
 def _keep_compiled_programs() -> None:
     """Turns JAX's persistent cache on, unless the user, or a program that calls us, has its say."""
     if "jax" not in sys.modules:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "liquidjax"
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         # The cache spares no tracing, of which a fifth is noting each operation's Python stack.
         os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")

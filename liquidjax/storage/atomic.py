@@ -15,7 +15,7 @@ SCRATCH_SUFFIX = ".partial"
 
 def cache_folder() -> Path:
     """Where compiled programs are kept from one process to the next."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "liquidjax")  # noqa: PTH111
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "liquidjax"
 
 
 def scratch_path(path: Path) -> Path:

@@ -86,7 +86,7 @@ def calls(monkeypatch):
 def test_the_accelerators_plan_is_one_call_an_epoch_and_gives_the_same_trials(
     float64, calls, monkeypatch
 ):
-    grouped = swarm.evaluate(PARTICLES, *DATA, epochs=3, layout="grouped")
+    grouped = swarm.evaluate(PARTICLES, *DATA, epochs=3, layout="grouped", backend="jax")
     calls.clear()
     monkeypatch.setattr(Plan, "for_this_machine", lambda *_: Plan("auto", True, 1000, "highest"))
     single = swarm.evaluate(PARTICLES, *DATA, epochs=3)
@@ -103,7 +103,7 @@ def test_precision_reaches_the_matrix_products(monkeypatch):
         "__init__",
         lambda self, low: texts.append(low.as_text()) or keep(self, low),
     )
-    swarm.evaluate(PARTICLES[:1], *DATA, epochs=1, precision="high")
+    swarm.evaluate(PARTICLES[:1], *DATA, epochs=1, precision="high", backend="jax")
     products = [line for line in texts[-1].splitlines() if "dot_general" in line]
     assert products
     assert all("[HIGH, HIGH]" in line for line in products)

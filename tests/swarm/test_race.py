@@ -37,7 +37,8 @@ def test_low_memory_ranks_sgd_first_because_its_measured_state_is_smallest(race)
 def test_each_figure_is_that_of_the_optimizers_own_trials(race):
     for entrant in race.ranking:
         particles = [NETWORK | {"learning_rate": rate} for rate in RATES]
-        trials = swarm.evaluate(particles, *task(), epochs=15, patience=15, optimizer=entrant.name)
+        settings = {"epochs": 15, "patience": 15, "optimizer": entrant.name, "backend": "jax"}
+        trials = swarm.evaluate(particles, *task(), **settings)
         losses = np.array([trial.val_loss for trial in trials])
         assert (entrant.learning_rate, entrant.val_loss) == (RATES[losses.argmin()], losses.min())
         assert list(entrant.working_rates) == list(np.array(RATES)[losses <= race.target_loss])

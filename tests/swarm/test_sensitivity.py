@@ -80,7 +80,7 @@ def test_twins_and_sweeps_stay_valid_at_the_limits():
     space = SPACE | {name: Dimension(0.1, 10.0) for name in ("tau_min", "tau_max")}
     space["backbone_depth"] = Dimension(1, 2, "integer")
     sloped = ("tau_min", "tau_max", "momentum", "backbone_depth", "dropout")
-    _, found = analyse(lambda p: sum(getattr(p, name) for name in sloped), centre, space)
+    _, found = analyse(lambda p: sum(p[name] for name in sloped), centre, space)
     assert [found[name].derivative for name in sloped] == pytest.approx([1] * 5)
 
 

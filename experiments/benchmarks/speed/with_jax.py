@@ -35,19 +35,24 @@ def measure_machine() -> dict[str, Any]:
     }
 
 
-def liquidjax(workload: Workload, layout: str) -> dict[str, Any]:
+def liquidjax(workload: Workload, contender: str) -> dict[str, Any]:
+    """`contender` is "native" or "cached" for the CPU kernel, and otherwise a layout for JAX."""
+    is_native = contender in ("native", "cached")
+    way: dict[str, Any] = (
+        {"backend": "native"} if is_native else {"backend": "jax", "layout": contender}
+    )
     particles = workload.particles()
     train, validation = (swarm.Sequences(*data) for data in workload.data())
     compiled = _record_compiling()
 
     def train_all() -> list[Any]:
         trials = swarm.evaluate(
-            particles, train, validation, mode="gated", epochs=workload.epochs, layout=layout
+            particles, train, validation, mode="gated", epochs=workload.epochs, **way
         )
         return [trial.val_loss for trial in trials]
 
     figures = workload.time(train_all)
-    planner = Swarm(train, validation, Plan.for_this_machine(layout)).planner(
+    planner = Swarm(train, validation, Plan.for_this_machine(**way)).planner(
         [Particle.parse(particle, CfC("gated")) for particle in particles]
     )
     return figures | {

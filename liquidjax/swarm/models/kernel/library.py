@@ -49,7 +49,7 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
         key = _digest(b"".join([*sources, *sorted(macros.splitlines()), repr(command).encode()]))
         try:
             return _cached(command, cache_folder() / f"kernel-{key}")
-        except OSError:  # A cache that cannot be used costs time and nothing else.
+        except (OSError, RuntimeError):  # Having no cache, or no home, costs time alone.
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 return _cached(command, Path(folder))
     except subprocess.CalledProcessError as error:
