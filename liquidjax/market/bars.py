@@ -1,8 +1,10 @@
 """One instrument's price bars."""
 
 import dataclasses
+import difflib
 import hashlib
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,8 @@ class Bars:
         roll_gaps: The real move in basis points over the break before a roll, by the bar's time in
             epoch nanoseconds, where the data held both contracts.
         may_end_unfinished: Whether the last bar was built from rows that stop before it ends.
+        extra: Further columns by name, for `features.columns` and `target.column`. NaN is a gap.
+        also: Other markets, whose features are further inputs. Taking some bars keeps them whole.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -50,16 +54,19 @@ class Bars:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     roll_gaps: Mapping[int, float] = dataclasses.field(default_factory=dict)
     may_end_unfinished: bool = False
+    extra: Mapping[str, Float64[np.ndarray, " bars"]] = dataclasses.field(default_factory=dict)
+    also: Sequence["Bars"] = ()
 
     def __post_init__(self) -> None:
         for name in COLUMNS:
-            try:
-                column = np.asarray(getattr(self, name), _DTYPES.get(name, "float64"))
-            except (TypeError, ValueError) as error:
-                raise DataError(f"The bars' {name} is not usable: {error}.") from error
-            if column.shape != (len(self.time),):
-                raise DataError(f"{name} has shape {column.shape}, for {len(self.time)} times.")
+            column = self._column(name, getattr(self, name), _DTYPES.get(name, "float64"))
             object.__setattr__(self, name, column)
+        extra = {str(n): self._column(f"column {n!r}", v, "float64") for n, v in self.extra.items()}
+        for name, column in extra.items():
+            if np.isinf(column).any():  # A ratio to zero is no more known than a gap is.
+                extra[name] = np.where(np.isinf(column), np.nan, column)
+        object.__setattr__(self, "extra", extra)
+        object.__setattr__(self, "also", as_markets(self.also))
         object.__setattr__(self, "interval", np.timedelta64(self.interval, "ns"))
         if not self.interval > np.timedelta64(0, "ns"):
             raise DataError(f"The interval must be positive; got {self.interval}.")
@@ -70,6 +77,15 @@ class Bars:
         for fault, rows in faults.items():
             if rows.any():
                 raise DataError(f"The bar at {iso(self.time[rows.argmax()])} has {fault}.")
+
+    def _column(self, name: str, values: Any, dtype: str) -> Shaped[np.ndarray, " bars"]:
+        try:
+            column = np.asarray(values, dtype)
+        except (TypeError, ValueError) as error:
+            raise DataError(f"The bars' {name} is not usable: {error}.") from error
+        if column.shape != (len(self.time),):
+            raise DataError(f"{name} has shape {column.shape}, for {len(self.time)} times.")
+        return column
 
     def __len__(self) -> int:
         return len(self.time)
@@ -85,6 +101,7 @@ class Bars:
             self,
             source=self.source if is_stretch else None,
             may_end_unfinished=self.may_end_unfinished and has_last,
+            extra={name: column[rows] for name, column in self.extra.items()},
             **columns,
         )
 
@@ -97,6 +114,40 @@ class Bars:
     def is_roll(self) -> Bool[np.ndarray, " bars"]:
         """True at the first bar of each new contract."""
         return np.diff(self.contract, prepend=self.contract[:1]) != 0
+
+
+def as_markets(others: Any) -> tuple[Bars, ...]:
+    """One market's bars, or several markets'."""
+    markets = tuple(others) if isinstance(others, list | tuple) else (others,)
+    for other in markets:
+        if not isinstance(other, Bars):
+            raise DataError(f"Another market is bars from read_bars; got {type(other).__name__}.")
+    return markets
+
+
+def own_column(bars: Bars, name: str) -> Float64[np.ndarray, " bars"]:
+    names = list(bars.extra)
+    return bars.extra[name if name in bars.extra else names[find_name(names, name, "The data")]]
+
+
+def plain_name(name: str) -> str:
+    """Without regard to case, to spaces for underscores, or to a spreadsheet's apostrophe."""
+    text = unicodedata.normalize("NFKC", name).strip().removeprefix("'")
+    return text.casefold().replace(" ", "_")
+
+
+def find_name(names: Sequence[str], wanted: str, source: str) -> int:
+    """The place of the one column that is named `wanted`, exactly or else by `plain_name`."""
+    places = [i for i, name in enumerate(names) if name == wanted]
+    places = places or [i for i, name in enumerate(names) if plain_name(name) == plain_name(wanted)]
+    if len(places) > 1:
+        raise DataError(f"{source} has several columns named {wanted!r}. Rename all but one.")
+    if not places:
+        near = difflib.get_close_matches(wanted, names, n=1)
+        present = ", ".join(map(repr, names[:20])) or "no further named columns of numbers"
+        hint = f"Did you mean {near[0]!r}?" if near else f"It has {present}."
+        raise DataError(f"{source} has no column {wanted!r}. {hint}")
+    return places[0]
 
 
 def find_faults(columns: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, " rows"]]:
@@ -122,18 +173,36 @@ def elapsed(bars: Bars) -> Float64[np.ndarray, " bars"]:
     return np.diff(bars.time, prepend=bars.time[:1] - bars.interval) / bars.interval
 
 
+def count_closed(other: Bars, bars: Bars) -> Int64[np.ndarray, " bars"]:
+    """How many of the other market's bars have closed by the close of each of `bars`."""
+    return other.time.searchsorted(bars.time + (bars.interval - other.interval), "right")
+
+
+def closed(other: Bars, bars: Bars) -> Bars:
+    """The other market's bars that have closed by the close of the last of `bars`."""
+    return other[: count_closed(other, bars[-1:]).max(initial=0)]
+
+
 def bars_per_year(bars: Bars) -> float:
     """As the data really has them, nights and weekends being part of the year."""
     return float(len(bars) * (YEAR / (bars.time[-1] - bars.time[0] + bars.interval)))
 
 
-def fingerprint(bars: Bars) -> str:
-    """A hash of the bars' interval, times, prices, volumes and rolls. Stored runs depend on it."""
+def fingerprint(bars: Bars, columns: Iterable[str] = ()) -> str:
+    """A hash of the bars' interval, times, prices, volumes and rolls. Stored runs depend on it.
+
+    It takes in the own `columns`, and each other market as far as it has closed.
+    """
     digest = hashlib.sha256(bars.interval.astype("<i8").tobytes())
     for column in (bars.time.astype("<i8"), bars.is_roll):
         digest.update(column.tobytes())
     for name in (*PRICES, "volume"):
         digest.update(getattr(bars, name).astype("<f8").tobytes())
+    for name in columns:
+        values = own_column(bars, name)
+        digest.update(np.where(np.isnan(values), np.inf, values).astype("<f8").tobytes())
+    for other in bars.also:
+        digest.update(fingerprint(dataclasses.replace(closed(other, bars), also=())).encode())
     return digest.hexdigest()
 
 

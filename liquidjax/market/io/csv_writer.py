@@ -1,5 +1,6 @@
 """Writes a table of results, with a `time` column, as CSV."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Numbers keep every digit, and times are ISO 8601 in UTC. Text never becomes a formula."""
     texts = [name for name in table if pd.api.types.is_string_dtype(table[name])]
     table = table.replace(dict.fromkeys(texts, f"^({FORMULA})"), r"'\1", regex=True)
+    table = table.rename(columns=lambda name: re.sub(f"^(?={FORMULA})", "'", name))
 
     def chunks() -> Iterator[bytes]:
         for start in range(0, len(table), _ROWS_AT_ONCE):

@@ -95,7 +95,8 @@ def _resample(rows: Rows, interval: np.timedelta64, end: np.datetime64 | None) -
     is_old = (frame["contract"] != newest).to_numpy()
     rows = rows.replace(frame).drop(is_old, "the old contract's part of a bar that spans a roll")
     rules = {name: rule for name, rule in _COMBINE.items() if name in frame}
-    bars: pd.DataFrame = rows.frame.groupby("time").agg(rules)
+    rules |= dict.fromkeys(rows.own_columns, "last")  # The last that is known.
+    bars: pd.DataFrame = rows.frame.groupby("time").agg(rules).copy()  # A copy is not in fragments.
     return dataclasses.replace(rows, frame=bars.reset_index(), interval=interval)
 
 

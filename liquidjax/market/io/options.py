@@ -24,6 +24,7 @@ class Options:
     start: np.datetime64 | None = None
     end: np.datetime64 | None = None
     interval: np.timedelta64 | None = None
+    extra: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.decimal is not None:

@@ -1,17 +1,18 @@
 """From a path or a DataFrame to one instrument's bars."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, warn
-from liquidjax.market.bars import COLUMNS, Bars
+from liquidjax.market.bars import COLUMNS, Bars, as_markets
 from liquidjax.market.io import adjusting, cleaning, intervals, outliers, rolls, sources, symbols
 from liquidjax.market.io.options import MAX_BARS, MAX_MB, Allowance, Options
-from liquidjax.market.io.rows import Rows
+from liquidjax.market.io.rows import OWN, Rows
 from liquidjax.market.io.tables import sheet
 from liquidjax.market.io.tables.columns import parse_choices
 from liquidjax.market.io.tables.dates import Calendar
@@ -30,6 +31,8 @@ def read_bars(
     date_order: str | None = None,
     decimal: str | None = None,
     columns: str | Mapping[str, str | int] | None = None,
+    extra: Sequence[str] | None = None,
+    also: Sequence[Bars] = (),
     max_bars: int = MAX_BARS,
     max_mb: float = MAX_MB,
     progress: bool = True,
@@ -50,13 +53,20 @@ def read_bars(
         columns: Names, or positions from 1, by role: `{"time": "Datum", "close": 5}`. The roles are
             time, clock (a separate time of day), open, high, low, close, price (a tick's), volume,
             adjusted, symbol and contract.
+        extra: The further columns to keep, by name. By default, all that hold numbers, unless the
+            rows are ticks. A longer bar takes each one's last known value.
+        also: Other markets' bars, whose features are further inputs of a model.
         max_bars: Refuse more rows than this, of all symbols together.
         max_mb: Refuse more megabytes than this, decompressed.
         progress: Whether to report on standard error while many files are read.
     """
     start, end = (None if time is None else to_time(time) for time in (start, end))
     interval = None if interval is None else to_interval(interval)
-    options = Options(Calendar(date_order), timezone, decimal, columns, start, end, interval)
+    named = (
+        None if extra is None else (extra,) if isinstance(extra, str) else tuple(map(str, extra))
+    )
+    also = as_markets(also)
+    options = Options(Calendar(date_order), timezone, decimal, columns, start, end, interval, named)
     allowance = Allowance(max_bars, max_mb)
     given = {
         "symbol": None if symbol is None else str(symbol),
@@ -101,6 +111,8 @@ def read_bars(
         options={name: value for name, value in given.items() if value},
         roll_gaps=rolls.known_gaps(rows.frame),
         may_end_unfinished=bool(last_row < last_bar),
+        extra=_own_columns(name, rows, named or ()),
+        also=also,
     )
     adjusting.warn_of_splits(fine.frame)
     intervals.warn_of_sunday_stubs(bars)
@@ -129,6 +141,13 @@ def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> 
     rows = _checked(name, cleaning.clean(rows))
     rows = outliers.drop_bad_ticks(rows.replace(adjusting.apply_adjusted_close(rows.frame)))
     return intervals.with_own_interval(rows, earlier, options.interval), symbol
+
+
+def _own_columns(source: str, rows: Rows, named: Sequence[str]) -> dict[str, np.ndarray]:
+    for name in named:
+        if OWN + name not in rows.frame:
+            raise DataError(f"{source} has no column {name!r}. Own columns come from a table.")
+    return {n.removeprefix(OWN): rows.frame[n].to_numpy(copy=True) for n in rows.own_columns}
 
 
 def _checked(name: str, rows: Rows) -> Rows:

@@ -13,6 +13,7 @@ from liquidjax.market.times import describe_interval
 
 # The "interval" of trades and quotes, each of which is kept as a bar with one price.
 TRADES = np.timedelta64(0, "ns")
+OWN = "own:"  # It begins the name of each of the user's own columns, which may be anything.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Rows:
     Attributes:
         frame: Has the columns of `Bars`, a categorical `symbol` ("" if unnamed), a `publisher`,
             and perhaps an `adjusted` close, a `roll_gap`, the `rank` of a share's series, and
-            the number of each row's `file`.
+            the number of each row's `file`. The user's own columns follow.
         interval: A bar's length, if the file states it.
         dropped: How many rows have been left out, by reason.
         states_rolls: Whether `contract` changes only at rolls, which a vendor's id may not.
@@ -41,6 +42,10 @@ class Rows:
     @property
     def are_trades(self) -> bool:
         return self.interval is not None and bool(self.interval == TRADES)
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [name for name in self.frame if name.startswith(OWN)]
 
     def replace(self, frame: pd.DataFrame) -> "Rows":
         return dataclasses.replace(self, frame=frame)

@@ -17,6 +17,7 @@ from liquidjax.market.bars import COLUMNS, PRICES, Bars
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
 from liquidjax.market.io.symbols import is_continuous
+from liquidjax.market.io.tables import columns
 from liquidjax.market.times import SECOND, describe_interval
 from liquidjax.storage.atomic import write_atomically
 
@@ -38,7 +39,18 @@ def _as_table(bars: Bars) -> pd.DataFrame:
         table["symbol"] = bars.symbol
     if bars.roll_gaps:
         table["roll_gap_bps"] = pd.Series(bars.time.astype(np.int64)).map(bars.roll_gaps)
-    return table
+    own = {name: column for name, column in bars.extra.items() if _is_free(name, list(table))}
+    if lost := [repr(name) for name in bars.extra if name not in own]:
+        warn(
+            f"Columns left out, since they would be read back as the bars' own: {', '.join(lost)}."
+        )
+    return pd.concat([table, pd.DataFrame(own)], axis=1) if own else table
+
+
+def _is_free(name: str, taken: list[str]) -> bool:
+    """Whether a further column of this name leaves the others their roles."""
+    roles = columns.candidates([*taken, name], {}).values()
+    return name not in taken and all(places[0] < len(taken) for places in roles)
 
 
 def _to_parquet(bars: Bars, path: Path) -> None:
@@ -56,6 +68,7 @@ def _to_dbn(bars: Bars, path: Path) -> None:
         "fractions of volume": (bars.volume % 1).any(),
         "prices past nine decimals": (np.rint(prices * PRICE_SCALE) / PRICE_SCALE != prices).any(),
         "the overnight move at a roll": bool(bars.roll_gaps),
+        "further columns": bool(bars.extra),
     }
     if lost := [what for what, is_lost in losses.items() if is_lost]:
         warn(f"DBN does not keep {' or '.join(lost)}. Parquet and CSV keep everything.")

@@ -58,12 +58,13 @@ class Layout(NamedTuple):
 def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) -> Layout:
     text = "".join(lines)
     tables = {s: [split(line, s) for line in lines] for s in _SEPARATORS if s in text}
+    fewest_cells = 2 if columns.FORECAST in chosen else 3
     for separator, rows in tables.items():
         if (at := _find_header(rows, chosen)) is None:
             continue
         first = next((i for i in range(at + 1, len(rows)) if _is_data(rows[i])), len(rows))
         lengths = [len(row) for row in rows[first:] if any(row)]
-        if lengths and max(lengths[0], statistics.median(lengths)) < 3:
+        if lengths and max(lengths[0], statistics.median(lengths)) < fewest_cells:
             continue
         names, usual = rows[at], _usual_row(rows[first:]) or rows[at]
         tickers = _find_tickers(names, rows[:at] + rows[at + 1 : first])

@@ -18,7 +18,7 @@ from liquidjax.market.io.files import stem
 from liquidjax.market.io.naming import Span, name_rows, number_for
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import TRADES, Rows, concatenate, middle
-from liquidjax.market.io.tables import columns, headerless
+from liquidjax.market.io.tables import columns, headerless, own_columns
 from liquidjax.market.io.tables.clocks import with_clock
 from liquidjax.market.io.tables.columns import Found
 from liquidjax.market.io.tables.numbers import parse_numbers
@@ -46,11 +46,11 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     if columns.FILE_NAME in chosen.values() and columns.FILE_NAME not in map(str.lower, names):
         names, name = [*names, columns.FILE_NAME], stem(sheet.source)
         sheet = sheet._replace(columns=[*sheet.columns, pa.repeat(name, len(sheet.columns[0]))])
+    names = own_columns.hidden(names, options.extra, chosen)
     found = _find_columns(sheet, names, chosen, is_guess)
     sheet, skipped = _without_other_lines(sheet, found)
 
-    label = " ".join(names[found[role][0]] for role in ("time", "clock") if role in found)
-    times = _read_times(sheet.source, _cells(sheet, found), label, options)
+    times = read_times(sheet, names, found, options)
     # Rows from the end on have no say even in which column is the volume.
     if options.end is not None and 0 < (is_late := times >= options.end).sum() < len(times):
         sheet, times = sheet.keep(~is_late), times[~is_late]
@@ -72,6 +72,8 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
         frame = _from_fixed_point(frame)
     if sheet.files is not None:
         frame["file"] = sheet.files
+    if len((own := own_columns.read(sheet, found, are_ticks, options)).columns):
+        frame = pd.concat([frame, own], axis=1)
     frame = _identify(frame, cells, has_ids, symbology)
     if frame["time"].is_monotonic_decreasing and not frame["time"].is_monotonic_increasing:
         frame = frame[::-1]  # Sorting would leave trades that share a time in reverse.
@@ -194,7 +196,10 @@ def _check_later_headers(source: str, prices: list[list[str | None]]) -> None:
             )
 
 
-def _read_times(source: str, cells: dict[str, pa.Array], label: str, options: Options) -> Times:
+def read_times(sheet: Sheet, names: Sequence[str], found: Found, options: Options) -> Times:
+    source, cells = sheet.source, _cells(sheet, found)
+    label = " ".join(names[found[role][0]] for role in ("time", "clock") if role in found)
+
     def parse(options: Options) -> Times:
         if "clock" not in cells:
             return parse_times(source, cells["time"], options)
