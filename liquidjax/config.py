@@ -5,6 +5,7 @@ code names them instead, and they are looked up when a value is checked.
 """
 
 import dataclasses
+import datetime
 import pkgutil
 import typing
 from collections.abc import Collection, Iterator, Mapping
@@ -83,7 +84,7 @@ class Row:
                 raise unknown_name(f"name in {key}:", value, choices)
             check_choice(key, value, choices)
         elif not isinstance(value, kind) or value == "":
-            wanted = "True or False" if kind is bool else "a name"
+            wanted = "True or False" if kind is bool else "a name or other text"
             raise ConfigError(f"{key} must be {wanted}; got {value!r}.")
         return value
 
@@ -180,8 +181,15 @@ class SwarmSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class FeatureSettings:
+    columns: tuple[str, ...] = _row((), "Further columns of the data, as inputs")
+    builtin: bool = _row(True, "Whether our 51 features are inputs")
+
+
+@dataclasses.dataclass(frozen=True)
 class TargetSettings:
     kind: str = _row("return", "Or volatility", choices="market.targets:KINDS")
+    column: str | None = _row(None, "A column of the data, to forecast instead")
     horizon: int = _row(1, "Bars ahead", _BARS)
     clip: float = _row(6.0, "Bounds a scaled target; 0 for none", NON_NEGATIVE, before=0.0)
 
@@ -189,12 +197,18 @@ class TargetSettings:
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
     holdout: float = _row(0.2, "The sealed share of the bars", _FRACTION)
+    holdout_from: str | None = _row(None, "Or the date at which the holdout starts")
     folds: int = _row(1, "Walk-forward folds", COUNT | {"below": 1000})
 
 
 @dataclasses.dataclass(frozen=True)
 class BacktestSettings:
     cost_bps: float = _row(1.0, "The cost of changing the position by 1", NON_NEGATIVE)
+    cost_points: float = _row(0.0, "A further cost, in points of the price", NON_NEGATIVE)
+    session: str | None = _row(None, "When a position may be held, as in 09:30-16:00")
+    timezone: str = _row("UTC", "Of the session, and of the report's hours")
+    long_only: bool = _row(False, "Whether a short position becomes flat")
+    volatility_target: float | None = _row(None, "A year; 0.1 is 10%", POSITIVE | {"below": 2})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,6 +246,7 @@ class Sections:
     monitor: MonitorSettings
     sensitivity: SensitivitySettings
     swarm: SwarmSettings
+    features: FeatureSettings
     target: TargetSettings
     split: SplitSettings
     backtest: BacktestSettings
@@ -294,6 +309,8 @@ def flatten(config: Config) -> dict[str, Any]:
     for key, value in _dotted(config or {}).items():
         if key not in values:
             raise unknown_name("config key", key, values)
+        if isinstance(value, datetime.date) or type(value).__name__ == "datetime64":
+            value = str(value)
         value = value.tolist() if hasattr(value, "tolist") else value
         values[key] = tuple(value) if isinstance(value, list) else value
     return values
@@ -313,6 +330,13 @@ def kept_defaults(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
         for key, row in ROWS.items()
         if old[key] == row.before != row.default == values[key] and not row.is_free
     }
+
+
+def own_columns(values: Mapping[str, Any]) -> tuple[str, ...]:
+    """The data's columns that a flat config names: the inputs, and then any target."""
+    keys = ("features.columns", "target.column")
+    inputs, target = (ROWS[key].parse(key, values[key]) for key in keys)
+    return inputs if target is None else (*inputs, target)
 
 
 def stated(config: Config) -> set[str]:

@@ -91,7 +91,7 @@ class Service:
         """On the bars after the last request's outcomes."""
         rows = decidable(self.requests[-1].stop + model.horizon + 1, len(self.bars), model.horizon)
         decisions = inference.decide(model, self.bars, rows)
-        return model.score(self.bars, rows, *decisions, model.cost_bps).figures["r2"]
+        return model.score(self.bars, rows, *decisions).figures["r2"]
 
     def _accepted(self, skip_rate: float) -> list[slice]:
         kept = self.requests[: not_skipped(len(self.requests), skip_rate)]

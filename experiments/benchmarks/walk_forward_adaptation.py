@@ -190,7 +190,7 @@ def _quality(models: tuple[ForecastModel, ...], bars: market.Bars, periods: list
     """Each model's decisions in its own period, scored apart and as one series."""
 
     def score(rows: slice, forecast: Series, position: Series) -> Scorecard:
-        return models[0].score(bars, rows, forecast, position, models[0].cost_bps)
+        return models[0].score(bars, rows, forecast, position)
 
     pairs = zip(models, periods, strict=True)
     decisions = [(rows, *inference.decide(model, bars, rows)) for model, rows in pairs]

@@ -1,5 +1,6 @@
 """What each command does with its flags. Each returns its text for standard output."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -11,11 +12,16 @@ from typing import Any
 
 import liquidjax
 from liquidjax import market
+from liquidjax.cli import data
 from liquidjax.cli.overrides import build_config, stated_config
+from liquidjax.config import own_columns
 from liquidjax.errors import ConfigError, DataError, RunError, warn
 from liquidjax.market.bars import describe
 from liquidjax.market.io.csv_writer import write_csv
+from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import between
+from liquidjax.market.io.tables.dates import Calendar
+from liquidjax.market.io.tables.forecasts import read_forecasts
 from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import iso
@@ -27,13 +33,14 @@ from liquidjax.storage.atomic import check_apart
 def search(flags: Namespace) -> str:
     config = build_config(flags.config, flags.overrides)
     if flags.data is not None:
-        bars = _read(flags, flags.start)
-    elif options := _reading_options(flags):
+        bars = data.read(flags, flags.start, own_columns(config))
+    elif options := data.options(flags):
         flag = next(iter(options)).replace("_", "-")
         raise ConfigError(f"--{flag} is for the file that --data names. Give --data too.")
     else:
         print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
         bars = between(market.simulate().bars, flags.start, flags.end)
+        bars = dataclasses.replace(bars, also=data.other_markets(flags))
     from liquidjax.cli import cluster  # It imports JAX, which `inspect` and `simulate` do without.
 
     cluster.join(flags)
@@ -52,7 +59,7 @@ def search(flags: Namespace) -> str:
 
 
 def refit(flags: Namespace) -> str:
-    liquidjax.refit(flags.run, _read(flags, flags.start), flags.out)
+    liquidjax.refit(flags.run, data.read_for_model(flags, flags.start), flags.out)
     return f"Saved in {flags.out}. It trained on every bar, so it has no verdict of its own."
 
 
@@ -60,8 +67,9 @@ def adapt(flags: Namespace) -> str:
     config = stated_config(flags.config, flags.overrides)
     if unread := [k for k in flags.overrides if k != "seed" and not k.startswith("adapter.")]:
         warn(f"`adapt` reads only seed and the adapter keys, not {', '.join(unread)}.")
+    bars = data.read_for_model(flags)
     adaptation = liquidjax.adapt(
-        flags.run, _read(flags), flags.out, config, adapter=flags.adapter, start=flags.start
+        flags.run, bars, flags.out, config, adapter=flags.adapter, start=flags.start
     )
     return f"\n{adaptation}\nSaved in {flags.out}."
 
@@ -75,7 +83,8 @@ def adapter(flags: Namespace) -> str:
 def predict(flags: Namespace) -> str:
     out = Path(flags.out).expanduser()
     _refuse_overwriting(out, unless=lambda path: _starts_with(path, b"time,forecast,position"))
-    table = liquidjax.load(flags.run, flags.adapter).predict(_read(flags), flags.start)
+    forecaster = liquidjax.load(flags.run, flags.adapter)
+    table = forecaster.predict(data.read_for_model(flags, target=False), flags.start)
     write_csv(table, out)
     print(f"Wrote {len(table):,} forecasts to {out}.", file=sys.stderr)
     return ""
@@ -83,11 +92,28 @@ def predict(flags: Namespace) -> str:
 
 def backtest(flags: Namespace) -> str:
     forecaster = liquidjax.load(flags.run, flags.adapter)
-    card = forecaster.backtest(_read(flags), flags.start, flags.cost_bps)
+    card = forecaster.backtest(data.read_for_model(flags), flags.start, flags.cost_bps)
     reasons = explain_nulls(card.figures, forecaster.horizon)
     if flags.json:
         return _json(card.figures | {"verdict": card.verdict, "reasons": reasons})
     return tables.backtest_text(card.figures, card.verdict, reasons)
+
+
+def score(flags: Namespace) -> str:
+    from liquidjax.workflows import scoring  # SciPy is slow to import.
+
+    stated = stated_config(flags.config, flags.overrides)
+    if unread := [key for key in stated if key not in scoring.KEYS]:
+        fault = f"`score` judges forecasts of returns. It reads {scoring.READS}, not {unread[0]}."
+        if {"target.kind", "target.column"} & set(unread):
+            raise ConfigError(fault)
+        warn(fault)
+    layout = Options(Calendar(flags.date_order), flags.timezone, flags.decimal)
+    forecasts = read_forecasts(Path(flags.forecasts).expanduser(), layout)
+    summary = scoring.score(forecasts, data.read(flags), stated, flags.start)
+    if not flags.json:
+        return tables.score_text(summary)
+    return _json(summary.pop("holdout") | summary)
 
 
 def report(flags: Namespace) -> str:
@@ -97,7 +123,7 @@ def report(flags: Namespace) -> str:
 def sensitivity(flags: Namespace) -> str:
     from liquidjax.cli import diagnostics
 
-    result = diagnostics.sensitivity(flags, _reading_options(flags))
+    result = diagnostics.sensitivity(flags)
     saved = f"Saved in {flags.run}, as sensitivity.json and in report.html."
     return _json(result) if flags.json else f"{sensitivity_text(result)}\n{saved}"
 
@@ -105,13 +131,15 @@ def sensitivity(flags: Namespace) -> str:
 def optimizers(flags: Namespace) -> str:
     from liquidjax.cli import diagnostics
 
-    result = diagnostics.optimizers(flags, _reading_options(flags))
+    result = diagnostics.optimizers(flags)
     return _json(result) if flags.json else race_text(result)
 
 
 def inspect(flags: Namespace) -> str:
-    bars = _read(flags, flags.start)
+    bars = data.read(flags, flags.start, extra=None)
     description = describe(bars) | {"volume": float(bars.volume.sum())}
+    if bars.extra:
+        description["extra"] = list(bars.extra)
     if bars.columns:
         names = dict.fromkeys(re.findall(r"\bvolume=([^,;]+)", bars.columns))
         description["volume_column"] = ", ".join(names) or None
@@ -123,7 +151,7 @@ def convert(flags: Namespace) -> str:
     write = writer_for(out)
     check_apart(out, [Path(flags.data).expanduser()])
     _refuse_overwriting(out, unless=lambda _: False)
-    write(bars := _read(flags, flags.start), out)
+    write(bars := data.read(flags, flags.start, extra=None), out)
     if bars.may_end_unfinished and flags.end is None:
         warn(
             f"The last bar may be unfinished, which {flags.out} does not show. Leave it out with"
@@ -148,6 +176,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "adapter": adapter,
     "predict": predict,
     "backtest": backtest,
+    "score": score,
     "report": report,
     "sensitivity": sensitivity,
     "optimizers": optimizers,
@@ -157,25 +186,15 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 }
 
 
-def _read(flags: Namespace, start: str | None = None) -> market.Bars:
-    return market.read_bars(flags.data, start=start, end=flags.end, **_reading_options(flags))
-
-
 def _cut_last(flags: Namespace, bars: market.Bars) -> market.Bars | None:
     """The bars cut only after they were built, which a run of an earlier release was given."""
-    if flags.data is None or not (flags.start or flags.end):
+    if flags.data is None or bars.extra or bars.also or not (flags.start or flags.end):
         return None
     try:
-        whole = market.read_bars(flags.data, **_reading_options(flags))
+        whole = market.read_bars(flags.data, **data.options(flags))
         return between(whole, flags.start, flags.end) if whole.symbol == bars.symbol else None
     except DataError:
         return None
-
-
-def _reading_options(flags: Namespace) -> dict[str, Any]:
-    names = ("symbol", "interval", "timezone", "date_order", "decimal", "columns")
-    given = {name: getattr(flags, name) for name in (*names, "max_bars", "max_mb")}
-    return {name: value for name, value in given.items() if value is not None}
 
 
 def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:

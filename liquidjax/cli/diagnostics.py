@@ -1,10 +1,11 @@
 """`sensitivity` and `optimizers`. They import JAX, which some other commands do without."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from liquidjax import market
+from liquidjax.cli import data
 from liquidjax.cli.diagnostics_flags import NEEDS, SIZES
 from liquidjax.errors import ConfigError
 from liquidjax.runs.folder import Record, RunFolder
@@ -13,28 +14,29 @@ from liquidjax.workflows.tuning.manifest import recorded_bars
 from liquidjax.workflows.tuning.run import Run
 
 
-def sensitivity(flags: Namespace, reading: Mapping[str, Any]) -> Record:
+def sensitivity(flags: Namespace) -> Record:
     design = _given(flags, ("leave_out", "seeds", "points", "change", "epochs"))
-    return Run(flags.run).sensitivity(_bars_of_run(flags, reading), **design).to_json()
+    return Run(flags.run).sensitivity(_bars_of_run(flags), **design).to_json()
 
 
-def optimizers(flags: Namespace, reading: Mapping[str, Any]) -> Record:
+def optimizers(flags: Namespace) -> Record:
     race = _given(flags, SIZES), _given(flags, NEEDS) or None, flags.steps
     if flags.run is not None:
         folder = RunFolder(flags.run)
         folder.require_summary()
-        return race_winner(folder, _bars_of_run(flags, reading), *race).to_json()
-    options = {**reading, **_given(flags, ("start", "end"))}
+        return race_winner(folder, _bars_of_run(flags), *race).to_json()
+    options = {**data.options(flags), **_given(flags, ("start", "end", "also"))}
     if flags.data is None and options:
         flag = next(iter(options)).replace("_", "-")
         raise ConfigError(f"--{flag} is for the file that --data names. Give --data too.")
-    bars = None if flags.data is None else market.read_bars(flags.data, **options)
+    bars = None if flags.data is None else data.read(flags, flags.start)
     return race_without_run(bars, *race).to_json()
 
 
-def _bars_of_run(flags: Namespace, reading: Mapping[str, Any]) -> market.Bars:
+def _bars_of_run(flags: Namespace) -> market.Bars:
     recorded = RunFolder(flags.run).require_config()["data"]
-    return recorded_bars(recorded, flags.data, **reading, **_given(flags, ("start", "end")))
+    options = data.options(flags) | _given(flags, ("start", "end"))
+    return recorded_bars(recorded, flags.data, data.other_markets(flags), **options)
 
 
 def _given(flags: Namespace, names: Iterable[str]) -> dict[str, Any]:

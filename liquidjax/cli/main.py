@@ -63,7 +63,7 @@ def _dispatch(arguments: Sequence[str]) -> str:
     flags = build_parser().parse_args(rest)
     if overrides and "config" not in flags:
         raise ConfigError(f"`{flags.command}` takes no --config.KEY flags.")
-    for name in ("data", "run", "workdir", "out", "adapter", "base"):
+    for name in ("data", "run", "workdir", "out", "adapter", "base", "forecasts"):
         if getattr(flags, name, None) == "":
             raise ConfigError(f"The {name} path is empty. Is a shell variable unset?")
     flags.overrides = overrides

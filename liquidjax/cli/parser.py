@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
         if takes_run:
             added.add_argument("run", metavar="RUN", help="a finished run's folder")
             added.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+            _add_other_markets(added)
             _add_reading_flags(added)
         return added
 
@@ -37,6 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
         search = command(name, summary)
         search.epilog = "Set any config key with --config.KEY=VALUE: --config.search.particles=16."
         search.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: a simulated market)")
+        _add_other_markets(search)
         _add_reading_flags(search)
         search.add_argument(
             "--workdir", metavar="DIR", help="the run folder (default: under runs/)"
@@ -60,6 +62,18 @@ def build_parser() -> argparse.ArgumentParser:
     for scoring in (predict, backtest):
         scoring.add_argument("--adapter", metavar="DIR", help="an adapter from `adapt`, to apply")
 
+    score = command("score", "Give anyone's forecasts the scorecard and verdict of a holdout.")
+    score.epilog = (
+        "A time is the start of the bar at whose close the forecast was made, and a forecast is a"
+        " return in basis points. Set target.horizon, the backtest keys or a threshold with"
+        " --config.KEY=VALUE: --config.backtest.cost_bps=0.5."
+    )
+    score.add_argument("forecasts", metavar="FORECASTS", help="a table of time,forecast")
+    score.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+    _add_reading_flags(score)
+    score.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    score.add_argument("--json", action="store_true", help="print JSON")
+
     adapt = command("adapt", "Train an adapter on the bars after a run's cut-off.", takes_run=True)
     adapt.epilog = "Set an adapter key with --config.KEY=VALUE: --config.adapter.targets=cell."
     adapt.add_argument("--adapter", metavar="DIR", help="an earlier adapter, to continue")
@@ -72,10 +86,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     sensitivity = command("sensitivity", "Measure which settings matter around a run's winner.")
     diagnostics_flags.add_sensitivity(sensitivity)
+    _add_other_markets(sensitivity)
     _add_reading_flags(sensitivity)
 
     optimizers = command("optimizers", "Race the five optimizers, and rank them for your needs.")
     diagnostics_flags.add_optimizers(optimizers)
+    _add_other_markets(optimizers)
     _add_reading_flags(optimizers)
 
     inspect = command("inspect", "Show what is read from a file.")
@@ -144,6 +160,15 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
     )
     for writer in (merge, combine, export):
         writer.add_argument("--out", required=True, metavar="PATH", help="it must not exist yet")
+
+
+def _add_other_markets(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--also",
+        action="append",
+        metavar="PATH[:SYMBOL]",
+        help="another market, as an input; give it once for each",
+    )
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:

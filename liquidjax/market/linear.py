@@ -13,11 +13,11 @@ from liquidjax.market.targets import Target
 _HAR_WINDOWS = (5, 22, 66)
 _ROWS_AT_ONCE = 2**16
 
-Inputs = Float[np.ndarray, "rows features"]
+Features = Float[np.ndarray, "rows features"]
 Weights = Float64[np.ndarray, "features+1 *fits"]  # The intercept comes first.
 
 
-def fit_ridge(x: Inputs, y: Series, penalties: Sequence[float]) -> Weights:
+def fit_ridge(x: Features, y: Series, penalties: Sequence[float]) -> Weights:
     """For each penalty, minimises `Σ(y − b − x w)² + penalty · Σw²`."""
     size = x.shape[1] + 1
     gram, moments = np.zeros((size, size)), np.zeros(size)
@@ -29,11 +29,11 @@ def fit_ridge(x: Inputs, y: Series, penalties: Sequence[float]) -> Weights:
     return np.stack(fits, axis=1)
 
 
-def predict(x: Inputs, weights: Weights) -> Float64[np.ndarray, "rows *fits"]:
+def predict(x: Features, weights: Weights) -> Float64[np.ndarray, "rows *fits"]:
     return np.concatenate([design @ weights for _, design in _designs(x)])
 
 
-def _designs(x: Inputs) -> Iterator[tuple[slice, Float64[np.ndarray, "chunk features+1"]]]:
+def _designs(x: Features) -> Iterator[tuple[slice, Float64[np.ndarray, "chunk features+1"]]]:
     """In chunks, since a float64 copy of every feature would treble a long history's memory."""
     for start in range(0, len(x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)

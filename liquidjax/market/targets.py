@@ -1,18 +1,21 @@
 """What a forecaster predicts, and the scales on which a network learns it from its features."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float32
 
-from liquidjax.errors import DataError
-from liquidjax.market.bars import Bars
+from liquidjax.errors import DataError, warn
+from liquidjax.market.bars import Bars, own_column
+from liquidjax.market.inputs import BUILTIN, Inputs, known_values
 from liquidjax.market.returns import Series, close_to_close, future_return, lead, root_mean_square
 
 KINDS = ("return", "volatility")
 _RECENT_BARS = 66
 _CLIP = 6.0
+_WILD_SHARE = 0.005
 
 
 class Frame(NamedTuple):
@@ -28,9 +31,25 @@ class Frame(NamedTuple):
         return self.origin[rows] + outputs * self.unit[rows]
 
 
+class Column(NamedTuple):
+    """A target of the user's own, with its mean and spread in training."""
+
+    name: str
+    mean: float
+    spread: float
+
+    @classmethod
+    def fit(cls, bars: Bars, rows: slice, name: str) -> "Column":
+        values = known_values(bars, name, rows)
+        if values.min() == values.max():
+            raise DataError(f"target.column, {name!r}, never varies in the training bars.")
+        return cls(name, float(values.mean()), float(values.std()))
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """The return over `horizon` bars, in basis points, or the log of those bars' volatility.
+    """The return over `horizon` bars, in basis points; the log of those bars' volatility; or, of
+    the kind "column", the user's own `column` as it stands.
 
     Thin markets often do not move at all, so no volatility counts as less than `floor_bps`.
     """
@@ -38,6 +57,7 @@ class Target:
     kind: str
     horizon: int
     floor_bps: float
+    column: Column | None = None
 
     @property
     def is_traded(self) -> bool:
@@ -45,12 +65,22 @@ class Target:
 
     def actual(self, bars: Bars) -> Series:
         """What came true after each bar; NaN where that is not yet known."""
+        if self.column is not None:
+            return own_column(bars, self.column.name)
         if self.is_traded:
             return future_return(bars, self.horizon)
         return lead(np.log(self.volatility(bars, self.horizon)), self.horizon)
 
+    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:
+        """Refuses an own target that leaves any of the `parts` nothing to learn from or score."""
+        if self.column is not None:
+            for rows in parts:
+                known_values(bars, self.column.name, rows)
+
     def frame(self, bars: Bars) -> Frame:
-        """Both targets are learnt against recent volatility, which makes any market alike."""
+        """Our two targets are learnt against recent volatility, which makes any market alike."""
+        if self.column is not None:
+            return Frame(*(np.broadcast_to(value, len(bars)) for value in self.column[1:]))
         recent = self.volatility(bars, _RECENT_BARS)
         if self.is_traded:
             return Frame(np.broadcast_to(0.0, len(bars)), recent * np.sqrt(self.horizon))
@@ -71,7 +101,12 @@ class Scaler:
 
     @classmethod
     def fit(
-        cls, bars: Bars, features: Float32[np.ndarray, "bars features"], rows: slice, horizon: int
+        cls,
+        bars: Bars,
+        features: Float32[np.ndarray, "bars features"],
+        rows: slice,
+        horizon: int,
+        inputs: Inputs = BUILTIN,
     ) -> "Scaler":
         moves = np.abs(close_to_close(bars)[rows])
         if not moves.any():
@@ -80,17 +115,38 @@ class Scaler:
             )
         # Thin markets often do not move at all, so the floor comes from the moves they do make.
         smallest_typical = np.quantile(moves[moves > 0], 0.1)
-        mean = features[rows].mean(axis=0, dtype=np.float64)
-        spread = np.array([column.std(dtype=np.float64) for column in features[rows].T])
+        builtin, others = np.split(features[rows], [inputs.builtin_count], axis=1)
+        spread = np.array([column.std(dtype=np.float64) for column in builtin.T])
+        scales = np.array(list(map(_robust_scale, others.T))).reshape(-1, 2)
+        for name, (_, own_spread) in zip(inputs.columns, scales, strict=False):
+            if np.isinf(own_spread):
+                warn(f"The column {name!r} never varies in the training bars, so it is ignored.")
         return cls(
-            mean.astype(np.float32),
-            np.where(spread > 1e-6, spread, 1).astype(np.float32),
+            np.r_[builtin.mean(axis=0, dtype=np.float64), scales[:, 0]].astype(np.float32),
+            np.r_[np.where(spread > 1e-6, spread, 1), scales[:, 1]].astype(np.float32),
             float(smallest_typical / 2 / np.sqrt(horizon)),
         )
 
     def apply_in_place(
         self, features: Float32[np.ndarray, "bars features"]
     ) -> Float32[np.ndarray, "bars features"]:
-        features -= self.mean
-        features /= self.spread
+        """A gap becomes zero, which is the training mean."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            features -= self.mean
+            features /= self.spread
+        features[np.isnan(features)] = 0
         return np.clip(features, -_CLIP, _CLIP, out=features)
+
+
+def _robust_scale(column: Float32[np.ndarray, " rows"]) -> tuple[float, float]:
+    """The mean and spread of a column in any units, with its wildest values drawn in.
+
+    One that never varies gets an infinite spread, since no network has learnt what to make of it.
+    """
+    values = column.astype(np.float64)
+    values = values[np.isfinite(values)]
+    if not len(values) or values.min() == values.max():
+        return 0.0, np.inf
+    low, high = np.quantile(values, [_WILD_SHARE, 1 - _WILD_SHARE], method="nearest")
+    values = values.clip(low, high) if low < high else values  # Else it marks a rare event.
+    return values.mean(), values.std()

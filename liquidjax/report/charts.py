@@ -21,7 +21,7 @@ from liquidjax.report.results import Summary
 from liquidjax.runs.folder import Record
 
 OURS, FAINT, BAD = "#1558b0", "#8a94a0", "#c0392b"
-RIVALS = {"buy_and_hold": "#d98200", "har": "#d98200", "ridge": "#1a936f"}
+RIVALS = {"buy_and_hold": "#d98200", "har": "#d98200", "ridge": "#1a936f", "trees": "#8e5bb5"}
 
 _MOST_POINTS = 1000
 _STYLE: dict[str, Any] = {
@@ -41,7 +41,7 @@ _STYLE: dict[str, Any] = {
     "legend.fontsize": 9,
     "lines.linewidth": 1.3,
 }
-_VOLATILITY_POINTS = 200
+_MEANS = 200
 
 
 class Chart(NamedTuple):
@@ -79,8 +79,8 @@ def holdout(summary: Summary, table: pd.DataFrame) -> list[Chart]:
     """`table` is `holdout.csv` with the columns of `baselines.csv`."""
     if len(table) < 2:
         return []
-    if summary["target"]["kind"] == "volatility":
-        return _volatility(table)
+    if summary["target"]["kind"] != "return":
+        return _untraded(table, summary["target"]["kind"] == "volatility")
     equity = {name: np.cumsum(pnl) / BPS for name, pnl in _contenders(table, "pnl_bps").items()}
 
     def fall(log_equity: Series) -> Series:
@@ -139,21 +139,44 @@ def _costs(summary: Summary) -> list[Chart]:
     ]
 
 
-def _volatility(table: pd.DataFrame) -> list[Chart]:
+def _untraded(table: pd.DataFrame, is_volatility: bool) -> list[Chart]:
     forecasts, actual = _contenders(table, "forecast"), table["actual"].to_numpy()
-    size = max(1, len(table) // _VOLATILITY_POINTS)
+    size = max(1, len(table) // _MEANS)
     starts = np.arange(0, len(table) - size + 1, size)
     levels = {
-        name: np.exp(values[: len(starts) * size].reshape(-1, size).mean(axis=1))
+        name: values[: len(starts) * size].reshape(-1, size).mean(axis=1)
         for name, values in {"actual": actual, "model": forecasts["model"]}.items()
     }
-    title = "Volatility and its forecast" + (f", in means of {size} bars" if size > 1 else "")
-    drawn = [draw(title, _lines(table["time"].iloc[starts], levels, "bps a bar"))]
-    if "har" in forecasts:
+    subject, unit, rival, called = "The target", "value", "mean", "the training mean"
+    if is_volatility:
+        subject, unit, rival, called = "Volatility", "bps a bar", "har", "HAR"
+        levels = {name: np.exp(values) for name, values in levels.items()}
+    title = f"{subject} and its forecast" + (f", in means of {size} bars" if size > 1 else "")
+    drawn = [draw(title, _lines(table["time"].iloc[starts], levels, unit))]
+    if rival in forecasts:
         errors = {name: (values - actual) ** 2 for name, values in forecasts.items()}
-        saved = {n: np.cumsum(errors["har"] - errors[n]) for n in ("model", "har", "ridge")}
-        drawn.append(draw("Squared error saved over HAR", _lines(table["time"], saved, "total")))
+        shown = (name for name in errors if name != "mean" or name == rival)
+        saved = {name: np.cumsum(errors[rival] - errors[name]) for name in shown}
+        title = f"Squared error saved over {called}"
+        drawn.append(draw(title, _lines(table["time"], saved, "total")))
     return drawn
+
+
+def profit(totals: pd.DataFrame, title: str, label: str) -> Chart:
+    """`totals` has a row for each year or hour, and a column for each contender."""
+
+    def plot(axes: Axes) -> None:
+        width = 0.8 / totals.shape[1]
+        for place, name in enumerate(totals):
+            centres = totals.index + width * (place + 0.5) - 0.4
+            axes.bar(centres, totals[name], width, label=name, color=RIVALS.get(name, OURS))
+        axes.axhline(0, color=FAINT, linewidth=0.8)
+        axes.set_xticks(totals.index[:: -(-len(totals) // 8)])
+        axes.grid(axis="x", visible=False)
+        axes.set(xlabel=label, ylabel="P&L after costs, bps")
+        axes.set_xlim(totals.index[0] - 1, totals.index[-1] + 1)
+
+    return draw(title, plot)
 
 
 def progress(trials: Sequence[Record], best: Record, label: str) -> Chart:

@@ -4,7 +4,7 @@ import functools
 
 import jinja2
 
-from liquidjax.report import diagnostics, results
+from liquidjax.report import attribution, diagnostics, results
 from liquidjax.report.results import Summary
 from liquidjax.runs.folder import Record, RunFolder
 
@@ -29,6 +29,8 @@ def report_html(
         span=[time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
         objective=objective,
         holdout_charts=charts.holdout(summary, table),
+        profits=[charts.profit(*each) for each in attribution.profits(summary, table)],
+        importance=summary["importance"] and results.importance(summary),
         progress=charts.progress(trials, best, objective) if len(trials) > 1 else None,
         by_hyperparameter=charts.by_hyperparameter(trials, best),
         learning_curves=charts.learning_curves(best),

@@ -7,13 +7,15 @@ from typing import Any
 Summary = Mapping[str, Any]
 Row = tuple[str, ...]
 
-_ABSENT_FROM_FORMAT_1: Summary = {
+_ABSENT_FROM_EARLIER_RUNS: Summary = {
     "target": {"kind": "return"},
     "intervals": {},
     "baselines": {},
     "costs": None,
     "reasons": {},
     "ensemble": [],
+    "rules": {},
+    "importance": None,
 }
 _FIGURES = {
     "bars": ("bars", "{:,}"),
@@ -24,15 +26,16 @@ _FIGURES = {
     "hodrick_p_value": ("the same, by Hodrick", "{:.2g}"),
     "sharpe": ("Sharpe after costs", "{:.2f}"),
     "psr": ("chance Sharpe > 0", "{:.1%}"),
+    "alpha_t": ("t-statistic of alpha", "{:.2f}"),
+    "beta": ("beta to holding", "{:.2f}"),
     "trades": ("trades", "{:,}"),
     "max_drawdown": ("max drawdown", "{:.2%}"),
     "total_pnl_bps": ("total P&L, bps", "{:,.0f}"),
     "cost_bps": ("cost to trade 1, bps", "{:g}"),
     "bars_per_year": ("bars a year", "{:,.0f}"),
 }
-_OF_VOLATILITY = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic")} | {
-    "r2": ("R² against the mean", "{:.4f}"),
-    "p_value": ("p-value against HAR", "{:.2g}"),
+_UNTRADED = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic", "p_value")} | {
+    "r2": ("R² against the mean", "{:.4f}")
 }
 _SHARED = ("bars", "cost_bps", "bars_per_year")
 _PLAUSIBLE_IC = 0.15
@@ -40,7 +43,7 @@ _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (
 
 
 def complete(summary: Summary) -> Summary:
-    return {**_ABSENT_FROM_FORMAT_1, **summary}
+    return {**_ABSENT_FROM_EARLIER_RUNS, **summary}
 
 
 def shown(value: Any, form: str = "{}") -> str:
@@ -64,10 +67,10 @@ def figures(values: Summary) -> list[Row]:
     return [(label, shown(values[name], form)) for name, (label, form) in _labels(values).items()]
 
 
-def comparison(summary: Summary) -> list[Row]:
+def comparison(summary: Summary, heading: str = "Holdout") -> list[Row]:
     """The holdout's figures, with their intervals and the baselines'. A heading comes first."""
     holdout, baselines = summary["holdout"], summary["baselines"]
-    rows: list[Row] = [("Holdout", "model", "95% interval", *baselines)]
+    rows: list[Row] = [(heading, "model", "95% interval", *baselines)]
     for name, (label, form) in _labels(holdout).items():
         ends = " to ".join(map(form.format, summary["intervals"].get(name) or ()))
         rivals = ("" if name in _SHARED else shown(b[name], form) for b in baselines.values())
@@ -90,20 +93,40 @@ def reasons(values: Summary, why: Mapping[str, str], extra: Mapping[str, str]) -
 
 def notes(summary: Summary) -> list[str]:
     """What a reader should know beside the verdict."""
-    extra = {name: _CHECKS[name] for name in _checks(summary)} | {"intervals": "intervals"}
-    lines = reasons(summary["holdout"], summary["reasons"], extra)
+    extra = {name: _CHECKS[name] for name in _checks(summary)}
+    extra |= {"intervals": "intervals", "trees": "the trees baseline"}
+    lines = _rules(summary["rules"]) + reasons(summary["holdout"], summary["reasons"], extra)
     lines += _doubts(summary) if summary["verdict"]["skill"] else []
-    if summary["baselines"].get("ridge", {}).get("trades") == 0:
-        lines.append("The ridge baseline made no trades, so it has no Sharpe ratio.")
+    for name in ("ridge", "trees"):
+        if summary["baselines"].get(name, {}).get("trades") == 0:
+            lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
     if summary["ensemble"][1:] and (thresholds := summary.get("thresholds_bps")):
         lines.append(
             "The average trades at its own thresholds: {low:.3g} and {high:.3g} bps.".format(
                 **thresholds
             )
         )
-    if (times := summary["holdout_scored"]) > 1:
+    if (times := summary.get("holdout_scored", 1)) > 1:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
     return lines
+
+
+def _rules(rules: Summary) -> list[str]:
+    phrases = {
+        "session": "only in the session {session} {timezone}",
+        "long_only": "long only",
+        "volatility_target": "sized for a volatility of {volatility_target:.1%} a year",
+        "cost_points": "at a further cost of {cost_points:g} points",
+    }
+    kept = ", ".join(phrase for name, phrase in phrases.items() if name in rules)
+    return [f"Traded {kept}.".format_map({"timezone": "UTC", **rules})] if kept else []
+
+
+def importance(summary: Summary) -> list[tuple[str, str, float]]:
+    """Each input's name, its figure, and its share of the largest figure. That one comes first."""
+    inputs = sorted(summary["importance"]["inputs"], key=lambda each: -each["r2_lost"])
+    most = max(inputs[0]["r2_lost"], 1e-12)
+    return [(i["name"], f"{i['r2_lost']:.4f}", max(i["r2_lost"], 0) / most) for i in inputs]
 
 
 def _doubts(summary: Summary) -> list[str]:
@@ -115,6 +138,11 @@ def _doubts(summary: Summary) -> list[str]:
         for rival, figures in summary["baselines"].items()
         if figures[name] is not None and figures[name] >= holdout[name]
     ]
+    if has_edge and "alpha_t" not in holdout:
+        lines.append(
+            "This edge was not tested against holding the market. `liquidjax score RUN/holdout.csv"
+            " --data BARS` does that."
+        )
     if has_edge and (summary["intervals"].get("sharpe") or [0])[0] < 0:
         lines.append("The edge is marginal: the Sharpe ratio's 95% interval reaches below zero.")
     if summary["target"]["kind"] == "return" and (holdout["ic"] or 0) > _PLAUSIBLE_IC:
@@ -126,11 +154,15 @@ def bars(description: Summary) -> list[Row]:
     """What was read, and what was dropped."""
     dropped = "\n".join(f"{n:,} for {reason}" for reason, n in description["dropped"].items())
     rows = {**description, "dropped": dropped or "none"}
+    if "extra" in rows:
+        rows["extra"] = ", ".join(map(repr, rows["extra"]))
+    if "also" in rows:
+        rows["also"] = ", ".join(repr(other["name"]) for other in rows["also"])
     return [(name, shown(value)) for name, value in rows.items() if name != "options"]
 
 
 def _labels(values: Summary) -> dict[str, tuple[str, str]]:
-    labels = _OF_VOLATILITY if values["trades"] is None else _FIGURES
+    labels = _UNTRADED if values["trades"] is None else _FIGURES
     return {name: label for name, label in labels.items() if name in values}
 
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from liquidjax.report import results
 from liquidjax.report.results import Row, Summary
 
-_WIDTH = 88
+_WIDTH, _WITH_BASELINES = 88, 104
 
 
 def summary_text(summary: Summary) -> str:
@@ -22,7 +22,14 @@ def summary_text(summary: Summary) -> str:
     sides.add_row(pairs(None, results.winner(summary)), pairs(None, results.checks(summary)))
     comparison = columns(results.comparison(summary))
     closing = [*results.notes(summary), summary["verdict"]["text"]]
-    return render(results.title(summary), sides, "", comparison, "", *closing)
+    parts = (results.title(summary), sides, "", comparison, "", *closing)
+    return render(*parts, table_width=_WITH_BASELINES)
+
+
+def score_text(summary: Summary) -> str:
+    """Anyone's forecasts, beside the baselines that need no training."""
+    closing = [*summary["notes"], "", summary["verdict"]["text"]]
+    return render(columns(results.comparison(summary, "Forecasts")), "", *closing)
 
 
 def backtest_text(figures: Summary, verdict: Summary, reasons: Mapping[str, str]) -> str:

@@ -1,13 +1,18 @@
 """What a config asks of the swarm and of the market."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from liquidjax import config, optim
-from liquidjax.errors import ConfigError
+from liquidjax.errors import ConfigError, DataError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Range, ordered_pairs
+from liquidjax.market import Bars
+from liquidjax.market.bars import plain_name
+from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import Splits, purged_splits
+from liquidjax.market.times import to_time
 from liquidjax.search import Dimension
 from liquidjax.swarm.models import CfC
 from liquidjax.swarm.particle import Particle
@@ -22,10 +27,7 @@ class Settings(config.Sections):
     def __post_init__(self) -> None:
         """Each key has been checked by itself. These are the rules between keys."""
         self.monitor_of(())
-        if self.search.objective == "sharpe" and self.target.kind != "return":
-            raise ConfigError(
-                "search.objective=sharpe needs target.kind=return: volatility is not traded."
-            )
+        self._check_target()
         for low, high in ordered_pairs(self.family.hyperparameters):
             for section, least, most in (
                 ("space", self.space[low][0], self.space[high][1]),
@@ -36,6 +38,18 @@ class Settings(config.Sections):
                         f"{section}.{low} ({least}) is above {section}.{high} ({most})."
                     )
 
+    def _check_target(self) -> None:
+        column = self.target.column
+        if column is not None and self.target.kind != "return":
+            raise ConfigError(f"Set target.column or target.kind={self.target.kind}, not both.")
+        if column is not None and plain_name(column) in map(plain_name, self.features.columns):
+            raise ConfigError(f"{column!r} is target.column, so it cannot be in features.columns.")
+        trading = [f"backtest.{name}" for name in self.rules.beyond_cost()]
+        trading += ["search.objective=sharpe"] * (self.search.objective == "sharpe")
+        if trading and not self.is_traded:
+            subject = "volatility" if column is None else "target.column"
+            raise ConfigError(f"{trading[0]} needs a forecast of returns: {subject} is not traded.")
+
     @classmethod
     def of_run(cls, stored: Mapping[str, Any]) -> Self:
         """From the content of a run's `config.json`."""
@@ -44,6 +58,14 @@ class Settings(config.Sections):
     @property
     def family(self) -> CfC:
         return CfC(self.model.mode)
+
+    @property
+    def is_traded(self) -> bool:
+        return self.target.kind == "return" and self.target.column is None
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(**vars(self.backtest))
 
     @property
     def budget(self) -> Budget:
@@ -66,16 +88,30 @@ class Settings(config.Sections):
         metrics = usual_metrics if own.metrics is None else own.metrics
         return optim.Monitor(own.window, metrics, thresholds)
 
-    def splits(self, bars: int) -> Splits:
-        length, split = self.train.sequence_length, self.split
-        return purged_splits(bars, split.holdout, self.target.horizon, length, split.folds)
+    def splits(self, bars: Bars) -> Splits:
+        split, count = self.split, len(bars)
+        sizes = self.target.horizon, self.train.sequence_length, split.folds
+        if split.holdout_from is None:
+            return purged_splits(count, split.holdout, *sizes)
+        try:
+            first = int(bars.time.searchsorted(to_time(split.holdout_from)))
+        except DataError as error:
+            raise ConfigError(f"split.holdout_from: {error}") from error
+        if 0 < first < count:
+            with contextlib.suppress(DataError):
+                return purged_splits(count, 1 - first / count, *sizes)
+        side = "from then on" if count - first <= self.target.horizon + 1 else "before it"
+        raise DataError(
+            f"split.holdout_from is {split.holdout_from}, which leaves too few bars {side}:"
+            f" {first:,} are earlier and {count - first:,} are not. There are {bars}."
+        )
 
     def plan(self, **changes: Any) -> Plan:
         return Plan.for_this_machine(**vars(self.swarm) | changes)
 
     def ranges(self, fixed: bool) -> dict[str, Range]:
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
-        unused = [*self.family.unused({}), *(() if self.target.kind == "return" else THRESHOLDS)]
+        unused = [*self.family.unused({}), *(() if self.is_traded else THRESHOLDS)]
         return {
             name: (value, value) if fixed else self.space[name]
             for name, value in self.hyperparameters.items()

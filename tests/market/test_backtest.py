@@ -9,6 +9,7 @@ from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, bars_per_year
 from liquidjax.market.scoring import backtest, scorecard, statistics, verdict
 from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.rules import Rules
 
 
 def flat(prices, contract):
@@ -39,17 +40,17 @@ def test_profit_equals_a_plain_loop(horizon):
     bars = dataclasses.replace(bars, contract=np.cumsum(rng.random(500) < 0.05))
     forecast = rng.normal(0, 2, 498).round()
     position = backtest.positions(forecast, SignalThresholds(1, 3), horizon)
-    pnl = backtest.profit(position, Fills.of(bars, slice(498)), 0.7)
+    pnl = Fills.of(bars, slice(498), Rules(0.7)).profit(position)
     np.testing.assert_allclose(pnl, plain_loop(bars, forecast, 1, 3, horizon, 0.7), atol=1e-10)
 
 
 def test_hand_worked_costs():
-    fills = Fills.of(flat([5.0] * 6, [1] * 6), slice(4))
-    assert backtest.profit(np.array([0, 1, -1, 0.0]), fills, 1).sum() == -4
-    assert backtest.count_trades(np.array([0, 1, -1, 0.0])) == 3
-    across_a_roll = Fills.of(flat([5.0] * 3 + [9.0] * 3, [1, 1, 1, 2, 2, 2]), slice(4))
-    assert backtest.profit(np.ones(4), across_a_roll, 0).tolist() == [0, 0, 0, 0]
-    assert backtest.profit(np.ones(4), across_a_roll, 1).tolist() == [-1, 0, -2, 0]
+    fills = Fills.of(flat([5.0] * 6, [1] * 6), slice(4), Rules(1))
+    assert fills.profit(np.array([0, 1, -1, 0.0])).sum() == -4
+    assert fills.count_trades(np.array([0, 1, -1, 0.0])) == 3
+    rolled = flat([5.0] * 3 + [9.0] * 3, [1, 1, 1, 2, 2, 2])
+    assert Fills.of(rolled, slice(4), Rules(0)).profit(np.ones(4)).tolist() == [0, 0, 0, 0]
+    assert Fills.of(rolled, slice(4), Rules(1)).profit(np.ones(4)).tolist() == [-1, 0, -2, 0]
 
 
 def test_published_and_hand_worked_statistics():
@@ -91,7 +92,7 @@ def test_hodricks_test_keeps_its_size_for_a_slow_forecast_from_past_returns(rows
 def score(bars, forecast, cost=1.0):
     rows = slice(len(bars) - 2)
     position = backtest.positions(forecast[rows], SignalThresholds(1, 3), 1)
-    return scorecard.score_returns(bars, rows, forecast[rows], position, 1, cost)
+    return scorecard.score_returns(bars, rows, forecast[rows], position, 1, Rules(cost))
 
 
 def test_the_true_signal_scores_its_strength_and_has_an_edge_until_costs_take_it():

@@ -50,7 +50,7 @@ def scalars(folder, name):
 def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, monkeypatch):
     config = BRIEF | {"train.optimizer": "sgd", "train.momentum": 0.5}
     run, settings = tune(bars, tmp_path / "run", config), Settings.parse(config)
-    best, study = run.summary["best"], Study(bars, settings.splits(len(bars)), settings)
+    best, study = run.summary["best"], Study(bars, settings.splits(bars), settings)
     particle = settings.particle(best["hyperparameters"]).replace(momentum=0.5)
     networks = study.swarm(settings.plan())
     by_sgd, by_adamw = (

@@ -15,6 +15,7 @@ from liquidjax.market.times import iso
 from liquidjax.storage import checkpoint
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of")
@@ -136,7 +137,7 @@ def test_a_gap_after_flat_bars_does_not_outweigh_the_rest(run, bars, tmp_path):
     assert found.trials["train_loss"].max() < 2
     for figures in (lambda s: s["holdout"], lambda s: s["baselines"]["ridge"]):
         assert figures(found.summary)["r2"] > 0.8 * figures(run.summary)["r2"] > 0
-    unbounded = Dataset.build(gapped, slice(200, 6000), 1, 32, clip=0)
+    unbounded = Dataset.build(gapped, slice(200, 6000), Settings.parse({"target.clip": 0}))
     assert np.mean(unbounded.y[200:6000] ** 2) > 20
 
 

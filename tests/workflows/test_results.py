@@ -142,7 +142,7 @@ def test_volatility_on_spy_beats_har_as_rebuilt_in_pandas(data, tmp_path):
     floor = load_model(run).scaler.volatility_floor
     past = [np.log(np.sqrt(squares.rolling(n).mean()).clip(lower=floor)) for n in (5, 22, 66)]
     x, y = np.column_stack([np.ones(len(bars)), *past]), past[0].shift(-5).to_numpy()
-    splits = Settings.parse(VOLATILITY).splits(len(bars))
+    splits = Settings.parse(VOLATILITY).splits(bars)
     train, rows = splits.folds[0].train, splits.holdout
     total = np.sum((y[rows] - y[train].mean()) ** 2)
     har = x[rows] @ np.linalg.lstsq(x[train], y[train])[0]

@@ -11,10 +11,12 @@ from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import purged_splits
 from liquidjax.search import Dimension
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning.study import Backtester, sweep
 from tests.small import SMALL, trials
 
@@ -55,7 +57,7 @@ def test_changing_the_holdout_changes_no_trial(run, bars, tmp_path):
 
 def test_the_saved_winner_reproduces_its_score(run, bars):
     model, splits = liquidjax.load(run), purged_splits(len(bars), 0.2, 1, 32).folds[0]
-    dataset = Dataset.build(bars, splits.train, 1, 32)
+    dataset = Dataset.build(bars, splits.train, Settings.parse(None))
     table = dataset.validation(splits.validation).table
     rows = table.starts[:, None] + np.arange(32)
     hidden, _ = jax.vmap(lambda x, dt: cfc.unroll(model.spec, model.params, x, dt=dt))(
@@ -126,7 +128,7 @@ def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
 
 def test_each_threshold_changes_the_objective_and_few_trades_count_for_less():
     bars, signal = market.simulate(2000)
-    backtester = Backtester([Fills.of(bars, slice(1998))], 1, 1.0, 252)
+    backtester = Backtester([Fills.of(bars, slice(1998), Rules())], 1, Rules(), 252)
     outcomes = [
         backtester.trade(signal[:1998], SignalThresholds(*pair))
         for pair in [(1, 4), (2, 4), (1, 5)]

@@ -50,9 +50,8 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
 
     bars = market.simulate(settings["bars"], seed=seed).bars
     defaults = Settings.parse(None)
-    (split,) = defaults.splits(len(bars)).folds
-    horizon, length = defaults.target.horizon, defaults.train.sequence_length
-    dataset = Dataset.build(bars, split.train, horizon, length)
+    (split,) = defaults.splits(bars).folds
+    dataset = Dataset.build(bars, split.train, defaults)
     parts = dataset.training(split.train), dataset.validation(split.validation)
     space = as_space({name: defaults.space[name] for name in _NAMES})
     pso = search.PSO(space, defaults.search.particles, seed=seed, start=defaults.hyperparameters)

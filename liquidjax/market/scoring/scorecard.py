@@ -8,14 +8,18 @@ import pandas as pd
 
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.linear import Har
-from liquidjax.market.returns import Series, future_return, hides_bounce, tradable_return
-from liquidjax.market.scoring import backtest, statistics, verdict
+from liquidjax.market.returns import Series, future_return, hides_bounce, lead, tradable_return
+from liquidjax.market.scoring import statistics, verdict
+from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.targets import Target
 
 Figures = dict[str, Any]
 
 OF_FORECASTS = ("r2", "ic", "rank_ic", "p_value", "hodrick_p_value")
-OF_TRADING = ("sharpe", "psr", "trades", "max_drawdown", "total_pnl_bps", "cost_bps")
+OF_ALPHA = ("alpha_t", "beta")
+OF_TRADING = ("sharpe", "psr", *OF_ALPHA, "trades", "max_drawdown", "total_pnl_bps", "cost_bps")
+NOT_TRADED = "this target is not traded"
 
 
 class Scorecard(NamedTuple):
@@ -25,29 +29,29 @@ class Scorecard(NamedTuple):
 
 
 def score_returns(
-    bars: Bars, rows: slice, forecast: Series, position: Series, horizon: int, cost_bps: float
+    bars: Bars, rows: slice, forecast: Series, position: Series, horizon: int, rules: Rules
 ) -> Scorecard:
-    """Scores the `forecast` and `position` made at each of `bars[rows]`."""
-    actual = future_return(bars, horizon)[rows]
-    pnl = backtest.profit(position, backtest.Fills.of(bars, rows), cost_bps)
-    per_year = bars_per_year(bars)
+    """Scores the `forecast`, NaN where none was made, and the `position` at each of `rows`."""
+    actual, fills = future_return(bars, horizon)[rows], Fills.of(bars, rows, rules)
+    pnl, per_year, made = fills.profit(position), bars_per_year(bars), ~np.isnan(forecast)
     # Skill is tested on what could be traded: bounce makes close-to-close returns predictable.
     tradable, next_bar = tradable_return(bars, horizon)[rows], tradable_return(bars, 1)[: rows.stop]
-    figures = _accuracy(actual, forecast) | {
-        "p_value": statistics.covariance_p_value(forecast, tradable, horizon),
-        "hodrick_p_value": statistics.hodrick_p_value(forecast, next_bar, horizon),
+    figures = _accuracy(actual[made], forecast[made]) | {
+        "p_value": statistics.covariance_p_value(forecast[made], tradable[made], horizon),
+        "hodrick_p_value": statistics.hodrick_p_value(np.nan_to_num(forecast), next_bar, horizon),
         "sharpe": statistics.sharpe(pnl, per_year),
         "psr": statistics.chance_sharpe_exceeds(pnl),
-        "trades": backtest.count_trades(position),
+        **statistics.against_holding(pnl, next_bar[rows], horizon)._asdict(),
+        "trades": fills.count_trades(position),
         "max_drawdown": statistics.max_drawdown(pnl),
         "total_pnl_bps": float(pnl.sum()),
-        "cost_bps": cost_bps,
+        "cost_bps": rules.cost_bps,
         "bars_per_year": per_year,
     }
-    if len(actual) < verdict.fewest_bars(horizon):
-        figures |= dict.fromkeys(["p_value", "hodrick_p_value", "psr"])
+    if made.sum() < verdict.fewest_bars(horizon):
+        figures |= dict.fromkeys(["p_value", "hodrick_p_value", "psr", *OF_ALPHA])
     may_be_bounce = hides_bounce(bars[rows]) and not verdict.is_significant(
-        statistics.covariance_p_value(forecast[:-1], tradable[1:], horizon)
+        statistics.covariance_p_value(forecast[made][:-1], lead(tradable, 1)[made][:-1], horizon)
     )
     table = _table(bars, rows, forecast=forecast, actual=actual, position=position, pnl_bps=pnl)
     return Scorecard(table, figures, verdict.judge_returns(figures, horizon, may_be_bounce))
@@ -60,14 +64,32 @@ def score_volatility(
     actual, horizon = target.actual(bars)[rows], target.horizon
     errors, rivals = (actual - forecast) ** 2, (actual - har.forecast(bars, rows, target)) ** 2
     test = statistics.diebold_mariano(errors, rivals, horizon)
-    is_testable = len(actual) >= verdict.fewest_bars(horizon)
-    figures = _accuracy(actual, forecast, har.mean) | {
-        "p_value": test.p_value if test and is_testable else None,
-        **dict.fromkeys(OF_TRADING),
-        "bars_per_year": bars_per_year(bars),
-    }
-    table = _table(bars, rows, forecast=forecast, actual=actual, position=np.nan, pnl_bps=np.nan)
-    return Scorecard(table, figures, verdict.judge_volatility(figures, horizon))
+    table, figures = _untraded(bars, rows, forecast, actual, har.mean)
+    if test and len(actual) >= verdict.fewest_bars(horizon):
+        figures["p_value"] = test.p_value
+    judged = verdict.judge_untraded(figures, horizon, "the volatility forecasts", "HAR's")
+    return Scorecard(table, figures, judged)
+
+
+def score_column(bars: Bars, rows: slice, forecast: Series, target: Target) -> Scorecard:
+    """Scores a forecast of the user's own target, where that is known, against its training mean.
+
+    A better constant would beat the mean too, so the forecast must also move with the target.
+    """
+    assert target.column is not None
+    target.check_known(bars, [rows])
+    actual, mean, horizon = target.actual(bars)[rows], target.column.mean, target.horizon
+    known = np.flatnonzero(~np.isnan(actual))
+    actual, forecast = actual[known], forecast[known]
+    test = statistics.diebold_mariano((actual - forecast) ** 2, (actual - mean) ** 2, horizon)
+    follows = statistics.covariance_p_value(forecast, actual, horizon)
+    table, figures = _untraded(bars, rows.start + known, forecast, actual, mean)
+    if test and follows is not None and len(actual) >= verdict.fewest_bars(horizon):
+        figures["p_value"] = max(test.p_value, follows)
+    subject = f"the forecasts of {target.column.name!r}"
+    return Scorecard(
+        table, figures, verdict.judge_untraded(figures, horizon, subject, "a constant")
+    )
 
 
 def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
@@ -75,18 +97,34 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
 
     def reason(name: str) -> str:
         if name in OF_TRADING and figures["trades"] is None:
-            return "a forecast of volatility is not traded"
+            return NOT_TRADED
         if figures["bars"] < (fewest := verdict.fewest_bars(horizon)):
             return f"too few bars: {figures['bars']}, where {fewest} are needed"
+        if name in OF_ALPHA and figures["sharpe"] is not None:
+            return "the P&L was the market's own, or the market never moved"
         if name in OF_TRADING:
             return "the P&L never varied" if figures["trades"] else "there were no trades"
         if figures["r2"] is None:
-            return "the price never moved"
+            return (
+                "the price never moved"
+                if figures["trades"] is not None
+                else "the target never varied"
+            )
         if figures["ic"] is None:
             return "the forecast, or its outcome, was constant"
         return "the quantity to be tested never varied"
 
     return {name: reason(name) for name, value in figures.items() if value is None}
+
+
+def _untraded(
+    bars: Bars, rows: slice | np.ndarray, forecast: Series, actual: Series, mean: float
+) -> tuple[pd.DataFrame, Figures]:
+    table = _table(bars, rows, forecast=forecast, actual=actual, position=np.nan, pnl_bps=np.nan)
+    absent = dict.fromkeys(("p_value", *OF_TRADING))
+    return table, _accuracy(actual, forecast, mean) | absent | {
+        "bars_per_year": bars_per_year(bars)
+    }
 
 
 def _accuracy(actual: Series, forecast: Series, reference: float = 0.0) -> Figures:
@@ -98,5 +136,5 @@ def _accuracy(actual: Series, forecast: Series, reference: float = 0.0) -> Figur
     }
 
 
-def _table(bars: Bars, rows: slice, **columns: Series | float) -> pd.DataFrame:
+def _table(bars: Bars, rows: slice | np.ndarray, **columns: Series | float) -> pd.DataFrame:
     return pd.DataFrame({"time": pd.DatetimeIndex(bars.time[rows], tz="UTC"), **columns})

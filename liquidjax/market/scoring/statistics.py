@@ -99,6 +99,26 @@ def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | 
     return float(special.ndtr(-products.sum() / np.sqrt(products @ products)))
 
 
+class Exposure(NamedTuple):
+    alpha_t: float | None
+    beta: float | None
+
+
+def against_holding(pnl: Series, held: Series, horizon: int) -> Exposure:
+    """Least squares of `pnl = α + β · held`. The t-statistic of α has Newey–West errors."""
+    if _is_constant(pnl) or _is_constant(held):
+        return Exposure(None, None)
+    moves = held - held.mean()
+    beta = float(moves @ pnl / (moves @ moves))
+    unexplained = pnl - beta * held
+    if unexplained.std() <= _ROUNDING * pnl.std():
+        return Exposure(None, beta)
+    alpha = unexplained.mean()
+    # What each row adds to the error of α, by itself and through that of β.
+    errors = (unexplained - alpha) * (1 - held.mean() * moves / moves.var())
+    return Exposure(float(alpha / newey_west_error(errors, _usual_lags(len(pnl), horizon))), beta)
+
+
 class Comparison(NamedTuple):
     statistic: float
     p_value: float

@@ -5,6 +5,7 @@ from typing import Any
 
 SIGNIFICANCE = 0.05
 FEWEST_TRADES = 30
+LEAST_ALPHA_T = 1.96  # Significant at that level on a two-sided test.
 
 
 def fewest_bars(horizon: int) -> int:
@@ -46,19 +47,25 @@ def judge_returns(
     if psr is None or psr < 1 - SIGNIFICANCE:
         reason = "trading them showed no reliable profit after costs"
         return verdict(True, False, f"Skill, but no edge: {skill}, but {reason}.")
-    return verdict(True, True, f"Skill and an edge: {skill}, and trading them paid after costs.")
+    if (alpha_t := figures["alpha_t"]) is None or alpha_t < LEAST_ALPHA_T:
+        reason = "their profit was not reliably more than holding the market explains"
+        return verdict(True, False, f"Skill, but no edge: {skill}, but {reason}.")
+    paid = "trading them paid after costs, by more than holding the market explains"
+    return verdict(True, True, f"Skill and an edge: {skill}, and {paid}.")
 
 
-def judge_volatility(figures: Mapping[str, Any], horizon: int) -> dict[str, Any]:
+def judge_untraded(
+    figures: Mapping[str, Any], horizon: int, subject: str, rival: str
+) -> dict[str, Any]:
+    """The forecasts called `subject` have been tested against those called `rival`."""
     r2, p_value = figures["r2"], figures["p_value"]
-    subject = "the volatility forecasts"
     if figures["bars"] < fewest_bars(horizon):
         return _too_short(figures["bars"], horizon)
     if r2 is None or r2 <= 0:
         return verdict(False, False, f"No skill: {subject} were no better than the training mean.")
     if not is_significant(p_value):
-        return verdict(False, False, f"No skill: {subject} were not reliably better than HAR's.")
-    text = f"Skill: {subject} beat HAR's by more than chance allows; they are not traded."
+        return verdict(False, False, f"No skill: {subject} were not reliably better than {rival}.")
+    text = f"Skill: {subject} beat {rival} by more than chance allows; they are not traded."
     return verdict(True, False, text)
 
 

@@ -102,8 +102,10 @@ def adapt(
         models["earlier"], continues = latest, adapted.lineage(earlier)
     first = _first_new_row(latest, bars, start)
     parts = split(bars, first, settings.adapter.holdout, model.horizon)
+    model.target.check_known(bars, parts)
     data = AdapterData.cut(model, bars, settings, parts.train, parts.validation)
     inference.warn_of_symbol(model, bars)
+    model.inputs.warn_of_gaps(bars, parts.train)
 
     with Display(1, visible=progress) as display:
         display.say(f"Adapting on {bars[parts.train.start :]}.")
@@ -203,7 +205,7 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
 def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dict[str, Any]:
     """`models` are "frozen", "adapted" and, if an adapter was continued, "earlier"."""
     cards = {
-        name: model.score(bars, rows, *inference.decide(model, bars, rows), model.cost_bps)
+        name: model.score(bars, rows, *inference.decide(model, bars, rows))
         for name, model in models.items()
     }
     ours, horizon = cards["adapted"], models["adapted"].horizon

@@ -15,7 +15,7 @@ from liquidjax import cfc, lora
 from liquidjax.config import AdapterSettings
 from liquidjax.errors import ConfigError, RunError
 from liquidjax.lora.adapter import Adapter, pad, trim
-from liquidjax.market import Bars, compute_features
+from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.swarm import Sequences
 from liquidjax.swarm.models import CfC, PaddedNetwork
@@ -56,7 +56,8 @@ class AdapterData(NamedTuple):
         window = _window(model, settings.adapter)
         skipped = max(0, train.start - burn_in(window) - WARM_UP)
         bars = bars[skipped:]
-        dataset = Dataset.scaled(bars, compute_features(bars), model.scaler, model.target, window)
+        features = model.inputs.compute(bars)
+        dataset = Dataset.scaled(bars, model.inputs, features, model.scaler, model.target, window)
 
         def windows(rows: slice) -> Sequences:
             return _windows(dataset, rows.start - skipped, rows.stop - skipped)
@@ -236,4 +237,4 @@ def _windows(dataset: Dataset, start: int, stop: int) -> Sequences:
     exists = (rows >= WARM_UP) & (rows < stop)
     rows = rows.clip(WARM_UP, stop - 1)
     x, y, dt = dataset.x[rows], dataset.y[rows, None], dataset.dt[rows]
-    return Sequences(x, y, dt, mask=exists, weight=exists & (steps >= 0))
+    return Sequences(x, y, dt, mask=exists, weight=exists & (steps >= 0) & ~np.isnan(y[..., 0]))

@@ -12,84 +12,18 @@ from liquidjax import cfc
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, RunError, check_number, warn
 from liquidjax.market import Bars
-from liquidjax.market.bars import COLUMNS
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.scoring.verdict import verdict
 from liquidjax.market.splits import decidable
-from liquidjax.market.times import describe_interval, iso, to_time
+from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
 from liquidjax.workflows.forecasting import adapted, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.workflows.forecasting.stream import Stream
 
 _CHECKPOINT = "_CHECKPOINT_METADATA"
-
-
-class Stream:
-    """A forecaster's live state. It gives what `predict` would on the history so far."""
-
-    def __init__(self, model: ForecastModel, history: Bars) -> None:
-        inference.check_bars(model, history, fewest=WARM_UP)
-        inference.warn_of_symbol(model, history)
-        inference.warn_of_history(model, history)
-        forecasts, self._state = inference.forecast(model, history)
-        self._wants_contract = history.is_roll.any() or is_continuous(history.symbol or "")
-        self._model, self._bars = model, history[-WARM_UP:]
-        self._forecasts = forecasts[-model.horizon :]
-
-    def update(
-        self,
-        time: Any,
-        open: float,
-        high: float,
-        low: float,
-        close: float,
-        volume: float,
-        contract: int | None = None,
-    ) -> tuple[float, float]:
-        """Takes the bar that has just closed. A bar that is refused changes nothing.
-
-        Args:
-            time: When the bar started: a date-time, ISO 8601 text or epoch nanoseconds.
-            open, high, low, close, volume: The bar.
-            contract: Its id as in `Bars.contract`; a new one marks a roll. Default: unchanged.
-
-        Returns:
-            The forecast, and the position to hold from the next open (NaN for volatility).
-        """
-        model, time, last = self._model, to_time(time), self._bars.time[-1]
-        if time <= last:
-            raise DataError(f"The bar at {iso(time)} is not after the last one, at {iso(last)}.")
-        if 2 * (time - last) < model.interval:
-            raise DataError(
-                f"The bar at {iso(time)} is too soon after {iso(last)} for a model of"
-                f" {describe_interval(model.interval)} bars."
-            )
-        if contract is None:
-            contract = self._bars.contract[-1]
-            if self._wants_contract:
-                warn(
-                    "This series rolls from one contract to the next, so give `update` each bar's"
-                    " contract=. Without it, the jump at a roll is taken for a move of the market."
-                )
-                self._wants_contract = False
-        new = dict(zip(COLUMNS, (time, open, high, low, close, volume, contract), strict=True))
-        columns: dict[str, Any] = {n: np.append(getattr(self._bars, n), new[n]) for n in COLUMNS}
-        bars = dataclasses.replace(self._bars, **columns)
-        jump = bars.open[-1] / bars.close[-2]
-        if not (bars.is_roll[-1] or 1e-3 < jump < 1e3):
-            raise DataError(
-                f"The bar at {iso(time)} opens at {jump:.3g} times the last close. Give prices in"
-                " the history's units: Databento's records count in 1e-9."
-            )
-
-        forecast, state = inference.forecast(model, bars, self._state, chunk=1)
-        forecasts = np.append(self._forecasts, forecast)[-model.horizon :]
-        position = model.positions(forecasts)[-1]
-        self._bars, self._state, self._forecasts = bars[1:], state, forecasts
-        return float(forecast[0]), float(position)
 
 
 def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "Forecaster":
@@ -130,7 +64,7 @@ def model_path(run: str | os.PathLike) -> Path:
 
 
 class Forecaster:
-    """Forecasts returns, with positions to match, or volatility. `load` makes one."""
+    """Forecasts returns, with positions to match, or another target. `load` makes one."""
 
     def __init__(self, model: ForecastModel, *, is_adapted: bool = False) -> None:
         self._model = model
@@ -175,13 +109,16 @@ class Forecaster:
         Returns:
             `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`.
         """
-        horizon = self._model.horizon
-        cost_bps = self._model.cost_bps if cost_bps is None else cost_bps
-        check_number("cost_bps", cost_bps, at_least=0)
-        inference.check_bars(self._model, bars, fewest=WARM_UP + horizon + 2)
+        model, horizon = self._model, self._model.horizon
+        if cost_bps is not None:
+            check_number("cost_bps", cost_bps, at_least=0)
+            model = dataclasses.replace(
+                model, rules=dataclasses.replace(model.rules, cost_bps=cost_bps)
+            )
+        inference.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
         rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
         seen = self._count_seen(bars, rows)
-        card = self._model.score(bars, rows, *inference.decide(self._model, bars, rows), cost_bps)
+        card = model.score(bars, rows, *inference.decide(model, bars, rows))
         if not seen:
             return card
         text = f"No verdict: {seen:,} of these bars are no later than the model's training."
@@ -203,9 +140,10 @@ class Forecaster:
         return slice(first, possible.stop)
 
     def _count_seen(self, bars: Bars, rows: slice) -> int:
-        """Counts the rows that are not out of sample, and warns of those and of another symbol."""
+        """Counts the rows that are not out of sample, and warns of those and of odd inputs."""
         model = self._model
         inference.warn_of_symbol(model, bars)
+        model.inputs.warn_of_gaps(bars, rows)
         seen = int(np.count_nonzero(bars.time[rows] <= model.last_seen))
         if seen:
             warn(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from liquidjax import cfc
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, warn
-from liquidjax.market import Bars, compute_features
+from liquidjax.market import Bars
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
@@ -19,6 +19,7 @@ from liquidjax.workflows.forecasting.model import ForecastModel
 
 State = Float[Array | np.ndarray, " hidden"]
 
+_CHUNK = 4096
 _TIME_CONSTANTS_TO_FORGET = 5  # They leave under 1% of the first state.
 
 
@@ -31,6 +32,7 @@ def check_bars(model: ForecastModel, bars: Bars, fewest: int) -> None:
             f" and these are {describe_interval(bars.interval)} bars. Shorter bars can be"
             " made longer with --interval."
         )
+    model.inputs.check(bars)
     if len(bars) < fewest:
         raise DataError(
             f"Too few bars: {len(bars)} were given, and at least {fewest} are needed"
@@ -71,36 +73,49 @@ def settled_bars(model: ForecastModel) -> int:
 def decide(model: ForecastModel, bars: Bars, rows: slice) -> tuple[Series, Series]:
     """The forecast and the position at each of `rows`, given all the bars before it."""
     forecasts, _ = forecast(model, bars[: rows.stop])
-    first = rows.start - WARM_UP
-    return forecasts[first:], model.positions(forecasts)[first:]
+    return forecasts[rows.start - WARM_UP :], model.positions(bars, rows, forecasts)
 
 
 def forecast(
-    model: ForecastModel, bars: Bars, states: list[State] | None = None, chunk: int = 4096
-) -> tuple[Series, list[State]]:
-    """A forecast for each bar after warm-up, and each network's state after the last.
+    model: ForecastModel, bars: Bars, states: list[State] | None = None, chunk: int = _CHUNK
+) -> tuple[Series, list[State] | None]:
+    """A forecast for each bar after warm-up, and each network's state after the last."""
+    forecasts = [np.zeros(0)]
+    for start in range(WARM_UP, len(bars), chunk):
+        part, rows = bars[start - WARM_UP : start + chunk], slice(WARM_UP, None)
+        x, dt = model.scaled_inputs(part)[rows], elapsed(part)[rows]
+        scaled, states = outputs(model, x, dt, states, chunk)
+        forecasts.append(model.target.frame(part).restore(scaled, rows))
+    return np.concatenate(forecasts), states
 
-    Bars go through in padded chunks of one size, so one compiled program serves any history, and
-    a forecast does not change, even in its last bit, with the number of bars that follow.
+
+def outputs(
+    model: ForecastModel,
+    x: Float[np.ndarray, "rows inputs"],
+    dt: Float[np.ndarray, " rows"],
+    states: list[State] | None = None,
+    chunk: int = _CHUNK,
+) -> tuple[Series, list[State]]:
+    """The networks' mean output for each row of scaled inputs, and their states after the last.
+
+    Rows go through in padded chunks of one size, so one compiled program serves any history, and
+    an output does not change, even in its last bit, with the number of rows that follow.
     """
     networks, carries_state = model.networks, model.sequence_length > 1
     dtype = jax.dtypes.canonicalize_dtype(networks[0].params["input"]["kernel"].dtype)
     states = states or [np.zeros(network.spec.hidden_size, dtype) for network in networks]
-    forecasts = [np.zeros(0)]
-    for start in range(WARM_UP, len(bars), chunk):
-        part = bars[start - WARM_UP : start + chunk]
-        count = len(part) - WARM_UP
-        x, dt = np.zeros((chunk, networks[0].spec.input_size), dtype), np.zeros(chunk, dtype)
-        x[:count] = model.scaler.apply_in_place(compute_features(part)[WARM_UP:])
-        dt[:count] = elapsed(part)[WARM_UP:]
+    means = []
+    for start in range(0, len(x), chunk):
+        count = min(chunk, len(x) - start)
+        inputs, steps = np.zeros((chunk, x.shape[1]), dtype), np.zeros(chunk, dtype)
+        inputs[:count], steps[:count] = x[start : start + count], dt[start : start + count]
         results = [
-            _advance(n.spec, carries_state, n.params, state, x, dt, np.arange(chunk) < count)
-            for n, state in zip(networks, states, strict=True)
+            _advance(n.spec, carries_state, n.params, s, inputs, steps, np.arange(chunk) < count)
+            for n, s in zip(networks, states, strict=True)
         ]
         states = [state for _, state in results]
-        scaled = np.array([outputs for outputs, _ in results], np.float64).mean(axis=0)[:count]
-        forecasts.append(model.target.frame(part).restore(scaled, slice(WARM_UP, None)))
-    return np.concatenate(forecasts), states
+        means.append(np.array([each for each, _ in results], np.float64).mean(axis=0)[:count])
+    return np.concatenate(means), states
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -6,21 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float32
 
 from liquidjax import cfc
 from liquidjax.cfc import parameters
 from liquidjax.errors import RunError
 from liquidjax.market import Bars
+from liquidjax.market.inputs import BUILTIN, Inputs
 from liquidjax.market.linear import Har
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import backtest, scorecard
 from liquidjax.market.scoring.backtest import SignalThresholds
-from liquidjax.market.targets import Scaler, Target
+from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.targets import Column, Scaler, Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import check_format
 from liquidjax.storage import checkpoint, orbax_io
 
-FORMAT = 2
+FORMAT = 3
+_USUAL_FORMAT = 2  # Of a model that needs nothing newer, so that earlier releases still open it.
 _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
     "kind": "return",
     "har": None,
@@ -28,7 +32,7 @@ _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
     "companions": [],
 }
 _TIMES = ("cut_off", "last_seen")
-_PLAIN = ("kind", "horizon", "sequence_length", "cost_bps", "symbol")
+_PLAIN = ("kind", "horizon", "sequence_length", "symbol")
 
 
 class Network(NamedTuple):
@@ -57,6 +61,7 @@ class ForecastModel:
         networks: The winner, then any runners-up whose forecasts are averaged with its own.
         thresholds: Only for the `kind` "return".
         har: Only for "volatility": what its forecasts are judged against.
+        column: Only for "column": the user's own target.
         cut_off: The last bar given to the run, holdout included.
         last_seen: The last bar that trained or selected a network.
     """
@@ -68,29 +73,38 @@ class ForecastModel:
     thresholds: SignalThresholds | None
     har: Har | None
     sequence_length: int
-    cost_bps: float
+    rules: Rules
     interval: np.timedelta64
     symbol: str | None
     cut_off: np.datetime64
     last_seen: np.datetime64
+    inputs: Inputs = BUILTIN
+    column: Column | None = None
 
     @property
     def target(self) -> Target:
-        return Target(self.kind, self.horizon, self.scaler.volatility_floor)
+        return Target(self.kind, self.horizon, self.scaler.volatility_floor, self.column)
 
-    def positions(self, forecast: Series) -> Series:
-        """NaN for a forecast that is not traded."""
+    def scaled_inputs(self, bars: Bars) -> Float32[np.ndarray, "bars inputs"]:
+        return self.scaler.apply_in_place(self.inputs.compute(bars))
+
+    def positions(self, bars: Bars, rows: slice, forecast: Series) -> Series:
+        """At each of `rows`, from forecasts that end with theirs. NaN if they are not traded."""
+        count = rows.stop - rows.start
         if self.thresholds is None:
-            return np.full(len(forecast), np.nan)
-        return backtest.positions(forecast, self.thresholds, self.horizon)
+            return np.full(count, np.nan)
+        asked = backtest.positions(forecast, self.thresholds, self.horizon)[-count:]
+        return self.rules.allowed(asked, self.rules.sizes(bars)[rows])
 
     def score(
-        self, bars: Bars, rows: slice, forecast: Series, position: Series, cost_bps: float
+        self, bars: Bars, rows: slice, forecast: Series, position: Series
     ) -> scorecard.Scorecard:
         """Scores anyone's forecasts of this model's target."""
+        if self.column is not None:
+            return scorecard.score_column(bars, rows, forecast, self.target)
         if self.har is not None:
             return scorecard.score_volatility(bars, rows, forecast, self.target, self.har)
-        return scorecard.score_returns(bars, rows, forecast, position, self.horizon, cost_bps)
+        return scorecard.score_returns(bars, rows, forecast, position, self.horizon, self.rules)
 
     def save(self, path: Path) -> None:
         checkpoint.save(path, *self._parts())
@@ -128,8 +142,14 @@ class ForecastModel:
             "scaler": {"mean": self.scaler.mean, "spread": self.scaler.spread},
             **{f"companion_{i}": network.params for i, network in enumerate(companions)},
         }
+        newer = {
+            "inputs": None if self.inputs == BUILTIN else self.inputs.to_json(),
+            "column": self.column and self.column._asdict(),
+            "rules": self.rules.beyond_cost(),
+        }
         description = {
-            "format": FORMAT,
+            **({"format": FORMAT, **newer} if any(newer.values()) else {"format": _USUAL_FORMAT}),
+            "cost_bps": self.rules.cost_bps,
             **winner.describe(),
             "companions": [network.describe() for network in companions],
             "volatility_floor": self.scaler.volatility_floor,
@@ -150,11 +170,15 @@ class ForecastModel:
             for i, companion in enumerate(description["companions"])
         ]
         thresholds, har = description["thresholds_bps"], description["har"]
+        inputs, column, rules = map(description.get, ("inputs", "column", "rules"))
         return cls(
             networks=(Network.described(description, arrays["params"]), *companions),
             scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
             thresholds=thresholds and SignalThresholds(**thresholds),
             har=har and Har(**har),
+            rules=Rules(description["cost_bps"], **rules or {}),
+            inputs=Inputs.from_json(inputs) if inputs else BUILTIN,
+            column=column and Column(**column),
             interval=np.timedelta64(description["interval_ns"], "ns"),
             **fields,
         )

@@ -19,7 +19,7 @@ from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import write_atomically
 from liquidjax.workflows.forecasting.model import ForecastModel, Network
 from liquidjax.workflows.settings import Settings, as_space
-from liquidjax.workflows.tuning import holdout, manifest, monitoring, overfitting_checks
+from liquidjax.workflows.tuning import holdout, importance, manifest, monitoring, overfitting_checks
 from liquidjax.workflows.tuning.study import Study, score
 
 
@@ -62,6 +62,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     summary = findings.summary | {
         **{name: check.value for name, check in checks.items()},
         "holdout_scored": (summary["holdout_scored"] if summary else 0) + (not is_scored),
+        "importance": importance.of_inputs(model, study.dataset, study.folds[-1].validation),
         "trials": len(trials),
         "variants": sum(trial["variants"] for trial in trials),
         "ensemble": [trial["trial"] for trial in leaders],
@@ -169,6 +170,9 @@ def _command(stored: Record, summary: Record) -> str:
     data = stored["data"]
     flags = {"data": data["path"] or "BARS", **manifest.reading_options(data)}
     words = [f"--{name.replace('_', '-')}={shlex.quote(str(flags[name]))}" for name in flags]
+    for other in data.get("also", ()):
+        given = ":".join(filter(None, [other["path"] or "BARS", other["options"].get("symbol")]))
+        words.append(f"--also={shlex.quote(given)}")
     words += [
         f"--config.{key}={shlex.quote(str(value))}"
         for key, value in values.items()

@@ -58,7 +58,7 @@ def analyse(
     budget = settings.budget
     budget = budget if epochs is None else dataclasses.replace(budget, epochs=epochs)
     bars = recorded_bars(stored["data"], data)
-    study = Study(bars, settings.splits(len(bars)), settings)
+    study = Study(bars, settings.splits(bars), settings)
     swarm, by_sharpe = study.swarm(settings.plan()), settings.search.objective == "sharpe"
     trained: dict[Particle, Trial] = {}
 
@@ -155,15 +155,12 @@ def _race(
     progress: bool,
 ) -> Race:
     particle = settings.particle(point)
-    splits = settings.splits(len(bars))
+    splits = settings.splits(bars)
     train, validation = splits.folds[-1].train, splits.folds[-1].validation
     validation = slice(
         validation.start, min(validation.stop, validation.start + _MOST_VALIDATION_BARS)
     )
-    target, length = settings.target, settings.train.sequence_length
-    dataset = Dataset.build(
-        bars[: splits.holdout.start], train, target.horizon, length, target.kind, target.clip
-    )
+    dataset = Dataset.build(bars[: splits.holdout.start], train, settings)
     sequences = dataset.training(train), dataset.validation(validation)
     entrants = Swarm(*sequences, settings.plan(backend="jax"))
     with Display(1, visible=progress) as display:

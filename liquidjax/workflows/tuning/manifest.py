@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from liquidjax import config, market
 from liquidjax.errors import DataError, RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import describe, fingerprint
+from liquidjax.market.other_markets import Market
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences
@@ -28,8 +29,16 @@ _REMEDY = "Give the run's own data with --data (from Python, `data`)."
 
 
 def identity(command: str, bars: Bars, settings: Settings) -> Record:
-    data = {"path": bars.source, "fingerprint": fingerprint(bars), **describe(bars)}
+    extra = config.own_columns(settings.values)
+    data = {"path": bars.source, "fingerprint": fingerprint(bars, extra), **describe(bars)}
     data["options"] = dict(bars.options)
+    if extra:
+        data["extra"] = list(extra)
+    if bars.also:
+        data["also"] = [
+            {"name": Market.of(other).name, "path": other.source, "options": dict(other.options)}
+            for other in bars.also
+        ]
     return {"command": command, "config": config.nest(settings.values), "data": data}
 
 
@@ -56,7 +65,7 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
         data = stored["data"]
         raise refuse(
             f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
-            f" {data['first_time']} to {data['last_time']})"
+            f" {data['first_time']} to {data['last_time']}{_besides(data)})"
         )
     old, new = config.flatten_stored(stored["config"]), config.flatten(wanted["config"])
     changes = [
@@ -107,12 +116,14 @@ def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
     return {"plan": dataclasses.asdict(settings.plan()), "ranges": ranges}
 
 
-def recorded_bars(recorded: Record, data: Data, **options: Any) -> Bars:
+def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **options: Any) -> Bars:
     """The bars that `recorded` describes, from `data` or else from where the run found them.
 
     `data` may reach further either way. A file is read as it was then, but for `options`.
+    So are the other markets, unless `also` or `data` has them.
     """
-    options = {**reading_options(recorded), **options}
+    extra = recorded.get("extra", ())
+    options = {**reading_options(recorded), **options, "extra": extra}
     is_guess = data is None and recorded["path"] is None
     if is_guess:
         data = market.simulate().bars  # What a command takes when it has no --data.
@@ -124,13 +135,16 @@ def recorded_bars(recorded: Record, data: Data, **options: Any) -> Bars:
         return bars[(bars.time >= start) & (bars.time < end)]
 
     bars = cut(data) if isinstance(data, Bars) else _read(data, options, recorded)
-    if fingerprint(bars) == recorded["fingerprint"]:
+    also = also or bars.also or [_read_other(other) for other in recorded.get("also", ())]
+    bars = dataclasses.replace(bars, also=also)
+    if fingerprint(bars, extra) == recorded["fingerprint"]:
         return bars
     if not isinstance(data, Bars):
         # They may have been cut from longer bars, in which a later split had scaled their volume.
         with contextlib.suppress(DataError):
-            sliced = cut(_read(data, options | {"start": None, "end": None}, recorded))
-            if fingerprint(sliced) == recorded["fingerprint"]:
+            whole = options | {"start": None, "end": None, "also": also}
+            sliced = cut(_read(data, whole, recorded))
+            if fingerprint(sliced, extra) == recorded["fingerprint"]:
                 return sliced
     if is_guess:
         raise DataError(f"The run's bars came from no file. {_REMEDY}")
@@ -145,10 +159,22 @@ def _read(source: Any, options: Mapping[str, Any], recorded: Record) -> Bars:
         raise DataError(f"Cannot read the run's bars ({_span(recorded)}): {error}") from error
 
 
+def _read_other(recorded: Record) -> Bars:
+    if recorded["path"] is None or not Path(recorded["path"]).exists():
+        raise DataError(f"The run's other market {recorded['name']!r} is in no file. Give --also.")
+    return market.read_bars(recorded["path"], extra=(), **recorded["options"])
+
+
+def _besides(recorded: Record) -> str:
+    names = [*recorded.get("extra", ()), *(other["name"] for other in recorded.get("also", ()))]
+    return f", with {', '.join(map(repr, names))}" if names else ""
+
+
 def _mismatch(recorded: Record) -> str:
     return f"The data does not match the fingerprint of the run's bars ({_span(recorded)})."
 
 
 def _span(recorded: Record) -> str:
     symbol = f" of {recorded['symbol']}" if recorded["symbol"] else ""
-    return f"{recorded['bars']:,}{symbol}, {recorded['first_time']} to {recorded['last_time']}"
+    times = f"{recorded['first_time']} to {recorded['last_time']}"
+    return f"{recorded['bars']:,}{symbol}, {times}{_besides(recorded)}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring.scorecard import NOT_TRADED
 from liquidjax.runs.folder import Record
 
 _BLOCKS = 16
@@ -30,7 +31,7 @@ def blocks(values: Series) -> Record:
 def deflated_sharpe(trials: Sequence[Record], best: Record) -> Check:
     """The chance that the winner's validation Sharpe ratio is above the best that luck gives."""
     if best["trades"] is None:
-        return Check(None, "a forecast of volatility is not traded")
+        return Check(None, NOT_TRADED)
     if best["sharpe"] is None:
         return Check(None, "the winner made no trades on validation")
     if _POWERS[-1] not in best["blocks"]:
@@ -51,7 +52,7 @@ def deflated_sharpe(trials: Sequence[Record], best: Record) -> Check:
 
 
 def overfitting_probability(trials: Sequence[Record]) -> Check:
-    """By the Sharpe ratio; for volatility, whose blocks hold squared errors, by their mean."""
+    """By the Sharpe ratio; for a target whose blocks hold squared errors, by their mean."""
     scored = [trial for trial in trials if trial["blocks"] is not None]
     if len(scored) < 2:
         return Check(None, "it takes at least two trials")

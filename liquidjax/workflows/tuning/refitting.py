@@ -39,7 +39,8 @@ def refit(
 
     check_is_free()
     rows = slice(WARM_UP, len(bars) - horizon)
-    dataset = Dataset.build(bars, rows, horizon, length, winner.kind, settings.target.clip)
+    dataset = Dataset.build(bars, rows, settings)
+    dataset.inputs.warn_of_gaps(bars, rows)
     plan = settings.plan()
     swarm = Swarm(dataset.training(rows), None, plan, optimizer=settings.train.optimizer)
     with folder.locked(), Display(1, visible=progress) as display:
@@ -52,7 +53,9 @@ def refit(
         model = dataclasses.replace(
             winner,
             networks=tuple(_retrain(n, swarm, settings, display) for n in winner.networks),
+            inputs=dataset.inputs,
             scaler=dataset.scaler,
+            column=dataset.target.column,
             har=winner.har and Har.fit(bars, rows, dataset.target),
             symbol=bars.symbol,
             cut_off=bars.time[-1],

@@ -11,7 +11,8 @@ from typing import Any
 
 from liquidjax.config import Config, flatten
 from liquidjax.errors import DataError, RunError, warn
-from liquidjax.market import Bars
+from liquidjax.market import Bars, leaks
+from liquidjax.market.splits import Splits
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.search import loop
@@ -19,6 +20,7 @@ from liquidjax.search.space import Point
 from liquidjax.swarm.evaluation import warn_if_ignored
 from liquidjax.swarm.training import Hosts, MonitorOptions, Plan, Progress
 from liquidjax.swarm.training.hosts import connected_hosts
+from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.settings import THRESHOLDS, Settings, as_space
 from liquidjax.workflows.tuning import manifest, monitoring
@@ -72,7 +74,7 @@ def _run(
         particles = generations = 1
 
     with connected_hosts() as hosts, contextlib.ExitStack() as stack:
-        splits = settings.splits(len(bars))
+        splits = settings.splits(bars)
         _check_hosts_agree(hosts, manifest.identity(command, bars, settings))
         kept = hosts.from_first(lambda: manifest.kept_defaults(folder, settings))
         settings = Settings.parse({**settings.values, **kept})
@@ -80,6 +82,7 @@ def _run(
         monitoring.check(command, settings)
         warn_if_ignored([settings.particle({})], settings.train.optimizer)
         study = Study(bars, splits, settings)
+        _check_inputs(study.dataset, bars, splits)
 
         def open_folder() -> tuple[Record, list[Record], int]:
             # All that can be refused is refused before the folder is touched.
@@ -120,6 +123,19 @@ def _run(
     if command == "train":
         monitoring.warn_if_untracked(settings, summary)
     return Run._with_summary(folder.path, summary)
+
+
+def _check_inputs(data: Dataset, bars: Bars, splits: Splits) -> None:
+    """Says now what would otherwise show only once the search is over."""
+    trained = splits.folds[-1].train
+    data.target.check_known(bars, [splits.holdout])
+    data.inputs.warn_of_markets(bars[trained.start :])
+    leaks.warn_of_leaks(bars, trained, data.inputs.columns, data.target)
+    if data.target.column and (interval := bars.options.get("interval")):
+        warn(
+            f"Each {interval} bar takes the last known value of {data.target.column.name!r} within"
+            " it. Check that this looks only past the bar's close, by at most target.horizon bars."
+        )
 
 
 def _check_hosts_agree(hosts: Hosts, identity: Record) -> None:

@@ -17,6 +17,7 @@ from liquidjax.market.linear import Har
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import backtest, statistics
 from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.verdict import FEWEST_TRADES
 from liquidjax.market.splits import Splits
 from liquidjax.runs.folder import Record
@@ -56,16 +57,19 @@ class Backtester:
 
     stretches: Sequence[Fills]
     horizon: int
-    cost_bps: float
+    rules: Rules
     bars_per_year: float
 
     def trade(self, forecast: Series, thresholds: SignalThresholds) -> Outcome:
-        ends = np.cumsum([len(fills.rolls) for fills in self.stretches])[:-1]
-        held = [backtest.positions(f, thresholds, self.horizon) for f in np.split(forecast, ends)]
-        pairs = zip(held, self.stretches, strict=True)
-        pnl = np.concatenate([backtest.profit(*pair, self.cost_bps) for pair in pairs])
-        sharpe = statistics.sharpe(pnl, self.bars_per_year)
-        return Outcome(thresholds, pnl, sharpe, sum(map(backtest.count_trades, held)))
+        ends = np.cumsum([len(fills.sizes) for fills in self.stretches])[:-1]
+        profits, trades = [], 0
+        for part, fills in zip(np.split(forecast, ends), self.stretches, strict=True):
+            asked = backtest.positions(part, thresholds, self.horizon)
+            position = self.rules.allowed(asked, fills.sizes)
+            profits.append(fills.profit(position))
+            trades += fills.count_trades(position)
+        pnl = np.concatenate(profits)
+        return Outcome(thresholds, pnl, statistics.sharpe(pnl, self.bars_per_year), trades)
 
     def best(self, forecast: Series, candidates: list[SignalThresholds]) -> Outcome:
         outcomes = (self.trade(forecast, thresholds) for thresholds in candidates)
@@ -106,18 +110,17 @@ class Study:
     def __init__(self, bars: Bars, splits: Splits, settings: Settings) -> None:
         self._cut_off, bars = bars.time[-1], bars[: splits.holdout.start]
         self._bars, self.settings, self.folds = bars, settings, splits.folds
-        horizon, length = settings.target.horizon, settings.train.sequence_length
+        horizon, rules = settings.target.horizon, settings.rules.for_bars(bars)
         # The folds share their rows, so the scaler may see only what all of them train on.
-        self.dataset = Dataset.build(
-            bars, self.folds[0].train, horizon, length, settings.target.kind, settings.target.clip
-        )
+        self.dataset = Dataset.build(bars, self.folds[0].train, settings)
+        target = self.dataset.target
+        target.check_known(bars, [fold.validation for fold in self.folds])
         self.train, self.validation, self._windows = self.dataset.folded(self.folds)
         self.rows = np.r_[*(fold.validation for fold in self.folds)]
-        stretches = [Fills.of(bars, fold.validation) for fold in self.folds]
-        cost = settings.backtest.cost_bps
-        self.backtester = Backtester(stretches, horizon, cost, bars_per_year(bars))
-        target = self.dataset.target
-        self._har = None if target.is_traded else Har.fit(bars, self.folds[-1].train, target)
+        stretches = [Fills.of(bars, fold.validation, rules) for fold in self.folds]
+        self.backtester = Backtester(stretches, horizon, rules, bars_per_year(bars))
+        is_volatility = target.kind == "volatility"
+        self._har = Har.fit(bars, self.folds[-1].train, target) if is_volatility else None
         self._has_warned = False
 
     def swarm(self, plan: Plan, monitor: MonitorOptions | None = None) -> Swarm:
@@ -181,6 +184,7 @@ class Study:
         record |= {"objective": trial.val_loss, "variants": 1}
         if not self.dataset.target.is_traded:
             errors = forecast - self.dataset.frame.restore(self.dataset.y[self.rows], self.rows)
+            errors = errors[~np.isnan(errors)]
             return Result(
                 record | {"blocks": overfitting_checks.blocks(errors**2)}, self._model(trial, point)
             )
@@ -215,7 +219,9 @@ class Study:
             thresholds=thresholds,
             har=self._har,
             sequence_length=self.dataset.length,
-            cost_bps=self.backtester.cost_bps,
+            rules=self.backtester.rules,
+            inputs=self.dataset.inputs,
+            column=self.dataset.target.column,
             interval=self._bars.interval,
             symbol=self._bars.symbol,
             cut_off=self._cut_off,

@@ -1,0 +1,60 @@
+"""From the flags that name and describe data to bars."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from liquidjax import market
+from liquidjax.errors import ConfigError, DataError
+
+_OF_EVERY_FILE = ("timezone", "date_order", "decimal", "max_bars", "max_mb")
+
+
+def options(flags: Namespace) -> dict[str, Any]:
+    """The reading flags that were given, but for --start and --end."""
+    given = {n: getattr(flags, n) for n in ("symbol", "interval", "columns", *_OF_EVERY_FILE)}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def read(
+    flags: Namespace, start: str | None = None, extra: Sequence[str] | None = ()
+) -> market.Bars:
+    """--data, with the own columns `extra` and any other markets."""
+    also = other_markets(flags)
+    return market.read_bars(
+        flags.data, start=start, end=flags.end, extra=extra, also=also, **options(flags)
+    )
+
+
+def read_for_model(flags: Namespace, start: str | None = None, target: bool = True) -> market.Bars:
+    """With the own columns that the run's model takes and, if `target`, any that it forecasts."""
+    from liquidjax.workflows.forecasting.forecaster import load_model  # It imports JAX.
+
+    model = load_model(flags.run)
+    own = [model.column.name] if target and model.column else []
+    return read(flags, start, [*model.inputs.columns, *own])
+
+
+def other_markets(flags: Namespace) -> list[market.Bars]:
+    """Each is read whole, and at its own interval."""
+    shared = {name: value for name, value in options(flags).items() if name in _OF_EVERY_FILE}
+    others = []
+    for argument in getattr(flags, "also", None) or ():
+        try:
+            others.append(market.read_bars(*_split_symbol(argument), extra=(), **shared))
+        except DataError as error:
+            raise DataError(
+                f"--also {argument}: {error} Its symbol follows a colon, as in PATH:SYMBOL; for"
+                " other flags of its own, save it with `liquidjax convert` first."
+            ) from error
+    return others
+
+
+def _split_symbol(argument: str) -> tuple[str, str | None]:
+    """`PATH[:SYMBOL]`. Either may hold a colon, so the path is the longest start that exists."""
+    if not argument.partition(":")[0]:
+        raise ConfigError("The --also path is empty. Is a shell variable unset?")
+    ends = (end for end in range(len(argument), 0, -1) if argument[end : end + 1] in ("", ":"))
+    end = next((end for end in ends if Path(argument[:end]).expanduser().exists()), len(argument))
+    return argument[:end], argument[end + 1 :] or None

@@ -1,0 +1,152 @@
+"""What a model reads at each bar: our features, the user's own columns, and other markets."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32
+
+from liquidjax.errors import DataError, warn
+from liquidjax.market import other_markets
+from liquidjax.market.bars import Bars, count_closed, own_column
+from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features
+from liquidjax.market.other_markets import Market
+from liquidjax.market.times import describe_interval, iso
+
+_ROWS_AT_ONCE = 2**12  # Writing a column across more rows would miss the processor's cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """A model's inputs, in this order.
+
+    Attributes:
+        builtin: Whether our 51 features are among them.
+        columns: The user's own, by name.
+        origins: Each column's median in training. It is taken off before the column is rounded to
+            float32, which would otherwise lose small moves around a large level.
+        markets: The other markets, as `Bars.also` must give them.
+    """
+
+    builtin: bool = True
+    columns: tuple[str, ...] = ()
+    origins: tuple[float, ...] = ()
+    markets: tuple[Market, ...] = ()
+
+    @classmethod
+    def fit(cls, bars: Bars, rows: slice, columns: Sequence[str], builtin: bool) -> "Inputs":
+        """Refuses an input of which the training `rows` know nothing."""
+        if not (builtin or columns or bars.also):
+            raise DataError(
+                "features.builtin is False, so there is no input. Name some in features.columns,"
+                " or give another market with --also."
+            )
+        origins = tuple(float(np.median(known_values(bars, name, rows))) for name in columns)
+        for other in bars.also:
+            if count_closed(other, bars[rows])[-1] <= WARM_UP:
+                raise DataError(
+                    f"The other market {Market.of(other).name!r} has {other}, but more than"
+                    f" {WARM_UP} must have closed by {iso(bars.time[rows][-1])}, the last training"
+                    " bar. Give it an earlier start."
+                )
+        return cls(builtin, tuple(columns), origins, tuple(map(Market.of, bars.also)))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Inputs":
+        markets = tuple(Market(**market) for market in stored["markets"])
+        return cls(stored["builtin"], tuple(stored["columns"]), tuple(stored["origins"]), markets)
+
+    def to_json(self) -> dict[str, Any]:
+        columns = {"columns": list(self.columns), "origins": list(self.origins)}
+        return {"builtin": self.builtin, **columns, "markets": [m._asdict() for m in self.markets]}
+
+    @property
+    def names(self) -> list[str]:
+        theirs = (f"{m.name}: {name}" for m in self.markets for name in other_markets.NAMES)
+        return [*FEATURE_NAMES[: self.builtin_count], *self.columns, *theirs]
+
+    @property
+    def builtin_count(self) -> int:
+        return len(FEATURE_NAMES) if self.builtin else 0
+
+    def compute(self, bars: Bars) -> Float32[np.ndarray, "bars inputs"]:
+        """Not yet scaled, and NaN where an input is not known."""
+        if self == BUILTIN:
+            return compute_features(bars)
+        table = np.empty((len(bars), len(self.names)), np.float32)
+        builtin, own, theirs = np.split(
+            table, np.cumsum([self.builtin_count, len(self.columns)]), axis=1
+        )
+        if self.builtin:
+            builtin[:] = compute_features(bars)
+        columns = [own_column(bars, name) for name in self.columns]
+        with np.errstate(over="ignore"):  # Scaling clips what float32 cannot hold.
+            for start in range(0, len(bars) if columns else 0, _ROWS_AT_ONCE):
+                rows = slice(start, start + _ROWS_AT_ONCE)
+                own[rows] = np.column_stack([column[rows] for column in columns]) - self.origins
+        width = len(other_markets.NAMES)
+        for index, other in enumerate(bars.also):
+            theirs[:, index * width : (index + 1) * width] = other_markets.features(other, bars)
+        return table
+
+    def check(self, bars: Bars) -> None:
+        """Names an input that these bars lack."""
+        for name in self.columns:
+            own_column(bars, name)
+        self.check_markets(bars.also)
+
+    def check_markets(self, others: Sequence[Bars]) -> None:
+        wanted, given = [m.name for m in self.markets], [Market.of(o).name for o in others]
+        if len(given) != len(wanted) or (given != wanted and sorted(given) == sorted(wanted)):
+            raise DataError(
+                f"The model's other markets are {_listing(wanted)}, and it was given"
+                f" {_listing(given)}. Give the same ones with --also, in the same order."
+            )
+        for market, other in zip(self.markets, others, strict=True):
+            if (interval := np.timedelta64(market.interval_ns, "ns")) != other.interval:
+                raise DataError(
+                    f"The model reads {describe_interval(interval)} bars of {market.name!r}, and"
+                    f" was given {describe_interval(other.interval)} bars."
+                )
+
+    def warn_of_gaps(self, bars: Bars, rows: slice) -> None:
+        """Of an input that is absent from much of `rows`, which a model would not show."""
+        bars = bars[rows]
+        if empty := [name for name in self.columns if np.isnan(own_column(bars, name)).all()]:
+            warn(f"These bars have no value of {_listing(empty)}, so the training mean stands in.")
+        self.warn_of_markets(bars)
+
+    def warn_of_markets(self, bars: Bars) -> None:
+        for market, other in zip(self.markets, bars.also, strict=True):
+            if other.symbol and other.symbol != market.name:
+                warn(f"The model was trained beside {market.name!r}, not {other.symbol!r}.")
+            closed = count_closed(other, bars)
+            if cold := np.count_nonzero(closed <= WARM_UP):
+                warn(
+                    f"At {cold:,} of these {len(bars):,} bars, {market.name!r} has not yet had the"
+                    f" {WARM_UP} bars that warm its features up, so their training means stand in."
+                )
+            if len(other) > 1 and bars.time[-1] - other.time[-1] > 2 * np.diff(other.time).max():
+                warn(
+                    f"{market.name!r} ends at {iso(other.time[-1])}, long before these bars do."
+                    " Its last bar stands in from then on."
+                )
+
+
+BUILTIN = Inputs()
+
+
+def known_values(bars: Bars, name: str, rows: slice) -> np.ndarray:
+    """A column's values in `rows` without its gaps, if that leaves any."""
+    values = own_column(bars, name)[rows]
+    if not len(known := values[~np.isnan(values)]):
+        raise DataError(
+            f"The column {name!r} has no number from {' to '.join(iso(bars.time[rows][[0, -1]]))},"
+            " which are bars that must train or score the model."
+        )
+    return known
+
+
+def _listing(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

@@ -1,0 +1,42 @@
+"""Another market's features, as they stood at each of our decisions."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float32
+
+from liquidjax.market.bars import Bars, count_closed
+from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features
+
+# Its time of day is ours again, so the age of its last bar takes the place of its clock.
+_KEPT = FEATURE_NAMES.index("day_sin")
+NAMES = (*FEATURE_NAMES[:_KEPT], "age")
+_ROWS_AT_ONCE = 2**16
+
+
+class Market(NamedTuple):
+    """What a model remembers of another market."""
+
+    name: str
+    interval_ns: int
+
+    @classmethod
+    def of(cls, other: Bars) -> "Market":
+        name = other.symbol or Path(other.source or "unnamed").name
+        return cls(name, int(other.interval.astype(np.int64)))
+
+
+def features(other: Bars, bars: Bars) -> Float32[np.ndarray, "bars features"]:
+    """For each of `bars`, `NAMES` at the other's last closed bar. NaN until it has warmed up."""
+    latest = count_closed(other, bars) - 1
+    table = np.full((len(bars), len(NAMES)), np.nan, np.float32)
+    start = int(latest.searchsorted(WARM_UP))
+    while start < len(bars):  # In parts, since the other's bars may be many times as numerous.
+        rows = slice(start, int(latest.searchsorted(latest[start] + _ROWS_AT_ONCE)))
+        wanted, first = latest[rows], latest[start] - WARM_UP
+        table[rows, :-1] = compute_features(other[first : wanted[-1] + 1])[wanted - first, :_KEPT]
+        age = bars.time[rows] + bars.interval - (other.time[wanted] + other.interval)
+        table[rows, -1] = np.log1p(age / other.interval)
+        start = rows.stop
+    return table

@@ -1,0 +1,110 @@
+"""The trading rules: when a position may be held, how large it is, and what trading it costs."""
+
+import dataclasses
+import re
+import zoneinfo
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int64, Shaped
+
+from liquidjax.errors import ConfigError
+from liquidjax.market.bars import Bars, bars_per_year
+from liquidjax.market.returns import BPS, Series, close_to_close, root_mean_square
+from liquidjax.market.times import DAY, SECOND, describe_interval
+
+CLOSED = np.iinfo(np.int64).min  # In place of a session's number.
+MOST_LEVERAGE = 5.0
+_RECENT_BARS = 66
+_CLOCK = r"\s*([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)\s*"
+
+Times = Shaped[np.ndarray, " bars"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The `backtest` keys of a config. A decision under them needs no later bar.
+
+    Attributes:
+        bars_per_year: What makes a bar's volatility an annual one. `for_bars` sets it.
+    """
+
+    cost_bps: float = 1.0
+    cost_points: float = 0.0
+    session: str | None = None
+    timezone: str = "UTC"
+    long_only: bool = False
+    volatility_target: float | None = None
+    bars_per_year: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.session is not None:
+            _parse_session(self.session)
+        try:
+            zoneinfo.ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ConfigError(
+                f"backtest.timezone is {self.timezone!r}, which is no time zone. Name it as in"
+                " America/New_York."
+            ) from None
+
+    def for_bars(self, bars: Bars) -> "Rules":
+        """Refuses a session in which none of these bars could be traded."""
+        if (self.sessions(bars.time, bars.interval) == CLOSED).all():
+            raise ConfigError(
+                f"None of these {describe_interval(bars.interval)} bars lies wholly within"
+                f" backtest.session, {self.session} {self.timezone}. Check backtest.timezone, or"
+                " give shorter bars."
+            )
+        if self.volatility_target is None:
+            return self
+        return dataclasses.replace(self, bars_per_year=bars_per_year(bars))
+
+    def beyond_cost(self) -> dict[str, Any]:
+        """The rules that are set, other than `cost_bps`, ready for JSON."""
+        usual = vars(Rules(self.cost_bps))
+        return {name: value for name, value in vars(self).items() if value != usual[name]}
+
+    def sessions(self, starts: Times, interval: np.timedelta64) -> Int64[np.ndarray, " bars"]:
+        """The number of the day's session that each bar lies wholly within, or `CLOSED`."""
+        if self.session is None:
+            return np.zeros(len(starts), np.int64)
+        opening, length = _parse_session(self.session)
+
+        def number(times: Times) -> Int64[np.ndarray, " bars"]:
+            local = pd.DatetimeIndex(times, tz="UTC").tz_convert(self.timezone).tz_localize(None)
+            day, elapsed = np.divmod(local.to_numpy() - np.datetime64(0, "ns") - opening, DAY)
+            return np.where(elapsed < length, day, CLOSED)
+
+        first, last = number(starts), number(starts + interval - np.timedelta64(1, "ns"))
+        return np.where(first == last, first, CLOSED)
+
+    def sizes(self, bars: Bars) -> Series:
+        """How large a whole position is at each close: zero if the next bar is not in session."""
+        sizes = (self.sessions(bars.time + bars.interval, bars.interval) != CLOSED).astype(float)
+        if self.volatility_target is None:
+            return sizes
+        assert self.bars_per_year is not None
+        wanted = BPS * self.volatility_target / np.sqrt(self.bars_per_year)
+        recent = root_mean_square(close_to_close(bars), _RECENT_BARS)
+        sizes[:_RECENT_BARS] = 0
+        return sizes * wanted / np.maximum(recent, wanted / MOST_LEVERAGE)
+
+    def allowed(self, asked: Series, sizes: Series) -> Series:
+        """The positions to hold, from those that the forecasts asked for."""
+        return (np.maximum(asked, 0) if self.long_only else asked) * sizes + 0.0
+
+
+def _parse_session(text: str) -> tuple[np.timedelta64, np.timedelta64]:
+    """When it opens on the local clock, and how long it lasts. It may pass midnight."""
+    match = re.fullmatch(f"{_CLOCK}[-–]{_CLOCK}", text)
+    if match:
+        opening, closing = (60 * int(match[i]) + int(match[i + 1]) for i in (1, 3))
+    if not match or opening == closing:
+        raise ConfigError(
+            "backtest.session must be two different times of day, as in 09:30-16:00 or"
+            f" 18:00-17:00; got {text!r}. Its zone goes in backtest.timezone."
+        )
+    minute = 60 * SECOND
+    return opening * minute, (closing - opening) * minute % DAY or DAY
