@@ -2,6 +2,7 @@
 
     python experiments/benchmarks/tune_cost.py
     python experiments/benchmarks/tune_cost.py --config configs/quick.py --bars 50000,500000
+    python experiments/benchmarks/tune_cost.py --config configs/quick.py --columns 100
 
 Each size starts with an empty compilation cache, which its later runs then find.
 """
@@ -19,36 +20,53 @@ from speed.workloads import fresh_processes, peak_megabytes
 
 _CONFIG = flags.DEFINE_string("config", None, "A config file for `tune`.")
 _BARS = flags.DEFINE_list("bars", ["40000"], "The sizes of market to try.")
+_COLUMNS = flags.DEFINE_integer("columns", 0, "Own columns to add as inputs, in a Parquet file.")
 _RUNS = flags.DEFINE_integer("runs", 2, "Runs of each size.")
 
 
 def main(_: list[str]) -> None:
-
     config = ["--config", _CONFIG.value] if _CONFIG.value else []
+    if names := [f"own_{index}" for index in range(_COLUMNS.value)]:
+        config.append(f"--config.features.columns={','.join(names)}")
     for count in map(int, _BARS.value):
         with tempfile.TemporaryDirectory() as folder:
             with fresh_processes() as pool:
-                pool.submit(_simulate, count, f"{folder}/bars.dbn").result()
+                pool.submit(_simulate, count, names, f"{folder}/bars").result()
             for run in range(1, _RUNS.value + 1):
-                places = ["--data", f"{folder}/bars.dbn", "--workdir", f"{folder}/{run}"]
+                places = ["--data", f"{folder}/bars", "--workdir", f"{folder}/{run}"]
                 began = time.perf_counter()
                 with fresh_processes() as pool:
-                    compiling, peak = pool.submit(_tune, [*places, *config], folder).result()
+                    job = pool.submit(_tune, [*places, *config], folder)
+                    compiling, working, peak = job.result()
                 seconds = time.perf_counter() - began
                 print(
-                    f"{count:,} bars, run {run}: {seconds:.0f} s, {peak:.0f} MB,"
-                    f" {compiling:.1f} s of tracing and compiling over all threads",
+                    f"{count:,} bars, run {run}: {seconds:.0f} s, {working:.0f} CPU seconds,"
+                    f" {peak:.0f} MB, {compiling:.1f} s of tracing and compiling over all threads",
                     flush=True,
                 )
 
 
-def _simulate(count: int, path: str) -> None:
+def _simulate(count: int, names: list[str], path: str) -> None:
+    """Each own column is the planted signal under much noise, with a gap in one row of twenty."""
+    import numpy as np
+    import pandas as pd
+
     from liquidjax import market
 
-    market.write_dbn(market.simulate(count).bars, path)
+    bars, signal = market.simulate(count)
+    if not names:
+        market.write_dbn(bars, path)
+        return
+    rng = np.random.default_rng(0)
+    table = {
+        name: getattr(bars, name) for name in ("time", "open", "high", "low", "close", "volume")
+    }
+    for name in names:
+        table[name] = np.where(rng.random(count) < 0.05, np.nan, rng.normal(signal, 30))
+    pd.DataFrame(table).to_parquet(path)
 
 
-def _tune(arguments: list[str], cache: str) -> tuple[float, float]:
+def _tune(arguments: list[str], cache: str) -> tuple[float, float, float]:
     # As the command would set them, had this function not imported JAX first.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{cache}/programs"
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
@@ -66,7 +84,7 @@ def _tune(arguments: list[str], cache: str) -> tuple[float, float]:
     with contextlib.redirect_stdout(None):
         if command(["tune", *arguments]):
             raise RuntimeError("The search failed.")
-    return sum(map(_covered, spans.values())), peak_megabytes()
+    return sum(map(_covered, spans.values())), time.process_time(), peak_megabytes()
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:
