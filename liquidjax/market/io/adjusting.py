@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from liquidjax.errors import warn
 from liquidjax.market.bars import PRICES
@@ -23,26 +24,27 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     level = (frame["close"] * factor).ffill()
     misses = [np.abs(np.log(frame["close"] * side / level)) for side in (before, after)]
     factor = before.mask(misses[1] < misses[0], after).fillna(after).fillna(1)
-    step = (factor / factor.shift(-1)).fillna(1)
+    # A factor that comes straight back mends a bad close, and leaves the number of shares alone.
+    lasting = factor.mask(find_spikes(np.log(factor.to_numpy()), _WILD)).ffill()
+    step = (lasting / lasting.shift(-1)).fillna(1)
     splits = step.where((step < 0.85) | (step > 1 / 0.85), 1)  # A dividend leaves volume alone.
     shares = splits[::-1].cumprod()[::-1]
     prices = {name: frame[name] * factor for name in PRICES}
     return frame.assign(**prices, volume=frame["volume"] / shares)
 
 
-def _is_wild(closes: pd.Series, factor: pd.Series) -> pd.Series:
+def _is_wild(closes: pd.Series, factor: pd.Series) -> Bool[np.ndarray, " rows"]:
     """A split's factor takes a jump out of the price. A wild one puts a jump in, and goes back."""
-    known = factor.dropna()
-    if len(known) < 3:
-        return pd.Series(False, factor.index)
-    raw, scale = np.log(closes[factor.notna()].to_numpy()), np.log(known.to_numpy())
+    is_wild = factor.notna().to_numpy(copy=True)
+    if is_wild.sum() < 3:
+        return np.zeros_like(is_wild)
+    raw, scale = (np.log(values.to_numpy()[is_wild]) for values in (closes, factor))
     is_odd = find_spikes(scale, _WILD) & find_spikes(raw + scale, _WILD)
     for end, neighbour in ((0, 1), (-1, -2)):  # There, it has no room to go back.
         jump = min(abs(values[end] - values[neighbour]) for values in (scale, raw + scale))
         is_odd[end] = jump > np.log(_WILD) and not is_odd[neighbour]
-    is_wild = np.zeros(len(factor), bool)
-    is_wild[factor.notna().to_numpy()] = is_odd
-    return pd.Series(is_wild, factor.index)
+    is_wild[is_wild] = is_odd
+    return is_wild
 
 
 def warn_of_splits(frame: pd.DataFrame) -> None:

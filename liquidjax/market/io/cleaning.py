@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from liquidjax.errors import DataError
+from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES, find_faults
 from liquidjax.market.io.outliers import check_positive
-from liquidjax.market.io.rows import Rows, repeated_trades
+from liquidjax.market.io.rows import NOT_THE_SHARE, Rows, repeated_trades
 from liquidjax.market.times import iso
 
 _REPLAY = 10  # So many repeats in a row are no late report of an equal trade.
@@ -20,8 +20,12 @@ def clean(rows: Rows) -> Rows:
         rows = rows.replace(rows.frame.sort_values("time", kind="stable"))
     if "rank" in rows.frame:
         best = rows.frame.groupby("time")["rank"].transform("min")
+        if best.min() < NOT_THE_SHARE:  # A bond does not stand in on a day without the share.
+            best = best.clip(upper=NOT_THE_SHARE - 1)
         rows = rows.drop((rows.frame["rank"] > best).to_numpy(), "another series than the share's")
     check_positive(rows.frame)
+    if rows.are_trades and not rows.has_ids:
+        rows = rows.replace(rows.frame.assign(volume=_trade_sizes(rows.frame)))
     # A vendor that has no volume writes -1 again and again. A single one is a faulty row.
     if (has_none := rows.frame["volume"].to_numpy() == -1).sum() > 1:
         rows = rows.replace(rows.frame.assign(volume=rows.frame["volume"].mask(has_none, 0)))
@@ -35,6 +39,18 @@ def clean(rows: Rows) -> Rows:
     if rows.are_trades:
         return rows
     return drop_unpriced(_merge_publishers(rows) if _repeats_a_time(rows) else rows)
+
+
+def _trade_sizes(frame: pd.DataFrame) -> pd.Series:
+    """Some feeds give a sale a negative size, and some give the day's total so far."""
+    sizes = frame["volume"]
+    if ((sizes < 0) & (sizes != -1)).sum() >= max(2, 0.05 * len(sizes)):
+        return sizes.abs()
+    steps = sizes.diff().where(frame["contract"].diff() == 0, 0)
+    if (steps > 0).sum() < 20 * (1 + (steps < 0).sum()):
+        return sizes
+    warn("The ticks' volume is a running total, so each one's size is taken as its rise.")
+    return steps.mask(steps < -0.5 * sizes.shift(), sizes).clip(lower=0)  # It restarts each day.
 
 
 def drop_unpriced(rows: Rows) -> Rows:

@@ -23,7 +23,8 @@ SYMBOLOGY = ("symbology.json", "symbology.csv")
 CONDITION = "condition.json"
 _SIDES = (*SYMBOLOGY, CONDITION)
 _REFERENCE = re.compile(r"(.*[._-])?(definitions?|statistics|status|imbalance)\..*", re.IGNORECASE)
-_DATA = re.compile(r".*\.(dbn|csv|tsv|parquet|pq|xls[xm]|zip)(\.gz|\.zstd?)?", re.IGNORECASE)
+_FORMATS = "dbn|csv|tsv|parquet|pq|xls[xm]|zip"
+_DATA = re.compile(rf".*\.({_FORMATS})(\.gz|\.zstd?)?", re.IGNORECASE)
 _MAYBE_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(txt|dat|gz|zstd?)", re.IGNORECASE)
 _WORKBOOK = re.compile(r".*\.xls[xm]", re.IGNORECASE)
 ZIP = b"PK\x03\x04"
@@ -54,8 +55,7 @@ def base_name(name: str) -> str:
 
 def stem(name: str) -> str:
     """Without its folder and its format's suffixes. A ticker such as BRK.B keeps its point."""
-    suffixes = r"(?i)(\.(dbn|csv|tsv|txt|dat|parquet|pq|xls[xm]|zip|gz|zstd?))+$"
-    return re.sub(suffixes, "", base_name(name))
+    return re.sub(rf"(?i)(\.({_FORMATS}|txt|dat|gz|zstd?))+$", "", base_name(name))
 
 
 def entries_at(path: Path, allowance: Allowance) -> list[Entry]:

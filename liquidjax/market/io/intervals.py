@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Shaped
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES, Bars
 from liquidjax.market.io.rows import TRADES, Rows
+from liquidjax.market.io.tables.zones import Times
 from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval
 
 _MINUTE = 60 * SECOND
@@ -16,17 +16,14 @@ _COMBINE = {"open": "first", "high": "max", "low": "min", "close": "last", "volu
 _COMBINE |= {"contract": "last", "roll_gap": "first"}
 _ENOUGH = 100  # So many bars show their interval by themselves.
 
-Times = Shaped[np.ndarray, " rows"]
-
 
 def recognise_ticks(rows: Rows) -> Rows:
     """Rows of one price each are ticks laid out as bars, unless they keep to a bar's clock."""
     frame = rows.frame
     if rows.interval is not None:
         return rows
-    # Sierra Chart marks a tick by an open of zero, and gives the quote as its high and low.
-    is_flat = all((frame[name] == frame["close"]).all() for name in PRICES[:3])
-    if not (is_flat or (frame["open"] == 0).all()):
+    # Sierra Chart gives a tick's quote as its high and low, and may mark it by an open of zero.
+    if not ((is_marked := not frame["open"].any()) or frame["open"].equals(frame["close"])):
         return rows
     ordered = frame.sort_values("time", kind="stable")
     times = ordered["time"].to_numpy()
@@ -34,10 +31,13 @@ def recognise_ticks(rows: Rows) -> Rows:
     if len(np.unique(of_day)) < 3:
         return rows
     differs = (steps == TRADES) & np.diff(ordered[["close", "volume"]], axis=0).any(axis=1)
-    if (of_day % _MINUTE).any():
+    if (of_day % _MINUTE).any() and (is_marked or frame["high"].equals(frame["low"])):
         usual = infer(np.unique(times), None)
         is_off = steps != usual if usual % SECOND else steps % usual != TRADES
-        are_ticks = differs.any() or is_off.mean() > (0.5 if usual % SECOND else 0.1)
+        # A price that is polled each hour or day is stamped a few seconds late.
+        is_polled = usual >= _MINUTE and np.mean(np.abs(steps - usual) < usual / 20) > 0.5
+        is_uneven = is_off.mean() > (0.5 if usual % SECOND else 0.1) and not is_polled
+        are_ticks = differs.any() or is_uneven
     else:
         are_ticks = differs.mean() > 0.05  # Fewer are a vendor's corrections.
     if not are_ticks:

@@ -14,6 +14,8 @@ from liquidjax.market.times import describe_interval
 # The "interval" of trades and quotes, each of which is kept as a bar with one price.
 TRADES = np.timedelta64(0, "ns")
 OWN = "own:"  # It begins the name of each of the user's own columns, which may be anything.
+# The `rank` of the blocks and bonds that are listed under a share's symbol.
+NOT_THE_SHARE = 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,13 @@ _MONTH_CODES = "FGHJKMNQUVXZ"
 _MONTH_NAMES = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
 # What follows the product in the name of a contract.
 _EXPIRIES = (
-    rf"/?[{_MONTH_CODES}](?:\d\d?|20\d\d)",  # CME's ESZ5, ESZ25 and ESZ2025, and CFE's VX/Z5.
+    rf"[/ ]?[{_MONTH_CODES}](?:\d\d?|20\d\d)",  # CME's ESZ5, ESZ25 and ESZ2025, and CFE's VX/Z5.
     rf" *FM[{_MONTH_CODES}]00\d\d!?",  # ICE's BRN FMZ0025!.
-    r" +SI +20\d{6} +[CP]S",  # Eurex's FGBL SI 20251208 PS.
-    rf" +(?:{_MONTH_NAMES}) ?\d\d",  # Brokers' FGBL DEC 25.
+    r" +(?:SI +)?20\d{4}(?:\d\d)?(?: +[CP]S)?",  # Eurex's FGBL SI 20251208 PS, and FGBL 202512.
+    rf" +(?i:{_MONTH_NAMES}) ?(?:20)?\d\d",  # Brokers' FGBL DEC 25.
+    r" (?:0[1-9]|1[0-2])-\d\d",  # NinjaTrader's FGBL 12-25.
 )
-_OUTRIGHT = re.compile(rf"([A-Z0-9]+?)(?:{'|'.join(_EXPIRIES)})")
+_OUTRIGHT = re.compile(rf"([@/]?[A-Z0-9]+?)(?:{'|'.join(_EXPIRIES)})")
 # As ESZ5-ESH6, VX/Z5:1:S - VX/F6:1:B, CL:BF F6-G6-H6 or FGBL.S.DEC25.MAR26.SPD.
 _SPREAD = re.compile(rf"{_OUTRIGHT.pattern} ?[-:].+|\w+:.+\d.*|\w+\.S\..*\d.*")
 _MOST_LISTED = 20
@@ -75,9 +76,8 @@ def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple
 def _choose_contracts(rows: Rows, symbol: str, start: np.datetime64 | None) -> Rows:
     """In a table with a column of contracts: the one that `symbol` names, or else all in turn."""
     is_named = rows.frame["contract"] == number_for(symbol)
-    if symbol and is_named.any():
-        return rows.replace(rows.frame[is_named])
-    return follow_volume(rows, "contract", start)
+    is_one = symbol and is_named.any()
+    return rows.keep(is_named.to_numpy()) if is_one else follow_volume(rows, "contract", start)
 
 
 def _product(symbol: str) -> str | None:

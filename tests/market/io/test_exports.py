@@ -49,7 +49,18 @@ def test_halves_of_the_volume_are_added(names):
 
 @pytest.mark.parametrize(
     "other",
-    ["Deliverable Volume", "Volume Weighted Avg Price", "Turnover", "volume_usd", "AskVolume"],
+    [
+        "Deliverable Volume",
+        "Volume Weighted Avg Price",
+        "Turnover",
+        "volume_usd",
+        "AskVolume",
+        "Volume (USD)",
+        "Volume ($)",
+        "Volume [Turnover]",
+        "Rel Volume",
+        "Volume %",
+    ],
 )
 def test_volume_is_the_traded_quantity_or_nothing(other):
     table = UNSIZED.assign(**{other: 7})
@@ -57,6 +68,26 @@ def test_volume_is_the_traded_quantity_or_nothing(other):
         assert not market.read_bars(table).volume.any()
     for name in ("TTL_TRD_QNTY", "Total Traded Quantity", "TtlTradgVol", "Volume BTC"):
         assert_same_bars(market.read_bars(table.assign(**{name: BARS.volume})), BARS)
+
+
+@pytest.mark.parametrize(
+    ("turnover", "quantity"),
+    [
+        ("Volume (USD)", "Volume (BTC)"),
+        ("Volume EUR", "Volume BTC"),
+        ("Volume TRY", "Volume USDT"),
+        ("volume_to", "Traded Volume"),
+    ],
+)
+def test_of_two_volumes_the_turnover_is_told_by_its_numbers(turnover, quantity):
+    columns = {turnover: BARS.volume * BARS.open, quantity: BARS.volume}
+    for order in (columns, dict(reversed(columns.items()))):
+        assert_same_bars(market.read_bars(UNSIZED.assign(**order)), BARS)
+
+
+@pytest.mark.parametrize("ticker", ["BTC-USD", "DN", "UP"])
+def test_a_ticker_in_every_name_does_not_disqualify_the_volume(ticker):
+    assert_same_bars(market.read_bars(FRAME.add_prefix(f"{ticker}.")), BARS)
 
 
 def test_minus_one_means_no_volume():
@@ -83,6 +114,12 @@ def test_a_wild_adjusted_close_rescales_nothing(rows, ratio):
     adjusted = BARS.close.copy()
     adjusted[rows] *= ratio
     assert_same_bars(market.read_bars(FRAME.assign(adj_close=adjusted)), BARS)
+
+
+def test_a_bad_bar_that_its_adjusted_close_mends_keeps_its_volume():
+    table = FRAME.assign(adj_close=BARS.close)
+    table.loc[TIMES[200], list(PRICES)] *= 128
+    assert_same_bars(market.read_bars(table), BARS)
 
 
 @pytest.mark.parametrize("at", [1, 399])
@@ -143,6 +180,29 @@ def test_of_a_days_series_the_share_is_taken():
         assert_same_bars(market.read_bars(table), BARS)
 
 
+def test_a_bond_does_not_stand_in_on_a_day_without_the_share():
+    table = pd.concat([FRAME.drop(TIMES[9]).assign(SERIES="EQ"), (3 * FRAME).assign(SERIES="N1")])
+    with pytest.warns(LiquidJaxWarning, match="400 for another series"):
+        assert_same_bars(market.read_bars(table), BARS[np.delete(np.arange(400), 9)])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("FDAX 202412", "FDAX 202503"),
+        ("FGBL Dec24", "FGBL Mar25"),
+        ("ES 12-24", "ES 03-25"),
+        ("VX Z4", "VX F5"),
+        ("@ESZ24", "@ESH25"),
+    ],
+)
+def test_brokers_names_of_contracts_roll(names):
+    old = FRAME.assign(volume=np.where(np.arange(400) < 240, 9, 1), symbol=names[0])
+    with pytest.warns(LiquidJaxWarning, match="400 for a contract that was not the most traded"):
+        bars = market.read_bars(pd.concat([old, FRAME.assign(volume=5, symbol=names[1])]))
+    assert np.flatnonzero(bars.is_roll).tolist() == [264]
+
+
 @pytest.mark.parametrize("swap", [False, True])
 def test_names_that_were_flattened_to_tuples(read, swap):
     both = pd.concat({"LOW": FRAME, "OTHER": 2 * FRAME}, axis=1)
@@ -186,10 +246,36 @@ def test_chinese_names_and_dates(read, names, encoding):
     assert_same_bars(read(text.encode(encoding)), BARS)
 
 
-@pytest.mark.parametrize("name", ["Eröffnung", "Préparé à Zürich", "Opening in £"])
+@pytest.mark.parametrize(
+    "name", ["Größe", "Cotação", "PÄÄTÖS", "Eröffnung", "Préparé à Zürich", "Opening in £"]
+)
 def test_windows_text_is_not_taken_for_chinese(read, name):
     text = "\n".join([CLEAN[0].replace("open", name), *CLEAN[1:], ""])
     assert_same_bars(read(text.encode("cp1252"), columns={"open": name}), BARS)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\n\n"])
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("Määrä", "cp1252"),
+        ("Müller", "cp850"),
+        ("Šťastný", "cp1250"),
+        ("トヨタ自動車、株式", "shift_jis"),
+        ("台積電", "big5"),
+        ("Сбербанк", "utf-16-le"),
+        ("Сбербанк", "utf-16-be"),
+    ],
+)
+def test_a_name_in_any_code_page_does_not_stop_the_bars(read, name, encoding, ending):
+    text = "\n".join([f"{CLEAN[0]},name", *(f"{line},{name}" for line in CLEAN[1:31])]) + ending
+    assert_same_bars(read(text.encode(encoding)), BARS[:30])
+
+
+def test_utf_8_is_preferred_and_a_stray_last_byte_is_harmless(read):
+    text = "\n".join([CLEAN[0].replace("open", "€"), *CLEAN[1:], ""])
+    assert_same_bars(read(text.encode(), columns={"open": "€"}), BARS)
+    assert_same_bars(read("\n".join([*CLEAN, ""]).encode("utf-16") + b"\x1a"), BARS)
 
 
 def workbook(sheets):

@@ -159,3 +159,11 @@ def test_a_later_download_still_revises_an_earlier_one(tmp_path):
     FRAME[:220].mul([1.01] * 4 + [1]).to_csv(tmp_path / "SIM-1.csv")
     FRAME[200:].to_csv(tmp_path / "SIM-2.csv")
     assert_same_bars(market.read_bars(tmp_path)[200:], BARS[200:])
+
+
+def test_files_with_footers_are_still_parsed_together(tmp_path, monkeypatch):
+    for day, rows in FRAME.groupby(FRAME.index.date):
+        (tmp_path / f"{day}.csv").write_text(f"{rows.to_csv()}Downloaded from a vendor\n")
+    monkeypatch.delattr(sources, "from_text")  # It reads a file alone.
+    with pytest.warns(LiquidJaxWarning, match="17 for a line that is not a bar"):
+        assert_same_bars(market.read_bars(tmp_path), BARS)

@@ -195,3 +195,37 @@ def test_trades_and_quotes_are_not_mixed(tmp_path):
         (tmp_path / f"{schema}.dbn").write_bytes(encoded(schema, TICKS[:9]))
     with pytest.raises(LiquidJaxError, match="mix quotes and trades"):
         market.read_bars(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("Total Volume", "Last Size"), ("volume", "last_quantity")])
+def test_a_trades_size_outranks_the_days_total(names):
+    sizes = dict(zip(names, (TICKS["size"].cumsum(), TICKS["size"]), strict=True))
+    bars = market.read_bars(TICKS[["price"]].assign(**sizes))
+    assert_bars_of(bars, TICKS["price"], TICKS["size"])
+
+
+def test_a_running_total_alone_gives_each_trades_size():
+    ticks = TICKS.set_axis(TICKS.index + pd.to_timedelta(np.arange(300) // 150, "D"))
+    totals = ticks["size"].groupby(ticks.index.date).cumsum()
+    with pytest.warns(LiquidJaxWarning, match="running total"):
+        bars = market.read_bars(ticks[["price"]].assign(volume=totals))
+    assert_bars_of(bars, ticks["price"], ticks["size"] * (np.arange(300) > 0))
+
+
+def test_a_sale_may_have_a_negative_size():
+    signed = TICKS["size"] * np.where(TICKS["price"] == TICKS["bid"], -1, 1)
+    bars = market.read_bars(TICKS[["price"]].assign(amount=signed))
+    assert_bars_of(bars, TICKS["price"], TICKS["size"])
+
+
+def test_ticks_with_their_quote_for_a_high_and_a_low():
+    ticks = TICKS.set_axis(TICKS.index.floor("s"))
+    columns = ticks[["price", "ask", "bid", "price", "size"]]
+    bars = market.read_bars(columns.set_axis([*PRICES, "volume"], axis=1))
+    assert_bars_of(bars, ticks["price"], ticks["size"])
+
+
+def test_a_price_that_is_polled_each_hour_is_no_tick():
+    late = pd.to_timedelta(np.random.default_rng(0).integers(0, 4, 400), "s")
+    table = FRAME.assign(**dict.fromkeys(PRICES, FRAME["close"])).set_axis(FRAME.index + late)
+    assert market.read_bars(table).interval == BARS.interval

@@ -17,13 +17,14 @@ _NAMES = {
     ),
     "clock": "time timeofday timem 时间 時間 成交时间",
     "open": "open o opnpric chopeningprice 开盘 开盘价 開盤 開盤價",
-    "high": "high h hghpric 最高 最高价 最高價",
-    "low": "low l lwpric 最低 最低价 最低價",
+    "high": "high h hghpric 高 最高 最高价 最高價",
+    "low": "low l lwpric 低 最低 最低价 最低價",
     "close": "close closelast c last clspric chclosingprice 收盘 收盘价 收盤 收盤價",
     "volume": (
         "volume vol v totalvolume realvolume tickvolume tickvol volumefrom sharestraded"
         " tottrdqty ttltrdqnty ttltradgvol totaltradedquantity chtottradedqty tradedquantity"
-        " tradedqty noofshares 成交量 成交股數 成交数量"
+        " tradedqty qtytraded quantitytraded totaltradequantity tradedvol noofshares"
+        " 成交量 成交股數 成交数量 交易量"
     ),
     "adjusted": "adjclose adjustedclose closeadj adjustedclosingprice",
     "symbol": "symbol ticker sym pair instrument code tckrsymb chsymbol 代码 股票代码 证券代码",
@@ -39,14 +40,14 @@ _NAMES = {
 _LAST_RESORTS = {"close": "price lastprice pxlast latest", "volume": "size quantity qty"}
 # These hold only where there is one price a row. Beside bars, an amount is the turnover.
 _OF_TICKS = {
-    "close": "tradeprice tradepx lastpx px p rate ltp 成交价 成交價 价格 最新价",
-    "volume": (
-        "tradesize lastsize tradeqty lastqty tradequantity baseqty basequantity baseamount sz q"
-        " shares lots contracts ltq amount 数量"
-    ),
+    "close": "tradeprice execprice tradepx lastpx px p rate ltp 成交价 成交价格 成交價 价格 最新价",
+    "volume": "baseqty basequantity baseamount sz q shares lots contracts amount 数量",
 }
+# One trade's size. It outranks a volume beside it, which is then the day's so far.
+_SIZE = re.compile("(last|trade|traded|lasttraded?|exec)(size|qty|quantity|volume)|ltq")
 # The words that set apart two columns which make one: a mean price, or a sum of volumes.
 _SIDES = [("bid", "ask"), ("bid", "offer")]
+_SIDE_WORDS = {word for pair in _SIDES for word in pair}
 _HALVES = [("up", "down"), ("up", "dn"), ("buy", "sell")]
 _INITIALS = {name[0]: name for name in PRICES}
 _SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "symbol", "contract")
@@ -59,8 +60,9 @@ _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "p
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
 _OTHER_WORDS |= {"spread"}
 _NOT_VOLUME = {"weighted", "vwap", "price", "turnover", "value", "dollar", "notional"}
-_NOT_VOLUME |= {"usd", "usdt", "usdc"}
-_NOT_VOLUME |= {"deliverable", "delivery", "deliv", "bid", "ask", "offer", "up", "down", "dn"}
+_NOT_VOLUME |= {"deliverable", "delivery", "deliv", "dlv", "up", "down", "dn", "quote"}
+_NOT_VOLUME |= {"rel", "relative", "ratio", "%", "oscillator", "balance"}
+_MONEY = {"usd", "usdt", "usdc", "$", "currency"}
 _ZONE = re.compile(f"utc|gmt|{ABBREVIATIONS}")
 REMEDY = (
     "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
@@ -130,20 +132,40 @@ def candidates(names: Sequence[str], chosen: Mapping[str, str | int]) -> Found:
         ranked = [*exactly(aliases), within, *exactly(_LAST_RESORTS.get(role, ""))]
         if not has_range(found):
             ranked += exactly(_OF_TICKS.get(role, ""))
+        if role == "volume":
+            sizes = [i for i, name in enumerate(joined) if _SIZE.fullmatch(name)]
+            places = [i for each in ranked for i in each]
+            ranked = [
+                _quantities(names, free(places if has_range(found) else sizes + places), found)
+            ]
         # Beside a whole time, "time_et" would be the same moment again, and no time of day.
         is_beside_date = any(unzoned[i] == "date" for i in found.get("time", ()))
         if role == "time" or (role == "clock" and is_beside_date):
             ranked += exactly(aliases, unzoned)
-        matches = [match for match in map(free, ranked) if match]
-        if matches:
-            found[role] = (
-                [i for match in matches for i in match] if role == "volume" else matches[0]
-            )
+        if match := next(filter(None, map(free, ranked)), None):
+            found[role] = match
     for role in (role for role in PRICES if len(found.get(role, ())) == 2):
         found |= _pair(role, {i: split[i] for i in found[role]}, _SIDES)
     if "volume" not in found:
         found |= _pair("volume", _made_of(split, "volume vol"), _HALVES)
     return found if "close" in found or has_range(found) else as_quotes(names, found) or found
+
+
+def _quantities(names: Sequence[str], places: list[int], found: Found) -> list[int]:
+    """Those of the columns named as volume that may be the traded quantity, best first."""
+
+    def marks(place: int) -> set[str]:
+        return {*words(re.sub(r"[][()]", " ", names[place])), *re.findall("[$%]", names[place])}
+
+    # The words that the close has too are a ticker's, as in BTC-USD.Volume.
+    ticker = (
+        marks(found["close"][0]) - {"close", "price", *_SIDE_WORDS} if found.get("close") else set()
+    )
+    own = {place: marks(place) - (set() if ticker <= _MONEY else ticker) for place in places}
+    fitting = [place for place in own if not own[place] & (_NOT_VOLUME | _SIDE_WORDS)]
+    # Beside another volume, one in dollars may be the quantity, as it is for USDT/TRY.
+    ranked = sorted(fitting, key=lambda place: bool(own[place] & _MONEY))
+    return [] if len(ranked) == 1 and own[ranked[0]] & _MONEY else ranked
 
 
 def likely_time(names: Sequence[str], found: Found) -> list[int]:
@@ -193,8 +215,6 @@ def _role_within(parts: list[str]) -> str | None:
     role = next((word for word in reversed(parts) if word in (*PRICES, "volume")), None)
     if role in (None, "close") and {"adj", "adjusted"} & set(parts) and parts[-1] != "factor":
         return "adjusted" if role or parts[-1] == "adjusted" else None
-    if role == "volume" and _NOT_VOLUME & set(parts):
-        return None
     return None if _OTHER_WORDS & set(parts) else role
 
 

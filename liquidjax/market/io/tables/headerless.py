@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Bool, Float64
+from jaxtyping import Bool
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES
@@ -15,11 +15,10 @@ from liquidjax.market.io.tables.layout import figures
 from liquidjax.market.io.tables.numbers import parse_numbers
 from liquidjax.market.io.tables.sheet import Sheet
 from liquidjax.market.io.tables.strings import is_text
+from liquidjax.market.returns import Series
 
 _SAMPLE = 200
 _STRETCH = 10  # So many volumes in a row do not lie within their bars' ranges by chance.
-
-Column = Float64[np.ndarray, " rows"]
 
 
 def guess_names(sheet: Sheet, decimal: str | None) -> list[str]:
@@ -51,7 +50,7 @@ def guess_names(sheet: Sheet, decimal: str | None) -> list[str]:
     return (names + rest + [""] * len(sheet.columns))[: len(sheet.columns)]
 
 
-def _bar_names(sample: list[Column]) -> list[str]:
+def _bar_names(sample: list[Series]) -> list[str]:
     """Two sets of prices are the bid's and the ask's, and what follows each is a quote's size."""
     for second in (4, 5):
         pairs = list(zip(sample[:4], sample[second : second + 4], strict=False))
@@ -61,7 +60,7 @@ def _bar_names(sample: list[Column]) -> list[str]:
     return [*PRICES, "volume"]
 
 
-def _tick_names(sample: list[Column]) -> list[str] | None:
+def _tick_names(sample: list[Series]) -> list[str] | None:
     """By how many prices there are: a trade, a quote, or a trade with its quote."""
     if len(sample) < 2 or not len(sample[0]):
         return None
@@ -89,12 +88,12 @@ def _tick_names(sample: list[Column]) -> list[str] | None:
     return [names.get(i, "") for i in places]
 
 
-def _are_near(one: Column, other: Column, share: float) -> bool:
+def _are_near(one: Series, other: Series, share: float) -> bool:
     return bool(len(one) and np.mean(np.abs(one - other) <= share * np.abs(one)) > 0.75)
 
 
 def _is_ordered(
-    opens: Column, highs: Column, lows: Column, closes: Column
+    opens: Series, highs: Series, lows: Series, closes: Series
 ) -> Bool[np.ndarray, " rows"]:
     return (lows <= np.minimum(opens, closes)) & (np.maximum(opens, closes) <= highs)
 

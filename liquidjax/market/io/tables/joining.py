@@ -50,7 +50,9 @@ def read_together(
             rows = read_table(sheet, options, symbology)
         except DataError:
             return None
-    if rows.dropped or not _are_alike(rows):
+    # Under one header, lines that are no bars are footers, unless they are all that a file has.
+    are_footers = not rows.dropped or (sheet.names and rows.frame["file"].nunique() == len(files))
+    if not are_footers or not _are_alike(rows):
         return None
     allowance.spend_rows(sheet.source, len(sheet.columns[0]))
     for warning in caught:

@@ -57,9 +57,10 @@ class Layout(NamedTuple):
 
 def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) -> Layout:
     text = "".join(lines)
-    tables = {s: [split(line, s) for line in lines] for s in _SEPARATORS if s in text}
     fewest_cells = 2 if columns.FORECAST in chosen else 3
-    for separator, rows in tables.items():
+    tables: dict[str, list[Row]] = {}
+    for separator in filter(text.__contains__, _SEPARATORS):
+        rows = tables[separator] = [split(line, separator) for line in lines]
         if (at := _find_header(rows, chosen)) is None:
             continue
         first = next((i for i in range(at + 1, len(rows)) if _is_data(rows[i])), len(rows))
@@ -113,7 +114,7 @@ def split(line: str, separator: str) -> Row:
 
 
 def figures(row: Row) -> int:
-    return sum(_FIGURE.fullmatch(cell) is not None for cell in row)
+    return len(list(filter(_FIGURE.fullmatch, row)))
 
 
 def _is_bar(row: Row) -> bool:
@@ -159,7 +160,7 @@ def _usual_row(rows: list[Row]) -> Row:
 
 def _find_header(rows: list[Row], chosen: Mapping[str, str | int]) -> int | None:
     """The best one above the first bar. A title may hold numbers too, but not as the bars do."""
-    numeric = [i for i, row in enumerate(rows) if figures(row) >= 4 and _is_data(row)]
+    numeric = [i for i, row in enumerate(rows) if _is_bar(row) and _is_data(row)]
     usual = _usual_row([rows[i] for i in numeric])
     bars = (i for i in numeric if len(rows[i]) == len(usual) and not _is_title(rows[i], usual))
     first = next(bars, len(rows))

@@ -17,7 +17,7 @@ from liquidjax.market.io.csv_writer import FORMULA
 from liquidjax.market.io.files import stem
 from liquidjax.market.io.naming import Span, name_rows, number_for
 from liquidjax.market.io.options import Options
-from liquidjax.market.io.rows import TRADES, Rows, concatenate, middle
+from liquidjax.market.io.rows import NOT_THE_SHARE, TRADES, Rows, concatenate, middle
 from liquidjax.market.io.tables import columns, headerless, own_columns
 from liquidjax.market.io.tables.clocks import with_clock
 from liquidjax.market.io.tables.columns import Found
@@ -26,6 +26,7 @@ from liquidjax.market.io.tables.sheet import Sheet, with_tuples_split
 from liquidjax.market.io.tables.stamps import parse_times
 from liquidjax.market.io.tables.strings import distinct, is_text, matches
 from liquidjax.market.io.tables.zones import Times, in_stated_zone
+from liquidjax.market.returns import Series
 from liquidjax.market.times import DAY, MONDAY, SECOND
 
 # A figure, with no word in it longer than a currency's code.
@@ -231,12 +232,27 @@ def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.Data
     if not amounts:
         return frame, found
     # MetaTrader has a column of real volume that is all zeros, beside one that counts ticks.
-    place = max(amounts, key=lambda place: bool((amounts[place] > 0).any()))
+    filled = [place for place in amounts if (amounts[place] > 0).any()]
+    for place in filled[:-1]:
+        if _is_turnover(
+            amounts[place], [amounts[p] for p in filled if p != place], figures["close"]
+        ):
+            filled.remove(place)
+    place = (filled or list(amounts))[0]
     return frame.assign(volume=amounts[place]), found | {"volume": [place]}
+
+
+def _is_turnover(amount: Series, others: list[Series], closes: Series) -> bool:
+    """Whether it is another column times the price, whatever it is called. At par, none shows."""
+    is_telling = (amount > 0) & (np.abs(closes - 1) > 0.1)
+    fits = (is_telling & np.isclose(amount, other * closes, rtol=0.05) for other in others)
+    return any(2 * fit.sum() > (amount > 0).sum() for fit in fits)
 
 
 def _from_fixed_point(frame: pd.DataFrame) -> pd.DataFrame:
     """Databento exports prices as decimals, or as whole numbers of 1e-9."""
+    if not any((frame[name].abs() >= 1e6).any() for name in PRICES):
+        return frame
     prices = frame[list(PRICES)]
     # The middle of a quote may end in a half.
     if frame["close"].abs().median() >= 1e6 and not (prices % 0.5 > 0).any(axis=None):
@@ -259,14 +275,14 @@ def _identify(
 
     def numbered(values: pd.Categorical) -> np.ndarray:
         numbers = [number_for(_plain(label)) for label in values.categories]
-        return np.array(numbers, np.int64)[values.codes]
+        return np.array(numbers, np.int64).take(values.codes)
 
     symbol = labels("symbol")
     contract = numbered(labels("contract") if "contract" in cells else symbol)
     frame = frame.assign(contract=contract, publisher=numbered(labels("publisher")))
     if "series" in cells:
         series = labels("series")
-        ranks = [_SERIES_RANKS.get(name.upper(), 2) for name in series.categories]
+        ranks = [_SERIES_RANKS.get(name.upper(), NOT_THE_SHARE) for name in series.categories]
         frame["rank"] = np.array(ranks, np.int8)[series.codes]
     if has_ids and not any(symbol.categories):
         return name_rows(frame, symbology)

@@ -19,8 +19,12 @@ from liquidjax.market.io.tables.layout import Layout, figures, find_layout, spli
 from liquidjax.market.io.tables.sheet import Sheet
 from liquidjax.market.io.tables.strings import matches
 
-# Chinese is GB2312 and not its superset GBK, as which most Windows-1252 text decodes too.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "gb2312"]
+# Encodings by preference: a table has too few words for the library's choice by language. Chinese
+# is GB2312 and not its superset GBK, as which most Windows-1252 text decodes too. Latin-1 takes any
+# bytes, so names in some other code page do not stop the numbers from being read.
+_RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "gb2312": 1, "latin_1": 1}
+_RANKS |= {"utf_16_le": 2, "utf_16_be": 2}
+_MOST_CHAOS = 3.5  # UTF-16 scores 4 when it is read a byte at a time.
 _SAMPLE_LINES = 200
 _LONGEST_LINE = 2**16
 _SPACE = pa.scalar(" ", pa.large_string())
@@ -63,12 +67,18 @@ def _as_sheet(name: str, content: bytes, line_count: int, chosen: Mapping[str, s
 
 
 def _as_utf8(file: File) -> bytes:
-    match = charset_normalizer.from_bytes(file.content, cp_isolation=_ENCODINGS, threshold=1).best()
+    found = charset_normalizer.from_bytes(
+        file.content, steps=1, threshold=np.inf, cp_isolation=list(_RANKS)
+    )
+    # Under half a point of chaos is noise, and then Windows-1252 goes before Chinese.
+    match = min(
+        found, key=lambda m: (m.chaos > _MOST_CHAOS, _RANKS[m.encoding], m.chaos // 0.5, m.encoding)
+    )
     # Full-width digits and the like become the plain ones. That is slow unless there are none, so
     # the spaces that group thousands go first.
     text = str(match).replace("\xa0", " ").replace("\u202f", " ")
     content = unicodedata.normalize("NFKC", text).encode()
-    if match is None or re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
+    if re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
         raise DataError(
             f"{file.name} is not a DBN, Parquet or CSV file, plain or in gzip, zstd or zip."
             " Unpack it, or save it as CSV in UTF-8."
