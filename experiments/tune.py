@@ -12,10 +12,10 @@ from absl import app, flags
 from ml_collections import config_flags
 
 import liquidjax
-from liquidjax import market
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[1] / "configs/default.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT), "The search.")
+_CONFIG = config_flags.DEFINE_config_file("config", None, "The search.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "The run folder. Default: runs/SYMBOL.")
 _DATA = flags.DEFINE_string("data", None, "A file or folder of bars. Default: a simulated market.")
 _SYMBOL = flags.DEFINE_string("symbol", None, "Which instrument, if the data holds several.")
@@ -24,26 +24,16 @@ _SYMBOL = flags.DEFINE_string("symbol", None, "Which instrument, if the data hol
 def main(arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"Unexpected argument {arguments[1]!r}. Bars go after --data.")
+    config = dict(_CONFIG.value)
     if _DATA.value is None:
         print("No --data: using a simulated market with a planted signal.", file=sys.stderr)
-        bars = market.simulate().bars
+        bars = liquidjax.market.simulate().bars
     else:
-        bars = market.read_bars(_DATA.value, _SYMBOL.value)
-    run = liquidjax.tune(bars, _CONFIG.value, _WORKDIR.value)
+        bars = liquidjax.market.read_bars(_DATA.value, _SYMBOL.value)
+    run = liquidjax.tune(bars, config, _WORKDIR.value)
     print(f"{run}\nSaved in {run.path}.")
 
 
-def parse_flags(arguments: list[str]) -> list[str]:
-    try:
-        return app.parse_flags_with_usage(arguments)
-    except KeyError as error:  # ml-collections suggests the key that was meant.
-        print(f"error: Unknown config key {error.args[0]}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
-    try:
-        app.run(main, flags_parser=parse_flags)
-    except liquidjax.LiquidJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    with as_script(_DEFAULT):
+        app.run(main)

@@ -12,14 +12,16 @@ from pathlib import Path
 from absl import app, flags
 from ml_collections import config_flags
 
-from liquidjax import LiquidJaxError, swarm
+import liquidjax
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[1] / "configs/arrays.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT), "The task and the search.")
+_CONFIG = config_flags.DEFINE_config_file("config", None, "The task and the search.")
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where the search is saved. Default: nowhere.")
+_KEYS = ("load", "data", "space", "seed", "search", "model", "train")
 
 
-def show(generation: list[swarm.Trial]) -> None:
+def show(generation: list["liquidjax.swarm.Trial"]) -> None:
     losses = (f"{t.val_loss:.4f}" if t.status == "ok" else t.status for t in generation)
     print("Validation losses:", *losses, file=sys.stderr, flush=True)
 
@@ -28,8 +30,10 @@ def main(arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise app.UsageError(f"Unexpected argument {arguments[1]!r}.")
     config = _CONFIG.value
+    if missing := [key for key in _KEYS if not hasattr(config, key)]:
+        raise app.UsageError(f"The config has no {', '.join(missing)}. Start from {_DEFAULT}.")
     train, validation = config.load(**config.data)
-    best = swarm.tune(
+    best = liquidjax.swarm.tune(
         config.space.to_dict(),
         train,
         validation,
@@ -44,17 +48,6 @@ def main(arguments: list[str]) -> None:
     print(", ".join(f"{n} {v:.3g}" for n, v in best.hyperparameters.items() if n in config.space))
 
 
-def parse_flags(arguments: list[str]) -> list[str]:
-    try:
-        return app.parse_flags_with_usage(arguments)
-    except KeyError as error:  # ml-collections suggests the key that was meant.
-        print(f"error: Unknown config key {error.args[0]}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
-    try:
-        app.run(main, flags_parser=parse_flags)
-    except LiquidJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    with as_script(_DEFAULT):
+        app.run(main)

@@ -14,19 +14,19 @@ from typing import Any
 import numpy as np
 import optax
 import tasks
-from absl import app, flags, logging
+from absl import app, flags
 from ml_collections import config_flags
 
-from liquidjax import LiquidJaxError, swarm
+from liquidjax import swarm
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[2] / "configs/paper/walker2d.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT))
+_CONFIG = config_flags.DEFINE_config_file("config")
 _DATA = flags.DEFINE_string("data", None, "The rollouts; see docs/paper.md.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Saves the search, so that it resumes.")
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     config = _CONFIG.value
     if not set(config.rows) <= set(config.networks):
         raise app.UsageError(f"config.rows must be among: {', '.join(config.networks)}.")
@@ -66,8 +66,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_script(_DEFAULT):
         app.run(main)
-    except LiquidJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

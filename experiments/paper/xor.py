@@ -5,24 +5,23 @@
 The last of the training strings choose the epoch and the rate. The test set scores the winner once.
 """
 
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import optax
 import tasks
-from absl import app, logging
+from absl import app
 from ml_collections import config_flags
 
-from liquidjax import LiquidJaxError, swarm
+from liquidjax import swarm
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[2] / "configs/paper/xor.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT))
+_CONFIG = config_flags.DEFINE_config_file("config")
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     config, strings = _CONFIG.value, _CONFIG.value.strings
     fitted, test = (
         events._replace(dt=events.dt * config.time_scale)
@@ -56,8 +55,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_script(_DEFAULT):
         app.run(main)
-    except LiquidJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

@@ -12,15 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from absl import app, flags, logging
-from ml_collections import config_flags
+from absl import app, flags
+from ml_collections import ConfigDict, config_flags
 from surrogates import without_signal
 
 import liquidjax
 from liquidjax import market
+from liquidjax.cli import as_script
 
-_DEFAULT_CONFIG = str(Path(__file__).parents[2] / "configs/null_test.py")
-_CONFIG = config_flags.DEFINE_config_file("config", _DEFAULT_CONFIG, "The search to repeat.")
+_DEFAULT = Path(__file__).parents[2] / "configs/null_test.py"
+_CONFIG = config_flags.DEFINE_config_file("config", None, "The search to repeat.")
 _DATA = flags.DEFINE_string("data", None, "Your bars, in place of simulated ones.")
 _SYMBOL = flags.DEFINE_string("symbol", None, "Which instrument of --data.")
 _NULLS = flags.DEFINE_integer("nulls", 40, "Markets with no signal.", lower_bound=0)
@@ -46,9 +47,8 @@ def markets(target: str) -> Iterator[tuple[str, market.Bars]]:
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     config = liquidjax.default_config()
-    config.update(_CONFIG.value)
+    config.update(ConfigDict(_CONFIG.value).to_dict())
     counts: dict[str, collections.Counter] = collections.defaultdict(collections.Counter)
     for seed, (kind, bars) in enumerate(markets(config.target.kind)):
         with tempfile.TemporaryDirectory() as folder:
@@ -63,8 +63,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    try:
+    with as_script(_DEFAULT):
         app.run(main)
-    except liquidjax.LiquidJaxError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

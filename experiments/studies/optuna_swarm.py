@@ -8,9 +8,10 @@ The task is to follow a leaky sum of inputs that arrive at irregular times.
 
 import numpy as np
 import optuna
-from absl import app, flags, logging
+from absl import app, flags
 
 from liquidjax import swarm
+from liquidjax.cli import as_script
 
 _BATCHES = flags.DEFINE_integer("batches", 5, "Rounds of ask and tell.", lower_bound=1)
 _PARTICLES = flags.DEFINE_integer("particles", 6, "Trials a round.", lower_bound=1)
@@ -36,7 +37,6 @@ def suggest(trial: optuna.Trial) -> dict[str, float]:
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     train, validation = leaky_sums(1000, seed=0), leaky_sums(200, seed=1)
     # The constant liar keeps one batch's suggestions apart, though none has a result yet.
@@ -54,4 +54,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    with as_script():
+        app.run(main)

@@ -6,19 +6,19 @@ python experiments/studies/pruning_gain.py [--config FILE] [--seeds 3]
 import tempfile
 from pathlib import Path
 
-from absl import app, flags, logging
+from absl import app, flags
 from ml_collections import config_flags
 
 import liquidjax
 from liquidjax import market
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[2] / "configs/default.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT), "The search.")
+_CONFIG = config_flags.DEFINE_config_file("config", None, "The search.")
 _SEEDS = flags.DEFINE_integer("seeds", 3, "Markets to try.")
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     print("seed  prune  pruned  epochs  training s  winner's loss  holdout R²")
     for seed in range(_SEEDS.value):
         bars = market.simulate(seed=seed).bars
@@ -36,4 +36,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    with as_script(_DEFAULT):
+        app.run(main)

@@ -7,15 +7,16 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags, logging
+from absl import app, flags
 from ml_collections import config_flags
 from scipy import stats
 
 import liquidjax
 from liquidjax import market
+from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[2] / "configs/default.py"
-_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT), "The search.")
+_CONFIG = config_flags.DEFINE_config_file("config", None, "The search.")
 _SEEDS = flags.DEFINE_integer("seeds", 8, "Markets to try.", lower_bound=2)
 _BARS = flags.DEFINE_integer("bars", 10_000, "In each market.")
 
@@ -30,7 +31,6 @@ def search(seed: int, method: str) -> tuple[float, float]:
 
 
 def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
     print("      validation loss        holdout R²\nseed     pso   random      pso   random")
     leads = []
     for seed in range(_SEEDS.value):
@@ -43,4 +43,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    with as_script(_DEFAULT):
+        app.run(main)

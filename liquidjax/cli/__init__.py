@@ -1,3 +1,5 @@
 """The command line: flags in, one library call, text out."""
 
-__all__: list[str] = []
+from liquidjax.cli.script import as_script
+
+__all__ = ["as_script"]

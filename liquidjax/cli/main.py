@@ -4,6 +4,7 @@ import errno
 import sys
 from collections.abc import Sequence
 
+INTERRUPTED = "\nInterrupted. Run the same command again: a search goes on from its last save."
 _TRAINING_COMMANDS = ("tune", "train", "refit", "adapt", "sensitivity", "optimizers")
 
 
@@ -14,9 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         from liquidjax.cli import process
 
-        return process.fail(
-            130, "\nInterrupted. Run the same command again: a search goes on from its last save."
-        )
+        return process.fail(130, INTERRUPTED)
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -26,13 +25,13 @@ def _run(arguments: Sequence[str]) -> int:
         with process.as_a_command():
             process.write_result(_dispatch(arguments))
     except Exception as error:
-        if (message := _explain(error)) is None:
+        if (message := explain(error)) is None:
             raise
         return process.fail(2, f"error: {message}")
     return 0
 
 
-def _explain(error: Exception) -> str | None:
+def explain(error: Exception) -> str | None:
     """What to tell the user, or None if the fault is not one that they can mend."""
     from liquidjax.cli import process
     from liquidjax.errors import LiquidJaxError

@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,12 @@ _OUT_OF_MEMORY = re.compile(
 
 
 @contextlib.contextmanager
-def as_a_command() -> Iterator[None]:
+def as_a_command(muted: Iterable[str] = ("absl", "asyncio")) -> Iterator[None]:
+    """`muted` names loggers. Orbax logs to these two, in full, each error that it also raises."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    for name in ("absl", "asyncio"):  # Orbax logs in full each error that it also raises.
+    for name in muted:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with _delivering_interrupts(), warnings.catch_warnings():
         warnings.simplefilter("always", LiquidJaxWarning)

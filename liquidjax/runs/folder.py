@@ -7,6 +7,7 @@ some complete generation.
 """
 
 import contextlib
+import hashlib
 import importlib.metadata
 import io
 import json
@@ -44,11 +45,20 @@ _TRIAL: Schema = {
     "curves": {"train_loss": list, "val_loss": list},
 }
 _CONFIGS: dict[str, Schema] = {
-    "config.json": {"command": str, "config": dict, "data": {"fingerprint": str}, "plan": dict},
+    "config.json": {
+        "command": str,
+        "config": dict,
+        "data": {
+            **dict.fromkeys(("fingerprint", "first_time", "last_time"), str),
+            **dict.fromkeys(("path", "symbol"), str | None),
+            **dict.fromkeys(("bars", "interval_seconds"), float | int),
+        },
+        "plan": {"layout": str, "accelerator": bool, "memory_mb": _FIGURE, "precision": str},
+    },
     "search.json": {"search": dict, "memory_mb": _FIGURE},
 }
 _SUMMARY: Schema = {
-    "verdict": dict,
+    "verdict": {"skill": bool, "edge": bool, "text": str},
     "holdout": {"bars": int},
     "holdout_scored": int,
     "trials": int,
@@ -108,6 +118,11 @@ def _encode(record: Record, indent: int | None = None) -> bytes:
     return (json.dumps(record, allow_nan=False, indent=indent) + "\n").encode()
 
 
+def _sha256(table: bytes) -> str:
+    """Git may change a table's line ends, which changes no number."""
+    return hashlib.sha256(table.replace(b"\r\n", b"\n")).hexdigest()
+
+
 class RunFolder:
     manifest, format = "config.json", FORMAT
     trial_schema: ClassVar[Schema] = _TRIAL
@@ -126,10 +141,15 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.path} is a file, not a run folder.")
         if (record := self._read(self.manifest, _CONFIGS[self.manifest], self.format)) is not None:
+            if record.get("command") in ("tune", "train"):
+                _check_keys(self.path / self.manifest, record, {"ranges": dict})
             return record
         names = [entry.name for entry in self.path.glob("*")]
         if any(name != _LOCK and not name.endswith(SCRATCH_SUFFIX) for name in names):
-            raise RunError(f"{self.path} holds other files and no run. Choose an empty folder.")
+            raise RunError(
+                f"{self.path} holds other files and no run: it has no {self.manifest}."
+                " Choose an empty folder, or put that file back."
+            )
         return None
 
     def require_config(self) -> Record:
@@ -186,7 +206,12 @@ class RunFolder:
         self.drop_leaders(keep=leaders)
 
     def read_summary(self) -> Record | None:
-        return self._read("summary.json", _SUMMARY)
+        try:
+            return self._read("summary.json", _SUMMARY)
+        except RunError as error:
+            if isinstance(error.__cause__, OSError):
+                raise
+            raise RunError(f"{error} Remove it, and run the same command again.") from error
 
     def require_summary(self) -> Record:
         command = self.require_config().get("command")
@@ -199,6 +224,9 @@ class RunFolder:
         return summary
 
     def write_summary(self, summary: Record) -> None:
+        """Adds to `summary` the checksums of the tables, which are written first, and saves it."""
+        tables = {path.name: _read_bytes(path) for path in (self.holdout, self.baselines)}
+        summary["sha256"] = {name: _sha256(text) for name, text in tables.items() if text}
         self._write("summary.json", summary)
 
     def read_sensitivity(self) -> Record | None:
@@ -208,13 +236,16 @@ class RunFolder:
         self._write("sensitivity.json", {"format": SENSITIVITY_FORMAT} | record)
 
     def read_table(self, path: Path) -> pd.DataFrame:
-        """`holdout` or `baselines`, with a row for each bar that the summary counts."""
+        """`holdout` or `baselines`, if it is the one that the summary describes."""
         remedy = "Run the same command again to write it."
-        rows = self.require_summary()["holdout"]["bars"]
+        summary = self.require_summary()
+        rows, checksum = summary["holdout"]["bars"], summary.get("sha256", {}).get(path.name)
         if (content := _read_bytes(path)) is None:
             raise RunError(f"{path} is missing. {remedy}")
         if (found := max(0, content.count(b"\n") - 1)) != rows:
             raise RunError(f"{path} is damaged: it has {found} whole rows of {rows}. {remedy}")
+        if checksum not in (None, _sha256(content)):
+            raise RunError(f"{path} is damaged: it does not match its checksum. {remedy}")
         try:
             text = pd.read_csv(io.BytesIO(content), dtype=str)  # So that no digit is lost.
             numbers = text.drop(columns="time").astype(float)

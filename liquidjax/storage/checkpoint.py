@@ -23,6 +23,10 @@ from liquidjax.storage.atomic import explaining_failure, scratch_path, sync
 _OVERHEAD_BYTES = 2**18
 _CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", 1
 _COMMITTED = "commit_success.txt"
+# This text tells a checkpoint that has lost its checksums from one that never had any.
+_COMMITTED_TEXT = (
+    f"Checkpoint commit was successful. Its files are listed in {_CHECKSUMS}.".encode()
+)
 _ENTRIES = {_CHECKSUMS, _COMMITTED, "_CHECKPOINT_METADATA", "orbax.checkpoint", "state", "pytree"}
 
 
@@ -96,15 +100,17 @@ def is_whole(path: Path) -> bool:
 
 
 def verify(path: Path) -> bool:
-    """Refuses a file that is not as it was saved. Returns False if there are no checksums."""
+    """Refuses a file that is not as it was saved. Returns False if it never had checksums."""
     folder = _current(path)
-    listed = folder / _CHECKSUMS
-    if not listed.exists():
-        return False
+    listed, committed = folder / _CHECKSUMS, folder / _COMMITTED
 
     def damage(fault: str) -> RunError:
         return RunError(f"The checkpoint {path} is damaged: {fault}. Copy or train it again.")
 
+    if not listed.exists():
+        if committed.is_file() and committed.read_bytes() == _COMMITTED_TEXT:
+            raise damage(f"{_CHECKSUMS} is missing")
+        return False
     try:
         record = json.loads(listed.read_bytes())
         found, checksums = record["format"], record["sha256"].items()
@@ -122,7 +128,7 @@ def verify(path: Path) -> bool:
 
 def _seal(folder: Path) -> None:
     # Orbax only looks for this file, but writes into it the absolute path that it saved to.
-    (folder / _COMMITTED).write_text("Checkpoint commit was successful.")
+    (folder / _COMMITTED).write_bytes(_COMMITTED_TEXT)
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     checksums = {file.relative_to(folder).as_posix(): _sha256(file) for file in files}
     record = {"format": _CHECKSUMS_FORMAT, "sha256": checksums}

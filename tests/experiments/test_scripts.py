@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,7 +22,9 @@ COPYABLE = [
 
 def run(script, *arguments, status=0):
     command = [sys.executable, ROOT / "experiments" / script, *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # Left to choose, JAX logs each backend that it cannot start.
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment)
     assert done.returncode == status, done.stderr
     assert not re.search(r"^I\d{4} |Traceback", done.stderr, re.M)
     return done
@@ -40,6 +43,55 @@ def test_a_script_imports_public_names_only(path):
 def test_no_folder_of_the_source_has_more_than_18_modules():
     folders = {path.parent for path in (ROOT / "liquidjax").rglob("*.py")}
     assert max(len(list(folder.glob("*.py"))) for folder in folders) <= 18
+
+
+@pytest.mark.parametrize(
+    ("script", "argument", "cause"),
+    [
+        ("tune.py", "--config.search.particle=3", 'Did you mean "particles"'),
+        ("tune.py", "--config.serch.particles=3", "Unknown config key 'serch'"),
+        ("tune.py", "--config=absent.py", "Cannot open the config file.*absent.py"),
+        ("tune_arrays.py", "--config=absent.py", "Cannot open the config file.*absent.py"),
+        ("tune_arrays.py", "--config.train.epoch=3", 'Did you mean "epochs"'),
+    ],
+)
+def test_a_slip_in_the_config_ends_in_one_line(script, argument, cause):
+    (line,) = run(script, argument, status=2).stderr.splitlines()
+    assert re.search(cause, line)
+
+
+def test_the_null_test_takes_a_whole_config():
+    done = run("studies/null_test.py", "--config=configs/quick.py", "--nulls=0", "--planted=0")
+    assert "all nulls" in done.stdout
+
+
+def test_a_config_of_bars_is_refused_for_arrays():
+    assert "has no load" in run("tune_arrays.py", "--config=configs/quick.py", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        ("KeyboardInterrupt", 130, "Interrupted"),
+        ("MemoryError", 2, "Out of memory"),
+        ("KeyError('a bug')", 1, "Traceback"),
+    ],
+)
+def test_a_script_ends_as_the_command_does_and_keeps_its_own_log(error, status, said):
+    script = f"""
+from absl import app, logging
+from liquidjax import cli
+def main(_):
+    logging.info("Its own line.")
+    raise {error}
+with cli.as_script():
+    app.run(main)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == status
+    assert said in done.stderr
+    assert "Its own line." in done.stderr
+    assert ("Traceback" in done.stderr) == (status == 1)
 
 
 @pytest.mark.examples

@@ -23,12 +23,12 @@ def adapted(params, adapter, x=X):
     return forecast(params, x, affine=lora.affine(adapter))
 
 
-def fit(adapter, params, **dials):
+def fit(adapter, params, **options):
     """Twenty steps of AdamW towards another network's forecasts."""
     goal, optimizer = forecast(network(seed=5)), optax.adamw(0.02, weight_decay=0.1)
 
     def loss(adapter):
-        return ((forecast(params, affine=lora.affine(adapter, KEY, **dials)) - goal) ** 2).mean()
+        return ((forecast(params, affine=lora.affine(adapter, KEY, **options)) - goal) ** 2).mean()
 
     def step(carry, _):
         adapter, state = carry

@@ -63,6 +63,13 @@ def test_a_missing_file_is_named(copy):
     assert not checkpoint.is_whole(copy.with_name("absent"))
 
 
+def test_lost_checksums_do_not_pass_for_a_checkpoint_from_before_them(copy):
+    (copy / "checksums.json").unlink()
+    assert not checkpoint.is_whole(copy)
+    with pytest.raises(LiquidJaxError, match=r"damaged: checksums\.json is missing"):
+        checkpoint.load(copy)
+
+
 def test_stored_checksums_of_format_1_still_hold():
     stored = Path(__file__).parents[1] / "fixtures/checksums-1"
     assert checkpoint.verify(stored)

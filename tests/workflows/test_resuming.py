@@ -211,6 +211,42 @@ def test_a_cut_or_lost_table_is_refused_and_written_again(run, bars, folder, nam
         assert path.read_bytes() == (run.path / name).read_bytes()
 
 
+@pytest.mark.parametrize("name", ["holdout.csv", "baselines.csv"])
+def test_a_changed_digit_in_a_table_is_refused_and_written_again(run, bars, folder, name):
+    path, whole = folder / name, (folder / name).read_bytes()
+    path.write_bytes(whole.replace(b"\n", b"\r\n"))
+    assert RunFolder(folder).has_tables()
+    path.write_bytes(whole.replace(b".1", b".7", 1))
+    with pytest.raises(LiquidJaxError, match=f"{name} is damaged: it does not match"):
+        RunFolder(folder).read_table(path)
+    assert tune(bars, folder).summary == run.summary
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("config.json", "ranges"),
+        ("config.json", "plan.layout"),
+        ("config.json", "data.last_time"),
+        ("summary.json", "verdict.text"),
+    ],
+)
+def test_a_lost_key_is_named_with_its_file(bars, folder, name, key):
+    text = (folder / name).read_text()
+    (folder / name).write_text(text.replace(f'"{key.rpartition(".")[2]}"', '"other"'))
+    with pytest.raises(LiquidJaxError, match=f"{name} is damaged: it has no '{key}'"):
+        tune(bars, folder)
+
+
+def test_a_damaged_summary_says_how_to_get_it_back(run, bars, folder):
+    cut(folder / "summary.json", 20)
+    with pytest.raises(LiquidJaxError, match=r"summary\.json.*Remove it, and run"):
+        tune(bars, folder)
+    (folder / "summary.json").unlink()
+    assert tune(bars, folder).summary == run.summary
+
+
 def test_cut_trials_are_refused_and_trained_again(run, bars, folder):
     for lines, more in ((6, 0), (7, 0), (4, 50), (0, 0)):
         cut(folder / "trials.jsonl", lines, more)

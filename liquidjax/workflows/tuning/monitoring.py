@@ -1,4 +1,4 @@
-"""What `tune` and `train` watch as they go, and the curves that they leave for TensorBoard."""
+"""What `tune` and `train` monitor as they go, and the curves that they leave for TensorBoard."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from liquidjax.workflows.settings import Settings
 
 
 def check(command: str, settings: Settings) -> None:
-    """Says what cannot be watched, before any training."""
+    """Says what cannot be monitored, before any training."""
     if settings.monitor.tensorboard:
         tensorboard.writer_class()
     if settings.train.sensitivity and command != "train":
