@@ -26,7 +26,7 @@ class PSO:
     """Minimises by ask and tell. The same seed and scores give the same points.
 
     Args:
-        space: A `Dimension` for each name.
+        space: A `Dimension` or a `Choice` for each name.
         particles: Points a generation.
         seed: Seeds every draw.
         start: Values for the first particle of the first generation, clipped into range.

@@ -1,15 +1,16 @@
-"""Search spaces: named ranges, and their map to and from the unit cube."""
+"""Search spaces: named ranges and choices, and their map to and from the unit cube."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from liquidjax.errors import ConfigError, check_choice, check_number
 
-Point = dict[str, float]
+Point = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,40 @@ class Dimension:
         return (value - self.low) / (self.high - self.low)
 
 
-Space = Mapping[str, Dimension]
+@dataclasses.dataclass(frozen=True, init=False)
+class Choice:
+    """One of several options, of any type. Each has an equal share of the dimension.
+
+    PSO moves along the options in the order given, so put like ones side by side.
+    """
+
+    options: tuple[Any, ...]
+
+    def __init__(self, *options: Any) -> None:
+        if not options or (len(options) == 1 and isinstance(options[0], list | tuple | set)):
+            raise ConfigError(
+                f'Give a Choice its options one by one, as in Choice("cfc", "gru"); got {options}.'
+            )
+        object.__setattr__(self, "options", options)
+
+    @property
+    def is_fixed(self) -> bool:
+        return len(self.options) == 1
+
+    def decode(self, unit: float) -> Any:
+        """The option at `unit`, from 0 to 1."""
+        return self.options[int(self._places.decode(unit))]
+
+    def encode(self, value: Any) -> float:
+        """The middle of `value`'s share, or of the first option's if it is none of them."""
+        return self._places.encode(self.options.index(value) if value in self.options else 0)
+
+    @property
+    def _places(self) -> Dimension:
+        return Dimension(0, len(self.options) - 1, "integer")
+
+
+Space = Mapping[str, Dimension | Choice]
 
 
 def decode(space: Space, positions: Float[np.ndarray, "points dimensions"]) -> list[Point]:
@@ -74,7 +108,7 @@ def decode(space: Space, positions: Float[np.ndarray, "points dimensions"]) -> l
 
 
 def first_positions(
-    space: Space, count: int, rng: np.random.Generator, start: Mapping[str, float] | None
+    space: Space, count: int, rng: np.random.Generator, start: Mapping[str, Any] | None
 ) -> Float[np.ndarray, "count dimensions"]:
     """A Latin hypercube whose first point takes the values that `start` gives."""
     shape = (count, len(space))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError
-from liquidjax.search import PSO, Dimension, RandomSearch
+from liquidjax.search import PSO, Choice, Dimension, RandomSearch
 
 CUBE = {f"x{i}": Dimension(-5, 5) for i in range(6)}
 
@@ -75,3 +75,21 @@ def test_later_scores_break_ties():
 def test_impossible_ranges_are_refused(ends):
     with pytest.raises(LiquidJaxError, match="range"):
         Dimension(*ends)
+
+
+def test_each_option_of_a_choice_has_an_equal_share_and_pso_finds_the_best():
+    options = ("relu", None, len, 3)
+    space = {"kind": Choice(*options), "x": Dimension(-1, 1)}
+    pso = PSO(space, 12, start={"kind": len})
+    first = [point["kind"] for point in pso.ask()]
+    assert first[0] is len
+    assert all(2 <= first.count(option) <= 4 for option in options)
+    for _ in range(30):
+        pso.tell([point["x"] ** 2 + (point["kind"] is not None) for point in pso.ask()])
+    assert sum(point["kind"] is None for point in pso.ask()) >= 10
+
+
+@pytest.mark.parametrize("options", [(), (["cfc", "gru"],)])
+def test_a_choice_takes_its_options_one_by_one(options):
+    with pytest.raises(LiquidJaxError, match="one by one"):
+        Choice(*options)
