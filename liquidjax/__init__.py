@@ -20,7 +20,7 @@ _HOMES = {
     "train": "workflows.tuning.searching",
     "tune": "workflows.tuning.searching",
 }
-_SUBPACKAGES = ("cfc", "lora", "market", "optim", "search", "swarm")
+_SUBPACKAGES = ("cells", "cfc", "lora", "market", "optim", "search", "swarm")
 
 __all__ = sorted([*_HOMES, *_SUBPACKAGES])
 

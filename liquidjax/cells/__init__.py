@@ -1,0 +1,10 @@
+"""Any recurrent cell, as two pure functions. The swarm trains it as it does the CfC."""
+
+from liquidjax.cells.cell import Cell, uniform
+from liquidjax.cells.flax import from_flax
+from liquidjax.cells.gated import GRU, LSTM
+from liquidjax.cells.ltc import LTC
+
+BUILT_IN = {cell.name: cell for cell in (GRU, LSTM, LTC)}
+
+__all__ = ["GRU", "LSTM", "LTC", "Cell", "from_flax", "uniform"]
