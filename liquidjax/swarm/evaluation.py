@@ -82,10 +82,15 @@ def evaluate(
         A trial for each particle, in the order given.
     """
     check_sequences(train, validation)
-    if isinstance(particles, Mapping):
+    if hasattr(particles, "keys"):
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
     family = CfC(mode, activation, mixed_memory)
     parsed = [Particle.parse(values, family, seed) for values in particles]
+    if seed and any(particle["seed"] != seed for particle in parsed):
+        warn(
+            f"seed={seed} is ignored where a particle has its own seed, as a trial's"
+            " hyperparameters do. To retrain a trial on another seed, give trial.particle."
+        )
     budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
     prune_against = list(prune_against)
     if not all(isinstance(trial, Trial) for trial in prune_against):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from liquidjax import hyperparameters
@@ -20,6 +21,24 @@ def check_name(name: str, known: Collection[str]) -> None:
     if name in _SHARED:
         raise ConfigError(f"{name} holds for the whole swarm: pass it as the keyword {name}=.")
     raise unknown_name("hyperparameter", name, known)
+
+
+def as_mapping(given: Any, what: str = "A particle") -> Mapping[str, Any]:
+    """A `ConfigDict` will do."""
+    given = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{what} is a dictionary of hyperparameters; got {given!r}.")
+    return given
+
+
+def plain(name: str, value: Any) -> Any:
+    """NumPy's and JAX's scalars as Python's."""
+    if isinstance(value, jax.core.Tracer):
+        raise ConfigError(
+            f"{name} is traced, but this call stops and picks epochs on the host, so it cannot go"
+            " under jax.grad, jit or vmap. swarm.fit can."
+        )
+    return value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +67,11 @@ class Particle:
     @classmethod
     def parse(cls, given: Mapping[str, Any], family: Family, seed: int = 0) -> Self:
         """From a user's dictionary, in which any name may be left out."""
-        if not isinstance(given, Mapping):
-            raise ConfigError(f"A particle is a dictionary of hyperparameters; got {given!r}.")
         table = cls.table(family)
         values = {name: row.default for name, row in table.items()}
-        for name, value in {"seed": seed, **given}.items():
+        for name, value in {"seed": seed, **as_mapping(given)}.items():
             check_name(name, values)
-            values[name] = value.item() if hasattr(value, "item") and np.ndim(value) == 0 else value
+            values[name] = plain(name, value)
         unset = [name for name in table if values[name] is None is table[name].default]
         return cls(family, {name: values[name] for name in table if name not in unset})
 

@@ -80,7 +80,15 @@ class Trial:
         if x.ndim != 3 or not x.size:
             raise DataError(f"x must have shape [n, time, features], none zero; got {x.shape}.")
         dt, mask = _per_step("dt", dt, x), _per_step("mask", mask, x)
-        if dt is not None and np.any(dt < 0, where=True if mask is None else mask != 0):
+        visible = True if mask is None else mask != 0
+        for name, values in {"x": x, "dt": None if dt is None else dt[..., None]}.items():
+            if values is not None and (bad := visible & ~np.isfinite(values).all(axis=2)).any():
+                sequence, step = np.argwhere(bad)[0]
+                raise DataError(
+                    f"{name} is not finite at step {step} of sequence {sequence}, which would spoil"
+                    " every output from there on. Fill it in, or hide the step with mask=."
+                )
+        if dt is not None and np.any(dt < 0, where=visible):
             raise DataError("dt is negative at a visible step. It is the time since the last one.")
         given = [x, dt, mask]
         size = max(1, _STEPS_AT_ONCE // x.shape[1])
@@ -93,7 +101,7 @@ class Trial:
 def _per_step(name: str, values: ArrayLike | None, x: np.ndarray) -> np.ndarray | None:
     if values is not None and np.shape(values) != x.shape[:2]:
         raise DataError(f"{name} must have shape {x.shape[:2]}; got {np.shape(values)}.")
-    return None if values is None else np.asarray(values)
+    return None if values is None else as_floats(name, values)
 
 
 def as_trial(particle: Particle, spec: Spec, history: History | None) -> Trial:

@@ -18,7 +18,7 @@ from liquidjax.storage import checkpoint
 from liquidjax.swarm import search_folder
 from liquidjax.swarm.evaluation import Swarm, check_sequences, evaluate, with_pruning
 from liquidjax.swarm.models import CfC, Family
-from liquidjax.swarm.particle import Particle, check_name
+from liquidjax.swarm.particle import Particle, as_mapping, check_name
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, Plan
 from liquidjax.swarm.trial import Trial
@@ -168,7 +168,7 @@ def _with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _dimensions(space: Mapping[str, Any], family: Family) -> Space:
-    if not isinstance(space, Mapping) or not space:
+    if not (space := as_mapping(space, "space")):
         raise ConfigError(f'space is a dictionary, such as {{"dropout": (0, 0.5)}}; got {space!r}.')
     table = {name: row for name, row in Particle.table(family).items() if row.scale}
     dimensions = {name: _dimension(name, space[name], table) for name in sorted(space, key=str)}

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import ml_collections
 import numpy as np
 import optax
 import pytest
@@ -143,6 +145,34 @@ def test_predict_refuses_ragged_inputs_and_time_that_runs_backwards(found):
     with pytest.raises(LiquidJaxError, match="negative"):
         found.best.predict(X, dt)
     assert np.isfinite(found.best.predict(X, dt, dt > 0)).all()
+
+
+def test_predict_refuses_nan_unless_it_is_hidden(found):
+    x, dt = X.copy(), np.ones((4, 2))
+    x[2, 1] = dt[3, 0] = np.nan
+    with pytest.raises(LiquidJaxError, match="x is not finite at step 1 of sequence 2"):
+        found.best.predict(x)
+    with pytest.raises(LiquidJaxError, match="dt is not finite at step 0 of sequence 3"):
+        found.best.predict(X, dt)
+    assert np.isfinite(found.best.predict(x, dt, np.isfinite(x[..., 0] + dt))).all()
+
+
+def test_a_gradient_through_evaluate_is_refused():
+    def val_loss(rate):
+        return swarm.evaluate([{"learning_rate": rate}], *DATA)[0].val_loss
+
+    with pytest.raises(LiquidJaxError, match=r"learning_rate is traced.* swarm\.fit"):
+        jax.grad(val_loss)(0.01)
+
+
+def test_a_config_dict_is_a_space(found):
+    trials = tune(space=ml_collections.ConfigDict(SPACE), generations=1).trials
+    assert plain(trials) == plain(found.trials[:3])
+
+
+def test_a_seed_that_is_ignored_is_warned_of(found):
+    with pytest.warns(LiquidJaxWarning, match="seed=3 is ignored"):
+        swarm.evaluate([found.best.hyperparameters], *DATA, seed=3, memory_mb=0.001)
 
 
 def test_too_little_memory_is_named_and_more_of_it_starts_the_search(found, tmp_path):
