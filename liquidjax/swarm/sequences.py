@@ -1,15 +1,19 @@
 """Training data: equal-length sequences, kept as windows over one table of rows."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from liquidjax.errors import DataError, check_number
+
+MOST_CLASSES = 100_000
 
 
 class Batch(NamedTuple):
@@ -109,19 +113,24 @@ class Sequences:
 
         `labels` are 0, 1, 2, …, for each step `[n, time]` or each sequence `[n]`; any that is
         hidden or has no weight may be anything. `count`, the number of classes, defaults to the
-        largest label and one more.
+        largest label and one more, and is at most 100,000.
         """
         x, labels = as_floats("x", x), as_floats("labels", labels)
         if labels.shape not in (x.shape[:1], x.shape[:2]):
             raise DataError(f"labels must have shape [n] or [n, time]; got {labels.shape}.")
         used = cls(x, labels[..., None], dt, mask, weight).targets()
+        if used.max() >= MOST_CLASSES:
+            raise DataError(
+                f"A label is {used.max():g}, and there can be at most {MOST_CLASSES:,} classes."
+                " Number them from 0, as np.unique(labels, return_inverse=True) does."
+            )
         count = max(2, int(used.max()) + 1) if count is None else count
-        check_number("count", count, whole=True, at_least=2)
+        check_number("count", count, whole=True, at_least=2, below=MOST_CLASSES + 1)
         if (wrong := (used % 1 != 0) | (used < 0) | (used >= count)).any():
             raise DataError(
                 f"labels must be whole numbers from 0 to {count - 1}; got {used[wrong][0]:g}."
             )
-        self = cls(x, (labels[..., None] == np.arange(count)).astype(np.float32), dt, mask, weight)
+        self = cls(x, _one_hot(labels, count), dt, mask, weight)
         self.loss = "cross_entropy"
         return self
 
@@ -237,6 +246,18 @@ class Sequences:
                 f"{name} is {fault} in {is_bad.sum()} rows, first in row {is_bad.argmax()} of"
                 " all sequences. Remove them, or give Sequences(...) a mask or weight to hide them."
             )
+
+
+def _one_hot(labels: Float[np.ndarray, "*n"], count: int) -> Float[np.ndarray, "*n count"]:
+    needed = 4 * labels.size * count
+    with contextlib.suppress(MemoryError):
+        if needed <= psutil.virtual_memory().total:
+            rows = np.empty((*labels.shape, count), np.float32)
+            return np.equal(labels[..., None], np.arange(count), out=rows)
+    raise DataError(
+        f"{labels.size:,} labels of {count:,} classes take {needed / 1e9:,.1f} GB as one-hot rows,"
+        " more than there is memory for. Number the classes 0, 1, 2, … with no gaps, or use fewer."
+    )
 
 
 def window_starts(

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -44,3 +47,20 @@ X, Y = np.ones((4, 5, 2)), np.ones((4, 5, 1))
 def test_mistakes_are_named(make, cause):
     with pytest.raises(LiquidJaxError, match=cause):
         make()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
+def test_huge_labels_are_refused_within_4_gb():
+    code = """if True:
+        import resource, numpy as np, liquidjax
+        Sequences = liquidjax.swarm.Sequences
+        resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9,) * 2)
+        for label, count in [(10**9, None), (1e300, None), (1, 10**9), (99_999, None)]:
+            try:
+                Sequences.classes(np.ones((20_000, 1, 1)), np.full(20_000, label), count=count)
+            except liquidjax.LiquidJaxError as error:
+                print(error)
+    """
+    said = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    causes = ["at most 100,000 classes"] * 2 + ["below 100001", "8.0 GB as one-hot rows"]
+    assert all(cause in line for cause, line in zip(causes, said, strict=True))
