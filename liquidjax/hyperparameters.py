@@ -40,9 +40,9 @@ class Hyperparameter:
     at_most: str | None = None
 
     def on_scale(self, low: float, high: float) -> tuple[float, float, str]:
-        """A range, as `search.Dimension` takes it. One from zero cannot be logarithmic."""
+        """A range, as `search.Dimension` takes it. Only a positive one can be logarithmic."""
         assert self.scale is not None
-        return low, high, "linear" if self.scale == "log" and low == 0 else self.scale
+        return low, high, "linear" if self.scale == "log" and low <= 0 else self.scale
 
     def around(self, value: Any) -> tuple[float, float, str]:
         """The range that a user might plausibly try next."""

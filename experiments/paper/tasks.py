@@ -1,4 +1,4 @@
-"""The data of Walker2d and event-based XOR, drawn as the paper's authors drew it."""
+"""The data of Walker2d, event-based XOR and half-cheetah, as the papers' authors drew it."""
 
 import os
 from typing import NamedTuple
@@ -16,6 +16,11 @@ class Walks(NamedTuple):
     x: Float[np.ndarray, "n 64 17"]
     y: Float[np.ndarray, "n 64 17"]
     dt: Float[np.ndarray, "n 64"]
+
+
+class Pairs(NamedTuple):
+    x: Float[np.ndarray, "n 32 17"]
+    y: Float[np.ndarray, "n 32 17"]
 
 
 class Events(NamedTuple):
@@ -46,6 +51,23 @@ def walker(path: str | os.PathLike) -> tuple[Walks, Walks, Walks]:
         return Walks(*map(np.stack, zip(*cuts, strict=True)))
 
     return windows(rollouts[100:]), windows(rollouts[60:100]), windows(rollouts[:60])
+
+
+def cheetah(path: str | os.PathLike) -> tuple[Pairs, Pairs, Pairs]:
+    """Training, validation and test windows of 32 steps, at a stride of 10."""
+    try:
+        with np.load(path) as file:
+            states = file["states"].astype(np.float32)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise LiquidJaxError(f"{path} is not an .npz of `states`: {error}") from error
+    if states.shape != (25, 1000, 17):
+        raise LiquidJaxError(f"{path} must have states [25, 1000, 17]; got {states.shape}.")
+    rows = np.arange(0, 1000 - 33, 10)[:, None] + np.arange(32)
+
+    def windows(traces: np.ndarray) -> Pairs:
+        return Pairs(*(traces[:, rows + ahead].reshape(-1, 32, 17) for ahead in (0, 1)))
+
+    return windows(states[15:]), windows(states[:5]), windows(states[5:15])
 
 
 def xor(count: int, seed: int) -> Events:

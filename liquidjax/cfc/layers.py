@@ -39,8 +39,10 @@ def in_cell(name: str, cell: int) -> str:
     return f"{name}_{cell}" if cell else name
 
 
-def layouts(spec: Spec, hidden: Size | None = None, width: Size | None = None) -> dict[str, Layout]:
-    """`hidden` and the backbone's `width`, which may be traced, override the spec's."""
+def layouts(
+    spec: Spec, hidden: Size | None = None, width: Size | None = None, inputs: Size | None = None
+) -> dict[str, Layout]:
+    """`hidden`, the backbone's `width` and `inputs`, which may be traced, override the spec's."""
     hidden = spec.hidden_size if hidden is None else hidden
     width = spec.backbone_size if width is None else width
     heads, layers = HEADS[spec.mode], {}
@@ -49,7 +51,7 @@ def layouts(spec: Spec, hidden: Size | None = None, width: Size | None = None) -
         layers[names[0]] = Layout(x, outputs, blocks, x + h, stream)
         layers[names[1]] = Layout(h, outputs, blocks, x + h, stream + blocks, bias=None)
 
-    below: Size = spec.input_size
+    below = spec.input_size if inputs is None else inputs
     if spec.mixed_memory:
         split(["memory_input", "memory"], below, hidden, hidden, 4, _MEMORY_STREAMS)
     for cell, units in enumerate([hidden] if spec.wiring is None else spec.layer_sizes):
@@ -71,11 +73,11 @@ def layouts(spec: Spec, hidden: Size | None = None, width: Size | None = None) -
 
 
 def shapes(
-    spec: Spec, hidden: Size | None = None, width: Size | None = None
+    spec: Spec, hidden: Size | None = None, width: Size | None = None, inputs: Size | None = None
 ) -> dict[str, dict[str, tuple]]:
     def parts(layout: Layout) -> dict[str, tuple]:
         columns = layout.blocks * layout.outputs
         kernel = {} if layout.inputs is None else {"kernel": (layout.inputs, columns)}
         return kernel | ({} if layout.bias is None else {"bias": (columns,)})
 
-    return {name: parts(layout) for name, layout in layouts(spec, hidden, width).items()}
+    return {name: parts(layout) for name, layout in layouts(spec, hidden, width, inputs).items()}

@@ -52,9 +52,10 @@ def init_padded(
     hidden: Size | None = None,
     depth: Size | None = None,
     width: Size | None = None,
+    features: Size | None = None,
 ) -> Params:
     """What `init` gives at these sizes, which may be traced, padded to `envelope`."""
-    padded, true = layouts(envelope), layouts(envelope, hidden, width)
+    padded, true = layouts(envelope), layouts(envelope, hidden, width, features)
     if depth is not None:
         for i in range(1, envelope.backbone_depth):
             name = f"backbone_{i}"

@@ -250,6 +250,9 @@ OPTIMIZERS = {
 }
 
 
-def entry(name: str) -> Entry:
+def entry(name: str | Entry) -> Entry:
+    """An optimizer that has no name is its own entry."""
+    if isinstance(name, Entry):
+        return name
     check_choice("optimizer", name, OPTIMIZERS)
     return OPTIMIZERS[name]

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from liquidjax.errors import ConfigError, DataError, warn
+from liquidjax.errors import ConfigError, DataError, unknown_name, warn
 from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor, optimizers
+from liquidjax.optim.optimizers import Entry
 from liquidjax.search.loop import median_bar
-from liquidjax.swarm import losses
+from liquidjax.swarm import forms, losses, metrics
+from liquidjax.swarm.forms import FORM, Parser
 from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.models import CfC, PaddedNetwork
+from liquidjax.swarm.models import PaddedNetwork
+from liquidjax.swarm.optimizers import Factory, as_given
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
@@ -41,23 +45,29 @@ def evaluate(
     prune_against: Sequence[Trial] = (),
     memory_mb: float | None = None,
     precision: str = "default",
-    optimizer: str = "adamw",
+    optimizer: str | Factory = "adamw",
     monitor: Monitor | None = None,
     activation: str = "lecun_tanh",
     mixed_memory: bool = False,
     loss: str | Loss | None = None,
     schedule: Callable[[np.ndarray], ArrayLike] | None = None,
     backend: str = "auto",
+    metric: str | metrics.Function | None = None,
+    maximize: bool | None = None,
+    output_weights: ArrayLike | None = None,
+    init: Trial | None = None,
 ) -> list[Trial]:
-    """Trains a CfC for each particle, with clipping by global norm.
+    """Trains a network for each particle, with clipping by global norm.
 
     Each result is what that network would reach alone, whatever it was batched with.
 
     Args:
-        particles: A dictionary of hyperparameters for each network; see docs/swarm.md.
+        particles: A dictionary of hyperparameters for each network; see docs/swarm.md. It may
+            also set its `cell`, `layers`, `wiring`, `mode`, `activation`, `mixed_memory` and
+            `optimizer`.
         train: The sequences to train on.
         validation: The sequences that pick each network's best epoch.
-        mode: The cell's mode.
+        mode: The CfC's mode.
         epochs: The most epochs.
         patience: A network stops after this many epochs without improvement.
         seed: For weights, order and dropout, unless a particle has its own `seed`.
@@ -66,7 +76,8 @@ def evaluate(
         prune_against: Earlier trials. A network that trails their median is stopped early.
         memory_mb: What training may use on each device. Default: most of what is free.
         precision: Of matrix products. On a GPU, "highest" is float32 and "default" TensorFloat-32.
-        optimizer: "adamw", "adam", "sgd", "hn_adam" or "bge_adam".
+        optimizer: "adamw", "adam", "sgd", "hn_adam", "bge_adam", or a function from the learning
+            rate to any of optax's, such as `optax.lion`.
         monitor: The window, metrics and thresholds behind each trial's `health` and `convergence`.
             Default: only the loss and the gradient norm, which the flags need.
         activation: The backbone's.
@@ -77,32 +88,92 @@ def evaluate(
             `optax.cosine_decay_schedule(1.0, epochs)`, for one.
         backend: "native" trains dense CfCs in the CPU kernel, and "jax" all in JAX. "auto" is
             "native" on a CPU that has a C++ compiler, unless the layout is "single".
+        metric: What picks the best epoch, stops, prunes and ranks, in place of the validation
+            loss: "accuracy", "auroc", or a function `(outputs, y)` of all the validation targets.
+        maximize: Whether more of that function is better.
+        output_weights: Each output's, or class's, weight in a named loss.
+        init: A trial to train further. Every network starts from its weights, and takes its
+            hyperparameters, optimizer and loss where they are left out.
 
     Returns:
         A trial for each particle, in the order given.
     """
-    check_sequences(train, validation)
+    settings = dict(locals())
     if hasattr(particles, "keys"):
         raise ConfigError("particles is a list of dictionaries; put a single one in a list.")
-    family = CfC(mode, activation, mixed_memory)
-    parsed = [Particle.parse(values, family, seed) for values in particles]
+    prune_against = list(prune_against)
+    if not all(isinstance(trial, Trial) for trial in prune_against):
+        raise ConfigError("prune_against is a list of trials, as evaluate returns them.")
+    parser, swarm, budget = set_up(train, validation, settings)
+    parsed = list(map(parser.particle, particles))
     if seed and any(particle["seed"] != seed for particle in parsed):
         warn(
             f"seed={seed} is ignored where a particle has its own seed, as a trial's"
             " hyperparameters do. To retrain a trial on another seed, give trial.particle."
         )
-    budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
-    prune_against = list(prune_against)
-    if not all(isinstance(trial, Trial) for trial in prune_against):
-        raise ConfigError("prune_against is a list of trials, as evaluate returns them.")
-    plan = Plan.for_this_machine(layout, memory_mb, precision, backend)
-    swarm = Swarm(train, validation, plan, optimizer=optimizer, loss=loss, monitor=monitor)
     swarm.warn_of_slips(parsed, budget)
     return list(swarm.evaluate(parsed, with_pruning(budget, prune_against)).values())
 
 
+_DEFAULTS = {
+    keyword.name: keyword.default
+    for keyword in inspect.signature(evaluate).parameters.values()
+    if keyword.kind is keyword.KEYWORD_ONLY and keyword.name != "prune_against"
+}
+
+
+def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """All of `evaluate`'s keywords, for a call that passes some of them on."""
+    for name in settings.keys() - _DEFAULTS.keys():
+        if name in (*HYPERPARAMETERS, *FORM):
+            raise ConfigError(f"{name} is a hyperparameter: put it in the space or the particle.")
+        raise unknown_name("setting", name, _DEFAULTS)
+    return _DEFAULTS | dict(settings)
+
+
+def set_up(
+    train: Sequences, validation: Sequences, settings: Mapping[str, Any]
+) -> tuple[Parser, "Swarm", Budget]:
+    """Checks `evaluate`'s keywords, and gives each to the part that reads it."""
+
+    def some(*names: str) -> dict[str, Any]:
+        return {name: settings[name] for name in names}
+
+    check_sequences(train, validation)
+    form, cost = (
+        some("mode", "activation", "mixed_memory", "optimizer"),
+        some("loss", "output_weights"),
+    )
+    base: dict[str, Any] = {}
+    if (init := settings["init"]) is not None:
+        if not isinstance(init, Trial):
+            raise ConfigError(
+                f"init is a trial, as evaluate returns it; got {type(init).__name__}."
+            )
+        init._require_weights()
+        base = init.particle | {name: v for name, v in form.items() if v != _DEFAULTS[name]}
+        if cost["loss"] is None:
+            given = cost["output_weights"]
+            cost = {
+                "loss": init.loss,
+                "output_weights": init.output_weights if given is None else given,
+            }
+    parser = Parser(train.input_size, **form, seed=settings["seed"], base=base)
+    plan = Plan.for_this_machine(**some("layout", "memory_mb", "precision", "backend"))
+    keywords = cost | some("monitor", "init")
+    swarm = Swarm(train, validation, plan, optimizer=parser.optimizer, **keywords)
+    metric = metrics.to_rank(settings["metric"], settings["maximize"], validation, swarm.loss)
+    budget = Budget(**some("epochs", "patience", "windows_per_epoch", "schedule"), metric=metric)
+    return parser, swarm, budget
+
+
 def with_pruning(budget: Budget, earlier: Sequence[Trial]) -> Budget:
-    curves = [trial.val_losses for trial in earlier if trial.status == "ok"]
+    finished, metric = [trial for trial in earlier if trial.status == "ok"], budget.metric
+    curves: list[Sequence[float]] = [trial.val_losses for trial in finished]
+    if metric is not None:
+        if any(trial.metric != metric.name for trial in finished):
+            raise ConfigError(f"prune_against needs trials that were ranked by {metric.name} too.")
+        curves = [list(map(metric.as_cost, trial.val_metrics)) for trial in finished]
     return dataclasses.replace(budget, prune_above=(median_bar(curves, budget.epochs),))
 
 
@@ -119,18 +190,22 @@ class Swarm:
         plan: Plan,
         keeps_outputs: bool = False,
         folds: Sequence[Fold] = (),
-        optimizer: str = "adamw",
+        optimizer: str | Entry = "adamw",
         loss: str | Loss | None = None,
         monitor: Monitor | MonitorOptions | None = None,
+        output_weights: ArrayLike | None = None,
+        init: Trial | None = None,
     ) -> None:
         optimizers.entry(optimizer)
-        self.optimizer, self.train, self.plan = optimizer, train, plan
+        self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
         self._folds, self._portions, self._validation = folds, portions(folds), validation
-        self._loss = losses.choose(loss, train, validation)
+        self._cost = losses.choose(loss, train, validation, output_weights=output_weights)
+        self.loss = train.loss if loss is None else loss
+        self.output_weights = (
+            None if output_weights is None else tuple(np.ravel(output_weights).tolist())
+        )
         self._trainer = Trainer(train, validation, monitor=monitor)
-        self._keeps_outputs, self._output_bytes = keeps_outputs, 0
-        if keeps_outputs and validation is not None:
-            self._output_bytes = 3 * tree_bytes(validation.table.y)
+        self._keeps_outputs = keeps_outputs
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
         """Warns of what a user with arrays probably did not mean."""
@@ -141,6 +216,36 @@ class Swarm:
         for family in dict.fromkeys(particle.family for particle in particles):
             family.check_data([p.values for p in particles if p.family == family], self.train)
 
+    def check_init(self, particles: Sequence[Particle]) -> None:
+        """Refuses a network that `init`'s weights do not fit."""
+        if self.init is None:
+            return
+        self.init._check_sizes(self.train)
+        form, shapes = self.init.family.form, jax.tree.map(np.shape, self.init.params)
+        for particle in particles:
+            own = particle.family.shapes(particle.spec(*self.sizes))
+            if particle.family.form != form or jax.tree.map(np.shape, own) != shapes:
+                asked, has = particle.family.form | dict(particle.values), self.init.particle | form
+                fixed = (*FORM[:-1], "hidden_size", "backbone_depth", "backbone_width")
+                changed = [name for name in fixed if asked.get(name) != has.get(name)]
+                raise ConfigError(
+                    f"With init=, a network keeps that trial's shape, and its {changed[0]} is"
+                    f" {forms.label(has.get(changed[0]))}. Leave {changed[0]} out."
+                )
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.train.input_size, self.train.output_size
+
+    def context(self, particle: Particle, budget: Budget) -> dict[str, Any]:
+        """The fields of a trial that say how it was trained."""
+        return {
+            "optimizer": as_given(particle.optimizer or self.optimizer),
+            "loss": self.loss,
+            "output_weights": self.output_weights,
+            "metric": budget.metric and budget.metric.name,
+        }
+
     def with_optimizer(self, name: str) -> "Swarm":
         """The same swarm, sharing its data on the device, under another optimizer."""
         optimizers.entry(name)
@@ -148,12 +253,16 @@ class Swarm:
         other.optimizer = name
         return other
 
-    def planner(self, particles: Sequence[Particle]) -> Planner:
-        sizes = self.train.input_size, self.train.output_size
-        demands = [Demand(p.family, p.spec(*sizes), p["batch_size"]) for p in particles]
+    def planner(self, particles: Sequence[Particle], has_metric: bool = False) -> Planner:
+        demands = [
+            Demand(p.family, p.spec(*self.sizes), p["batch_size"], p.optimizer or self.optimizer)
+            for p in particles
+        ]
         demands = [demand for demand in demands for _ in self._portions]
-        room = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes
-        return Planner(self.plan, demands, self.train.length, room, self._output_bytes)
+        room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
+        if (self._keeps_outputs or has_metric) and self._validation is not None:
+            output_bytes = 3 * tree_bytes(self._validation.table.y)
+        return Planner(self.plan, demands, self.train.length, room, output_bytes)
 
     def evaluate(
         self,
@@ -190,7 +299,8 @@ class Swarm:
         self, particles: Sequence[Particle], budget: Budget, observe: Observer | None, hosts: Hosts
     ) -> dict[int, Trial]:
         """A group that runs out of memory is retried smaller, until nothing smaller is left."""
-        planner = self.planner(particles)
+        self.check_init(particles)
+        planner = self.planner(particles, budget.metric is not None)
         particles = [particle for particle in particles for _ in self._portions]
         devices = jax.device_count() if hosts.count > 1 else jax.local_device_count()
         shares = distribute(planner.groups(), hosts.count, devices)
@@ -210,8 +320,8 @@ class Swarm:
                 elif len(groups) > 1:  # It may have been crowded out by another group.
                     rounds.append([group])
         return {
-            i: as_trial(particle, planner.demands[i].spec, histories.get(i))
-            for i, particle in enumerate(particles)
+            i: as_trial(p, planner.demands[i].spec, histories.get(i), **self.context(p, budget))
+            for i, p in enumerate(particles)
             if i not in elsewhere
         }
 
@@ -228,10 +338,11 @@ class Swarm:
             particle = f"particle {i // folds}" if len(particles) > folds else ""
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
-        model = PaddedNetwork(group.family, group.envelope, self._keeps_outputs, self._loss)
-        labels = list(map(label, group.indices))
-        size = planner.bytes(group)
-        return Job(model, group.tile, members, size, self.optimizer, labels, group.native)
+        model = PaddedNetwork(group.family, group.envelope, planner.output_bytes > 0, self._cost)
+        optimizer = planner.demands[group.indices[0]].optimizer
+        labels, size = list(map(label, group.indices)), planner.bytes(group)
+        first = self.init and group.family.padded(self.init.params, specs[0], group.envelope)
+        return Job(model, group.tile, members, size, optimizer, labels, first, group.native)
 
 
 def check_sequences(train: object, validation: object) -> None:
@@ -239,10 +350,14 @@ def check_sequences(train: object, validation: object) -> None:
         raise DataError("train and validation must each be a swarm.Sequences(x, y).")
 
 
-def warn_if_ignored(particles: Sequence[Particle], optimizer: str) -> None:
-    for name in optimizers.entry(optimizer).ignores:
-        if any(particle[name] != HYPERPARAMETERS[name].default for particle in particles):
-            warn(f"The optimizer {optimizer} has no {name}, so setting it changes nothing.")
+def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Entry) -> None:
+    """A value that any of the particles' optimizers reads is taken to be meant for that one."""
+    used = list(dict.fromkeys(particle.optimizer or optimizer for particle in particles))
+    for name in optimizers.DIMENSIONS:
+        is_set = any(particle[name] != HYPERPARAMETERS[name].default for particle in particles)
+        if is_set and all(name in optimizers.entry(one).ignores for one in used):
+            shown = forms.label(as_given(used[0]))
+            warn(f"The optimizer {shown} has no {name}, so setting it changes nothing.")
 
 
 def _warn_if_misread(train: Sequences, validation: Sequences) -> None:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from liquidjax.errors import ConfigError, DataError, check_choice
-from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.sequences import Sequences, as_floats
 
 Loss = Callable[[Float[Array, "*steps outputs"], Float[Array, "*steps outputs"]], Array]
 
@@ -37,7 +38,23 @@ def weighted_sum(
     return (weight * jnp.where(counts, costs, 0)).sum()
 
 
-_NAMED: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
+NAMES: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByOutput:
+    """A named loss with a weight for each output, and the squared error over those present."""
+
+    name: str
+    weights: tuple[float, ...]
+
+    def __call__(self, outputs: Float[Array, "*steps outputs"], y: Array) -> Float[Array, "*steps"]:
+        weights = jnp.broadcast_to(jnp.asarray(self.weights, jnp.result_type(outputs)), y.shape)
+        if self.name == "cross_entropy":
+            return optax.softmax_cross_entropy(outputs, weights * y)
+        is_present = ~jnp.isnan(y)
+        errors = jnp.where(is_present, outputs - jnp.nan_to_num(y), 0)
+        return (weights * errors**2).sum(axis=-1) / is_present.sum(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,26 +82,65 @@ def fingerprint(loss: Loss, data: Sequences) -> tuple[float, ...]:
             "loss(outputs, y) must be written in jax.numpy, for two arrays of floats [...,"
             f" outputs]; for classes, y is one-hot. It raised: {error}"
         ) from error
-    if np.shape(costs) != batch.weight.shape:
-        raise ConfigError(
-            "loss(outputs, y) must reduce the last axis alone, to one value a target. Given"
-            f" shape {outputs.shape}, it returned {np.shape(costs)}."
-        )
+    check_reduces(outputs.shape, np.shape(costs))
     counted = np.where((batch.weight > 0) & np.isfinite(costs), np.asarray(costs, float), 0)
     return tuple(counted.reshape(-1, 4).sum(axis=0).tolist())
 
 
-def choose(loss: str | Loss | None, *data: Sequences | None) -> Loss:
+def check_reduces(given: tuple[int, ...], returned: tuple[int, ...]) -> None:
+    if returned != given[:-1]:
+        raise ConfigError(
+            "loss(outputs, y) must reduce the last axis alone, to one value a target. Given"
+            f" shape {given}, it returned {returned}."
+        )
+
+
+def named(name: str) -> Loss:
+    check_choice("loss", name, NAMES)
+    return NAMES[name]
+
+
+def choose(
+    loss: str | Loss | None, *data: Sequences | None, output_weights: ArrayLike | None = None
+) -> Loss:
     """The function that `loss` names. None is the one that suits the first of `data`."""
     given = [sequences for sequences in data if sequences is not None]
+    with_gaps = [y for sequences in given if np.isnan(y := sequences.targets()).any()]
     if callable(loss):
-        return _Own(loss, id(loss), fingerprint(loss, given[0]))
-    name = given[0].loss if loss is None else loss
-    check_choice("loss", name, _NAMED)
+        if output_weights is not None:
+            raise ConfigError("output_weights are for the named losses. Put them in your function.")
+        own = _Own(loss, id(loss), fingerprint(loss, given[0]))
+        for y in with_gaps:
+            _check_skips_missing(loss, y[np.isnan(y).any(axis=1)][:64])
+        return own
+    plain = named(name := given[0].loss if loss is None else loss)
     if name == "cross_entropy":
         for sequences in given:
             _check_probabilities(sequences.targets())
-    return _NAMED[name]
+    weights = _scaled(output_weights, given[0].output_size)
+    return _ByOutput(name, weights) if with_gaps or len(set(weights)) > 1 else plain
+
+
+def _scaled(output_weights: ArrayLike | None, outputs: int) -> tuple[float, ...]:
+    """To a mean of 1."""
+    if output_weights is None:
+        return (1.0,) * outputs
+    weights = as_floats("output_weights", output_weights)
+    if weights.shape != (outputs,) or not (weights.min() >= 0 and 0 < weights.max() < np.inf):
+        raise ConfigError(
+            f"output_weights must be {outputs} finite numbers, one for each output, none negative"
+            f" and not all zero; got {output_weights!r}."
+        )
+    return tuple((weights / weights.mean()).tolist())
+
+
+def _check_skips_missing(loss: Loss, y: Float[np.ndarray, "targets outputs"]) -> None:
+    total = jax.jit(jax.value_and_grad(lambda outputs, y: loss(outputs, y).sum()))
+    if not all(np.isfinite(part).all() for part in total(np.nan_to_num(y) + 0.5, y)):
+        raise ConfigError(
+            "y has missing values, which loss(outputs, y) gets as NaN, and it or its gradient is"
+            " then NaN too. Use jnp.where(jnp.isnan(y), 0, outputs - jnp.nan_to_num(y)) for errors."
+        )
 
 
 def _check_probabilities(y: Float[np.ndarray, "targets outputs"]) -> None:

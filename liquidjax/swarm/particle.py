@@ -7,12 +7,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from liquidjax import hyperparameters
 from liquidjax.errors import ConfigError, check_number, unknown_name
+from liquidjax.hyperparameters import HYPERPARAMETERS, Table, of
+from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm.models import Family, Spec
 from liquidjax.swarm.training import loop
 
-_SHARED = ("mode", "activation", "mixed_memory", "optimizer", "loss", "schedule", "epochs", "seed")
+_SHARED = ("loss", "metric", "schedule", "epochs", "seed")
 
 
 def check_name(name: str, known: Collection[str]) -> None:
@@ -43,10 +44,17 @@ def plain(name: str, value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Particle:
-    """`values` has each hyperparameter of the family and of training, but for any left unset."""
+    """
+    Attributes:
+        values: Each hyperparameter of the family and of training, but for any left unset.
+        optimizer: None leaves it to the swarm.
+        form: What the user set beside numbers, such as the cell, just as it was given.
+    """
 
     family: Family
     values: Mapping[str, Any]
+    optimizer: str | Entry | None = None
+    form: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         table = self.table(self.family)
@@ -60,17 +68,24 @@ class Particle:
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
-    @classmethod
-    def table(cls, family: Family) -> hyperparameters.Table:
-        return hyperparameters.of("training", family.name) | dict(family.hyperparameters)
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        return {**self.form, **self.values}
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], family: Family, seed: int = 0) -> Self:
-        """From a user's dictionary, in which any name may be left out."""
+    def table(cls, family: Family) -> Table:
+        own, rows = dict(family.hyperparameters), HYPERPARAMETERS.items()
+        return {name: row for name, row in rows if row.part == "training" or name in own} | own
+
+    @classmethod
+    def parse(
+        cls, given: Mapping[str, Any], family: Family, seed: int = 0, others: Collection[str] = ()
+    ) -> Self:
+        """Any name may be left out. A mistyped one may have meant one of the `others`."""
         table = cls.table(family)
         values = {name: row.default for name, row in table.items()}
         for name, value in {"seed": seed, **as_mapping(given)}.items():
-            check_name(name, values)
+            check_name(name, [*values, *others])
             values[name] = plain(name, value)
         unset = [name for name in table if values[name] is None is table[name].default]
         return cls(family, {name: values[name] for name in table if name not in unset})
@@ -86,6 +101,6 @@ class Particle:
         """As the training loop takes it."""
         values: dict[str, Any] = {
             name: (np.int32 if row.limits.get("whole") else float)(self[name])
-            for name, row in hyperparameters.of("training").items()
+            for name, row in of("training").items()
         }
         return loop.Member(**values, traced=traced, portion=portion)

@@ -1,10 +1,9 @@
-"""The trials of `swarm.tune` so far, and their copy in a folder."""
+"""The folder of a `swarm.tune`, and what tells one search from another."""
 
 import contextlib
 import dataclasses
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,37 +12,41 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from liquidjax.cells import BUILT_IN, Cell
 from liquidjax.errors import RunError
 from liquidjax.runs.folder import Record, RunFolder, Schema
-from liquidjax.search.space import Space
+from liquidjax.search.space import Choice, Dimension, Space
 from liquidjax.storage import checkpoint
-from liquidjax.swarm.losses import fingerprint
-from liquidjax.swarm.models import Family
+from liquidjax.swarm import losses, optimizers, trial_folder
+from liquidjax.swarm.forms import FORM, label
+from liquidjax.swarm.metrics import Metric
+from liquidjax.swarm.models.cfc_unpadded import Wiring
+from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Plan
-from liquidjax.swarm.trial import Trial
+from liquidjax.swarm.trial import RECORDED
 
-_PLAIN = ("hyperparameters", "status", "val_loss", "train_loss", "epochs", "best_epoch", "seconds")
-_CURVES = ("train_losses", "val_losses")
 # The settings that decide a search's trials. A folder that lacks one meant None by it.
 _DECISIVE = (
     *("particles", "method", "prune", "mode", "epochs", "patience", "seed", "layout"),
     *("windows_per_epoch", "precision", "optimizer", "activation", "mixed_memory", "schedule"),
 )
+_SINCE_FORMAT_2 = ("metric", "output_weights", "init")
 
 
 class SearchFolder(RunFolder):
-    manifest, format = "search.json", 1
-    trial_schema: ClassVar[Schema] = dict.fromkeys((*_PLAIN, *_CURVES, "health", "spec"), object)
+    manifest, format = "search.json", 2
+    trial_schema: ClassVar[Schema] = dict.fromkeys(RECORDED, object)
 
     def save_leader(self, trial: int, record: Record, params: PyTree) -> None:
-        checkpoint.save(self.leader(trial), params, {"format": self.format, "spec": record["spec"]})
+        arrays = params if self.format == 1 else trial_folder.numbered(params)
+        checkpoint.save(self.leader(trial), arrays, {"format": self.format, "spec": record["spec"]})
 
-    def restore(self, records: Sequence[Record], family: Family) -> list[Trial]:
-        try:
-            return [from_record(record, family) for record in records]
-        except (KeyError, TypeError, ValueError) as error:
-            raise RunError(f"{self.path / 'trials.jsonl'} is damaged: {error!r}.") from error
+    def load_leader(self, trial: int, shapes: PyTree) -> PyTree:
+        params = trial_folder.shaped(checkpoint.load(self.leader(trial))[0], shapes)
+        if params is None:
+            raise RunError(f"{self.leader(trial)} is damaged: its weights do not fit its trial.")
+        return params
 
 
 @contextlib.contextmanager
@@ -54,7 +57,8 @@ def opened(
     folder = SearchFolder(workdir)
     folder.read_config()  # A folder of other things is refused before a lock is put in it.
     with folder.locked():
-        if (saved := folder.read_config()) is None or not folder.read_trials():
+        saved, folder.format = folder.read_config(), _format(identity)
+        if saved is None or not folder.read_trials():
             saved = {"search": identity, "memory_mb": plan.memory_mb, "backend": plan.backend}
             folder.write_config(saved)
         if changed := [key for key in identity if saved["search"].get(key) != identity[key]]:
@@ -67,17 +71,60 @@ def opened(
 
 
 def identity(
-    space: Space, train: Sequences, validation: Sequences, settings: Mapping[str, Any]
+    space: Space,
+    examples: Sequence[Particle],
+    train: Sequences,
+    validation: Sequences,
+    settings: Mapping[str, Any],
+    metric: Metric | None,
 ) -> Record:
-    """All that decides the trials, as JSON would give it back."""
+    """All that decides the trials, as JSON would give it back. `examples` have every cell."""
     found = {name: settings[name] for name in _DECISIVE}
-    found["space"] = {name: dataclasses.astuple(d) for name, d in space.items()}
-    found["train"], found["validation"] = _digest(train), _digest(validation)
-    loss, schedule = settings["loss"] or train.loss, settings["schedule"]
-    found["loss"] = loss if isinstance(loss, str) else _rounded(fingerprint(loss, train))
+    found["space"] = {name: _dimension(dimension) for name, dimension in space.items()}
+    found["train"], found["validation"] = _digest(train.table), _digest(validation.table)
+    loss, schedule, init = settings["loss"], settings["schedule"], settings["init"]
+    found["loss"] = loss if isinstance(loss, str) else _rounded(losses.fingerprint(loss, train))
     if schedule is not None:
         found["schedule"] = _rounded(map(schedule, np.arange(0, settings["epochs"], 0.5)))
+    found["optimizer"] = _option(settings["optimizer"])
+    found["output_weights"] = settings["output_weights"]
+    found["metric"] = metric and [metric.name, metric.maximize, _rounded([metric.fingerprint()])]
+    found["init"] = init and [
+        _digest(init.params),
+        {n: _option(v) for n, v in init.particle.items()},
+    ]
+    by_cell = {particle.family.form["cell"]: particle for particle in examples}
+    own = [
+        p for cell, p in by_cell.items() if isinstance(cell, Cell) and cell not in BUILT_IN.values()
+    ]
+    found["cell"] = [_behaviour(particle, train) for particle in own] or None
     return json.loads(json.dumps(found, default=lambda number: number.item()))
+
+
+def _format(identity: Record) -> int:
+    """The oldest that can hold this search, so that an earlier release can still resume it."""
+    space = identity["space"]
+    has_choices = any(name in FORM or "options" in space[name] for name in space)
+    is_new = any(identity[name] for name in _SINCE_FORMAT_2)
+    return 2 if has_choices or is_new or not isinstance(identity["optimizer"], str) else 1
+
+
+def _dimension(dimension: Dimension | Choice) -> Any:
+    if isinstance(dimension, Choice):
+        return {"options": list(map(_option, dimension.options))}
+    return dataclasses.astuple(dimension)
+
+
+def _option(value: Any) -> Any:
+    if isinstance(value, Wiring):
+        return _digest(value.synapses)
+    return _rounded(optimizers.fingerprint(value)) if callable(value) else label(value)
+
+
+def _behaviour(particle: Particle, train: Sequences) -> list[Any]:
+    family, spec = particle.family, particle.spec(train.input_size, train.output_size)
+    outputs = trial_folder.fingerprint(family, spec, None)
+    return [family.name, family.form["cell"].hyperparameters, _rounded([np.abs(outputs).sum()])]
 
 
 def _rounded(values: Iterable[float]) -> list[str]:
@@ -85,24 +132,9 @@ def _rounded(values: Iterable[float]) -> list[str]:
     return [f"{float(value):.4g}" for value in values]
 
 
-def _digest(sequences: Sequences) -> str:
+def _digest(arrays: PyTree) -> str:
     digest = hashlib.sha256()
-    for path, array in jax.tree.leaves_with_path(sequences.table):
+    for path, array in jax.tree.leaves_with_path(arrays):
         digest.update(f"{jax.tree_util.keystr(path)}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
-
-
-def to_record(trial: Trial) -> Record:
-    record = {name: getattr(trial, name) for name in _PLAIN}
-    for name in _CURVES:
-        record[name] = [loss if math.isfinite(loss) else None for loss in getattr(trial, name)]
-    return record | {"health": trial.health, "spec": trial.family.to_json(trial.spec)}
-
-
-def from_record(record: Record, family: Family) -> Trial:
-    values = {name: record[name] for name in (*_PLAIN, "health")}
-    for name in _CURVES:
-        values[name] = tuple(math.nan if loss is None else loss for loss in record[name])
-    spec = family.from_json(record["spec"])
-    return Trial(**values, family=family, spec=spec, params=None, outputs=None)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -59,6 +60,7 @@ class Sequences:
     Args:
         x: Inputs, `[n, time, features]`.
         y: Targets, `[n, time, outputs]`; or `[n, outputs]`, read from the last visible step.
+            NaN marks a missing value, which no loss counts.
         dt: The time since each step's predecessor, `[n, time]`. Default: 1.
         mask: False where a step is hidden, `[n, time]`. A hidden step holds the state, has no
             target, and may contain NaN.
@@ -112,13 +114,17 @@ class Sequences:
         """For classification under cross-entropy. A network has a logit for each class.
 
         `labels` are 0, 1, 2, …, for each step `[n, time]` or each sequence `[n]`; any that is
-        hidden or has no weight may be anything. `count`, the number of classes, defaults to the
+        hidden or has no weight may be anything, and NaN is missing.
+        `count`, the number of classes, defaults to the
         largest label and one more, and is at most 100,000.
         """
         x, labels = as_floats("x", x), as_floats("labels", labels)
         if labels.shape not in (x.shape[:1], x.shape[:2]):
             raise DataError(f"labels must have shape [n] or [n, time]; got {labels.shape}.")
-        used = cls(x, labels[..., None], dt, mask, weight).targets()
+        numbered = cls(x, labels[..., None], dt, mask, weight)
+        used = numbered.targets()
+        if numbered.table.weight is not None:  # A missing label has none.
+            weight = numbered.table.weight.reshape(labels.shape)
         if used.max() >= MOST_CLASSES:
             raise DataError(
                 f"A label is {used.max():g}, and there can be at most {MOST_CLASSES:,} classes."
@@ -219,7 +225,7 @@ class Sequences:
         return self.table.y.shape[1]
 
     def targets(self) -> Float[np.ndarray, "targets outputs"]:
-        """The rows of `y` that are neither hidden nor without weight."""
+        """The rows of `y` that are not hidden, wholly missing or without weight."""
         return np.asarray(self.table.y)[self._scored]
 
     def _keep(self, **arrays: np.ndarray | None) -> None:
@@ -235,10 +241,17 @@ class Sequences:
         if table.dt is not None:
             self._refuse("dt", "negative or not finite", visible & ~_is_amount(table.dt))
         self._refuse("x", "not finite", visible & ~np.isfinite(table.x).all(axis=1))
-        self._refuse("y", "not finite", scored & ~np.isfinite(table.y).all(axis=1))
+        self._refuse("y", "not finite", scored & np.isinf(table.y).any(axis=1))
+        if (scored & np.isnan(table.y).any(axis=1)).any():
+            # A target counts by its share of values that are present, so each value counts alike.
+            share = 1 - np.isnan(table.y).mean(axis=1)
+            self.table = table._replace(
+                weight=share * (1 if table.weight is None else table.weight)
+            )
+            scored = scored & (share > 0)
         self._scored = scored
         if not scored.any():
-            raise DataError("No target is left: every step is masked or has zero weight.")
+            raise DataError("No target is left: each is masked, missing or has zero weight.")
 
     def _refuse(self, name: str, fault: str, is_bad: Bool[np.ndarray | Array, " rows"]) -> None:
         if is_bad.any():
@@ -301,6 +314,20 @@ def windows_by_part(
 def scored_steps(windows: Sequences) -> Bool[np.ndarray, "n time"]:
     """Which steps of each window are past its burn-in."""
     return np.asarray(windows.table.steps[None, :] >= windows.table.unscored[:, None])
+
+
+def scored_targets(
+    sequences: Sequences,
+) -> tuple[Float[np.ndarray, "n labels outputs"], Float[np.ndarray, "n labels"]]:
+    """Each sequence's targets, and their weights, as the loss takes them."""
+    y, weight = jax.device_get(_targets(sequences.table))
+    return y.swapaxes(0, 1), weight.T
+
+
+@jax.jit
+def _targets(table: Table) -> tuple[Array, Array]:
+    batch = table.gather(jnp.arange(len(table.starts)), jnp.ones(len(table.starts), bool))
+    return batch.y, batch.weight
 
 
 def _is_amount(values: Float[Array, " rows"]) -> Bool[np.ndarray, " rows"]:

@@ -3,9 +3,10 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from liquidjax import swarm
+from liquidjax import cells, swarm
 from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.particle import Particle
 
@@ -13,6 +14,23 @@ from liquidjax.swarm.particle import Particle
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 NETWORK = {"hidden_size": 16, "backbone_depth": 1, "batch_size": 16, "dropout": 0.0}
+
+
+def _init(key, input_size, hidden_size):
+    drive, loop = jax.random.split(key)
+    return {
+        "input": jax.random.normal(drive, (input_size, hidden_size)),
+        "loop": (jax.random.normal(loop, (hidden_size, hidden_size)) / hidden_size,),
+        "bias": jnp.zeros(hidden_size),
+    }
+
+
+def _step(params, state, x, dt, speed):
+    goal = jnp.tanh(x @ params["input"] + state @ params["loop"][0] + params["bias"])
+    return goal + (state - goal) * jnp.exp(-speed * dt)
+
+
+DECAY = cells.Cell("decay", _init, _step, hyperparameters={"speed": 1.0})
 
 
 def particle_of(**values):

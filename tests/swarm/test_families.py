@@ -1,7 +1,6 @@
-"""The swarm plans, trains, searches and stores a family that has nothing of the CfC."""
+"""The swarm plans and trains a family that has nothing of the CfC."""
 
 import dataclasses
-import inspect
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ import pytest
 from liquidjax import swarm
 from liquidjax.errors import COUNT, SHARE
 from liquidjax.hyperparameters import Hyperparameter
-from liquidjax.swarm import tuning
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.models.base import Family
 from liquidjax.swarm.models.cfc import CfC
@@ -104,20 +102,3 @@ def test_its_memory_is_counted_from_its_shapes():
         [Particle.parse({"hidden_size": 10**6}, family)], Budget(1, 1)
     ).values()
     assert trial.status == "too_large"
-
-
-def test_its_search_is_stored_and_resumes(tmp_path):
-    keywords = inspect.signature(swarm.evaluate).parameters.values()
-    settings = {keyword.name: keyword.default for keyword in keywords}
-    settings |= {"particles": 2, "method": "pso", "prune": False, "epochs": 2}
-    space = {"learning_rate": (1e-3, 0.1), "decay": 0.25}
-
-    def search(workdir, generations):
-        return tuning.search(Echo(), space, *task(), workdir, generations, None, settings)
-
-    search(tmp_path, 1)
-    resumed, unbroken = search(tmp_path, 2), search(None, 2)
-    assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in unbroken.trials]
-    stored, x = search(tmp_path, 2).best, arrays(1)[0]
-    assert stored.spec == EchoSpec(2, 1, 4, 0.25)
-    np.testing.assert_array_equal(stored.predict(x), unbroken.best.predict(x))

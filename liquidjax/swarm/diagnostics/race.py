@@ -13,8 +13,9 @@ from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, 
 from liquidjax.optim.monitoring.reports import Plain
 from liquidjax.optim.optimizers import OPTIMIZERS
 from liquidjax.swarm.evaluation import Swarm, check_sequences
-from liquidjax.swarm.models import CfC, Spec
-from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.forms import Parser
+from liquidjax.swarm.models import Spec
+from liquidjax.swarm.particle import Particle, as_mapping
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, Observer, Plan, Progress
 from liquidjax.swarm.trial import Trial
@@ -161,9 +162,9 @@ def rank_optimizers(
         train, validation = built_in_task()
     check_sequences(train, validation)
     assert train is not None
-    values = {} if particle is None else particle
-    values = {**DEFAULT_NETWORK, **values} if isinstance(values, Mapping) else values
-    network = Particle.parse(values, CfC(mode), seed)
+    parser, values = Parser(train.input_size, mode, seed=seed), as_mapping(particle or {})
+    sizes = {name: size for name, size in DEFAULT_NETWORK.items() if name in parser.names(values)}
+    network = dataclasses.replace(parser.particle({**sizes, **values}), optimizer=None)
     swarm = Swarm(train, validation, Plan.for_this_machine(layout, backend="jax"))
     return race(swarm, network, needs=needs, steps=steps, rates=learning_rates, observe=observe)
 

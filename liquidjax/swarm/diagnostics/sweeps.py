@@ -13,18 +13,18 @@ from liquidjax.hyperparameters import ordered_pairs
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.tracker import Twins
 from liquidjax.search import Dimension
-from liquidjax.search.space import Space
 from liquidjax.swarm.diagnostics.influence import Sensitivity, Sweep, weigh
-from liquidjax.swarm.evaluation import Swarm, check_sequences, warn_if_ignored
+from liquidjax.swarm.evaluation import set_up, warn_if_ignored, with_defaults
 from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.models import CfC
+from liquidjax.swarm.optimizers import Factory
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import Budget, Observer, Plan
+from liquidjax.swarm.training import Observer
 from liquidjax.swarm.trial import Trial
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
 Measure = Callable[[Sequence[Any]], Sequence[float | None]]
+Ranges = Mapping[str, Dimension]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +44,13 @@ def sensitivity(
     train: Sequences,
     validation: Sequences,
     *,
-    ranges: Space | None = None,
+    ranges: Ranges | None = None,
     leave_out: Collection[str] = (),
     seeds: int = 3,
     points: int = 3,
     change: float = 0.01,
     mode: str = "tau",
-    optimizer: str = "adamw",
+    optimizer: str | Factory = "adamw",
     epochs: int = 10,
     patience: int = 10,
     seed: int = 0,
@@ -79,13 +79,10 @@ def sensitivity(
 
     The other arguments are `evaluate`'s.
     """
-    check_sequences(train, validation)
-    centre = Particle.parse(particle, CfC(mode, activation, mixed_memory), seed)
-    plan = Plan.for_this_machine(layout, backend=backend)
-    swarm = Swarm(train, validation, plan, optimizer=optimizer, loss=loss)
-    warn_if_ignored([centre], optimizer)
-    budget = Budget(epochs, patience, windows_per_epoch, schedule=schedule)
-    space = dimensions(centre, optimizer, {} if ranges is None else ranges, leave_out)
+    parser, swarm, budget = set_up(train, validation, with_defaults({}) | locals())
+    centre = parser.particle(particle)
+    warn_if_ignored([centre], swarm.optimizer)
+    space = dimensions(centre, swarm.optimizer, {} if ranges is None else ranges, leave_out)
 
     def measure(particles: Sequence[Particle]) -> list[float | None]:
         return losses_of(list(swarm.evaluate(particles, budget, observe).values()), centre)
@@ -100,7 +97,8 @@ def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
     size of such a loss is chance, and would dwarf every other effect. A flag that the centre itself
     raises tells nothing, and is ignored.
     """
-    own = [t for t in trials if t.hyperparameters | {"seed": centre["seed"]} == centre.values]
+    seed = {"seed": centre["seed"]}
+    own = [t for t in trials if t.hyperparameters | seed == centre.hyperparameters]
     usual = {flag for trial in own for flag in trial.health}
 
     def loss(trial: Trial) -> float | None:
@@ -116,7 +114,7 @@ def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
 
 
 def experiment(
-    measure: Measure, centre: Particle, space: Space, design: Design, figure: str = "loss"
+    measure: Measure, centre: Particle, space: Ranges, design: Design, figure: str = "loss"
 ) -> Sensitivity:
     """Asks `measure` once, for every distinct particle that the twins and sweeps need.
 
@@ -157,10 +155,11 @@ def experiment(
 
 
 def dimensions(
-    centre: Particle, optimizer: str, ranges: Space, leave_out: Collection[str]
-) -> Space:
+    centre: Particle, optimizer: str | optimizers.Entry, ranges: Ranges, leave_out: Collection[str]
+) -> Ranges:
     """The ranges to sweep, the optimizer's first."""
-    idle = [*optimizers.entry(optimizer).ignores, *centre.family.unused(centre.values)]
+    ignored = optimizers.entry(centre.optimizer or optimizer).ignores
+    idle = [*ignored, *centre.family.unused(centre.values)]
     table = centre.table(centre.family)
     names = [name for name in (*optimizers.DIMENSIONS, *table) if name in centre.values]
     space = {n: Dimension(*table[n].around(centre[n])) for n in names if table[n].scale}

@@ -32,6 +32,11 @@ class Family(abc.ABC):
     name: str
     hyperparameters: Table
 
+    @property
+    def form(self) -> dict[str, Any]:
+        """What a particle sets to get this family."""
+        return {"cell": self.name}
+
     @abc.abstractmethod
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> Spec:
         """The network that has these values of `hyperparameters`."""
@@ -89,6 +94,16 @@ class Family(abc.ABC):
 
     def fused(self, spec: Spec, dtype: np.dtype) -> FusedNetwork:
         raise NotImplementedError
+
+    def padded(self, params: PyTree, spec: Spec, envelope: Spec) -> Float[np.ndarray, " n"]:
+        """The inverse of `trim`, as one flat vector."""
+        leaves, tree = jax.tree.flatten(self.shapes(envelope))
+        ends = np.cumsum([leaf.size for leaf in leaves])
+        parts = np.split(np.arange(ends[-1]), ends[:-1])
+        places = jax.tree.unflatten(tree, map(np.reshape, parts, (leaf.shape for leaf in leaves)))
+        vector = np.zeros(ends[-1])
+        jax.tree.map(vector.put, self.trim(places, spec), params)
+        return vector
 
     def widths(self, spec: Spec) -> tuple[int, ...]:
         return (spec.hidden_size,)

@@ -29,6 +29,7 @@ class MemberShape(NamedTuple):
     hidden_size: Size
     backbone_size: Size
     traced: TracedSpec
+    input_size: Size | None = None  # Only a later layer of a stack has padded inputs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +44,16 @@ class CfC(Family):
     def __post_init__(self) -> None:
         self.spec({"hidden_size": 1}, 1, 1)  # The spec checks the form.
 
+    @property
+    def form(self) -> dict[str, Any]:
+        return {"cell": self.name, **vars(self)}
+
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> cfc.Spec:
         return cfc.Spec(input_size=inputs, output_size=outputs, **values, **vars(self))
 
     def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
-        hidden, width, traced = shape
-        return parameters.init_padded(key, spec, hidden, traced.backbone_depth, width)
+        hidden, width, traced, inputs = shape
+        return parameters.init_padded(key, spec, hidden, traced.backbone_depth, width, inputs)
 
     def unroll(
         self,
@@ -88,16 +93,17 @@ class CfC(Family):
 
     def traced(self, envelope: cfc.Spec, specs: Sequence[cfc.Spec]) -> list[MemberShape]:
         skips_layers = any(spec.backbone_depth < envelope.backbone_depth for spec in specs)
+        pads_inputs = any(spec.input_size < envelope.input_size for spec in specs)
 
         def shape(spec: cfc.Spec) -> MemberShape:
             depth = spec.backbone_depth if skips_layers else None
             traced = TracedSpec.of(spec)._replace(backbone_depth=depth)
-            return MemberShape(*self.widths(spec), traced)
+            return MemberShape(*self.widths(spec), traced, spec.input_size if pads_inputs else None)
 
         return list(map(shape, specs))
 
     def sizes(self, envelope: cfc.Spec, shape: MemberShape) -> dict[str, dict[str, Size]]:
-        true = layers.shapes(envelope, shape.hidden_size, shape.backbone_size)
+        true = layers.shapes(envelope, shape.hidden_size, shape.backbone_size, shape.input_size)
         return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
 
     def trim(self, params: Params, spec: cfc.Spec) -> Params:

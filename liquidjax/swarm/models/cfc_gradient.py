@@ -36,7 +36,7 @@ class _Tape(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def states(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -> Steps:
-    """The state after each step, from zero. Only `layers` gets a gradient."""
+    """The state after each step, from zero. `conditions` get no gradient."""
     return _forward(spec, layers, x, conditions)[0]
 
 
@@ -56,8 +56,8 @@ def _forward(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -
             return tape.outputs[name]
 
         after, _ = cell.step(spec, conditions.traced, conditions.gains, record, state, timing)
-        # Without mixed memory, the tape has the state already.
-        return after, (after, state if spec.mixed_memory else None, tape)
+        # Without mixed memory or a wiring, the tape has the state already.
+        return after, (after, state if spec.mixed_memory or spec.wiring else None, tape)
 
     projections = cell.input_projections(layers, x)
     start = jnp.zeros_like(projections["recurrent"], shape=(x.shape[1], spec.state_size))
@@ -68,7 +68,7 @@ def _forward(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -
 
 def _backward(
     spec: cfc.Spec, saved: tuple[Params, Conditions, Steps, Steps, _Tape], d_after: Steps
-) -> tuple[Params, None, None]:
+) -> tuple[Params, Steps, None]:
     layers, conditions, x, before, tape = saved
     mapping = [name for name in tape.outputs if "kernel" in layers[name]]
     transposed = {name: _transposed(layers[name]["kernel"]) for name in mapping}
@@ -100,7 +100,11 @@ def _backward(
         return d_y.sum(axis=0) if part == "bias" else _transposed(z) @ d_y
 
     d_layers = {name: {part: gradient(name, part) for part in layers[name]} for name in layers}
-    return d_layers, None, None
+    # Only a stack needs this. Elsewhere XLA drops it.
+    d_x = sum(
+        d_outputs[n] @ layers[n]["kernel"].T for n in cell.INPUT_LAYERS.values() if n in layers
+    )
+    return d_layers, jnp.asarray(d_x), None
 
 
 states.defvjp(_forward, _backward)

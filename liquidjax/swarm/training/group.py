@@ -48,6 +48,8 @@ class GroupRun:
             for i, member in enumerate(members)
             if (tracker := monitoring.tracker(member, job.optimizer))
         }
+        self._given = self._given_start(job, rule)
+        self._best_by_metric: dict[int, np.ndarray] = {}
         labels = job.labels or [""] * len(members)
         self.histories = [History(logbook=monitoring.logbook(label)) for label in labels]
 
@@ -57,7 +59,7 @@ class GroupRun:
 
     def train(self, cancelled: threading.Event) -> None:
         try:
-            state = self._programs.start.compile()(self._stacked)
+            state = self._programs.start.compile()(self._stacked)._replace(**self._given)
             for epoch in range(self._budget.epochs):
                 active = [i for i, history in enumerate(self.histories) if not history.stopped]
                 if not active or cancelled.is_set():
@@ -69,7 +71,7 @@ class GroupRun:
 
         best = jax.device_get(state.best_params)
         for i, history in enumerate(self.histories):
-            history.params = unravel(self._programs.shapes, best[i])
+            history.params = unravel(self._programs.shapes, self._best_by_metric.get(i, best[i]))
             history.convergence = history.report()
             history.sensitivity = self._probes[i].tracker.report() if i in self._probes else None
 
@@ -82,6 +84,18 @@ class GroupRun:
         result = run_epoch(state, self._stacked, order, iterations * trains, self._shared)
         jax.block_until_ready(result)
         return time.perf_counter() - began
+
+    def _given_start(self, job: Job, rule: UpdateRule) -> dict[str, PyTree]:
+        """The parts of the first state that `first_params` replace."""
+        if job.first_params is None:
+            return {}
+        rates = self._stacked.learning_rate
+        params = np.tile(job.first_params.astype(rates.dtype), (len(rates), 1))
+        given = {"params": params}
+        if not isinstance(job.optimizer, str):  # Some of optax's keep a copy of the first weights.
+            start = functools.partial(loop.start_from, rule, self._programs.shapes)
+            given["optimizer"] = jax.device_get(jax.jit(jax.vmap(start))(self._stacked, params)[1])
+        return given
 
     def _train_epoch(self, state: loop.State, epoch: int, active: list[int]) -> loop.State:
         run_epoch = self._programs.epoch.compile()
@@ -99,6 +113,8 @@ class GroupRun:
             curves = {} if info.trace is None else self._curves(i, info.trace[:iterations], order)
             history.logbook.extend(curves, int(info.counts.steps), share)
             history.record(info, share, self._budget, self._parts[i][0])
+            if self._budget.metric and history.best_epoch == epoch + 1:
+                self._best_by_metric[i] = np.array(np.asarray(state.params)[i])
         return state
 
     def _curves(

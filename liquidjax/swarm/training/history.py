@@ -13,6 +13,7 @@ from liquidjax.optim import Logbook
 from liquidjax.optim.monitoring.flags import FLAGS
 from liquidjax.optim.monitoring.reports import Convergence
 from liquidjax.optim.monitoring.tracker import Tracking
+from liquidjax.swarm.metrics import Metric
 from liquidjax.swarm.training import loop
 
 
@@ -26,6 +27,7 @@ class Budget:
         windows_per_epoch: Caps an epoch with a seeded sample; None takes every sequence.
         prune_above: For each fold and epoch, the best validation loss above which a member stops.
         schedule: From the epochs done, as an array of fractions, to factors on the learning rate.
+        metric: Takes the validation loss's place in all of the above, and picks the best epoch.
     """
 
     epochs: int
@@ -33,6 +35,7 @@ class Budget:
     windows_per_epoch: int | None = None
     prune_above: tuple[tuple[float, ...], ...] = ()
     schedule: Callable[[np.ndarray], ArrayLike] | None = None
+    metric: Metric | None = None
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, whole=True, at_least=1)
@@ -70,6 +73,7 @@ class History:
 
     train_losses: list[float] = dataclasses.field(default_factory=list)
     val_losses: list[float] = dataclasses.field(default_factory=list)
+    val_metrics: list[float] = dataclasses.field(default_factory=list)
     best_epoch: int = 0  # Counted from 1; 0 until a validation loss is finite.
     stopped: bool = False
     stopped_early: bool = False
@@ -92,7 +96,7 @@ class History:
         self.sequences += int(info.counts.sequences)
         self.positions += int(info.counts.positions)
         epochs = len(self.val_losses)
-        if info.improved:
+        if info.improved if budget.metric is None else self._leads(budget.metric, info):
             self.best_epoch = epochs
             self.outputs = None if info.outputs is None else np.array(info.outputs)
         self.stopped = (
@@ -102,9 +106,21 @@ class History:
         )
         bar = budget.prune_above[fold] if budget.prune_above else ()
         if bar and self.best_epoch and not self.stopped:
-            best = self.val_losses[self.best_epoch - 1]
+            best, *_ = self._rank(self.best_epoch, budget.metric)
             self.stopped = self.pruned = best > bar[epochs - 1]
         self.stopped_early = self.stopped and epochs < budget.epochs
+
+    def _leads(self, metric: Metric, info: loop.Info) -> bool:
+        """Measures the latest epoch, and says whether it is the best yet."""
+        self.val_metrics.append(metric(np.asarray(info.outputs)))
+        rank = self._rank(len(self.val_losses), metric)
+        is_finite = all(map(math.isfinite, rank))
+        return is_finite and (not self.best_epoch or rank < self._rank(self.best_epoch, metric))
+
+    def _rank(self, epoch: int, metric: Metric | None) -> tuple[float, ...]:
+        """Lower is better. The loss breaks a metric's ties."""
+        loss = self.val_losses[epoch - 1]
+        return (loss,) if metric is None else (metric.as_cost(self.val_metrics[epoch - 1]), loss)
 
     @property
     def status(self) -> str:

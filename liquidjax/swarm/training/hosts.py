@@ -55,6 +55,15 @@ class Hosts:
     def gather_json(self, value: Any) -> list[Any]:
         return [json.loads(text) for text in self.gather(json.dumps(value).encode())]
 
+    def check_agree(self, own: dict[str, Any], what: str = "data") -> None:
+        """Raises on every host if any has other values than host 0."""
+        first, *others = self.gather_json(own)
+        for index, theirs in enumerate(others, 1):
+            if differences := ", ".join(key for key in first if theirs.get(key) != first[key]):
+                raise RunError(
+                    f"Host {index} has other {what} or settings than host 0: {differences}."
+                )
+
     def from_first(self, work: Callable[[], Any]) -> Any:
         """Does `work` on host 0 alone, and gives its JSON result to all."""
         return self.gather_json(work() if self.index == 0 else None)[0]

@@ -29,12 +29,12 @@ class UpdateRule(NamedTuple):
     """The static choices in a member's step.
 
     Attributes:
-        optimizer: Its name in `optimizers.OPTIMIZERS`.
+        optimizer: Its name in `optimizers.OPTIMIZERS`, or the entry of one that has none.
         metrics: Which of the monitor's metrics each step records.
         scheduled: Whether each step has its own factor on the learning rate.
     """
 
-    optimizer: str = "adamw"
+    optimizer: str | optimizers.Entry = "adamw"
     metrics: tuple[str, ...] = ()
     scheduled: bool = False
 
@@ -75,8 +75,9 @@ def unravel(shapes: PyTree, vector: Float[Array | np.ndarray, " n"]) -> PyTree:
 
 
 def _on_flat(rule: optax.GradientTransformation, shapes: PyTree) -> optax.GradientTransformation:
-    def update(gradient: Array, state: optax.OptState, _: Any = None) -> tuple[Array, Any]:
-        updates, state = rule.update(unravel(shapes, gradient), state)
+    def update(gradient: Array, state: optax.OptState, params: Any = None) -> tuple[Array, Any]:
+        weights = None if params is None else unravel(shapes, params)
+        updates, state = rule.update(unravel(shapes, gradient), state, weights)
         return ravel(updates), state
 
     return optax.GradientTransformation(lambda params: rule.init(unravel(shapes, params)), update)
@@ -193,8 +194,14 @@ def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
 
 def start(model: Trainable, rule: UpdateRule, member: Member) -> State:
     tree = model.init(jax.random.key(member.seed, impl=_KEY_KIND), member.traced)
-    params, worst = ravel(tree), jnp.full_like(member.learning_rate, jnp.inf)
-    return State(params, rule.transformation(member, tree).init(params), params, worst)
+    return start_from(rule, tree, member, ravel(tree))
+
+
+def start_from(
+    rule: UpdateRule, shapes: PyTree, member: Member, params: Float[Array, " n"]
+) -> State:
+    worst = jnp.full_like(member.learning_rate, jnp.inf)
+    return State(params, rule.transformation(member, shapes).init(params), params, worst)
 
 
 def run_epoch(
@@ -205,7 +212,7 @@ def run_epoch(
     state: State,
     member: Member,
     order: EpochOrder,
-    iterations: Int[Array, ""],
+    iterations: Int[Array, ""] | int,
     shared: Shared,
 ) -> tuple[State, Info]:
     """Trains for `iterations` tiles, validates, and keeps the weights if they are the best yet."""

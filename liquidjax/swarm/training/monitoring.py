@@ -62,7 +62,9 @@ class MonitorOptions:
             tensorboard=None if self.tensorboard is None else Path(self.tensorboard, label),
         )
 
-    def tracker(self, member: loop.Member, optimizer: str) -> SensitivityTracker | None:
+    def tracker(
+        self, member: loop.Member, optimizer: str | optimizers.Entry
+    ) -> SensitivityTracker | None:
         names = [n for n in self.sensitivity_of if n not in optimizers.entry(optimizer).ignores]
         if self.sensitivity_every is None or not names:
             return None

@@ -87,7 +87,7 @@ class NativeLoop:
     def _train(
         self, state: Any, member: Any, order: Any, work: structs.Work
     ) -> tuple[loop.State, structs.Totals, Float[np.ndarray, "steps columns"]]:
-        params, moments = jax.tree.map(np.array, (state.params, state.optimizer))
+        params, moments = np.array(state.params), jax.tree.map(_copy, state.optimizer)
         ends = self._network.tensor_ends
         tensors = len(ends) if "parameter_norms" in self._rule.metrics else 0
         batch_size = int(member.batch_size)
@@ -230,9 +230,19 @@ def _precision(dtype: np.dtype) -> Any:
     return enable(dtype == np.float64)
 
 
+def _copy(leaf: Any) -> Any:
+    return np.array(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
+def _as_array(leaf: Any) -> Any:
+    """NumPy cannot hold a random key, which an optimizer's state may have."""
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf if is_key else np.asarray(leaf)
+
+
 def _only(group: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], group)
+    return jax.tree.map(lambda leaf: _as_array(leaf)[0], group)
 
 
 def _as_group(member: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], member)
+    return jax.tree.map(lambda leaf: _as_array(leaf)[None], member)

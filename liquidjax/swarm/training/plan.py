@@ -14,6 +14,7 @@ import jax
 from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, check_choice, check_number, warn
+from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm.models import Family, Spec
 from liquidjax.swarm.models.kernel import library
 from liquidjax.swarm.training import machine
@@ -108,6 +109,19 @@ class Demand(NamedTuple):
     family: Family
     spec: Spec
     batch_size: int
+    optimizer: str | Entry = "adamw"
+
+    @property
+    def pads(self) -> bool:
+        """A user's optimizer may read a tensor's shape, or move a weight that has no gradient."""
+        return isinstance(self.optimizer, str)
+
+    @property
+    def kind(self) -> Hashable:
+        """Networks of one kind can be one batch."""
+        family, spec = self.family, self.spec
+        shape = family.kind(spec) if self.pads else family.envelope([spec], int)
+        return family, shape, self.optimizer
 
 
 class Group(NamedTuple):
@@ -149,7 +163,7 @@ class Planner:
         alone = [g for i in range(len(self.demands)) if self.fits(g := self.group([i]))]
         native = sorted((group for group in alone if group.native), key=lambda group: -group.cost)
         fitting = [group.indices[0] for group in alone if not group.native]
-        kinds = _by(fitting, lambda i: ((d := self.demands[i]).family, d.family.kind(d.spec)))
+        kinds = _by(fitting, lambda i: self.demands[i].kind)
         return [group for members in kinds for group in self._groups(members)] + native
 
     def _groups(self, members: list[int]) -> list[Group]:
@@ -164,9 +178,10 @@ class Planner:
         return sorted(groups, key=lambda group: -group.cost)
 
     def group(self, indices: Sequence[int]) -> Group:
-        family, specs = self.demands[indices[0]].family, [self.demands[i].spec for i in indices]
+        first, specs = self.demands[indices[0]], [self.demands[i].spec for i in indices]
+        family, round_up = first.family, self._width if first.pads else int
         native = self.plan.backend == "native" and len(specs) == 1 and family.is_fused(specs[0])
-        envelope = specs[0] if native else family.envelope(specs, self._width)
+        envelope = specs[0] if native else family.envelope(specs, round_up)
         group = Group(tuple(sorted(indices)), family, envelope, _TILES[0], native)
         group = group._replace(tile=self._tile(group))
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from liquidjax.swarm.models import PaddedNetwork
+from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.loop import UpdateRule
 from liquidjax.swarm.training.native import NativeLoop
@@ -27,16 +28,18 @@ _CONTEXT = ("jax_enable_x64", "jax_default_matmul_precision")
 class Job(NamedTuple):
     """Members that train as one vmapped batch, and the memory that they should need.
 
-    `labels` tell the members apart in summary lines and in TensorBoard. A `native` job is one
-    member for the CPU kernel, which uses as many `threads` as the trainer has for it at the time.
+    `labels` tell the members apart in summary lines and in TensorBoard. All start from
+    `first_params`, if there are any, and not from their own draws. A `native` job is one member for
+    the CPU kernel, which uses as many `threads` as the trainer has for it at the time.
     """
 
     model: loop.Trainable
     tile: int
     members: Sequence[loop.Member]
     bytes: int = 0
-    optimizer: str = "adamw"
+    optimizer: str | Entry = "adamw"
     labels: Sequence[str] = ()
+    first_params: Float[np.ndarray, " n"] | None = None
     native: bool = False
     threads: ctypes.c_int64 = ctypes.c_int64(1)
 
@@ -129,7 +132,7 @@ class _Abstract(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _lower_start(
-    model: loop.Trainable, optimizer: str, members: _Abstract, context: tuple
+    model: loop.Trainable, optimizer: str | Entry, members: _Abstract, context: tuple
 ) -> tuple[Program, loop.State, PyTree]:
     """The program that starts a group, with the shapes of its state and of one member's weights."""
 

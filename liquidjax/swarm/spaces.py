@@ -1,0 +1,104 @@
+"""A user's search space, checked, and the particle at each of its points."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import optax
+
+from liquidjax.errors import COUNT, ConfigError, check_number, warn
+from liquidjax.hyperparameters import Hyperparameter, Table, in_order, ordered_pairs
+from liquidjax.search.space import Choice, Dimension, Point
+from liquidjax.swarm.forms import FORM, Parser
+from liquidjax.swarm.particle import Particle, as_mapping, check_name, plain
+
+_LAYERS = Hyperparameter(1, "integer", COUNT)
+
+
+class SearchSpace:
+    """A name need suit only some of the cells to choose from. The others go without it.
+
+    Attributes:
+        dimensions: In the order of their names.
+        start: The first particle's values.
+        examples: The least and the greatest particle of each form.
+    """
+
+    def __init__(self, given: Mapping[str, Any], parser: Parser) -> None:
+        if not (given := as_mapping(given, "space")):
+            raise ConfigError(
+                f'space is a dictionary, such as {{"dropout": (0, 0.5)}}; got {given}.'
+            )
+        self._parser = parser
+        choices = {n: _choice(n, given[n]) for n in given if n in FORM and n != "layers"}
+        forms = [
+            dict(zip(choices, options, strict=True))
+            for options in itertools.product(*(choice.options for choice in choices.values()))
+        ]
+        table = {"layers": _LAYERS}
+        for form in reversed(forms):
+            table |= {name: row for name, row in parser.table(form).items() if row.scale}
+        known = {name for form in forms for name in parser.names(form)} - {"seed"}
+        for name in given:
+            check_name(name, sorted(known))
+        ranges = {n: _range(n, given[n], table[n]) for n in given if n not in choices}
+        lows, highs = ({n: end(_ends(d)) for n, d in ranges.items()} for end in (min, max))
+        self.examples = [self.particle(form | ends) for form in forms for ends in (lows, highs)]
+
+        used = {name for p in self.examples for name in p.values if name not in p.family.unused({})}
+        if idle := sorted(ranges.keys() - used - {"layers"}):
+            warn(f"This network has no use for {' or '.join(idle)}, so the search leaves it out.")
+        else:
+            _check_order(table, parser.base | lows, parser.base | highs)
+        every: dict[str, Dimension | Choice] = {**choices, **ranges}
+        self.dimensions = {name: every[name] for name in sorted(every) if name not in idle}
+        self.start = {n: row.default for n, row in table.items() if row.default is not None}
+        self.start |= parser.base
+
+    def particle(self, point: Point) -> Particle:
+        names = self._parser.names(point)
+        own = self._parser.base | {name: point[name] for name in point if name in names}
+        return self._parser.particle(in_order(own, self._parser.table(point)))
+
+
+def _choice(name: str, given: Any) -> Choice:
+    is_list = isinstance(given, tuple | list) and not isinstance(
+        given, optax.GradientTransformation
+    )
+    if is_list or isinstance(given, Dimension):
+        raise ConfigError(
+            f"{name} takes one value, or several as search.Choice(a, b); got {given}."
+        )
+    return given if isinstance(given, Choice) else Choice(given)
+
+
+def _range(name: str, given: Any, row: Hyperparameter) -> Dimension | Choice:
+    if isinstance(given, Choice):
+        for option in given.options:
+            check_number(name, plain(name, option), **row.limits)
+        return given
+    if isinstance(given, Dimension):
+        if row.scale == "integer" != given.scale:
+            raise ConfigError(f'{name} is a whole number, so its scale must be "integer".')
+        return given
+    ends = given if isinstance(given, tuple | list) else (given, given)
+    if len(ends) != 2:
+        raise ConfigError(
+            f"{name} takes a range (low, high), a search.Choice or one value; got {given!r}."
+        )
+    try:
+        check_number("Its low end", plain(name, ends[0]))
+        return Dimension(*row.on_scale(*ends))
+    except ConfigError as error:
+        raise ConfigError(f"In the range of {name}: {error}") from error
+
+
+def _ends(dimension: Dimension | Choice) -> tuple[float, ...]:
+    return dimension.options if isinstance(dimension, Choice) else (dimension.low, dimension.high)
+
+
+def _check_order(table: Table, lows: Point, highs: Point) -> None:
+    for low, high in ordered_pairs(table):
+        least, most = lows.get(low, table[low].default), highs.get(high, table[high].default)
+        if least > most:
+            raise ConfigError(f"{low} ({least:g}) must not exceed {high} ({most:g}). Give both.")
