@@ -43,9 +43,9 @@ def from_flax(name: str, make: Callable[..., Any]) -> Cell:
             module = make(input_size, hidden_size, rngs=nnx.Rngs(key))
         if not hasattr(module, "initialize_carry"):
             raise ConfigError(f"The cell {name!r} has no initialize_carry. Give one like {_FORMS}.")
-        if isinstance(module, nnx.Module):
-            return module, module.initialize_carry((input_size,), nnx.Rngs(key))
-        return module, module.initialize_carry(key, (input_size,))
+        start, shape = module.initialize_carry, (input_size,)
+        is_nnx = isinstance(module, nnx.Module)
+        return module, start(shape, nnx.Rngs(key)) if is_nnx else start(key, shape)
 
     def timing(module: Any, dt: Any) -> dict[str, Any]:
         return {"dt": dt} if "dt" in inspect.signature(module.__call__).parameters else {}

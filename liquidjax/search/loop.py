@@ -7,7 +7,7 @@ import numpy as np
 
 from liquidjax.errors import PARTICLES, check_choice, check_number
 from liquidjax.search.pso import PSO, RandomSearch, Score
-from liquidjax.search.space import Point, Space
+from liquidjax.search.space import MixedSpace, Point
 
 METHODS = ("pso", "random")
 
@@ -25,10 +25,10 @@ class Searcher(Protocol):
 
 def searcher(
     method: str,
-    space: Space,
+    space: MixedSpace,
     particles: int,
     seed: int,
-    start: Mapping[str, float],
+    start: Mapping[str, Any],
     neighbourhood: str = "star",
 ) -> Searcher:
     check_choice("method", method, METHODS)

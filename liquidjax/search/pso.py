@@ -6,12 +6,13 @@ x ← x + v
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from liquidjax.errors import ConfigError, check_choice, check_number
-from liquidjax.search.space import Point, Space, decode, first_positions
+from liquidjax.search.space import MixedSpace, Point, decode, first_positions
 
 INERTIA = 0.72984
 ATTRACTION = 1.49618
@@ -36,11 +37,11 @@ class PSO:
 
     def __init__(
         self,
-        space: Space,
+        space: MixedSpace,
         particles: int,
         *,
         seed: int = 0,
-        start: Mapping[str, float] | None = None,
+        start: Mapping[str, Any] | None = None,
         neighbourhood: str = "star",
     ) -> None:
         check_number("particles", particles, whole=True, at_least=1)
@@ -94,11 +95,11 @@ class RandomSearch:
 
     def __init__(
         self,
-        space: Space,
+        space: MixedSpace,
         particles: int,
         *,
         seed: int = 0,
-        start: Mapping[str, float] | None = None,
+        start: Mapping[str, Any] | None = None,
     ) -> None:
         check_number("particles", particles, whole=True, at_least=1)
         self._space = dict(space)

@@ -97,10 +97,11 @@ class Choice:
         return Dimension(0, len(self.options) - 1, "integer")
 
 
-Space = Mapping[str, Dimension | Choice]
+Space = Mapping[str, Dimension]
+MixedSpace = Mapping[str, Dimension | Choice]
 
 
-def decode(space: Space, positions: Float[np.ndarray, "points dimensions"]) -> list[Point]:
+def decode(space: MixedSpace, positions: Float[np.ndarray, "points dimensions"]) -> list[Point]:
     return [
         {name: space[name].decode(unit) for name, unit in zip(space, position, strict=True)}
         for position in positions.tolist()
@@ -108,7 +109,7 @@ def decode(space: Space, positions: Float[np.ndarray, "points dimensions"]) -> l
 
 
 def first_positions(
-    space: Space, count: int, rng: np.random.Generator, start: Mapping[str, Any] | None
+    space: MixedSpace, count: int, rng: np.random.Generator, start: Mapping[str, Any] | None
 ) -> Float[np.ndarray, "count dimensions"]:
     """A Latin hypercube whose first point takes the values that `start` gives."""
     shape = (count, len(space))

@@ -88,7 +88,7 @@ class Adapted(Family):
     def init(self, key: PRNGKeyArray, spec: Spec, traced: PyTree) -> Adapter:
         return traced[0]
 
-    def unroll(self, spec: Spec, adapter: Adapter, traced: PyTree, *steps: Any) -> Array:  # type: ignore[override]
+    def unroll(self, spec: Spec, adapter: Adapter, traced: PyTree, *steps: Any) -> Array:
         """It gives the outputs, since the readout is adapted too."""
         _, weights, own = traced
         params = lora.apply(weights, adapter)

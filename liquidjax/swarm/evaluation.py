@@ -341,7 +341,9 @@ class Swarm:
         model = PaddedNetwork(group.family, group.envelope, planner.output_bytes > 0, self._cost)
         optimizer = planner.demands[group.indices[0]].optimizer
         labels, size = list(map(label, group.indices)), planner.bytes(group)
-        first = self.init and group.family.padded(self.init.params, specs[0], group.envelope)
+        first = None
+        if self.init is not None:
+            first = group.family.padded(self.init.params, specs[0], group.envelope)
         return Job(model, group.tile, members, size, optimizer, labels, first, group.native)
 
 

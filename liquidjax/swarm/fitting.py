@@ -80,6 +80,7 @@ def fit(
     rule, shapes = loop.UpdateRule(_optimizer(optimizer)), family.shapes(spec)
     [traced] = family.traced(spec, [spec])
     defaults = {name: row.default for name, row in hyperparameters.of("training").items()}
+    defaults["batch_size"] = size
     rates = {
         "learning_rate": _for_each("learning_rate", learning_rate, len(vectors)),
         "gradient_clip": _for_each("gradient_clip", gradient_clip, len(vectors)),
@@ -93,7 +94,7 @@ def fit(
         return loop.EpochOrder(salt, batch[:size].astype(jnp.int32), jnp.int32(size))
 
     def train(vector: Float[Array, " n"], own: dict[str, Array]) -> tuple[Array, Array]:
-        member = loop.Member(**defaults | own | {"batch_size": size}, traced=traced)
+        member = loop.Member(**defaults | own, traced=traced)
         run = functools.partial(loop.run_epoch, model, rule, shapes, size)
 
         def step(state: loop.State, key: PRNGKeyArray) -> tuple[loop.State, Array]:

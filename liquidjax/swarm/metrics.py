@@ -14,7 +14,7 @@ from liquidjax.swarm.sequences import Sequences, scored_targets
 
 Rows = Float[np.ndarray, "targets outputs"]
 Weights = Float[np.ndarray, " targets"]
-Function = Callable[[Rows, Rows], Any]
+Function = Callable[[Any, Any], Any]  # Of the outputs and the targets, both `Rows`.
 
 
 def accuracy(logits: Rows, y: Rows, weight: Weights) -> float:

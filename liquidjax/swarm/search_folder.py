@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from liquidjax.cells import BUILT_IN, Cell
 from liquidjax.errors import RunError
 from liquidjax.runs.folder import Record, RunFolder, Schema
-from liquidjax.search.space import Choice, Dimension, Space
+from liquidjax.search.space import Choice, Dimension, MixedSpace
 from liquidjax.storage import checkpoint
 from liquidjax.swarm import losses, optimizers, trial_folder
 from liquidjax.swarm.forms import FORM, label
@@ -71,7 +71,7 @@ def opened(
 
 
 def identity(
-    space: Space,
+    space: MixedSpace,
     examples: Sequence[Particle],
     train: Sequences,
     validation: Sequences,

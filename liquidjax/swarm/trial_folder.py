@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PyTree
 
@@ -74,7 +75,7 @@ def fingerprint(family: Family, spec: Spec, params: PyTree | None) -> Float[np.n
     def outputs(params: Any) -> jax.Array:
         if params is None:
             params = family.init(jax.random.key(0), spec, family.traced(spec, [spec])[0])
-        return family.predict(spec, params, jax.numpy.asarray(x), jax.numpy.asarray(dt), None)
+        return family.predict(spec, params, jnp.asarray(x), jnp.asarray(dt), None)
 
     with jax.default_matmul_precision("highest"):
         return np.asarray(jax.jit(outputs)(params), float)[0, :, :4].ravel()

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from liquidjax import cells, swarm
 from liquidjax.swarm.models.cfc import CfC
@@ -12,6 +13,8 @@ from liquidjax.swarm.particle import Particle
 
 # For a reference that runs a few times: optimizing it would take far longer than running it.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+on_both_backends = pytest.mark.parametrize("backend", ["native", "jax"])
 
 NETWORK = {"hidden_size": 16, "backbone_depth": 1, "batch_size": 16, "dropout": 0.0}
 

@@ -8,7 +8,7 @@ import scipy.stats
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, swarm
 from liquidjax.swarm import metrics
-from tests.swarm.common import NETWORK, arrays, task
+from tests.swarm.common import NETWORK, arrays, on_both_backends, task
 
 FAST = NETWORK | {"learning_rate": 0.05}
 
@@ -38,9 +38,12 @@ def test_auroc_is_mann_whitneys_with_ties_weights_and_several_classes():
     assert metrics.auroc(tied, y, np.ones(200)) == pytest.approx(mann_whitney(tied[:, 0], y[:, 0]))
 
 
+@on_both_backends
 @pytest.mark.parametrize("metric", ["accuracy", "auroc"])
-def test_a_metric_picks_the_epoch_and_stops_training(metric):
-    [trial] = swarm.evaluate([FAST], *CLASSES, metric=metric, epochs=60, patience=4)
+def test_a_metric_picks_the_epoch_and_stops_training(metric, backend):
+    [trial] = swarm.evaluate(
+        [FAST], *CLASSES, metric=metric, epochs=60, patience=4, backend=backend
+    )
     assert trial.val_metric == max(trial.val_metrics) == trial.val_metrics[trial.best_epoch - 1]
     assert trial.epochs == trial.best_epoch + 4
     x, labels = labelled(1)
@@ -79,10 +82,11 @@ def with_gaps(seed):
     return x, np.where(np.random.default_rng(seed).random(y.shape) < 0.3, np.nan, y)
 
 
-def test_the_loss_is_the_weighted_mean_over_the_values_that_are_present():
+@on_both_backends
+def test_the_loss_is_the_weighted_mean_over_the_values_that_are_present(backend):
     data = [swarm.Sequences(*with_gaps(seed)) for seed in (0, 1)]
     x, y = with_gaps(1)
-    [trial] = swarm.evaluate([FAST], *data, output_weights=[3, 1], epochs=8)
+    [trial] = swarm.evaluate([FAST], *data, output_weights=[3, 1], epochs=8, backend=backend)
     expected = np.nanmean((trial.predict(x) - y) ** 2 * np.array([1.5, 0.5]))
     assert trial.val_loss == pytest.approx(expected, rel=1e-4) == trial.score(data[1])
     assert trial.val_loss < 0.1 * np.nanvar(y)

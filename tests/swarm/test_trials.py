@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from liquidjax import LiquidJaxError, cells, cfc, lora, search, swarm
-from tests.swarm.common import DECAY, NETWORK, arrays, task
+from tests.swarm.common import DECAY, NETWORK, arrays, on_both_backends, task
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = arrays(2)[0]
@@ -162,12 +162,15 @@ def test_training_goes_on_from_a_trials_weights(particle):
         trained({"hidden_size": 9}, init=first)
 
 
-def test_an_optimizer_that_copies_the_weights_starts_from_the_trials():
+@on_both_backends
+def test_an_optimizer_that_keeps_a_key_and_a_copy_of_the_weights_starts_from_the_trials(backend):
     def schedule_free(rate):
-        return optax.contrib.schedule_free(optax.sgd(rate), rate)
+        return optax.contrib.schedule_free(optax.noisy_sgd(rate, key=jax.random.key(0)), rate)
 
     first = trained(NETWORK | {"learning_rate": 0.03})
-    later = trained({"learning_rate": 1e-6, "optimizer": schedule_free}, init=first)
+    later = trained(
+        {"learning_rate": 1e-6, "optimizer": schedule_free}, init=first, backend=backend
+    )
     assert later.val_loss == pytest.approx(first.val_loss, rel=1e-3)
 
 

@@ -13,6 +13,7 @@ from liquidjax.hyperparameters import ordered_pairs
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.tracker import Twins
 from liquidjax.search import Dimension
+from liquidjax.search.space import Space
 from liquidjax.swarm.diagnostics.influence import Sensitivity, Sweep, weigh
 from liquidjax.swarm.evaluation import set_up, warn_if_ignored, with_defaults
 from liquidjax.swarm.losses import Loss
@@ -24,7 +25,6 @@ from liquidjax.swarm.trial import Trial
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
 Measure = Callable[[Sequence[Any]], Sequence[float | None]]
-Ranges = Mapping[str, Dimension]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def sensitivity(
     train: Sequences,
     validation: Sequences,
     *,
-    ranges: Ranges | None = None,
+    ranges: Space | None = None,
     leave_out: Collection[str] = (),
     seeds: int = 3,
     points: int = 3,
@@ -114,7 +114,7 @@ def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
 
 
 def experiment(
-    measure: Measure, centre: Particle, space: Ranges, design: Design, figure: str = "loss"
+    measure: Measure, centre: Particle, space: Space, design: Design, figure: str = "loss"
 ) -> Sensitivity:
     """Asks `measure` once, for every distinct particle that the twins and sweeps need.
 
@@ -155,8 +155,8 @@ def experiment(
 
 
 def dimensions(
-    centre: Particle, optimizer: str | optimizers.Entry, ranges: Ranges, leave_out: Collection[str]
-) -> Ranges:
+    centre: Particle, optimizer: str | optimizers.Entry, ranges: Space, leave_out: Collection[str]
+) -> Space:
     """The ranges to sweep, the optimizer's first."""
     ignored = optimizers.entry(centre.optimizer or optimizer).ignores
     idle = [*ignored, *centre.family.unused(centre.values)]

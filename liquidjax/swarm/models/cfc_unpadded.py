@@ -43,7 +43,7 @@ class Wired(Family):
     def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
         return cfc.init(key, spec)
 
-    def unroll(self, spec: cfc.Spec, params: Params, *rest: Any) -> Array:  # type: ignore[override]
+    def unroll(self, spec: cfc.Spec, params: Params, *rest: Any) -> Array:
         return self.dense.unroll(spec, parameters.connected(spec, params), *rest)
 
     def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from liquidjax.cells.cell import Cell, first_weights, next_state, uniform
-from liquidjax.cfc.cell import dense, hide
+from liquidjax.cfc.cell import dense
 from liquidjax.errors import ConfigError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Hyperparameter, Table
 from liquidjax.swarm.models.base import Family
@@ -115,17 +115,18 @@ class Recurrent(Family):
     ) -> tuple[Float[Array, "time tile hidden"], Float[Array, "tile state"]]:
         """The cell's output after each step from `start`, and its last state."""
         step = jax.vmap(functools.partial(next_state, self.cell, params["cell"], constants))
-        x, (dt, visible) = hide(x, jnp.ones(()) if dt is None else dt, mask)
-        if visible is not None:  # A cell may divide by dt, and a discarded NaN poisons gradients.
-            x, dt = jnp.where(visible, x, 1), jnp.where(visible, dt, 1)
+        x, dt = x.astype(start.dtype), jnp.ones(x.shape[:2]) if dt is None else dt
+        if mask is not None:  # A discarded NaN would poison gradients, and a cell may divide by dt.
+            mask = mask.astype(bool)
+            x, dt = jnp.where(mask[..., None], x, 0), jnp.where(mask, dt, 1)
 
         def advance(state: Array, inputs: tuple) -> tuple[Array, Array]:
             x, dt, visible = inputs
-            after = step(state, x, dt[:, 0])
-            after = after if visible is None else jnp.where(visible, after, state)
+            after = step(state, x, dt)
+            after = after if visible is None else jnp.where(visible[:, None], after, state)
             return after, after[:, : spec.hidden_size]
 
-        last, outputs = jax.lax.scan(advance, start, (x.astype(start.dtype), dt, visible))
+        last, outputs = jax.lax.scan(advance, start, (x, dt, mask))
         return outputs, last
 
     def readout(self, spec: CellSpec, params: PyTree, states: Array) -> Array:

@@ -21,7 +21,11 @@ from liquidjax.swarm.sequences import Table
 from liquidjax.swarm.training import loop
 
 _LOSSES = {losses.mse: structs.Loss.MSE, losses.cross_entropy: structs.Loss.CROSS_ENTROPY}
-_RULES = {"adamw": structs.Rule.ADAMW, "adam": structs.Rule.ADAMW, "sgd": structs.Rule.SGD}
+_RULES: dict[Any, int] = {
+    "adamw": structs.Rule.ADAMW,
+    "adam": structs.Rule.ADAMW,
+    "sgd": structs.Rule.SGD,
+}
 _TRACE = ("weight", "loss", "gradient_norm", "update_norm")
 
 
