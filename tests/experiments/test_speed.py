@@ -21,7 +21,8 @@ def benchmark(tmp_path, settings):
 def test_every_contender_learns_the_task_about_equally(tmp_path):
     settings = {"workloads": ("compact",), "lengths": (1,), "particles": 2, "repeats": 1}
     rows = benchmark(tmp_path, settings | {"race.seeds": 0})["workloads"]
-    assert [row["contender"] for row in rows] == ["ncps", "grouped", "single", "plain"]
+    contenders = ["ncps", "native", "cached", "grouped", "single", "plain"]
+    assert [row["contender"] for row in rows] == contenders
     assert all(row["val_loss"] < 0.04 for row in rows)  # The target's variance is 0.39.
 
 

@@ -76,7 +76,8 @@ def test_it_trains_beside_a_cfc_as_it_would_alone(float64):
     assert [group.indices for group in groups] == [(0, 1), (2,), (3,)]
 
     *trials, liquid = networks.evaluate(particles, Budget(3, 3)).values()
-    assert liquid.val_losses == swarm.evaluate([NETWORK], *task(), epochs=3)[0].val_losses
+    alone = swarm.evaluate([NETWORK], *task(), epochs=3, backend="jax")[0]
+    assert liquid.val_losses == alone.val_losses
     for trial in trials:
         optimizer = optax.adam(trial.hyperparameters["learning_rate"])
         state = optimizer.init(params := Echo().init(jax.random.key(0), trial.spec, None))

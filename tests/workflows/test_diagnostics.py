@@ -13,6 +13,7 @@ import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import fingerprint
 from liquidjax.workflows.settings import THRESHOLDS, Settings
+from liquidjax.workflows.tuning import conclusion
 from liquidjax.workflows.tuning.study import Study
 from tests.small import SMALL, contents, trials
 
@@ -25,7 +26,7 @@ ONLY_THE_RATE = {"leave_out": [*SWEPT, "gradient_clip", "batch_size"], "seeds": 
 @pytest.fixture(autouse=True)
 def reports_without_charts(monkeypatch):
     """Here a report is only the analysis that it was given."""
-    monkeypatch.setattr(reporting, "report_html", lambda *parts: json.dumps(parts[-1]))
+    monkeypatch.setattr(conclusion, "report_html", lambda *parts: json.dumps(parts[-1]))
 
 
 @pytest.fixture
