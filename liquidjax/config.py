@@ -124,6 +124,7 @@ class SearchSettings:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
+    cell: str = _row("cfc", "Or gru, lstm or ltc", choices="swarm.models:BUILT_IN")
     mode: str = _row("tau", "Or gated, no_gate or pure", choices="cfc.spec:HEADS")
 
 
@@ -230,7 +231,7 @@ class AdapterSettings:
     @property
     def patterns(self) -> list[str]:
         """`targets`, as `lora.init` takes them."""
-        return [{"head": "readout", "cell": "kernel"}.get(name, name) for name in self.targets]
+        return [{"head": "readout", "cell": "*"}.get(name, name) for name in self.targets]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

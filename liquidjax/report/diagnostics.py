@@ -151,11 +151,10 @@ def race_title(result: Result) -> str:
         for name, weight in result["needs"].items()
         if weight
     ]
-    size = result["hyperparameters"]
+    values, names = result["hyperparameters"], ("hidden_size", "backbone_depth", "batch_size")
+    sizes = ", ".join(f"{name} {values[name]}" for name in names if name in values)
     return (
-        f"Ranked for {', '.join(needs)}, on a network of {result['weights']:,} weights (hidden_size"
-        f" {size['hidden_size']}, backbone_depth {size['backbone_depth']}, batch_size"
-        f" {size['batch_size']})."
+        f"Ranked for {', '.join(needs)}, on a network of {result['weights']:,} weights ({sizes})."
     )
 
 

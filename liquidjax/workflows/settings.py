@@ -14,7 +14,7 @@ from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import Splits, purged_splits
 from liquidjax.market.times import to_time
 from liquidjax.search import Dimension
-from liquidjax.swarm.models import CfC
+from liquidjax.swarm.models import BUILT_IN, CfC, Family
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import Budget, Plan
 
@@ -56,8 +56,15 @@ class Settings(config.Sections):
         return cls.parse(config.flatten_stored(stored["config"]))
 
     @property
-    def family(self) -> CfC:
-        return CfC(self.model.mode)
+    def family(self) -> Family:
+        form = {name: value for name, value in vars(self.model).items() if name != "cell"}
+        if self.model.cell == CfC.name:
+            return CfC(**form)
+        for name, value in form.items():
+            row = config.ROWS[f"model.{name}"]
+            if value not in (row.default, row.before):
+                raise ConfigError(f"model.{name} is the CfC's; the {self.model.cell} has none.")
+        return BUILT_IN[self.model.cell]
 
     @property
     def is_traded(self) -> bool:
@@ -111,11 +118,12 @@ class Settings(config.Sections):
 
     def ranges(self, fixed: bool) -> dict[str, Range]:
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
-        unused = [*self.family.unused({}), *(() if self.is_traded else THRESHOLDS)]
+        used = {*Particle.table(self.family), *(THRESHOLDS if self.is_traded else ())}
+        used -= {*self.family.unused({})}
         return {
             name: (value, value) if fixed else self.space[name]
             for name, value in self.hyperparameters.items()
-            if name not in unused
+            if name in used
         }
 
 

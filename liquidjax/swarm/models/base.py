@@ -135,6 +135,22 @@ class Family(abc.ABC):
         states = self.unroll(spec, params, self.traced(spec, [spec])[0], x, dt, mask, None)
         return self.readout(spec, params, states).swapaxes(0, 1)
 
+    def advance(
+        self,
+        spec: Spec,
+        params: PyTree,
+        state: Float[Array, " state"],
+        x: Float[Array, "time features"],
+        dt: Float[Array, " time"],
+        mask: Bool[Array, " time"] | None,
+    ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
+        """One sequence's outputs from `state` on, and its last state. A forecaster needs this."""
+        raise NotImplementedError
+
+    def time_constant(self, spec: Spec) -> float:
+        """The longest that the network can have, or zero if its form sets no such bound."""
+        return 0.0
+
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(family: Family, spec: Spec) -> PyTree:

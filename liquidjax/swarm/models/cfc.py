@@ -77,6 +77,22 @@ class CfC(Family):
     def predict(self, spec: cfc.Spec, params: Params, x: Array, dt: Any, mask: Any) -> Array:
         return unrolling.run(spec, params, x, dt, mask)[0]
 
+    def advance(
+        self, spec: cfc.Spec, params: Params, state: Array, x: Array, dt: Array, mask: Any
+    ) -> tuple[Array, Array]:
+        hidden, state = cfc.unroll(spec, params, x, dt, mask, state)
+        return cfc.readout(spec, params, hidden), state
+
+    def time_constant(self, spec: cfc.Spec) -> float:
+        return spec.tau_max if spec.mode == "tau" else 0.0
+
+    def shapes(self, spec: cfc.Spec) -> dict[str, Any]:
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        return {
+            name: {part: jax.ShapeDtypeStruct(shape, dtype) for part, shape in layer.items()}
+            for name, layer in layers.shapes(spec).items()
+        }
+
     def from_json(self, record: Mapping[str, Any]) -> cfc.Spec:
         return cfc.Spec(**record)
 

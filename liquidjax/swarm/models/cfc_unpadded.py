@@ -95,9 +95,6 @@ class Differentiable(CfC):
     def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:
         return cfc.readout(spec, params, states)
 
-    def shapes(self, spec: cfc.Spec) -> Params:
-        return jax.eval_shape(lambda: cfc.init(jax.random.key(0), spec))
-
 
 def differentiable(spec: Spec) -> Family:
     """The family that trains this one network under plain autodiff."""

@@ -132,6 +132,13 @@ class Recurrent(Family):
     def readout(self, spec: CellSpec, params: PyTree, states: Array) -> Array:
         return states if spec.output_size is None else dense("readout", params["readout"], states)
 
+    def advance(
+        self, spec: CellSpec, params: PyTree, state: Array, x: Array, dt: Array, mask: Any
+    ) -> tuple[Array, Array]:
+        steps = jax.tree.map(lambda array: array[:, None], (x, dt, mask))
+        hidden, last = self.scan(spec, params, dict(spec.constants), state[None], *steps)
+        return self.readout(spec, params, hidden[:, 0]), last[0]
+
     def to_json(self, spec: CellSpec) -> dict[str, Any]:
         return vars(spec) | {"cell": self.name, "constants": dict(spec.constants)}
 

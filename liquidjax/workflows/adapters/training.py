@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from liquidjax import cfc, lora
+from liquidjax import lora
 from liquidjax.config import AdapterSettings
 from liquidjax.errors import ConfigError, RunError
 from liquidjax.lora.adapter import Adapter, pad, trim
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.models import CfC, PaddedNetwork
+from liquidjax.swarm.models import CfC, Family, PaddedNetwork, Spec
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Batch
 from liquidjax.swarm.training import Budget, History, Job, Observer, Trainer, loop
@@ -97,7 +97,8 @@ class Forecast:
     for a tile of windows, which costs less than two more products at each of their steps.
     """
 
-    specs: tuple[cfc.Spec, ...]
+    family: Family
+    specs: tuple[Spec, ...]
 
     def init(self, key: PRNGKeyArray, start: Start) -> PyTree:
         return _widened(start.params)
@@ -105,9 +106,9 @@ class Forecast:
     def loss(
         self, params: PyTree, frozen: PyTree, start: Start, batch: Batch, keys: Array | None
     ) -> tuple[Float[Array, ""], None]:
-        def outputs(spec: cfc.Spec, own: PyTree) -> Any:
-            alone = PaddedNetwork(CfC(), spec, keeps_outputs=True)
-            return alone.loss(own, None, alone.family.traced(spec, [spec])[0], batch, keys)[1]
+        def outputs(spec: Spec, own: PyTree) -> Any:
+            alone = PaddedNetwork(self.family, spec, keeps_outputs=True)
+            return alone.loss(own, None, self.family.traced(spec, [spec])[0], batch, keys)[1]
 
         weights = params if start.scales is None else _widened(frozen)
         for path, scale in (start.scales or {}).items():
@@ -173,7 +174,8 @@ def _train(
         particle.replace(learning_rate=rate).member(start, data.portion) for start, rate in pairs
     ]
     specs = tuple(network.spec for network in model.networks)
-    job = Job(Forecast(specs), min(settings.adapter.batch_size, _TILE), members)
+    forecast = Forecast(model.networks[0].family, specs)
+    job = Job(forecast, min(settings.adapter.batch_size, _TILE), members)
     budget = Budget(
         settings.adapter.epochs, settings.adapter.patience, max(1, BARS_PER_EPOCH // data.window)
     )

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from liquidjax import lora
-from liquidjax.cfc.parameters import Params
 from liquidjax.errors import warn
 from liquidjax.lora.merging import MergeReport
 from liquidjax.lora.record import Record
@@ -24,7 +23,7 @@ def weights(model: ForecastModel) -> Weights:
     return winner.params | {f"companion_{i}": n.params for i, n in enumerate(companions)}
 
 
-def by_network(tree: Weights) -> list[Params]:
+def by_network(tree: Weights) -> list[Weights]:
     """The inverse of `weights`."""
     winner = {name: layer for name, layer in tree.items() if not name.startswith("companion_")}
     return [winner, *(tree[f"companion_{i}"] for i in range(len(tree) - len(winner)))]

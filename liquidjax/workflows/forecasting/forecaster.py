@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import PyTree
 
-from liquidjax import cfc
-from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, RunError, check_number, warn
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
@@ -19,6 +18,7 @@ from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
+from liquidjax.swarm.models import Spec
 from liquidjax.workflows.forecasting import adapted, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.stream import Stream
@@ -71,12 +71,12 @@ class Forecaster:
         self._subject = "the model or its adapter" if is_adapted else "the model"
 
     @property
-    def spec(self) -> cfc.Spec:
-        """The winning network's `cfc.Spec`."""
+    def spec(self) -> Spec:
+        """The winning network's sizes and constants: for a CfC, a `cfc.Spec`."""
         return self._model.networks[0].spec
 
     @property
-    def params(self) -> Params:
+    def params(self) -> PyTree:
         """The winning network's weights, with any adapter folded in."""
         return self._model.networks[0].params
 

@@ -5,19 +5,18 @@ import math
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from liquidjax import cfc
-from liquidjax.cfc.parameters import Params
 from liquidjax.errors import DataError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
 from liquidjax.market.times import describe_interval, iso
+from liquidjax.swarm.models import Family, Spec
 from liquidjax.workflows.forecasting.model import ForecastModel
 
-State = Float[Array | np.ndarray, " hidden"]
+State = Float[Array | np.ndarray, " state"]
 
 _CHUNK = 4096
 _TIME_CONSTANTS_TO_FORGET = 5  # They leave under 1% of the first state.
@@ -64,8 +63,8 @@ def settled_bars(model: ForecastModel) -> int:
     """How many bars it takes until a position hardly depends on where the history began."""
     memory = 0
     if model.sequence_length > 1:
-        taus = [n.spec.tau_max for n in model.networks if n.spec.mode == "tau"]
-        decay = math.ceil(_TIME_CONSTANTS_TO_FORGET * max(taus, default=0))
+        slowest = max(n.family.time_constant(n.spec) for n in model.networks)
+        decay = math.ceil(_TIME_CONSTANTS_TO_FORGET * slowest)
         memory = model.sequence_length + decay
     return WARM_UP + memory + model.horizon - 1
 
@@ -102,15 +101,16 @@ def outputs(
     an output does not change, even in its last bit, with the number of rows that follow.
     """
     networks, carries_state = model.networks, model.sequence_length > 1
-    dtype = jax.dtypes.canonicalize_dtype(networks[0].params["input"]["kernel"].dtype)
-    states = states or [np.zeros(network.spec.hidden_size, dtype) for network in networks]
+    dtype = jax.dtypes.canonicalize_dtype(networks[0].params["readout"]["kernel"].dtype)
+    states = states or [np.zeros(network.spec.state_size, dtype) for network in networks]
     means = []
     for start in range(0, len(x), chunk):
         count = min(chunk, len(x) - start)
         inputs, steps = np.zeros((chunk, x.shape[1]), dtype), np.zeros(chunk, dtype)
         inputs[:count], steps[:count] = x[start : start + count], dt[start : start + count]
+        mask = np.arange(chunk) < count
         results = [
-            _advance(n.spec, carries_state, n.params, s, inputs, steps, np.arange(chunk) < count)
+            _advance(n.family, n.spec, carries_state, n.params, s, inputs, steps, mask)
             for n, s in zip(networks, states, strict=True)
         ]
         states = [state for _, state in results]
@@ -118,19 +118,21 @@ def outputs(
     return np.concatenate(means), states
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _advance(
-    spec: cfc.Spec,
+    family: Family,
+    spec: Spec,
     carries_state: bool,
-    params: Params,
-    state: State,
+    params: PyTree,
+    state: Float[Array, " state"],
     x: Float[Array, "chunk features"],
     dt: Float[Array, " chunk"],
     mask: Bool[Array, " chunk"],
 ) -> tuple[Float[Array, " chunk"], State]:
+    advance = functools.partial(family.advance, spec, params, state)
     with jax.default_matmul_precision("highest"):  # Else a GPU's answer shifts with the chunk.
         if carries_state:
-            hidden, state = cfc.unroll(spec, params, x, dt, mask, state)
+            found, state = advance(x, dt, mask)
         else:  # A network trained on single bars has only ever started from zero.
-            _, hidden = jax.vmap(functools.partial(cfc.unroll, spec, params))(x[:, None], dt)
-        return cfc.readout(spec, params, hidden)[:, 0], state
+            found, _ = jax.vmap(advance)(x[:, None], dt[:, None], None)
+        return found.ravel(), state

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float32, PyTree
 
-from liquidjax import cfc
-from liquidjax.cfc import parameters
 from liquidjax.errors import RunError
 from liquidjax.market import Bars
 from liquidjax.market.inputs import BUILTIN, Inputs
@@ -22,6 +20,7 @@ from liquidjax.market.targets import Column, Scaler, Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import check_format
 from liquidjax.storage import checkpoint, orbax_io
+from liquidjax.swarm.models import BUILT_IN, CfC, Family, Spec
 
 FORMAT = 3
 _USUAL_FORMAT = 2  # Of a model that needs nothing newer, so that earlier releases still open it.
@@ -33,25 +32,36 @@ _ABSENT_FROM_FORMAT_1: dict[str, Any] = {
 }
 _TIMES = ("cut_off", "last_seen")
 _PLAIN = ("kind", "horizon", "sequence_length", "symbol")
+_TRAINING = ("hyperparameters", "epochs", "trial")
 
 
 class Network(NamedTuple):
     """A trained network, with how it was trained (for `refit`) and in which trial."""
 
-    spec: cfc.Spec
-    params: parameters.Params
+    spec: Spec
+    params: PyTree
     hyperparameters: dict[str, float]
     epochs: int
     trial: int | None = None
+    cell: str = CfC.name
+
+    @property
+    def family(self) -> Family:
+        return BUILT_IN[self.cell]
+
+    @property
+    def is_whole(self) -> bool:
+        found, wanted = jax.tree.map(np.shape, [self.params, self.family.shapes(self.spec)])
+        return found == wanted
 
     def describe(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in self._fields[2:]}
-        return {"spec": dataclasses.asdict(self.spec), **plain}
+        training = {name: getattr(self, name) for name in _TRAINING}
+        return {"spec": self.family.to_json(self.spec), **training}
 
     @classmethod
-    def described(cls, description: dict[str, Any], params: parameters.Params) -> "Network":
-        plain = (description[name] for name in cls._fields[2:])
-        return cls(cfc.Spec(**description["spec"]), params, *plain)
+    def described(cls, description: dict[str, Any], params: PyTree, cell: str) -> "Network":
+        training = {name: description[name] for name in _TRAINING}
+        return cls(BUILT_IN[cell].from_json(description["spec"]), params, **training, cell=cell)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,9 +131,7 @@ class ForecastModel:
             model = cls._from_parts(arrays, description)
         except (KeyError, TypeError) as error:
             raise RunError(f"The model {path} is damaged: {error!r}.") from error
-        if any(
-            jax.tree.map(np.shape, n.params) != parameters.shapes(n.spec) for n in model.networks
-        ):
+        if not all(network.is_whole for network in model.networks):
             raise RunError(f"The model {path} is damaged: its weights do not fit its description.")
         return model
 
@@ -146,6 +154,7 @@ class ForecastModel:
             "inputs": None if self.inputs == BUILTIN else self.inputs.to_json(),
             "column": self.column and self.column._asdict(),
             "rules": self.rules.beyond_cost(),
+            **({} if winner.cell == CfC.name else {"cell": winner.cell}),
         }
         description = {
             **({"format": FORMAT, **newer} if any(newer.values()) else {"format": _USUAL_FORMAT}),
@@ -165,14 +174,15 @@ class ForecastModel:
     def _from_parts(cls, arrays: dict[str, Any], description: dict[str, Any]) -> "ForecastModel":
         fields: dict[str, Any] = {name: description[name] for name in _PLAIN}
         fields |= {name: to_time(description[name]) for name in _TIMES}
+        cell = description.get("cell", CfC.name)
         companions = [
-            Network.described(companion, arrays[f"companion_{i}"])
+            Network.described(companion, arrays[f"companion_{i}"], cell)
             for i, companion in enumerate(description["companions"])
         ]
         thresholds, har = description["thresholds_bps"], description["har"]
         inputs, column, rules = map(description.get, ("inputs", "column", "rules"))
         return cls(
-            networks=(Network.described(description, arrays["params"]), *companions),
+            networks=(Network.described(description, arrays["params"], cell), *companions),
             scaler=Scaler(**arrays["scaler"], volatility_floor=description["volatility_floor"]),
             thresholds=thresholds and SignalThresholds(**thresholds),
             har=har and Har(**har),

@@ -211,8 +211,9 @@ class Study:
     ) -> ForecastModel:
         assert trial.params is not None
         assert trial.best_epoch is not None
+        network = Network(trial.spec, trial.params, point, trial.best_epoch, cell=trial.family.name)
         return ForecastModel(
-            networks=(Network(trial.spec, trial.params, point, trial.best_epoch),),
+            networks=(network,),
             scaler=self.dataset.scaler,
             kind=self.dataset.target.kind,
             horizon=self.dataset.target.horizon,
