@@ -19,6 +19,7 @@ _HOMES = {
     "refit": "workflows.tuning.refitting",
     "train": "workflows.tuning.searching",
     "tune": "workflows.tuning.searching",
+    "walk_forward": "workflows.walk_forward.walking",
 }
 _SUBPACKAGES = ("cells", "cfc", "lora", "market", "optim", "search", "swarm")
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import liquidjax
 from liquidjax import market
-from liquidjax.cli import data
+from liquidjax.cli import data, walk_forward
 from liquidjax.cli.overrides import build_config, stated_config
 from liquidjax.config import own_columns
 from liquidjax.errors import ConfigError, DataError, RunError, warn
@@ -27,6 +27,7 @@ from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import iso
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
+from liquidjax.runs.folder import WALK_MANIFEST
 from liquidjax.storage.atomic import check_apart
 
 
@@ -117,6 +118,8 @@ def score(flags: Namespace) -> str:
 
 
 def report(flags: Namespace) -> str:
+    if (Path(flags.run).expanduser() / WALK_MANIFEST).is_file():
+        return walk_forward.report(flags)
     return f"Wrote {liquidjax.Run(flags.run).write_report()}."
 
 
@@ -174,6 +177,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "refit": refit,
     "adapt": adapt,
     "adapter": adapter,
+    "walk-forward": walk_forward.run,
     "predict": predict,
     "backtest": backtest,
     "score": score,

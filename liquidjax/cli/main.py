@@ -5,7 +5,10 @@ import sys
 from collections.abc import Sequence
 
 INTERRUPTED = "\nInterrupted. Run the same command again: a search goes on from its last save."
-_TRAINING_COMMANDS = ("tune", "train", "refit", "adapt", "sensitivity", "optimizers")
+_TRAINING_COMMANDS = (
+    *("tune", "train", "refit", "adapt", "walk-forward"),
+    *("sensitivity", "optimizers"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -81,6 +81,27 @@ def build_parser() -> argparse.ArgumentParser:
     adapt.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
     _add_adapter_actions(command("adapter", "Inspect, merge, combine or export adapters."))
 
+    walk = command(
+        "walk-forward", "Forecast each period from earlier bars only, and judge them all."
+    )
+    walk.epilog = (
+        "Run again, it resumes, and on a longer file it does only the new periods. Set any config"
+        " key with --config.KEY=VALUE: --config.adapter.targets=cell."
+    )
+    walk.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+    walk.add_argument("--first", required=True, metavar="DATE", help="it tunes on earlier bars")
+    walk.add_argument("--every", required=True, metavar="LENGTH", help="a period: 90d, 2w, 3mo, 1y")
+    walk.add_argument(
+        "--update",
+        choices=("none", "adapt", "refit", "tune"),
+        default="none",
+        help="what is done to the model between periods (default: none)",
+    )
+    walk.add_argument("--workdir", metavar="DIR", help="its folder (default: under runs/)")
+    walk.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    _add_other_markets(walk)
+    _add_reading_flags(walk)
+
     report = command("report", "Write a run's report.html again.")
     report.add_argument("run", metavar="RUN", help="a finished run's folder")
 

@@ -21,7 +21,13 @@ from liquidjax.report.results import Summary
 from liquidjax.runs.folder import Record
 
 OURS, FAINT, BAD = "#1558b0", "#8a94a0", "#c0392b"
-RIVALS = {"buy_and_hold": "#d98200", "har": "#d98200", "ridge": "#1a936f", "trees": "#8e5bb5"}
+RIVALS = {
+    "frozen": BAD,
+    "buy_and_hold": "#d98200",
+    "har": "#d98200",
+    "ridge": "#1a936f",
+    "trees": "#8e5bb5",
+}
 
 _MOST_POINTS = 1000
 _STYLE: dict[str, Any] = {
@@ -177,6 +183,27 @@ def profit(totals: pd.DataFrame, title: str, label: str) -> Chart:
         axes.set_xlim(totals.index[0] - 1, totals.index[-1] + 1)
 
     return draw(title, plot)
+
+
+def by_period(periods: Sequence[Record]) -> list[Chart]:
+    """A walk-forward's model in each period, beside any frozen one."""
+    ticks = np.unique(np.linspace(0, len(periods) - 1, 7).round().astype(int)[1::2])
+
+    def plot(name: str, label: str, axes: Axes) -> None:
+        for side in ("frozen", "model"):
+            if side in periods[0]:
+                values = np.array([period[side][name] for period in periods], float)
+                axes.plot(values, ".-", label=side, color=RIVALS.get(side, OURS))
+        axes.axhline(0, color=FAINT, linewidth=0.8)
+        axes.set_xticks(ticks, [periods[i]["start"][:10] for i in ticks])
+        axes.set(xlabel="the period's start", ylabel=label)
+
+    labels = {"r2": "R²", "total_pnl_bps": "P&L after costs, bps"}
+    return [
+        draw(f"Each period's {label}", functools.partial(plot, name, label))
+        for name, label in labels.items()
+        if sum(period["model"][name] is not None for period in periods) > 1
+    ]
 
 
 def progress(trials: Sequence[Record], best: Record, label: str) -> Chart:

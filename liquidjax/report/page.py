@@ -17,19 +17,12 @@ def report_html(
 
     summary, stored = results.complete(summary), folder.require_config()
     trials, best = folder.read_trials()[: summary["trials"]], summary["best"]
-    table = folder.read_table(folder.holdout)
-    if summary["baselines"]:
-        table = table.join(folder.read_table(folder.baselines).drop(columns="time"))
     by_loss = stored["config"]["search"]["objective"] == "loss"
     objective = "validation loss" if by_loss else "minus the validation Sharpe ratio"
-    return _template("report.html").render(
+    return template("report.html").render(
         **_headline(summary),
-        name=stored["data"]["symbol"] or folder.path.absolute().name,
-        stored=stored,
-        span=[time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
+        **holdout_parts(folder, summary, stored),
         objective=objective,
-        holdout_charts=charts.holdout(summary, table),
-        profits=[charts.profit(*each) for each in attribution.profits(summary, table)],
         importance=summary["importance"] and results.importance(summary),
         progress=charts.progress(trials, best, objective) if len(trials) > 1 else None,
         by_hyperparameter=charts.by_hyperparameter(trials, best),
@@ -45,9 +38,25 @@ def report_html(
     )
 
 
+def holdout_parts(folder: RunFolder, summary: Summary, stored: Record) -> Record:
+    """What the page shows of `holdout.csv` and `baselines.csv`."""
+    from liquidjax.report import charts
+
+    table = folder.read_table(folder.holdout)
+    if summary["baselines"]:
+        table = table.join(folder.read_table(folder.baselines).drop(columns="time"))
+    return {
+        "name": stored["data"]["symbol"] or folder.path.absolute().name,
+        "stored": stored,
+        "span": [time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
+        "holdout_charts": charts.holdout(summary, table),
+        "profits": [charts.profit(*each) for each in attribution.profits(summary, table)],
+    }
+
+
 def summary_html(summary: Summary) -> str:
     """The closing table, for a notebook."""
-    return _template("summary.html").render(_headline(results.complete(summary)))
+    return template("summary.html").render(_headline(results.complete(summary)))
 
 
 def _headline(summary: Summary) -> Record:
@@ -65,7 +74,7 @@ def _sensitivity(result: Record, chart: object) -> Record:
 
 
 @functools.cache
-def _template(name: str) -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     return jinja2.Environment(
         loader=jinja2.PackageLoader("liquidjax.report"),
         autoescape=True,

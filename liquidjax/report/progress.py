@@ -23,7 +23,10 @@ class _Bar(progress.Progress):
 class Display:
     """Follows work that comes in `steps` equal parts, such as generations."""
 
-    def __init__(self, steps: int, *, done: int = 0, visible: bool = True) -> None:
+    def __init__(
+        self, steps: int, *, done: int = 0, visible: bool = True, unit: str = "generation"
+    ) -> None:
+        self._unit = unit
         self._steps, self._first, self._done, self._visible = steps, done, done, visible
         self._began = self._last_said = time.monotonic()
         self._members = ""
@@ -67,7 +70,7 @@ class Display:
             self.count(*members)
         activity = "compiling" if compiling else "training "
         if self._steps > 1:
-            activity = f"generation {self._done + 1}/{self._steps}: {activity}"
+            activity = f"{self._unit} {self._done + 1}/{self._steps}: {activity}"
         done = self._done + fraction
         self._bar.update(self._task, completed=done, description=activity, left=self._left(done))
         if compiling and self._bar.disable and not self._has_said_compiling:
@@ -87,7 +90,7 @@ class Display:
         self._done += 1
         if self._steps > 1:
             line = _joined(result, self._members, self._left(self._done))
-            self.say(f"Generation {self._done}/{self._steps}: {line}")
+            self.say(f"{self._unit.title()} {self._done}/{self._steps}: {line}")
         elif self._members:
             self.say(f"Trained: {self._members}.")
 

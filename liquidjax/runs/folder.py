@@ -26,6 +26,7 @@ from liquidjax.storage.atomic import SCRATCH_SUFFIX, append, explaining_failure,
 
 FORMAT = 2
 SENSITIVITY_FORMAT = 1
+WALK_MANIFEST = "walk.json"
 _LOCK = ".lock"
 _LIBRARIES = ("jax", "jaxlib", "optax", "orbax-checkpoint", "numpy", "databento-dbn")
 
@@ -56,6 +57,10 @@ _CONFIGS: dict[str, Schema] = {
         "plan": {"layout": str, "accelerator": bool, "memory_mb": _FIGURE, "precision": str},
     },
     "search.json": {"search": dict, "memory_mb": _FIGURE},
+}
+_CONFIGS[WALK_MANIFEST] = {
+    **{key: _CONFIGS["config.json"][key] for key in ("command", "config", "data")},
+    "walk": dict.fromkeys(("first", "every", "update"), str),
 }
 _SUMMARY: Schema = {
     "verdict": {"skill": bool, "edge": bool, "text": str},
@@ -126,6 +131,7 @@ def _sha256(table: bytes) -> str:
 class RunFolder:
     manifest, format = "config.json", FORMAT
     trial_schema: ClassVar[Schema] = _TRIAL
+    summary_schema: ClassVar[Schema] = _SUMMARY
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
@@ -153,6 +159,11 @@ class RunFolder:
         return None
 
     def require_config(self) -> Record:
+        if (self.path / WALK_MANIFEST).is_file():
+            raise RunError(
+                f"{self.path} holds a walk-forward, which has many models. Give one of the runs in"
+                " its periods/. `latest`, in its summary.json, names the newest."
+            )
         if not (self.path / "config.json").is_file() or (record := self.read_config()) is None:
             raise RunError(f"{self.path} is not a run folder: it has no config.json.")
         return record
@@ -207,7 +218,7 @@ class RunFolder:
 
     def read_summary(self) -> Record | None:
         try:
-            return self._read("summary.json", _SUMMARY)
+            return self._read("summary.json", self.summary_schema)
         except RunError as error:
             if isinstance(error.__cause__, OSError):
                 raise

@@ -22,7 +22,7 @@ Draws = Float64[np.ndarray, " draws"]
 
 
 def bootstrap(
-    rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: float = 0.0
+    rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: Series | float = 0.0
 ) -> dict[str, list[float] | None]:
     """The low and high end for each of `FIGURES`, or None. R² is against `reference`."""
     blocks = len(rows) // max(math.isqrt(len(rows)), 4 * horizon)

@@ -61,25 +61,36 @@ def score_volatility(
     bars: Bars, rows: slice, forecast: Series, target: Target, har: Har
 ) -> Scorecard:
     """Scores a forecast of volatility against the training mean, and tests it against HAR's."""
+    rival = har.forecast(bars, rows, target)
+    return score_against_har(bars, rows, forecast, target, rival, har.mean)
+
+
+def score_against_har(
+    bars: Bars, rows: slice, forecast: Series, target: Target, har: Series, mean: Series | float
+) -> Scorecard:
+    """As `score_volatility`, where HAR and the mean may have been refitted along the way."""
     actual, horizon = target.actual(bars)[rows], target.horizon
-    errors, rivals = (actual - forecast) ** 2, (actual - har.forecast(bars, rows, target)) ** 2
-    test = statistics.diebold_mariano(errors, rivals, horizon)
-    table, figures = _untraded(bars, rows, forecast, actual, har.mean)
+    test = statistics.diebold_mariano((actual - forecast) ** 2, (actual - har) ** 2, horizon)
+    table, figures = _untraded(bars, rows, forecast, actual, mean)
     if test and len(actual) >= verdict.fewest_bars(horizon):
         figures["p_value"] = test.p_value
     judged = verdict.judge_untraded(figures, horizon, "the volatility forecasts", "HAR's")
     return Scorecard(table, figures, judged)
 
 
-def score_column(bars: Bars, rows: slice, forecast: Series, target: Target) -> Scorecard:
+def score_column(
+    bars: Bars, rows: slice, forecast: Series, target: Target, means: Series | None = None
+) -> Scorecard:
     """Scores a forecast of the user's own target, where that is known, against its training mean.
 
     A better constant would beat the mean too, so the forecast must also move with the target.
+    `means` has the training mean at each of `rows`, if that was refitted along the way.
     """
     assert target.column is not None
     target.check_known(bars, [rows])
-    actual, mean, horizon = target.actual(bars)[rows], target.column.mean, target.horizon
+    actual, horizon = target.actual(bars)[rows], target.horizon
     known = np.flatnonzero(~np.isnan(actual))
+    mean = target.column.mean if means is None else means[known]
     actual, forecast = actual[known], forecast[known]
     test = statistics.diebold_mariano((actual - forecast) ** 2, (actual - mean) ** 2, horizon)
     follows = statistics.covariance_p_value(forecast, actual, horizon)
@@ -118,7 +129,7 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
 
 
 def _untraded(
-    bars: Bars, rows: slice | np.ndarray, forecast: Series, actual: Series, mean: float
+    bars: Bars, rows: slice | np.ndarray, forecast: Series, actual: Series, mean: Series | float
 ) -> tuple[pd.DataFrame, Figures]:
     table = _table(bars, rows, forecast=forecast, actual=actual, position=np.nan, pnl_bps=np.nan)
     absent = dict.fromkeys(("p_value", *OF_TRADING))
@@ -127,7 +138,7 @@ def _untraded(
     }
 
 
-def _accuracy(actual: Series, forecast: Series, reference: float = 0.0) -> Figures:
+def _accuracy(actual: Series, forecast: Series, reference: Series | float = 0.0) -> Figures:
     return {
         "bars": len(actual),
         "r2": statistics.r_squared(actual, forecast, reference),

@@ -16,9 +16,9 @@ ByBlock = Float64[np.ndarray, "blocks trials"]
 _ROUNDING = 1e-9
 
 
-def r_squared(actual: Series, forecast: Series, reference: float = 0.0) -> float | None:
+def r_squared(actual: Series, forecast: Series, reference: Series | float = 0.0) -> float | None:
     """Against always forecasting `reference`: `1 − Σ(y − f)² / Σ(y − reference)²`."""
-    if _is_constant(np.r_[actual, reference]):
+    if _is_constant(np.r_[actual, reference]) or np.all(actual == reference):
         return None
     return float(1 - np.sum((actual - forecast) ** 2) / np.sum((actual - reference) ** 2))
 

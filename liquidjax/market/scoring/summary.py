@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from liquidjax.market.bars import Bars
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring import intervals
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import (
@@ -19,7 +20,10 @@ from liquidjax.market.scoring.verdict import fewest_bars
 
 
 def summarise(
-    card: Scorecard, baselines: Mapping[str, Scorecard], horizon: int, reference: float = 0.0
+    card: Scorecard,
+    baselines: Mapping[str, Scorecard],
+    horizon: int,
+    reference: Series | float = 0.0,
 ) -> dict[str, Any]:
     """These keys of `summary.json`. R² is against `reference`."""
     figures, rows = _credible(card.figures, horizon), card.rows

@@ -11,6 +11,7 @@ from liquidjax.market import Bars, linear, trees
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Features
 from liquidjax.market.returns import Series
+from liquidjax.market.scoring.backtest import SignalThresholds
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.scoring.summary import passive_baselines
 from liquidjax.search.space import Space
@@ -40,16 +41,39 @@ def training_mean(model: ForecastModel) -> float:
     return 0.0 if fitted is None else fitted.mean
 
 
+class Learners:
+    """The baselines that learn from a study's inputs.
+
+    Attributes:
+        thresholds: By name, each one's best on the validation rows, or None if nothing is traded.
+        reasons: Why one is absent.
+    """
+
+    def __init__(self, study: Study, space: Space) -> None:
+        ridge, self.ridge_penalty = _fit_ridge(study)
+        fits, why, data = {"ridge": ridge}, trees.why_unavailable(), study.dataset
+        if why is None:
+            fits["trees"] = _fit_trees(study)
+        self.reasons = {} if why is None else {"trees": why}
+        self._inputs, self._scaler, self._target = data.inputs, data.scaler, data.target
+        self._predictors = {name: fit.predict for name, fit in fits.items()}
+        self.thresholds: dict[str, SignalThresholds | None] = dict.fromkeys(fits)
+        for name, fit in fits.items() if data.target.is_traded else ():
+            validated = data.frame.restore(fit.validated, study.rows)
+            best = study.backtester.best(validated, sweep(validated, space))
+            self.thresholds[name] = best.thresholds
+
+    def forecasts(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        features = self._inputs.compute(bars[rows.start - WARM_UP : rows.stop])
+        x, frame = self._scaler.apply_in_place(features)[WARM_UP:], self._target.frame(bars)
+        return {name: frame.restore(f(x), rows) for name, f in self._predictors.items()}
+
+
 def score_baselines(
     study: Study, space: Space, model: ForecastModel, bars: Bars, rows: slice
 ) -> Baselines:
     """Each baseline's scorecard on `rows`."""
-    ridge, penalty = _fit_ridge(study)
-    fits, why = {"ridge": ridge}, trees.why_unavailable()
-    if why is None:
-        fits["trees"] = _fit_trees(study)
-
-    zero = np.zeros(rows.stop - rows.start)
+    learners, zero = Learners(study, space), np.zeros(rows.stop - rows.start)
     if model.target.is_traded:
         cards = passive_baselines(bars, rows, model.horizon, model.rules)
     else:
@@ -59,17 +83,11 @@ def score_baselines(
 
     # Like the model's, their first positions take in the requests made just before.
     span = slice(rows.start - model.horizon + 1, rows.stop)
-    x = model.scaled_inputs(bars[span.start - WARM_UP : span.stop])[WARM_UP:]
-    frame = model.target.frame(bars)
-    for name, fit in fits.items():
-        forecast, trader = frame.restore(fit.predict(x), span), model
-        if model.target.is_traded:
-            validated = study.dataset.frame.restore(fit.validated, study.rows)
-            thresholds = study.backtester.best(validated, sweep(validated, space)).thresholds
-            trader = dataclasses.replace(model, thresholds=thresholds)
+    for name, forecast in learners.forecasts(bars, span).items():
+        trader = dataclasses.replace(model, thresholds=learners.thresholds[name])
         position = trader.positions(bars, rows, forecast)
         cards[name] = model.score(bars, rows, forecast[-len(zero) :], position)
-    return Baselines(cards, penalty, {} if why is None else {"trees": why})
+    return Baselines(cards, learners.ridge_penalty, learners.reasons)
 
 
 def _fit_ridge(study: Study) -> tuple[Fitted, float]:

@@ -146,7 +146,7 @@ def _save_winner(
 def write_report(run: str | os.PathLike) -> Path:
     folder = RunFolder(run)
     summary, stored = folder.require_summary(), folder.require_config()
-    command = _command(stored, summary)
+    command = command_line(stored, summary)
     page = report_html(folder, summary, command, _sensitivity(folder, summary))
     write_atomically(folder.report, [page.encode(errors="backslashreplace")])
     return folder.report
@@ -162,7 +162,7 @@ def _sensitivity(folder: RunFolder, summary: Record) -> Record | None:
     return saved if saved and saved["trial"] == summary["best"]["trial"] else None
 
 
-def _command(stored: Record, summary: Record) -> str:
+def command_line(stored: Record, summary: Record) -> str:
     """The shell command that gives these results. It needs no config file."""
     values, defaults = config.flatten_stored(stored["config"]), config.flatten(None)
     if stored["command"] == "tune":  # An extension may be under way.

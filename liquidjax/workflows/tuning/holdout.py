@@ -1,14 +1,16 @@
 """Everything that is measured on the holdout: the model, and the baselines beside it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from liquidjax.market import Bars
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.backtest import Fills
-from liquidjax.market.scoring.scorecard import Figures
+from liquidjax.market.scoring.scorecard import Figures, Scorecard
 from liquidjax.market.scoring.summary import summarise
 from liquidjax.runs.folder import Record
 from liquidjax.search.space import Space
@@ -27,20 +29,33 @@ class Findings(NamedTuple):
 def examine(model: ForecastModel, study: Study, space: Space, bars: Bars, rows: slice) -> Findings:
     card = Forecaster(model).backtest(bars, start=bars.time[rows.start])
     rivals = score_baselines(study, space, model, bars, rows)
-    summary = summarise(card, rivals.cards, model.horizon, training_mean(model))
-    summary["reasons"] |= rivals.reasons
+    found = findings(model, bars, rows, card, rivals.cards, training_mean(model))
+    found.summary["reasons"] |= rivals.reasons
+    found.summary["thresholds_bps"] = model.thresholds and model.thresholds._asdict()
+    found.summary["ridge_penalty"] = rivals.ridge_penalty
+    return found
+
+
+def findings(
+    model: ForecastModel,
+    bars: Bars,
+    rows: slice,
+    card: Scorecard,
+    rivals: Mapping[str, Scorecard],
+    reference: Series | float,
+) -> Findings:
+    """From scorecards of `rows`, under the model's target and rules. R² is against `reference`."""
+    summary = summarise(card, rivals, model.horizon, reference)
     figures, own = summary["holdout"], {"column": model.column.name} if model.column else {}
     summary |= {
         "target": {"kind": model.kind, "horizon": model.horizon, **own},
         "rules": model.rules.beyond_cost(),
-        "thresholds_bps": model.thresholds and model.thresholds._asdict(),
-        "ridge_penalty": rivals.ridge_penalty,
         "costs": None,
     }
     if figures["sharpe"] is not None:
         summary["costs"] = _costs(card.rows, Fills.of(bars, rows, model.rules), figures)
     column = "pnl_bps" if model.target.is_traded else "forecast"
-    columns = {f"{name}_{column}": rival.rows[column] for name, rival in rivals.cards.items()}
+    columns = {f"{name}_{column}": rival.rows[column] for name, rival in rivals.items()}
     return Findings(card.rows, card.rows[["time"]].assign(**columns), summary)
 
 

@@ -68,7 +68,7 @@ def _run(
 ) -> Run:
     if not isinstance(bars, Bars):
         raise DataError(f"Expected bars from market.read_bars; got {type(bars).__name__}.")
-    folder = RunFolder(_default_folder(command, bars) if workdir is None else workdir)
+    folder = RunFolder(default_folder(command, bars) if workdir is None else workdir)
     particles, generations = settings.search.particles, settings.search.generations
     if command == "train":
         particles = generations = 1
@@ -146,7 +146,7 @@ def _check_hosts_agree(hosts: Hosts, identity: Record) -> None:
             raise RunError(f"Host {index} has other bars or settings than host 0: {differences}.")
 
 
-def _default_folder(command: str, bars: Bars) -> Path:
+def default_folder(command: str, bars: Bars) -> Path:
     name = re.sub(r"[^\w.-]+", "_", bars.symbol or "").strip(".") or "bars"
     return Path("runs", name if command == "tune" else f"{name}-{command}")
 

@@ -1,0 +1,1 @@
+"""Forecasts each period from earlier bars only, and judges the periods as one record."""
