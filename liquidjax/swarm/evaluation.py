@@ -23,10 +23,11 @@ from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.models import PaddedNetwork
 from liquidjax.swarm.optimizers import Factory, as_given
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.sequences import Sequences, padded
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.hosts import ALONE, Hosts
+from liquidjax.swarm.training.loop import Portion
 from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes
 from liquidjax.swarm.trial import Fold, Trial, as_trial, pool, portions
 
@@ -206,6 +207,13 @@ class Swarm:
         )
         self._trainer = Trainer(train, validation, monitor=monitor)
         self._keeps_outputs = keeps_outputs
+
+    @classmethod
+    def unvalidated(cls, windows: Sequences, plan: Plan, optimizer: str) -> "Swarm":
+        """Keeps each network's last epoch. Series of similar length share a compiled program."""
+        self = cls(padded(windows), None, plan, optimizer=optimizer)
+        self._portions = [Portion._make([*np.int32([0, 0, len(windows)]), np.zeros(0, np.int32)])]
+        return self
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
         """Warns of what a user with arrays probably did not mean."""

@@ -1,6 +1,7 @@
 """Training data: equal-length sequences, kept as windows over one table of rows."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike
 from liquidjax.errors import DataError, check_number
 
 MOST_CLASSES = 100_000
+_MOST_PADDING = 2**18
 
 
 class Batch(NamedTuple):
@@ -309,6 +311,18 @@ def windows_by_part(
         x[span], y[span], None if dt is None else dt[span], length, starts, unscored
     )
     return windows, [range(*pair) for pair in itertools.pairwise(ends)]
+
+
+def padded(windows: Sequences) -> Sequences:
+    """With rows and windows of zeros up to a round number. A `Portion` must leave those out."""
+
+    def pad(array: Array) -> np.ndarray:
+        unit = min(2 ** (len(array) - 1).bit_length(), _MOST_PADDING)
+        return np.pad(array, [(0, -len(array) % unit), (0, 0)][: array.ndim])
+
+    longer = copy.copy(windows)
+    longer.table = jax.tree.map(pad, windows.table)._replace(steps=windows.table.steps)
+    return longer
 
 
 def scored_steps(windows: Sequences) -> Bool[np.ndarray, "n time"]:

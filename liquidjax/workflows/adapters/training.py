@@ -29,13 +29,14 @@ from liquidjax.workflows.settings import BARS_PER_EPOCH, Settings
 
 FEWEST_ROWS = 2  # A shorter tail is not worth a window.
 _TILE = 16
+_FEWEST_PADDED_BARS = 1024
 
 
 class AdapterData(NamedTuple):
     """The windows to learn from, and any that choose the epoch, the rank and the rate.
 
-    Both are padded with empty windows to a power of two, so that next week's bars find this week's
-    program in the compilation cache. `portion` tells the loop which to train on.
+    Both are padded with empty windows to one of a few sizes, so that next week's bars find this
+    week's program in the compilation cache. `portion` tells the loop which to train on.
     """
 
     train: Sequences
@@ -59,14 +60,16 @@ class AdapterData(NamedTuple):
         features = model.inputs.compute(bars)
         dataset = Dataset.scaled(bars, model.inputs, features, model.scaler, model.target, window)
 
-        def windows(rows: slice) -> Sequences:
-            return _windows(dataset, rows.start - skipped, rows.stop - skipped)
+        def windows(rows: slice, size: int) -> Sequences:
+            return _windows(dataset, rows.start - skipped, rows.stop - skipped, size)
 
-        held_out = validation and windows(validation)
-        count = _count_windows(train.stop - train.start, window)
+        count, size = _count_windows(train, window), max(1, _FEWEST_PADDED_BARS // window)
+        while count > 4 * size or (validation and _count_windows(validation, window) > size):
+            size *= 4 if size * window < BARS_PER_EPOCH else 2  # Memory matters more by then.
+        held_out = validation and windows(validation, size)
         every = np.arange(len(held_out or ()), dtype=np.int32)
         portion = loop.Portion._make([np.int32(0), np.int32(0), np.int32(count), every])
-        return cls(windows(train), held_out, portion, window)
+        return cls(windows(train, 4 * size), held_out, portion, window)
 
 
 class Candidate(NamedTuple):
@@ -223,17 +226,17 @@ def _window(model: ForecastModel, adapter: AdapterSettings) -> int:
     return window
 
 
-def _count_windows(rows: int, window: int) -> int:
-    whole, tail = divmod(rows, window)
+def _count_windows(rows: slice, window: int) -> int:
+    whole, tail = divmod(rows.stop - rows.start, window)
     return whole + (tail >= FEWEST_ROWS)
 
 
-def _windows(dataset: Dataset, start: int, stop: int) -> Sequences:
-    """Windows that meet end to end, each warmed up on the unscored bars before it."""
+def _windows(dataset: Dataset, start: int, stop: int, size: int) -> Sequences:
+    """`size` windows that meet end to end, each warmed up on the unscored bars before it."""
     window = dataset.length
-    count = _count_windows(stop - start, window)
+    count = _count_windows(slice(start, stop), window)
     stop = min(stop, start + count * window)
-    firsts = start + window * np.arange(2 ** (count - 1).bit_length())
+    firsts = start + window * np.arange(size)
     steps = np.arange(-burn_in(window), window)
     rows = firsts[:, None] + steps
     exists = (rows >= WARM_UP) & (rows < stop)

@@ -42,7 +42,7 @@ def refit(
     dataset = Dataset.build(bars, rows, settings)
     dataset.inputs.warn_of_gaps(bars, rows)
     plan = settings.plan()
-    swarm = Swarm(dataset.training(rows), None, plan, optimizer=settings.train.optimizer)
+    swarm = Swarm.unvalidated(dataset.training(rows), plan, settings.train.optimizer)
     with folder.locked(), Display(1, visible=progress) as display:
         check_is_free()
         folder.write_config(

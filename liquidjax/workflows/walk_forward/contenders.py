@@ -48,9 +48,9 @@ class Contenders:
             )
         self._har, self._mean = model.har, training_mean(model)
 
-    def forecast(self, frozen: ForecastModel | None, bars: Bars, rows: slice) -> pd.DataFrame:
+    def forecast(self, frozen: ForecastModel, bars: Bars, rows: slice) -> pd.DataFrame:
         """Each one's forecast at `rows`, by name, and any position asked for as NAME_request."""
-        models = {"model": self.model} | ({} if frozen is None else {"frozen": frozen})
+        models = {"model": self.model, "frozen": frozen}
         starts = {model: history_start(model, rows.start) for model in models.values()}
         found = {
             model: inference.forecast(model, bars[start : rows.stop])[0][rows.start - rows.stop :]

@@ -53,6 +53,10 @@ class WalkFolder(RunFolder):
         """Until the first search has started, there is nothing to lose."""
         return any(self.path.glob("periods/*/*/*"))
 
+    def has_second_period(self) -> bool:
+        """Whether it has come as far as a record of one, or files of a search for one."""
+        return any(self.period(1).glob("period.json")) or self.saved(1, "tune").exists()
+
     def read_periods(self) -> list[Record]:
         records: list[Record] = []
         while record := self._read(self._name(len(records)), _PERIOD):

@@ -20,13 +20,18 @@ _CONTENDERS = ("model", "frozen", "mean", "har", "ridge", "trees")
 
 
 def join(
-    first: ForecastModel, bars: Bars, periods: Sequence[Period], tables: Sequence[pd.DataFrame]
+    first: ForecastModel,
+    bars: Bars,
+    periods: Sequence[Period],
+    tables: Sequence[pd.DataFrame],
+    is_updated: bool,
 ) -> holdout.Findings:
     """From `Contenders.forecast` of each period, under the `first` model's target and rules.
 
     The summary also has `periods`, the figures of each, and `against_frozen`.
     """
     table = pd.concat(tables, join="inner", ignore_index=True)
+    table = table if is_updated else table.drop(columns="frozen")
     rows = decidable(periods[0].rows.start, len(bars), first.horizon)
     cards = {name: _score(first, bars, rows, table, name) for name in _CONTENDERS if name in table}
     sides = {name: cards.pop(name) for name in _CONTENDERS[:2] if name in cards}

@@ -90,24 +90,25 @@ def walk_forward(
             settings = Settings.parse(
                 {**settings.values, **manifest.kept_defaults(folder, settings)}
             )
-            _check_settings(folder, records, schedule, known, settings)
+            _check_settings(folder, schedule, known, settings)
         walker = Walker(folder, bars, settings, schedule, records, progress)
         walker.check_bars(periods)
         identity = manifest.identity(_COMMAND, known, settings) | {"walk": schedule._asdict()}
-        if not records or _changes(folder.require_config(), settings, ("adapter.",)):
+        if not folder.has_second_period():
             folder.write_config(identity)
         walker.walk(periods)
         return Walk(folder.path)
 
 
-def _check_settings(
-    folder: WalkFolder, records: Sequence[Record], schedule: Schedule, known: Bars, own: Settings
-) -> None:
-    """A search may be extended, and `adapt` takes any keys, but a walk's periods must be alike."""
+def _check_settings(folder: WalkFolder, schedule: Schedule, known: Bars, own: Settings) -> None:
+    """A walk's periods must be alike. But the first is the same however later ones are updated."""
     stored = folder.require_config()
-    has_adapted = any(record["update"] == "adapt" for record in records)
-    keys = ("search.generations", *["adapter."] * has_adapted)
-    if changes := schedule.changes(Schedule(**stored["walk"])) + _changes(stored, own, keys):
+    earlier, keys = Schedule(**stored["walk"]), ["search.generations"]
+    if not folder.has_second_period():
+        earlier = earlier._replace(update=schedule.update)
+    elif earlier.update == "adapt":
+        keys.append("adapter.")
+    if changes := schedule.changes(earlier) + _changes(stored, own, tuple(keys)):
         raise RunError(
             f"{folder.path} holds a walk-forward with other settings ({'; '.join(changes)})."
             " Choose another folder with --workdir."
@@ -162,7 +163,8 @@ class Walker:
         begun = zip(periods, self.records, strict=False)
         done = {period.number for period, record in begun if self._is_forecast(period, record)}
         waiting = [period for period in periods if period.number not in done]
-        Display(1, visible=self.progress).say(
+        say = Display(1, visible=self.progress).say
+        say(
             f"{'Resuming' if self.records else 'Starting'} {self.folder.path} on {self.bars}."
             f" Periods to forecast: {len(waiting):,} of {len(periods):,}."
         )
@@ -173,8 +175,11 @@ class Walker:
         first.target.check_known(self.bars, [rows])
         first.inputs.warn_of_gaps(self.bars, rows)
 
-        display = Display(len(periods), done=len(done), visible=self.progress, unit="period")
-        for period in waiting:
+        if 0 not in done:  # Its time says nothing of the others', so it is kept out of the estimate.
+            self._forecast(periods[0], periods)
+            say(f"Period 1/{len(periods)}: {progress_text(self.records[0])}")
+        display = Display(len(periods), done=len(done | {0}), visible=self.progress, unit="period")
+        for period in (period for period in waiting if period.number):
             if period.number == len(self.records):
                 self._update(period, self.schedule.update)
             self._forecast(period, periods)
@@ -227,8 +232,7 @@ class Walker:
         frozen = contenders.model if maker == 0 else self._first
         if number == 0:  # As in a holdout, the first positions take in the requests just before.
             rows = slice(rows.start - frozen.horizon + 1, rows.stop)
-        is_updated = self.schedule.update != "none"
-        table = contenders.forecast(frozen if is_updated else None, self.bars, rows)
+        table = contenders.forecast(frozen, self.bars, rows)
         self.records[number]["forecasts"] = {
             "last_time": iso(self.bars.time[rows.stop - 1]),
             "inputs": self._fingerprint_inputs(period),
@@ -239,11 +243,18 @@ class Walker:
     def _conclude(self, periods: Sequence[Period], is_changed: bool) -> None:
         folder, data = self.folder, manifest.identity(_COMMAND, self.bars, self.settings)["data"]
         summary = None if is_changed else folder.read_summary()
+        walk = self.schedule._asdict()
         is_current = summary and summary["data"]["fingerprint"] == data["fingerprint"]
-        if is_current and folder.has_tables() and folder.report.exists():
+        if (
+            summary
+            and is_current
+            and summary["walk"] == walk
+            and folder.has_tables()
+            and folder.report.exists()
+        ):
             return
         tables = [folder.read_forecasts(period.number) for period in periods]
-        found = joining.join(self._first, self.bars, periods, tables)
+        found = joining.join(self._first, self.bars, periods, tables, walk["update"] != "none")
         for figures, record in zip(found.summary["periods"], self.records, strict=True):
             figures |= {k: record[k] for k in ("start", "update", "skipped", "seconds", "bytes")}
         maker = self._maker(len(periods) - 1)
@@ -253,9 +264,7 @@ class Walker:
         folder.drop_report()
         write_csv(found.rows, folder.holdout)
         write_csv(found.baselines, folder.baselines)
-        folder.write_summary(
-            found.summary | {"walk": self.schedule._asdict(), "latest": latest, "data": data}
-        )
+        folder.write_summary(found.summary | {"walk": walk, "latest": latest, "data": data})
         Walk(folder.path).write_report()
 
     def _is_forecast(self, period: Period, record: Record) -> bool:
