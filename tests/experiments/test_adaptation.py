@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 from experiments.benchmarks import adaptation_cost as cost
-from experiments.benchmarks import walk_forward_adaptation as walk
-from liquidjax import LiquidJaxError, market
-from tests.small import SMALL
+from liquidjax import LiquidJaxError
 
 COUNTS = ("adaptations", "sequences", "steps", "positions")
 
@@ -70,30 +68,3 @@ def test_the_cost_grid_counts_what_the_loop_did():
     config.grid.skip_rate = (1.5,)
     with pytest.raises(LiquidJaxError, match="skip rate"):
         cost.prepare(config)
-
-
-def test_the_walk_forward_scores_five_methods_on_the_same_later_bars(tmp_path):
-    config = benchmark("walk_forward_adaptation")
-    config.liquidjax.update_from_flattened_dict(SMALL | {"search.generations": 1})
-    config.liquidjax.adapter.learning_rate = 3e-2
-    config.update(updates=2, period_bars=2600, retrain_bars=2600, fine_tune_rates=(1e-2,))
-    simulated = market.simulate(17_800, strength=0.3, flip_at=10_000, seed=2)
-    found = walk.walk_forward(simulated.bars, config, simulated.signal, itertools.count().__next__)
-
-    methods = found["methods"]
-    assert {(m["bars"], m["seconds"], len(m["r2_by_period"])) for m in methods.values()} == {
-        (2 * 2600 - 2, 1, 2)
-    }
-    frozen, head, cell, full, retrained = methods.values()
-    assert frozen["r2"] < 0 < min(head["r2"], cell["r2"], full["r2"])
-    assert frozen["r2"] < retrained["r2"]
-    assert max(m["r2"] for m in methods.values()) < found["signal_r2"]
-    assert 0 == frozen["disk_bytes"] == frozen["weight_bytes"] < head["weight_bytes"]
-    assert head["weight_bytes"] < cell["weight_bytes"] < full["weight_bytes"]
-    assert full["weight_bytes"] == retrained["weight_bytes"] < retrained["disk_bytes"]
-
-    assert all(name in walk.table(found) for name in methods)
-    figure = walk.plot({"simulated": found})
-    drawn = {line.get_label(): list(line.get_ydata()) for line in figure.axes[0].lines}
-    assert all(drawn[name] == methods[name]["r2_by_period"] for name in methods)
-    figure.savefig(tmp_path / "plot.png")

@@ -175,7 +175,9 @@ class Walker:
         first.target.check_known(self.bars, [rows])
         first.inputs.warn_of_gaps(self.bars, rows)
 
-        if 0 not in done:  # Its time says nothing of the others', so it is kept out of the estimate.
+        if (
+            0 not in done
+        ):  # Its time says nothing of the others', so it is kept out of the estimate.
             self._forecast(periods[0], periods)
             say(f"Period 1/{len(periods)}: {progress_text(self.records[0])}")
         display = Display(len(periods), done=len(done | {0}), visible=self.progress, unit="period")
