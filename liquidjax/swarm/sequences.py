@@ -322,6 +322,7 @@ def padded(windows: Sequences) -> Sequences:
 
     longer = copy.copy(windows)
     longer.table = jax.tree.map(pad, windows.table)._replace(steps=windows.table.steps)
+    longer._scored = pad(windows._scored)
     return longer
 
 
