@@ -28,6 +28,7 @@ COMMAND = f"""#!/bin/sh
 [ $# = 0 ] && set -- tune
 [ "$1" = tune ] && set -- "$@" --config.search.generations=1 --config.train.epochs=2 \\
   --config.space.hidden_size=17,32 --config.space.backbone_depth=1,1
+[ "$1" = walk-forward ] && set -- "$@" --config.search.generations=1 --config.search.ensemble=1
 exec "{sys.executable}" -m liquidjax "$@"
 """
 

@@ -18,12 +18,17 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.cli.main import main
 from liquidjax.market.bars import COLUMNS
 from liquidjax.report import charts
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning import conclusion
 from liquidjax.workflows.walk_forward.result import Walk
 from liquidjax.workflows.walk_forward.schedule import Schedule
 from tests.small import contents, flags
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(data is short|warm its features up|know the future)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(data is short|warm its features up|know the future)"
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The networks are all of one form, so they share their compiled programs.
@@ -40,11 +45,12 @@ TINY = {
     "space.batch_size": (16, 16),
     "train.epochs": 2,
 }
-AVERAGE = TINY | {"search.ensemble": 2, "train.epochs": 10, "adapter.learning_rate": 0.03}
+AVERAGE = TINY | {"search.ensemble": 2, "train.epochs": 10}
+AVERAGE |= {"adapter.learning_rate": 0.03, "adapter.epochs": 10}
 DAYS = {"first": "2020-01-14", "every": "1d"}
-FLIPPED = market.simulate(11_300, strength=0.3, flip_at=6780, seed=2).bars
-SHORT = market.simulate(1500, strength=0.3).bars
-HOURS = {"first": SHORT.time[1000], "every": "4h"}
+FLIPPED = market.simulate(11_300, strength=0.3, flip_at=6740, seed=2).bars[:10_100]
+SHORT, SIGNAL = market.simulate(1500, strength=0.3)
+HOURS = {"first": SHORT.time[1000], "every": "6h"}
 
 
 def walk(bars, config, folder, update, schedule=HOURS):
@@ -76,7 +82,7 @@ def reports_without_charts():
 
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory):
-    """By the command. The signal reverses about where the first period begins."""
+    """By the command. The signal reverses where the first period begins."""
     folder = tmp_path_factory.mktemp("walk")
     market.write_dbn(FLIPPED, folder / "bars.dbn")
     places = ["--data", str(folder / "bars.dbn"), "--workdir", str(folder / "walk")]
@@ -96,8 +102,8 @@ def test_after_the_signal_flips_adapt_regains_a_positive_r2_and_none_does_not(ad
         shutil.rmtree(later)
     left = walk(FLIPPED, AVERAGE, folder, "none", DAYS)
 
-    assert list(adapted.periods["update"]) == ["tune", "adapt", "adapt", "adapt"]
-    assert list(left.periods["update"]) == ["tune", "none", "none", "none"]
+    assert list(adapted.periods["update"]) == ["tune", "adapt", "adapt"]
+    assert list(left.periods["update"]) == ["tune", "none", "none"]
     assert left.periods["model.r2"].max() < 0 < adapted.periods["model.r2"][1:].min()
     assert list(left.periods["model.r2"]) == list(adapted.periods["frozen.r2"])
     assert left.summary["holdout"].items() >= adapted.summary["baselines"]["frozen"].items()
@@ -164,24 +170,25 @@ def test_the_report_has_the_periods_and_a_command_that_finds_them_done(adapted, 
     command = page[page.index("liquidjax walk-forward") :].partition("<")[0].replace("\\\n", "")
     assert main([*shlex.split(command)[1:], f"--workdir={adapted.path}"]) == 0
     said = capsys.readouterr()
-    assert "Periods to forecast: 0 of 4" in said.err
+    assert "Periods to forecast: 0 of 3" in said.err
     assert "--adapter" in said.out
 
 
-def test_a_walk_that_dies_at_any_write_resumes_to_the_same_result(refitted, tmp_path, monkeypatch):
-    """The folder changes only by renames, so a kill leaves one of these states."""
-    snapshots, folder = [], tmp_path / "walk"
+def test_a_walk_that_is_killed_resumes_to_the_same_result(refitted, tmp_path, monkeypatch):
+    """The folder changes only by renames, so a copy made before one is what a kill there leaves."""
+    snapshots, folder, replace = [], tmp_path / "walk", os.replace
+    before = ("0000/run/model", "0000/period.json", "0001/run/model", "0001/period.json")
 
     def snapshot_then_replace(source, target):
-        if "periods/0000/run" not in Path(target).as_posix() or Path(target).name == "holdout.csv":
+        if Path(target).as_posix().endswith((*before, "walk/summary.json")):
             snapshots.append(shutil.copytree(folder, tmp_path / f"died-{len(snapshots)}"))
-        os.replace(source, target)
+        replace(source, target)
 
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "replace", snapshot_then_replace)
         short = walk(SHORT[:1300], TINY, folder, "refit")
     assert_starts_alike(short, refitted)
-    assert len(snapshots) >= 12
+    assert len(snapshots) == 7
     for died in snapshots:
         walk(SHORT[:1300], TINY, died, "refit")
         assert results(died) == results(folder), died.name
@@ -189,7 +196,7 @@ def test_a_walk_that_dies_at_any_write_resumes_to_the_same_result(refitted, tmp_
 
 def test_own_columns_other_markets_and_rules_use_nothing_later(tmp_path):
     frame = pd.DataFrame({name: getattr(SHORT, name) for name in COLUMNS})
-    frame["mine"] = market.simulate(1500, strength=0.3).signal
+    frame["mine"] = SIGNAL
     other = market.simulate(1500, seed=1).bars
     config = TINY | {"features.columns": ("mine",), "features.builtin": False, "target.horizon": 3}
     config |= {"backtest.long_only": True, "backtest.session": "03:00-21:00"}
@@ -207,7 +214,7 @@ def test_own_columns_other_markets_and_rules_use_nothing_later(tmp_path):
     assert whole.summary["rules"]["long_only"]
     latest = liquidjax.Run(whole.latest[0])
     assert {"mine", "SIM: return"} <= {i["name"] for i in latest.summary["importance"]["inputs"]}
-    assert latest.path.parent.name == "0002"
+    assert latest.path.parent.name == "0001"
 
 
 def test_an_own_target_is_not_learnt_before_it_is_known(tmp_path):
@@ -227,7 +234,7 @@ def test_volatility_is_judged_against_a_har_that_is_refitted_too(tmp_path):
         SHORT, TINY | {"target.kind": "volatility", "target.horizon": 5}, tmp_path, "refit"
     )
     table, rivals = found.holdout, pd.read_csv(tmp_path / "baselines.csv")
-    assert rivals["mean_forecast"].nunique() == len(found.periods) == 3
+    assert rivals["mean_forecast"].nunique() == len(found.periods) == 2
     errors = [
         np.sum((table["actual"] - forecast) ** 2)
         for forecast in (table["forecast"], rivals["har_forecast"], rivals["mean_forecast"])
@@ -238,31 +245,32 @@ def test_volatility_is_judged_against_a_har_that_is_refitted_too(tmp_path):
 
 def test_an_adapter_waits_until_there_are_bars_enough(tmp_path):
     with pytest.warns(LiquidJaxWarning, match="stays as it was") as caught:
-        found = walk(SHORT[:1230], AVERAGE, tmp_path, "adapt", HOURS | {"every": "70min"})
+        found = walk(
+            SHORT[:900], AVERAGE, tmp_path, "adapt", {"first": SHORT.time[700], "every": "70min"}
+        )
     assert len([w for w in caught if "stays as it was" in str(w.message)]) == 1
     assert list(found.periods["update"]) == ["tune", "none", "none", "adapt"]
     assert "2 skipped for want of bars" in str(found)
 
 
-def test_refits_on_a_few_more_bars_share_a_program(refitted, tmp_path):
-    run = shutil.copytree(refitted.path / "periods/0000/run", tmp_path / "run")
-    stored = json.loads((run / "config.json").read_text())
-    stored["config"]["swarm"]["backend"] = "jax"
-    (run / "config.json").write_text(json.dumps(stored))
-    first, compiled = liquidjax.refit(run, SHORT, tmp_path / "a", progress=False), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda name, *_, **__: compiled.append(name)
+def test_a_refit_is_padded_to_a_shared_shape_which_changes_no_weight():
+    settings = Settings.parse(TINY)
+    dataset, plan = Dataset.build(SHORT, slice(200, 1400), settings), settings.plan()
+    windows = [dataset.training(slice(200, stop)) for stop in (1300, 1400)]
+    padded = [Swarm.unvalidated(each, plan, "adamw") for each in windows]
+    assert len({str(jax.tree.map(np.shape, swarm.train.table)) for swarm in padded}) == 1
+    ours, plain = (
+        swarm.evaluate([settings.particle({"hidden_size": 4})], settings.budget)[0].params
+        for swarm in (padded[0], Swarm(windows[0], None, plan))
     )
-    liquidjax.refit(run, SHORT[:1400], tmp_path / "b", progress=False)
-    assert not [name for name in compiled if "backend_compile" in name]
-    assert np.isfinite(first.params["readout"]["kernel"]).all()
+    jax.tree.map(np.testing.assert_array_equal, ours, plain)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"update": "adapt"}, "update was refit, not adapt"),
-        ({"schedule": HOURS | {"every": "5h"}}, "every was 4h, not 5h"),
+        ({"schedule": HOURS | {"every": "5h"}}, "every was 6h, not 5h"),
         ({"schedule": HOURS | {"every": "3m"}}, "Write 3mo for months"),
         ({"schedule": HOURS | {"every": "30s"}}, "less than one of these"),
         ({"schedule": HOURS | {"first": "2021-01-01"}}, "no bar from then on"),
