@@ -212,7 +212,8 @@ class Swarm:
     def unvalidated(cls, windows: Sequences, plan: Plan, optimizer: str) -> "Swarm":
         """Keeps each network's last epoch. Series of similar length share a compiled program."""
         self = cls(padded(windows), None, plan, optimizer=optimizer)
-        self._portions = [Portion._make([*np.int32([0, 0, len(windows)]), np.zeros(0, np.int32)])]
+        real = np.array([0, 0, len(windows)], np.int32)
+        self._portions = [Portion._make([*real, np.zeros(0, np.int32)])]
         return self
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
