@@ -14,5 +14,4 @@ def get_config() -> ConfigDict:
     config = liquidjax.default_config()
     config.target.kind = "volatility"
     config.target.horizon = 5
-    config.search.ensemble = 4
     return config

@@ -33,6 +33,7 @@ _WHOLE: Limits = {"whole": True, "at_least": 0}
 _FRACTION: Limits = {"above": 0, "below": 1}
 _BARS: Limits = COUNT | {"below": 2**30}
 _KEPT: Limits = COUNT | {"below": 2**24}  # Each is an array's length.
+_EARLIER_RANGES = {"space.learning_rate": (3e-4, 1e-2), "space.hidden_size": (16, 64)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Row:
         default: None means that the key may be unset.
         limits: Of each number.
         choices: The words that it may be, or their place under `liquidjax` as "module:NAME".
-        before: What a stored run that lacks the key meant, if that is not the default.
+        before: What a stored run that lacks the key meant, or its earlier default.
         is_free: Whether a run may be resumed under another value.
         takes_several: Whether one value may stand for a tuple of them.
     """
@@ -119,24 +120,36 @@ class SearchSettings:
     method: str = _row("pso", "Or random, the control", choices="search.loop:METHODS")
     neighbourhood: str = _row("star", "Or ring", choices="search.pso:NEIGHBOURHOODS")
     prune: bool = _row(False, "Stops trials that trail the earlier ones' median")
-    ensemble: int = _row(1, "How many of the best trials the model averages", COUNT)
+    halving: bool = _row(True, "Gives most trials only a few epochs", before=False)
+    own_seeds: bool = _row(True, "Seeds each trial with seed + its number", before=False)
+    ensemble: int | None = _row(None, "How many trials to average; unset, up to 8", COUNT, before=1)
+
+    @property
+    def most_members(self) -> int:
+        return self.ensemble or 8
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
     cell: str = _row("cfc", "Or gru, lstm or ltc", choices="swarm.models:BUILT_IN")
     mode: str = _row("tau", "Or gated, no_gate or pure", choices="cfc.spec:HEADS")
+    activation: str = _row(
+        "silu", "Of the CfC's backbone", choices="cfc.equations:ACTIVATIONS", before="lecun_tanh"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    epochs: int = _row(20, "The most epochs a trial", COUNT)
+    epochs: int = _row(15, "The most epochs a trial", COUNT, before=20)
     patience: int = _row(10, "A trial stops after this many epochs without improvement", COUNT)
     sequence_length: int = _row(32, "Bars a window", _BARS)
     windows_per_epoch: int | None = _row(None, "Caps an epoch with a seeded sample", COUNT)
     optimizer: str = _row("adamw", "One of five", choices="optim.optimizers:OPTIMIZERS")
     momentum: float = _unsearched("momentum")
-    weight_decay: float = _unsearched("weight_decay")
+    weight_decay: float | None = _row(
+        None, "Fixes AdamW's decay; unset, it is searched", NON_NEGATIVE, before=1e-4
+    )
+    schedule: str = _row("cosine", "Or constant", choices=("cosine", "constant"), before="constant")
     epsilon: float = _unsearched("epsilon")
     sensitivity: bool = _free(False, "Whether `train` measures sensitivity as it goes")
 
@@ -284,14 +297,15 @@ def _searched_rows(section: str) -> Iterator[tuple[str, Row]]:
             # A forecaster always has a backbone, so here no size may be zero.
             limits = row.limits | COUNT if row.scale == "integer" else row.limits
             value, kind = (row.space, Range) if section == "space" else (row.default, float)
-            yield f"{section}.{name}", Row(value, row.help, limits, type=kind)
+            key = f"{section}.{name}"
+            yield key, Row(value, row.help, limits, before=_EARLIER_RANGES.get(key, ...), type=kind)
 
 
 ROWS = dict(_rows(Sections))
 
 
 def default_config() -> ConfigDict:
-    """A search that two cores finish in minutes. It is locked, so a mistyped key is an error."""
+    """The default search. It is locked, so a mistyped key is an error."""
 
     def entry(row: Row) -> Any:
         if row.takes_several:  # A `ConfigDict` would otherwise hold the key to its default's type.
@@ -324,12 +338,16 @@ def flatten_stored(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def kept_defaults(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The earlier defaults that a `stored` run keeps, where `values` has only today's."""
+    """The earlier defaults that a `stored` run keeps, where `values` has only today's.
+
+    A key that once had to be set, and is now left to the search, keeps whatever the run had.
+    """
     old = flatten_stored(stored)
     return {
-        key: row.before
+        key: old[key]
         for key, row in ROWS.items()
-        if old[key] == row.before != row.default == values[key] and not row.is_free
+        if row.before is not ... and not row.is_free and old[key] != row.default == values[key]
+        if old[key] == row.before or row.default is None
     }
 
 

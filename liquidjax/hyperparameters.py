@@ -1,7 +1,7 @@
 """One row a hyperparameter. Particles, spaces, configs, sweeps and the report all read it here.
 
 The rows' order is that of a market search's dimensions, on which a stored search's draws depend.
-So a new row that has a `space` goes last.
+So a new row that has a `space` goes last, unless no stored search could have had it.
 """
 
 import dataclasses
@@ -64,9 +64,9 @@ def _half_to_double(value: float) -> Range:
 # fmt: off
 HYPERPARAMETERS = {
     "learning_rate": Hyperparameter(
-        1e-3, "log", POSITIVE, "training", "The optimizer's rate", space=(3e-4, 1e-2)),
+        1e-3, "log", POSITIVE, "training", "The optimizer's rate", space=(2e-3, 2e-2)),
     "hidden_size": Hyperparameter(
-        128, "integer", _UNITS, "cfc", "Units of state", space=(16, 64)),
+        128, "integer", _UNITS, "cfc", "Units of state", space=(16, 48)),
     "backbone_depth": Hyperparameter(
         2, "integer", _DEPTH, "cfc", "Dense layers before the state's update",
         space=(1, 2), sweep=_one_either_way),
@@ -87,7 +87,8 @@ HYPERPARAMETERS = {
     "seed": Hyperparameter(
         0, None, COUNT | {"at_least": 0, "below": 2**31}, "training", "Seeds every draw"),
     "weight_decay": Hyperparameter(
-        1e-4, "log", NON_NEGATIVE, "training", "AdamW's decay", sweep=lambda _: (0.0, 0.1)),
+        1e-4, "log", NON_NEGATIVE, "training", "AdamW's decay", space=(0.05, 1.0),
+        sweep=lambda _: (0.0, 0.1)),
     "momentum": Hyperparameter(
         0.9, "linear", SHARE, "training", "Adam's β₁, or SGD's", sweep=lambda _: (0.5, 0.99)),
     "epsilon": Hyperparameter(

@@ -8,6 +8,9 @@ from pathlib import Path
 SMALL = {
     "search.particles": 3,
     "search.generations": 3,
+    "search.halving": False,
+    "search.own_seeds": False,
+    "search.ensemble": 1,
     "space.hidden_size": (17, 32),
     "space.backbone_depth": (1, 1),
     "space.learning_rate": (3e-3, 2e-2),

@@ -1,7 +1,7 @@
-import dataclasses
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,16 +13,28 @@ from liquidjax import config
 RELEASES = Path(__file__).parent / "fixtures/interfaces"
 
 
-def test_a_stored_run_that_lacks_a_key_keeps_its_old_meaning(monkeypatch):
+def test_a_stored_run_that_lacks_a_key_keeps_its_old_meaning():
     released = json.loads((RELEASES / "05fc6d6.json").read_text())["config"]
     meant = json.loads(json.dumps(config.flatten_stored({})))
     assert {key: meant[key] for key in released} == released
 
-    changed = dataclasses.replace(config.ROWS["search.ensemble"], default=8, before=1)
-    monkeypatch.setitem(config.ROWS, "search.ensemble", changed)
-    assert config.flatten({})["search.ensemble"] == 8
+    assert config.flatten({})["search.ensemble"] is None
     assert config.flatten_stored({"search": {"particles": 2}})["search.ensemble"] == 1
     assert config.flatten_stored({"search": {"ensemble": 3}})["search.ensemble"] == 3
+
+
+def test_the_single_winner_config_has_every_earlier_default():
+    source = Path(__file__).parents[1] / "configs/single_winner.py"
+    values = config.flatten(runpy.run_path(str(source))["get_config"]())
+    earlier = config.flatten_stored({})
+    assert {key for key in values if values[key] != earlier[key]} == {"swarm.backend"}
+
+
+def test_a_stored_run_keeps_an_earlier_default_but_not_a_value_that_was_chosen():
+    stored = {"train": {"epochs": 6}, "search": {"ensemble": 4}}
+    kept = config.kept_defaults(stored, config.flatten({"search.halving": False}))
+    assert (kept["search.ensemble"], kept["space.hidden_size"]) == (4, (16, 64))
+    assert not kept.keys() & {"train.epochs", "search.halving"}
 
 
 _CAPPED = """

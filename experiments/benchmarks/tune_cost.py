@@ -37,11 +37,12 @@ def main(_: list[str]) -> None:
                 began = time.perf_counter()
                 with fresh_processes() as pool:
                     job = pool.submit(_tune, [*places, *config], folder)
-                    compiling, working, peak = job.result()
+                    compiling, between, working, peak = job.result()
                 seconds = time.perf_counter() - began
                 print(
                     f"{count:,} bars, run {run}: {seconds:.0f} s, {working:.0f} CPU seconds,"
-                    f" {peak:.0f} MB, {compiling:.1f} s of tracing and compiling over all threads",
+                    f" {peak:.0f} MB, {compiling:.1f} s of tracing and compiling over all threads,"
+                    f" {between:.2f} s a generation outside training",
                     flush=True,
                 )
 
@@ -66,14 +67,18 @@ def _simulate(count: int, names: list[str], path: str) -> None:
     pd.DataFrame(table).to_parquet(path)
 
 
-def _tune(arguments: list[str], cache: str) -> tuple[float, float, float]:
+def _tune(arguments: list[str], cache: str) -> tuple[float, float, float, float]:
     # As the command would set them, had this function not imported JAX first.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{cache}/programs"
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["XDG_CACHE_HOME"] = cache  # Where the kernel is kept.
     import jax
 
     from liquidjax.cli.main import main as command
+    from liquidjax.search import loop
+    from liquidjax.swarm.training.trainer import Trainer
 
+    searching, training = _time_calls(loop, "run"), _time_calls(Trainer, "run")
     spans = collections.defaultdict(list)
 
     def listen(event: str, start: float, end: float, **_: Any) -> None:
@@ -84,7 +89,22 @@ def _tune(arguments: list[str], cache: str) -> tuple[float, float, float]:
     with contextlib.redirect_stdout(None):
         if command(["tune", *arguments]):
             raise RuntimeError("The search failed.")
-    return sum(map(_covered, spans.values())), time.process_time(), peak_megabytes()
+    between = (sum(searching) - sum(training)) / len(training)
+    return sum(map(_covered, spans.values())), between, time.process_time(), peak_megabytes()
+
+
+def _time_calls(owner: Any, name: str) -> list[float]:
+    """A list that gains the seconds of each later call of that function."""
+    function, seconds = getattr(owner, name), []
+
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments, **keywords)
+        seconds.append(time.perf_counter() - began)
+        return result
+
+    setattr(owner, name, timed)
+    return seconds
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:

@@ -25,6 +25,7 @@ def report_html(
         objective=objective,
         importance=summary["importance"] and results.importance(summary),
         progress=charts.progress(trials, best, objective) if len(trials) > 1 else None,
+        members=results.members(summary, trials),
         by_hyperparameter=charts.by_hyperparameter(trials, best),
         learning_curves=charts.learning_curves(best),
         health=diagnostics.health(trials, best),

@@ -1,8 +1,10 @@
 """A summary as rows of words and numbers, for the closing table and the report alike."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from liquidjax import hyperparameters
 
 Summary = Mapping[str, Any]
 Row = tuple[str, ...]
@@ -61,6 +63,20 @@ def title(summary: Summary) -> str:
 def winner(summary: Summary) -> list[Row]:
     values = {**summary["best"]["hyperparameters"], "validation loss": summary["best"]["val_loss"]}
     return [(name, shown(value, "{:.4g}")) for name, value in values.items()]
+
+
+def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
+    """The networks of an average, under a heading. A single network gives no rows."""
+    if len(summary["ensemble"]) < 2:
+        return []
+    thresholds = hyperparameters.of("trading")
+    names = [name for name in summary["best"]["hyperparameters"] if name not in thresholds]
+    rows: list[Row] = [("trial", "validation loss", "epochs", *names)]
+    for trial in (trials[number] for number in summary["ensemble"]):
+        values = (f"{trial['hyperparameters'][name]:.3g}" for name in names)
+        loss, epochs = f"{trial['val_loss']:.4f}", str(trial["best_epoch"])
+        rows.append((str(trial["trial"]), loss, epochs, *values))
+    return rows
 
 
 def figures(values: Summary) -> list[Row]:

@@ -1,9 +1,7 @@
-"""The one search loop, which touches no files, and the median rule that prunes its trials."""
+"""The one search loop, which touches no files."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
-
-import numpy as np
 
 from liquidjax.errors import PARTICLES, check_choice, check_number
 from liquidjax.search.pso import PSO, RandomSearch, Score
@@ -12,7 +10,6 @@ from liquidjax.search.space import MixedSpace, Point
 METHODS = ("pso", "random")
 
 Record = dict[str, Any]  # One trial's. Only one whose "status" is "ok" can lead.
-_FEWEST_TRIALS = 4
 
 
 class Searcher(Protocol):
@@ -72,18 +69,3 @@ def leaders(trials: Sequence[Record], keep: int, score: Callable[[Record], Any])
     """The places of the best finished trials, best first. Among equals, the earliest leads."""
     finished = (i for i, trial in enumerate(trials) if trial["status"] == "ok")
     return sorted(finished, key=lambda i: score(trials[i]))[:keep]
-
-
-def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[float, ...]:
-    """For each epoch, the best validation loss so far above which a member is pruned.
-
-    `curves` are the validation losses of earlier trials that finished. Nothing is pruned in the
-    first quarter of the epochs, where slow learners trail and may yet win, or in the last epoch.
-    """
-    padded = [[*curve, *[None] * epochs][:epochs] for curve in curves]
-    if len(padded) < _FEWEST_TRIALS:
-        return ()
-    losses = np.nan_to_num(np.array(padded, float), nan=np.inf, posinf=np.inf)
-    bar = np.median(np.minimum.accumulate(losses, axis=1), axis=0)
-    bar[: epochs // 4] = bar[-1] = np.inf
-    return tuple(bar.tolist())

@@ -16,7 +16,7 @@ from liquidjax.errors import ConfigError, DataError, unknown_name, warn
 from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor, optimizers
 from liquidjax.optim.optimizers import Entry
-from liquidjax.search.loop import median_bar
+from liquidjax.search import pruning
 from liquidjax.swarm import forms, losses, metrics
 from liquidjax.swarm.forms import FORM, Parser
 from liquidjax.swarm.losses import Loss
@@ -168,14 +168,19 @@ def set_up(
     return parser, swarm, budget
 
 
-def with_pruning(budget: Budget, earlier: Sequence[Trial]) -> Budget:
-    finished, metric = [trial for trial in earlier if trial.status == "ok"], budget.metric
-    curves: list[Sequence[float]] = [trial.val_losses for trial in finished]
-    if metric is not None:
-        if any(trial.metric != metric.name for trial in finished):
-            raise ConfigError(f"prune_against needs trials that were ranked by {metric.name} too.")
-        curves = [list(map(metric.as_cost, trial.val_metrics)) for trial in finished]
-    return dataclasses.replace(budget, prune_above=(median_bar(curves, budget.epochs),))
+def with_pruning(
+    budget: Budget, earlier: Sequence[Trial], median: bool = True, halving: bool = False
+) -> Budget:
+    metric = budget.metric
+    if metric and any(t.status == "ok" and t.metric != metric.name for t in earlier):
+        raise ConfigError(f"prune_against needs trials that were ranked by {metric.name} too.")
+
+    def curve(trial: Trial) -> pruning.Curve:
+        costs = list(map(metric.as_cost, trial.val_metrics)) if metric else trial.val_losses
+        return pruning.Curve(trial.status, costs)
+
+    bar = pruning.bar(list(map(curve, earlier)), budget.epochs, median, halving)
+    return dataclasses.replace(budget, prune_above=(bar,))
 
 
 class Swarm:

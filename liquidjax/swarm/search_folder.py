@@ -30,8 +30,9 @@ from liquidjax.swarm.trial import RECORDED
 _DECISIVE = (
     *("particles", "method", "prune", "mode", "epochs", "patience", "seed", "layout"),
     *("windows_per_epoch", "precision", "optimizer", "activation", "mixed_memory", "schedule"),
+    "halving",
 )
-_SINCE_FORMAT_2 = ("metric", "output_weights", "init")
+_SINCE_FORMAT_2 = ("metric", "output_weights", "init", "halving")
 
 
 class SearchFolder(RunFolder):

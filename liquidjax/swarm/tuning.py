@@ -96,6 +96,7 @@ def tune(
     generations: int = 10,
     method: str = "pso",
     prune: bool = False,
+    halving: bool = False,
     on_generation: Callable[[list[Trial]], Any] | None = None,
     progress: bool = True,
     **settings: Any,
@@ -116,6 +117,8 @@ def tune(
         generations: How many.
         method: "pso", or its control, "random".
         prune: Whether a trial that trails the earlier generations' median is stopped.
+        halving: Whether to use successive halving. After a ninth of the epochs, and again after a
+            third, a trial goes on only if it is in the best third of those that came as far.
         on_generation: Is given each generation's trials, once they are trained and saved.
         progress: Whether to show progress on standard error.
         **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
@@ -130,6 +133,7 @@ def tune(
     @functools.cache
     def identity() -> Record:
         asked = settings | {"particles": particles, "method": method, "prune": bool(prune)}
+        asked |= {"halving": bool(halving) or None}
         asked |= {"loss": swarm.loss, "output_weights": swarm.output_weights}
         shared = train, validation, asked, budget.metric
         return search_folder.identity(region.dimensions, region.examples, *shared)
@@ -137,7 +141,7 @@ def tune(
     with connected_hosts() as hosts, contextlib.ExitStack() as stack:
         if hosts.count > 1:
             hosts.check_agree(identity() | {"generations": generations})
-        run = _Run(region, swarm, budget, hosts, prune, on_generation)
+        run = _Run(region, swarm, budget, hosts, prune, halving, on_generation)
 
         def open_folder() -> tuple[Record, list[Record]]:
             plan, earlier = swarm.plan, []
@@ -175,6 +179,7 @@ class _Run:
     budget: Budget
     hosts: Hosts
     prune: bool
+    halving: bool
     on_generation: Callable[[list[Trial]], Any] | None
     folder: SearchFolder | None = None
 
@@ -202,7 +207,7 @@ class _Run:
 
         particles, first = list(map(self.space.particle, points)), len(self.trials)
         self.swarm.warn_of_slips(particles, self.budget)
-        budget = with_pruning(self.budget, self.trials if self.prune else ())
+        budget = with_pruning(self.budget, self.trials, self.prune, self.halving)
         own = self.swarm.evaluate(particles, budget, observe, self.hosts)
         self._latest = {first + i: trial for i, trial in own.items()}
         shares = self.hosts.gather_json([[i, self._record(trial)] for i, trial in own.items()])

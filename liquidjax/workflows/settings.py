@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
 
 from liquidjax import config, optim
 from liquidjax.errors import ConfigError, DataError
@@ -78,13 +82,16 @@ class Settings(config.Sections):
     def budget(self) -> Budget:
         train = self.train
         windows = train.windows_per_epoch or max(1, BARS_PER_EPOCH // train.sequence_length)
-        return Budget(train.epochs, train.patience, windows)
+        decay = functools.partial(_cosine, train.epochs) if train.schedule == "cosine" else None
+        return Budget(train.epochs, train.patience, windows, schedule=decay)
 
-    def particle(self, point: Mapping[str, float]) -> Particle:
+    def particle(self, point: Mapping[str, float], trial: int = 0) -> Particle:
         """The network at a point of the space, with the hyperparameters that every trial shares."""
         own = {name: point[name] for name in point if name not in THRESHOLDS}
         shared = {name: v for name, v in vars(self.train).items() if name in HYPERPARAMETERS}
-        return Particle.parse(own | shared, self.family, self.seed)
+        shared = {name: value for name, value in shared.items() if value is not None}
+        seed = (self.seed + trial * self.search.own_seeds) % 2**31
+        return Particle.parse(own | shared, self.family, seed)
 
     def monitor_of(self, usual_metrics: Collection[str]) -> optim.Monitor:
         own, names = self.monitor, [field.name for field in dataclasses.fields(optim.Thresholds)]
@@ -120,11 +127,17 @@ class Settings(config.Sections):
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
         used = {*Particle.table(self.family), *(THRESHOLDS if self.is_traded else ())}
         used -= {*self.family.unused({})}
+        if self.train.weight_decay is not None or self.train.optimizer != "adamw":
+            used.remove("weight_decay")
         return {
             name: (value, value) if fixed else self.space[name]
             for name, value in self.hyperparameters.items()
             if name in used
         }
+
+
+def _cosine(epochs: int, done: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " steps"]:
+    return (1 + np.cos(np.pi * done / epochs)) / 2
 
 
 def as_space(ranges: Mapping[str, Any]) -> dict[str, Dimension]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from liquidjax import config
 from tests.compatibility.interface import interface
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures/interfaces").glob("*.json"))
@@ -81,5 +82,8 @@ def test_every_flag_is_still_taken_and_no_new_one_is_required(today, released):
         assert not (today["flags"][flag]["required"] and flag.rpartition(" ")[0] in commands), flag
 
 
-def test_every_config_key_keeps_its_default(today, released):
-    assert {key: today["config"][key] for key in released["config"]} == released["config"]
+def test_every_config_key_keeps_its_default_for_stored_runs(today, released):
+    """A new run's default may change, if its row gives the earlier one as `before`."""
+    meant = json.loads(json.dumps(config.flatten_stored({})))
+    for key, default in released["config"].items():
+        assert default in (today["config"][key], meant[key]), key

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from liquidjax import cfc, swarm
-from liquidjax.search.loop import median_bar
+from liquidjax.search.pruning import median_bar
 from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.training import group, machine, programs
 from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute

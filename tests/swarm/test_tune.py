@@ -60,6 +60,18 @@ def test_the_best_trial_classifies_unseen_sequences(found):
     assert found.best.val_loss == pytest.approx(losses.mean(), rel=1e-4)
 
 
+def test_halving_stops_trials_at_its_rungs_and_resumes(tmp_path):
+    settings = {"particles": 4, "epochs": 9, "halving": True}
+    whole = tune(**settings)
+    pruned = [trial for trial in whole.trials if trial.status == "pruned"]
+    assert pruned
+    assert {trial.epochs for trial in pruned} <= {1, 3}
+    tune(tmp_path, **settings, generations=2)
+    assert plain(tune(tmp_path, **settings).trials) == plain(whole.trials)
+    with pytest.raises(LiquidJaxError, match="halving"):
+        tune(tmp_path, **settings | {"halving": False})
+
+
 def test_an_interrupted_search_resumes_to_the_same_trials(found, tmp_path):
     seen = []
 

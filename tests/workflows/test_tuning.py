@@ -89,12 +89,13 @@ def test_the_folder_holds_strict_json_and_blocks_that_rebuild_each_sharpe(run, b
         )
 
 
-def test_later_generations_compile_nothing(run, bars, tmp_path):
+def test_later_generations_compile_nothing(bars, tmp_path):
+    tune(bars, tmp_path / "first", swarm__backend="jax", search__generations=1)
     events = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda *_, fun_name="", **__: events.append(fun_name)
     )
-    tune(bars, tmp_path, seed=3)
+    tune(bars, tmp_path / "next", swarm__backend="jax", seed=3)
     assert {name for name in events if "_advance" in name}, "The new winner forecasts the holdout."
     assert not {name for name in events if "epoch" in name or "start" in name}
 

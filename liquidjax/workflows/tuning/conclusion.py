@@ -13,13 +13,19 @@ from liquidjax.report.diagnostics import training_text
 from liquidjax.report.page import report_html
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
-from liquidjax.search import loop
 from liquidjax.search.space import Space
 from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import write_atomically
 from liquidjax.workflows.forecasting.model import ForecastModel, Network
-from liquidjax.workflows.settings import Settings, as_space
-from liquidjax.workflows.tuning import holdout, importance, manifest, monitoring, overfitting_checks
+from liquidjax.workflows.settings import as_space
+from liquidjax.workflows.tuning import (
+    averaging,
+    holdout,
+    importance,
+    manifest,
+    monitoring,
+    overfitting_checks,
+)
 from liquidjax.workflows.tuning.study import Study, score
 
 
@@ -31,7 +37,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     trials, summary = folder.read_trials(), folder.read_summary()
     if study.settings.monitor.tensorboard:
         monitoring.write_epoch_curves(folder, trials)
-    leaders = _leaders(trials, study.settings)
+    leaders = averaging.members(trials, study)
     # Trials that were lost and trained again may have come out otherwise.
     is_scored = (
         summary is not None
@@ -48,7 +54,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
         display.say(why)
     _check_winner(leaders, trials)
-    if len(trials) > 1 and len(leaders) < (wanted := study.settings.search.ensemble):
+    if len(trials) > 1 and len(leaders) < (wanted := study.settings.search.ensemble or 0):
         warn(
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
@@ -77,17 +83,13 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     return summary
 
 
-def lost_leaders(folder: RunFolder, trials: list[Record], settings: Settings) -> list[int]:
+def lost_leaders(folder: RunFolder, trials: list[Record], study: Study) -> list[int]:
     """The best trials whose networks are neither in a folder of their own nor in the model."""
-    leaders = _leaders(trials, settings)
+    leaders = averaging.members(trials, study)
     absent = [t for t in leaders if not checkpoint.is_whole(folder.leader(t["trial"]))]
     has_model = absent and checkpoint.is_whole(folder.model)
     model = ForecastModel.load(folder.model) if has_model else None
     return [t["trial"] for t in absent if model is None or _network_of(t, model) is None]
-
-
-def _leaders(trials: list[Record], settings: Settings) -> list[Record]:
-    return [trials[i] for i in loop.leaders(trials, settings.search.ensemble, score)]
 
 
 def _network_of(trial: Record, model: ForecastModel) -> Network | None:

@@ -55,8 +55,8 @@ def analyse(
     folder.require_summary()
     stored = folder.require_config()
     settings = Settings.of_run(stored)
-    budget = settings.budget
-    budget = budget if epochs is None else dataclasses.replace(budget, epochs=epochs)
+    train = settings.train if epochs is None else dataclasses.replace(settings.train, epochs=epochs)
+    budget = dataclasses.replace(settings, train=train).budget
     bars = recorded_bars(stored["data"], data)
     study = Study(bars, settings.splits(bars), settings)
     swarm, by_sharpe = study.swarm(settings.plan()), settings.search.objective == "sharpe"
@@ -81,7 +81,8 @@ def analyse(
         best = summary["best"]
         point = best["hyperparameters"]
         thresholds = {name: point[name] for name in THRESHOLDS if by_sharpe}
-        centre = WithThresholds(settings.family, {**settings.particle(point).values, **thresholds})
+        winner = settings.particle(point, best["trial"])
+        centre = WithThresholds(settings.family, {**winner.values, **thresholds})
         ranges = _searched_ranges(stored, by_sharpe)
         space = sweeps.dimensions(centre, swarm.optimizer, ranges, leave_out)
         figure = "Sharpe objective" if by_sharpe else "loss"

@@ -67,7 +67,7 @@ def refit(
 
 def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
     budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
-    particle = settings.particle(network.hyperparameters)
+    particle = settings.particle(network.hyperparameters, network.trial or 0)
     trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
     if trial.status == "too_large":
         raise RunError("The winner does not fit in this machine's memory with these bars.")

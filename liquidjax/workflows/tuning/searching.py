@@ -107,14 +107,15 @@ def _run(
             generations = max(generations, concluded // particles)
         done = len(trials) // particles
         with Display(generations, done=done, visible=progress and hosts.index == 0) as display:
+            if kept:
+                earlier = ", ".join(f"{key}={value}" for key, value in kept.items())
+                display.say(f"{folder.path} keeps {earlier}, with which it began.")
             if done < generations:
                 display.say(f"{'Resuming' if done else 'Starting'} {folder.path} on {bars}.")
-                for key, value in kept.items():
-                    display.say(f"It keeps {key}={value}, with which it began.")
                 options = monitoring.plan(command, settings, folder, hosts, display.say)
                 search = Search(study, record, folder, hosts, display, options)
                 trials = search.run(trials, particles, generations)
-            if lost := hosts.from_first(lambda: lost_leaders(folder, trials, settings)):
+            if lost := hosts.from_first(lambda: lost_leaders(folder, trials, study)):
                 search = Search(study, record, folder, hosts, display, None)
                 search.retrain(lost, trials, particles)
             summary = hosts.from_first(
@@ -178,7 +179,7 @@ class Search:
             trials,
             particles=particles,
             generations=generations,
-            keep=search.ensemble,
+            keep=search.most_members,
             evaluate=self._evaluate,
             score=score,
             commit=lambda trials, leaders: self._commit(trials, particles, leaders),

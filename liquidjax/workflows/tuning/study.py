@@ -21,8 +21,7 @@ from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.verdict import FEWEST_TRADES
 from liquidjax.market.splits import Splits
 from liquidjax.runs.folder import Record
-from liquidjax.search import Dimension
-from liquidjax.search.loop import median_bar
+from liquidjax.search import Dimension, pruning
 from liquidjax.search.space import Point
 from liquidjax.swarm import Trial
 from liquidjax.swarm.evaluation import Swarm
@@ -147,15 +146,10 @@ class Study:
         hosts: Hosts,
     ) -> dict[int, Result]:
         """This host's share of the results. A point without thresholds takes a sweep's best."""
-        budget = self.settings.budget
-        if self.settings.search.prune:
-            finished = [t.get("folds") or [t] for t in earlier if t["status"] == "ok"]
-            bars = tuple(
-                median_bar([trial["curves"]["val_loss"] for trial in fold], budget.epochs)
-                for fold in zip(*finished, strict=True)
-            )
-            budget = dataclasses.replace(budget, prune_above=bars)
-        trials = swarm.evaluate(list(map(self._particle, points)), budget, observe, hosts)
+        bars = tuple(self._bar(earlier, fold) for fold in range(len(self.folds)))
+        budget = dataclasses.replace(self.settings.budget, prune_above=bars)
+        particles = [self._particle(point, n) for n, point in enumerate(points, len(earlier))]
+        trials = swarm.evaluate(particles, budget, observe, hosts)
         if self.dataset.target.is_traded:
             self._warn_if_out_of_reach(list(trials.values()), space)
         return {i: self._result(in_order(points[i]), trials[i], space) for i in trials}
@@ -173,8 +167,16 @@ class Study:
         best = backtester.best(forecast, sweep(forecast, space))
         return dataclasses.replace(ensemble, thresholds=best.thresholds)
 
-    def _particle(self, point: Point) -> Particle:
-        return self.settings.particle(in_order(point))
+    def _bar(self, earlier: Sequence[Record], fold: int) -> tuple[float, ...]:
+        def curve(trial: Record) -> pruning.Curve:
+            learning = trial["folds"][fold] if trial.get("folds") else trial
+            return pruning.Curve(trial["status"], learning["curves"]["val_loss"])
+
+        curves, search = list(map(curve, earlier)), self.settings.search
+        return pruning.bar(curves, self.settings.train.epochs, search.prune, search.halving)
+
+    def _particle(self, point: Point, trial: int = 0) -> Particle:
+        return self.settings.particle(in_order(point), trial)
 
     def _result(self, point: Point, trial: Trial, space: Mapping[str, Dimension]) -> Result:
         record = _record(point, trial)

@@ -1,0 +1,73 @@
+"""Rules that stop a trial early, judged against the trials of earlier generations.
+
+Each gives a bar for every epoch. A trial whose best validation loss so far is above the bar stops,
+and any other goes on from where it is. A bar depends on recorded curves alone, so a resumed search
+draws the same one, and trials need not wait for each other.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+_FEWEST_TRIALS = 4
+_REDUCTION = 3  # Each rung has this many times the epochs of the one before, and fewer trials.
+_RUNGS = 2
+_RIVALS = 11
+
+
+class Curve(NamedTuple):
+    """A trial's status, and its validation loss after each epoch that it trained."""
+
+    status: str
+    losses: Sequence[float | None]
+
+
+def bar(curves: Sequence[Curve], epochs: int, median: bool, halving: bool) -> tuple[float, ...]:
+    """The lower of the chosen rules' bars. It is empty where none has trials enough."""
+    finished = [curve.losses for curve in curves if curve.status == "ok"]
+    bars = [median and median_bar(finished, epochs), halving and halving_bar(curves, epochs)]
+    return tuple(map(min, zip(*filter(None, bars), strict=True)))
+
+
+def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[float, ...]:
+    """The median of the `curves` of trials that finished.
+
+    Nothing is pruned in the first quarter of the epochs, where slow learners trail and may yet win,
+    or in the last epoch.
+    """
+    if len(best := _best_so_far(curves, epochs)) < _FEWEST_TRIALS:
+        return ()
+    bar = np.median(best, axis=0)
+    bar[: epochs // 4] = bar[-1] = np.inf
+    return tuple(bar.tolist())
+
+
+def halving_bar(curves: Sequence[Curve], epochs: int) -> tuple[float, ...]:
+    """Asynchronous successive halving (Li et al., 2020).
+
+    To pass a rung, a trial must be among the best third of those that came as far, itself included.
+    Only the latest count, because PSO improves as it goes, and most would beat its first trials.
+    """
+    bar = np.full(epochs, np.inf)
+    for rung in rungs(epochs):
+        came = [c.losses for c in curves if c.status == "ok" or len(c.losses) >= rung]
+        if len(best := _best_so_far(came[-_RIVALS:], epochs)) >= _FEWEST_TRIALS:
+            bar[rung - 1] = np.sort(best[:, rung - 1])[(len(best) + 1) // _REDUCTION - 1]
+    return tuple(bar.tolist()) if np.isfinite(bar).any() else ()
+
+
+def rungs(epochs: int) -> list[int]:
+    """The epochs after which halving judges a trial: about a ninth of them, and a third."""
+    places = {math.ceil(epochs / _REDUCTION**k) for k in range(1, _RUNGS + 1)}
+    return sorted(places - {epochs})
+
+
+def _best_so_far(
+    curves: Iterable[Sequence[float | None]], epochs: int
+) -> Float[np.ndarray, "trials epochs"]:
+    padded = np.array([[*curve, *[None] * epochs][:epochs] for curve in curves], float)
+    losses = np.nan_to_num(padded.reshape(-1, epochs), nan=np.inf, posinf=np.inf)
+    return np.minimum.accumulate(losses, axis=1)
