@@ -19,8 +19,8 @@ Params = dict[str, Array]
 Units = Float[Array, " hidden"]
 Synapses = Float[Array, "sources hidden"]
 
-_UNFOLDS = 6
-_EPSILON = 1e-8
+UNFOLDS = 6
+EPSILON = 1e-8
 _UNIT_RANGES = {"gleak": (0.001, 1.0), "vleak": (-0.2, 0.2), "cm": (0.4, 0.6)}
 _SYNAPSE_RANGES = {"w": (0.001, 1.0), "sigma": (3.0, 8.0), "mu": (0.3, 0.8), "erev": (-1.0, 2.0)}
 
@@ -57,16 +57,16 @@ def _inflow(
 
 
 def _step(params: Params, v: Units, x: Float[Array, " features"], dt: Float[Array, ""]) -> Units:
-    cm, gleak, span = jax.nn.softplus(params["cm"]), jax.nn.softplus(params["gleak"]), dt / _UNFOLDS
+    cm, gleak, span = jax.nn.softplus(params["cm"]), jax.nn.softplus(params["gleak"]), dt / UNFOLDS
     sensory, recurrent = _synapses(params, "sensory_"), _synapses(params, "")
     sensed, sensed_drive = _inflow(sensory, x * params["input_w"] + params["input_b"])
-    steady, steady_drive = gleak + sensed + _EPSILON, gleak * params["vleak"] + sensed_drive
+    steady, steady_drive = gleak + sensed + EPSILON, gleak * params["vleak"] + sensed_drive
 
     def unfold(v: Units, _: None) -> tuple[Units, None]:
         conductance, drive = _inflow(recurrent, v)
         return (cm * v + span * (steady_drive + drive)) / (cm + span * (steady + conductance)), None
 
-    return jax.lax.scan(unfold, v, length=_UNFOLDS)[0]
+    return jax.lax.scan(unfold, v, length=UNFOLDS)[0]
 
 
 LTC = Cell("ltc", _init, _step, pads=True)

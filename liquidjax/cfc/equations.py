@@ -69,8 +69,9 @@ class Activation(NamedTuple):
     gain: float = 1.0
 
 
+LECUN_SLOPE, LECUN_GAIN = 0.666, 1.7159
 ACTIVATIONS = {
-    "lecun_tanh": Activation(lambda x: jnp.tanh(0.666 * x), 1.7159),
+    "lecun_tanh": Activation(lambda x: jnp.tanh(LECUN_SLOPE * x), LECUN_GAIN),
     "silu": Activation(jax.nn.silu),
     "relu": Activation(jax.nn.relu),
     "tanh": Activation(jnp.tanh),

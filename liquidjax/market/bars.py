@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import hashlib
+import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float64, Int64, Shaped
 
 from liquidjax.errors import DataError
-from liquidjax.market.times import SECOND, YEAR, describe_interval, iso
+from liquidjax.market.times import SECOND, YEAR, describe_interval, iso, nanoseconds
 
 PRICES = ("open", "high", "low", "close")
 COLUMNS = ("time", *PRICES, "volume", "contract")
@@ -97,13 +98,14 @@ class Bars:
         is_stretch = isinstance(rows, slice) and rows.step in (None, 1)
         columns = {name: getattr(self, name)[rows] for name in COLUMNS}
         has_last = np.array_equal(columns["time"][-1:], self.time[-1:])
-        return dataclasses.replace(
+        taken = replace_unchecked(
             self,
             source=self.source if is_stretch else None,
             may_end_unfinished=self.may_end_unfinished and has_last,
             extra={name: column[rows] for name, column in self.extra.items()},
             **columns,
         )
+        return taken if is_stretch else dataclasses.replace(taken)  # The order may have changed.
 
     def __repr__(self) -> str:
         what = f"{len(self):,} {describe_interval(self.interval)} bars"
@@ -114,6 +116,13 @@ class Bars:
     def is_roll(self) -> Bool[np.ndarray, " bars"]:
         """True at the first bar of each new contract."""
         return np.diff(self.contract, prepend=self.contract[:1]) != 0
+
+
+def replace_unchecked(bars: Bars, **fields: Any) -> Bars:
+    """`dataclasses.replace`, for fields that are known to be sound. The checks take far longer."""
+    changed = object.__new__(Bars)
+    vars(changed).update(vars(bars), **fields)
+    return changed
 
 
 def as_markets(others: Any) -> tuple[Bars, ...]:
@@ -168,9 +177,19 @@ def find_faults(columns: Mapping[str, Any]) -> dict[str, Bool[np.ndarray, " rows
     }
 
 
+def find_fault(open: float, high: float, low: float, close: float, volume: float) -> str | None:
+    """`find_faults` for one bar, and quick for an ordinary one."""
+    if 0 < low <= open <= high < math.inf and low <= close <= high and 0 <= volume < math.inf:
+        return None
+    columns = dict(zip((*PRICES, "volume"), (open, high, low, close, volume), strict=True))
+    return next((fault for fault, has_it in find_faults(columns).items() if has_it), None)
+
+
 def elapsed(bars: Bars) -> Float64[np.ndarray, " bars"]:
     """Intervals since the previous bar: the cell's `dt`. Differences are taken as integers."""
-    return np.diff(bars.time, prepend=bars.time[:1] - bars.interval) / bars.interval
+    times, steps = bars.time.view(np.int64), np.empty(len(bars))
+    steps[:1], steps[1:] = 1, (times[1:] - times[:-1]) / nanoseconds(bars.interval)
+    return steps
 
 
 def count_closed(other: Bars, bars: Bars) -> Int64[np.ndarray, " bars"]:

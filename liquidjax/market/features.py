@@ -4,19 +4,22 @@ A number in a name is a window in bars. Moves are divided by recent volatility, 
 network serves calm and wild markets alike.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float32
 
-from liquidjax.market import returns
 from liquidjax.market.bars import Bars, elapsed
-from liquidjax.market.returns import BPS, Series, lag, mean, rolling, root_mean_square
-from liquidjax.market.times import DAY, MONDAY
+from liquidjax.market.returns import BPS, Series, lag, previous_close
+from liquidjax.market.times import DAY, MONDAY, nanoseconds
+from liquidjax.market.windows import EVERY_BAR, LAST_BAR, EveryBar, Value
 
 WARM_UP = 200
 _CHUNK = 2**15  # Rows at a time, to stay in the processor's cache.
 _TINY_BPS = 1e-3  # Keeps ratios and logarithms finite where prices are flat.
+_DAY_NS = nanoseconds(DAY)
+_PERIODS_NS = {"day": _DAY_NS, "half_day": _DAY_NS // 2, "week": 7 * _DAY_NS}
 
 FEATURE_NAMES = (
     *("return", "absolute_return", "gap", "body", "range", "upper_wick", "lower_wick"),
@@ -43,95 +46,105 @@ def compute_features(bars: Bars) -> Float32[np.ndarray, "bars 51"]:
     table = np.full((len(bars), len(FEATURE_NAMES)), np.nan, np.float32)
     for start in range(WARM_UP, len(bars), _CHUNK):
         chunk = bars[start - WARM_UP : start + _CHUNK]
-        moves = returns.close_to_close(chunk)
-        # The slow term keeps one move after a flat spell from looking enormous.
-        unit = root_mean_square(moves, 66) + 0.1 * root_mean_square(moves, 198) + _TINY_BPS
-        columns = dict(
-            [
-                *_last_bar(chunk, moves, unit),
-                *_momentum(moves, unit),
-                *_volatility(chunk, moves, unit),
-                *_volume(chunk),
-                *_clock(chunk),
-            ]
-        )
-        rows = np.array([columns[name][WARM_UP:] for name in FEATURE_NAMES], np.float32)
+        rows = np.array([column[WARM_UP:] for column in _features(chunk, EVERY_BAR)], np.float32)
         table[start : start + _CHUNK] = rows.T
     return table
 
 
-Named = Iterator[tuple[str, Series]]
+def last_features(bars: Bars) -> Float32[np.ndarray, " 51"]:
+    """The last row of `compute_features`, for more than 200 bars."""
+    return np.array(_features(bars, LAST_BAR), np.float32)
 
 
-def _last_bar(bars: Bars, moves: Series, unit: Series) -> Named:
-    def between(upper: Series, lower: Series) -> Series:
-        return BPS * np.log(upper / lower) / unit
-
-    yield "return", moves / unit
-    yield "absolute_return", np.abs(moves) / unit
-    yield "gap", returns.gaps(bars) / unit
-    yield "body", between(bars.close, bars.open)
-    yield "range", np.log1p(between(bars.high, bars.low))
-    yield "upper_wick", between(bars.high, np.maximum(bars.open, bars.close))
-    yield "lower_wick", between(np.minimum(bars.open, bars.close), bars.low)
-    yield "close_in_range", _ratio(2 * bars.close - bars.high - bars.low, bars.high - bars.low)
+Named = Iterator[tuple[str, Value]]
 
 
-def _momentum(moves: Series, unit: Series) -> Named:
-    for bars_ago in (1, 2):
-        yield f"return_lag_{bars_ago}", lag(moves, bars_ago) / unit
-    for window in (2, 5, 10, 22, 66, 198):
-        yield f"return_{window}", rolling(moves, window) / (unit * np.sqrt(window))
-    for window in (7, 14, 28):  # Cutler's RSI, from -1 to 1.
-        yield f"rsi_{window}", _ratio(rolling(moves, window), rolling(np.abs(moves), window))
-    for window in (10, 66):
-        net = np.abs(rolling(moves, window))
-        yield f"efficiency_{window}", _ratio(net, rolling(np.abs(moves), window))
-
-    # Walk back through earlier closes, keeping how far the current one stands above each.
-    above, total, most, least = np.zeros((4, len(moves)))
-    for window in range(2, 67):
-        above[window - 2 :] += moves[: len(moves) - window + 2]
-        total += above
-        np.maximum(most, above, out=most)
-        np.minimum(least, above, out=least)
-        if window in (10, 22, 66):
-            yield f"trend_{window}", total / (window * unit * np.sqrt(window))
-            yield f"channel_{window}", (most + least) / (most - least + _TINY_BPS)
-
-
-def _volatility(bars: Bars, moves: Series, unit: Series) -> Named:
-    floor = 0.05 * unit
-    for window in (5, 10, 22, 66, 198):
-        yield f"volatility_{window}", np.log(root_mean_square(moves, window) + floor)
-    ranges = BPS * np.log(bars.high / bars.low)
-    for window in (5, 22, 66):
-        yield f"range_volatility_{window}", np.log(root_mean_square(ranges, window) + floor)
+def _features(bars: Bars, at: EveryBar) -> list[Value]:
+    previous = previous_close(bars)
+    moves = BPS * np.log(bars.close / previous)
     squares = moves**2
-    yield "downside_share_22", _ratio(rolling(squares * (moves < 0), 22), rolling(squares, 22))
-    yield "skew_66", mean(squares * moves, 66) / unit**3
-    yield "autocorrelation_66", mean(moves * lag(moves, 1), 66) / unit**2
-    yield "flat_share_22", mean((moves == 0).astype(float), 22)
+    volatility = _root_means(at, squares, 5, 10, 22, 66, 198)
+    # The slow term keeps one move after a flat spell from looking enormous.
+    unit = volatility[66] + 0.1 * volatility[198] + _TINY_BPS
+    named = dict(
+        [
+            *_candle(bars, at, at.now(previous), unit),
+            *_momentum(at, moves, unit),
+            *_volatility(bars, at, volatility, unit),
+            *_distribution(at, moves, squares, unit),
+            *_volume(bars, at),
+            *_clock(bars, at),
+        ]
+    )
+    return [named[name] for name in FEATURE_NAMES]
 
 
-def _volume(bars: Bars) -> Named:
+def _root_means(at: EveryBar, squares: Series, *windows: int) -> dict[int, Value]:
+    return {n: at.math.sqrt(total / n) for n, total in at.sums(squares, *windows).items()}
+
+
+def _candle(bars: Bars, at: EveryBar, previous: Value, unit: Value) -> Named:
+    def between(upper: Value, lower: Value) -> Value:
+        return BPS * at.math.log(upper / lower) / unit
+
+    opening, high, low, close = map(at.now, (bars.open, bars.high, bars.low, bars.close))
+    yield "return", (move := between(close, previous))
+    yield "absolute_return", abs(move)
+    yield "gap", between(opening, previous)
+    yield "body", between(close, opening)
+    yield "range", at.math.log1p(between(high, low))
+    yield "upper_wick", between(high, at.maximum(opening, close))
+    yield "lower_wick", between(at.minimum(opening, close), low)
+    yield "close_in_range", at.ratio(2 * close - high - low, high - low)
+
+
+def _momentum(at: EveryBar, moves: Series, unit: Value) -> Named:
+    for bars_ago in (1, 2):
+        yield f"return_lag_{bars_ago}", at.lag(moves, bars_ago) / unit
+    net = at.sums(moves, 2, 5, 7, 10, 14, 22, 28, 66, 198)
+    travelled = at.sums(np.abs(moves), 7, 10, 14, 28, 66)
+    for window in (2, 5, 10, 22, 66, 198):
+        yield f"return_{window}", net[window] / (unit * math.sqrt(window))
+    for window in (7, 14, 28):  # Cutler's RSI, from -1 to 1.
+        yield f"rsi_{window}", at.ratio(net[window], travelled[window])
+    for window in (10, 66):
+        yield f"efficiency_{window}", at.ratio(abs(net[window]), travelled[window])
+    windows = 10, 22, 66
+    for window, (total, most, least) in zip(windows, at.heights(moves, windows), strict=True):
+        yield f"trend_{window}", total / (window * unit * math.sqrt(window))
+        yield f"channel_{window}", (most + least) / (most - least + _TINY_BPS)
+
+
+def _volatility(bars: Bars, at: EveryBar, of_closes: dict[int, Value], unit: Value) -> Named:
+    floor = 0.05 * unit
+    for window, volatility in of_closes.items():
+        yield f"volatility_{window}", at.math.log(volatility + floor)
+    squares = (BPS * np.log(bars.high / bars.low)) ** 2
+    for window, volatility in _root_means(at, squares, 5, 22, 66).items():
+        yield f"range_volatility_{window}", at.math.log(volatility + floor)
+
+
+def _distribution(at: EveryBar, moves: Series, squares: Series, unit: Value) -> Named:
+    yield "downside_share_22", at.ratio(at.sum(squares * (moves < 0), 22), at.sum(squares, 22))
+    yield "skew_66", at.sum(squares * moves, 66) / 66 / unit**3
+    yield "autocorrelation_66", at.sum(moves * lag(moves, 1), 66) / 66 / unit**2
+    yield "flat_share_22", at.sum((moves == 0).astype(float), 22) / 22
+
+
+def _volume(bars: Bars, at: EveryBar) -> Named:
     size = np.log1p(bars.volume)
-    yield "volume_surprise", size - lag(mean(size, 66), 1)
-    usual = mean(size, 198)
+    yield "volume_surprise", at.now(size) - at.sum(lag(size, 1), 66) / 66
+    totals = at.sums(size, 5, 22, 66, 198)
     for window in (5, 22, 66):
-        yield f"volume_{window}", mean(size, window) - usual
+        yield f"volume_{window}", totals[window] / window - totals[198] / 198
 
 
-def _clock(bars: Bars) -> Named:
-    since_monday = bars.time - MONDAY
-    for name, period in (("day", DAY), ("half_day", DAY // 2), ("week", 7 * DAY)):
+def _clock(bars: Bars, at: EveryBar) -> Named:
+    since_monday = at.now(bars.time.view(np.int64)) - nanoseconds(MONDAY)
+    for name, period in _PERIODS_NS.items():
         angle = 2 * np.pi * ((since_monday % period) / period)
-        yield f"{name}_sin", np.sin(angle)
-        yield f"{name}_cos", np.cos(angle)
+        yield f"{name}_sin", at.math.sin(angle)
+        yield f"{name}_cos", at.math.cos(angle)
     pause = np.log(elapsed(bars))
-    yield "elapsed", pause
-    yield "elapsed_22", mean(pause, 22)
-
-
-def _ratio(top: Series, bottom: Series) -> Series:
-    return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+    yield "elapsed", at.now(pause)
+    yield "elapsed_22", at.sum(pause, 22) / 22

@@ -10,7 +10,7 @@ from jaxtyping import Float32
 from liquidjax.errors import DataError, warn
 from liquidjax.market import other_markets
 from liquidjax.market.bars import Bars, count_closed, own_column
-from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features
+from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, last_features
 from liquidjax.market.other_markets import Market
 from liquidjax.market.times import describe_interval, iso
 
@@ -89,6 +89,16 @@ class Inputs:
         for index, other in enumerate(bars.also):
             theirs[:, index * width : (index + 1) * width] = other_markets.features(other, bars)
         return table
+
+    def compute_last(self, bars: Bars) -> Float32[np.ndarray, " inputs"]:
+        """The last row of `compute`, where all of the other markets' bars have closed by then."""
+        if self == BUILTIN:
+            return last_features(bars)
+        builtin = last_features(bars) if self.builtin else np.zeros(0)
+        own = np.subtract([own_column(bars, name)[-1] for name in self.columns], self.origins)
+        theirs = [other_markets.last(other, bars) for other in bars.also]
+        with np.errstate(over="ignore"):
+            return np.concatenate([builtin, own, *theirs], dtype=np.float32)
 
     def check(self, bars: Bars) -> None:
         """Names an input that these bars lack."""

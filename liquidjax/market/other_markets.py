@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from liquidjax.market.bars import Bars, count_closed
-from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features
+from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, last_features
 
 # Its time of day is ours again, so the age of its last bar takes the place of its clock.
 _KEPT = FEATURE_NAMES.index("day_sin")
@@ -36,7 +36,19 @@ def features(other: Bars, bars: Bars) -> Float32[np.ndarray, "bars features"]:
         rows = slice(start, int(latest.searchsorted(latest[start] + _ROWS_AT_ONCE)))
         wanted, first = latest[rows], latest[start] - WARM_UP
         table[rows, :-1] = compute_features(other[first : wanted[-1] + 1])[wanted - first, :_KEPT]
-        age = bars.time[rows] + bars.interval - (other.time[wanted] + other.interval)
-        table[rows, -1] = np.log1p(age / other.interval)
+        table[rows, -1] = _age(other, wanted, bars.time[rows] + bars.interval)
         start = rows.stop
     return table
+
+
+def last(other: Bars, bars: Bars) -> Float32[np.ndarray, " features"]:
+    """The last row of `features`, where all of the other's bars have closed by then."""
+    row = np.full(len(NAMES), np.nan, np.float32)
+    if len(other) > WARM_UP:
+        row[:-1] = last_features(other)[:_KEPT]
+        row[-1] = _age(other, -1, bars.time[-1] + bars.interval)
+    return row
+
+
+def _age(other: Bars, rows: np.ndarray | int, now: np.ndarray | np.datetime64) -> np.ndarray:
+    return np.log1p((now - (other.time[rows] + other.interval)) / other.interval)

@@ -17,8 +17,7 @@ Series = Float64[np.ndarray, " bars"]
 
 def gaps(bars: Bars) -> Series:
     """From the previous close to each open."""
-    previous = np.r_[bars.open[:1], bars.close[:-1]]
-    return np.where(bars.is_roll, 0.0, BPS * np.log(bars.open / previous))
+    return BPS * np.log(bars.open / previous_close(bars))
 
 
 def roll_gaps(bars: Bars) -> Series:
@@ -30,8 +29,14 @@ def roll_gaps(bars: Bars) -> Series:
 
 def close_to_close(bars: Bars) -> Series:
     """From the previous close to each close."""
-    previous = np.r_[bars.open[:1], bars.close[:-1]]
-    return BPS * np.log(bars.close / np.where(bars.is_roll, bars.open, previous))
+    return BPS * np.log(bars.close / previous_close(bars))
+
+
+def previous_close(bars: Bars) -> Series:
+    """At the first bar and at a roll, the bar's own open."""
+    previous = bars.open.copy()
+    np.copyto(previous[1:], bars.close[:-1], where=bars.contract[1:] == bars.contract[:-1])
+    return previous
 
 
 def open_to_open(bars: Bars) -> Series:
@@ -68,7 +73,7 @@ def rolling(values: Series, window: int, combine: np.ufunc = np.add) -> Series:
     """Combines each value with the `window - 1` before it, or with as many as there are.
 
     It doubles spans and does not difference a running total, so each result depends on its own
-    window alone, to the last bit. That is what lets the live stream equal the batch.
+    window alone, to the last bit. So a feature does not change with where the history began.
     """
     total, covered = values.copy(), 1
     block, span, rest = values, 1, window - 1

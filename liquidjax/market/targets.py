@@ -1,6 +1,7 @@
 """What a forecaster predicts, and the scales on which a network learns it from its features."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from jaxtyping import Float32
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import Bars, own_column
 from liquidjax.market.inputs import BUILTIN, Inputs, known_values
-from liquidjax.market.returns import Series, close_to_close, future_return, lead, root_mean_square
+from liquidjax.market.returns import Series, close_to_close, future_return, lead
+from liquidjax.market.windows import EVERY_BAR, EveryBar, Value
 
 KINDS = ("return", "volatility")
-_RECENT_BARS = 66
-_CLIP = 6.0
+RECENT_BARS = 66
+CLIP = 6.0
 _WILD_SHARE = 0.005
 
 
@@ -78,17 +80,19 @@ class Target:
                 known_values(bars, self.column.name, rows)
 
     def frame(self, bars: Bars) -> Frame:
+        return Frame(*(np.broadcast_to(v, len(bars)) for v in self.origin_and_unit(bars)))
+
+    def origin_and_unit(self, bars: Bars, at: EveryBar = EVERY_BAR) -> tuple[Value, Value]:
         """Our two targets are learnt against recent volatility, which makes any market alike."""
         if self.column is not None:
-            return Frame(*(np.broadcast_to(value, len(bars)) for value in self.column[1:]))
-        recent = self.volatility(bars, _RECENT_BARS)
-        if self.is_traded:
-            return Frame(np.broadcast_to(0.0, len(bars)), recent * np.sqrt(self.horizon))
-        return Frame(np.log(recent), np.broadcast_to(1.0, len(bars)))
+            return self.column[1:]
+        recent = self.volatility(bars, RECENT_BARS, at)
+        return (0.0, recent * math.sqrt(self.horizon)) if self.is_traded else (np.log(recent), 1.0)
 
-    def volatility(self, bars: Bars, window: int) -> Series:
+    def volatility(self, bars: Bars, window: int, at: EveryBar = EVERY_BAR) -> Value:
         """The root mean square of the last `window` returns, in basis points."""
-        return np.maximum(root_mean_square(close_to_close(bars), window), self.floor_bps)
+        mean_square = at.sum(close_to_close(bars) ** 2, window) / window
+        return at.maximum(at.math.sqrt(mean_square), self.floor_bps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,7 +139,7 @@ class Scaler:
             features -= self.mean
             features /= self.spread
         features[np.isnan(features)] = 0
-        return np.clip(features, -_CLIP, _CLIP, out=features)
+        return np.minimum(np.maximum(features, -CLIP, out=features), CLIP, out=features)
 
 
 def _robust_scale(column: Float32[np.ndarray, " rows"]) -> tuple[float, float]:

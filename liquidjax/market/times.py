@@ -3,7 +3,7 @@
 import datetime
 import numbers
 import re
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -43,6 +43,11 @@ def to_interval(value: Any) -> np.timedelta64:
     if not interval > np.timedelta64(0, "ns"):
         raise DataError(f"{value!r} is not an interval. Write it as 30s, 5m, 1h, 1d or 1w.")
     return interval
+
+
+def nanoseconds(value: np.datetime64 | np.timedelta64) -> int:
+    """Of a time or an interval that is held in them. Plain integers are far quicker one by one."""
+    return cast(int, value.item())
 
 
 def abbreviate(interval: np.timedelta64) -> str:

@@ -7,6 +7,7 @@ import pytest
 from liquidjax import LiquidJaxError, market
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, elapsed
+from liquidjax.market.features import last_features
 from liquidjax.market.splits import purged_splits
 from liquidjax.market.targets import Scaler
 
@@ -44,6 +45,18 @@ def test_a_row_needs_only_the_200_bars_before_it():
     for row in (200, 201, 32_967, 32_968, 33_999):
         alone = market.compute_features(long[row - 200 : row + 1])
         np.testing.assert_array_equal(alone[-1], features[row])
+
+
+def test_the_last_row_alone_is_that_of_the_table():
+    rng = np.random.default_rng(0)
+    in_ticks = {name: getattr(BARS, name).round(1) for name in PRICES}
+    for prices in in_ticks.values():
+        prices[300:520] = 100
+    rough = dataclasses.replace(BARS, contract=np.arange(900) // 330, **in_ticks)
+    for bars in (BARS, rough[rng.random(900) < 0.9]):
+        alone = [last_features(bars[row - 200 : row + 1]) for row in range(200, len(bars), 3)]
+        expected = market.compute_features(bars)[200::3]
+        np.testing.assert_allclose(alone, expected, rtol=2e-7, atol=1e-9)
 
 
 def test_neither_the_price_level_nor_a_rolls_jump_shows():

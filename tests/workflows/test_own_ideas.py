@@ -22,6 +22,7 @@ from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning.manifest import recorded_bars
 from liquidjax.workflows.tuning.study import Study
+from tests.market.io.records import ohlcv
 from tests.small import contents, flags, trials
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|warm its features up)")
@@ -116,7 +117,7 @@ def test_the_searchs_fitness_keeps_the_rules(own):
     assert card.rows["position"].min() == 0 < outcome.trades == card.figures["trades"]
 
 
-def test_predict_the_stream_and_the_holdout_agree(own):
+def test_predict_the_stream_and_the_holdout_agree(own, tmp_path):
     bars, forecaster = read(FRAME), liquidjax.load(own)
     predicted = forecaster.predict(bars)
     both = own.holdout.merge(predicted, on="time")
@@ -135,7 +136,13 @@ def test_predict_the_stream_and_the_holdout_agree(own):
                 stream.update(*bar, **bad)
         ends = bars.also[0].time + bars.also[0].interval - bars.interval
         just_closed = bars.also[0][(ends > bars.time[row - 1]) & (ends <= bars.time[row])]
-        live.append(stream.update(*bar, extra=extra, also=bars.also if row % 2 else [just_closed]))
+        given = {"extra": extra, "also": bars.also if row % 2 else [just_closed]}
+        if row % 3:
+            live.append(stream.update(*bar, **given))
+        else:
+            live.append(stream.push(ohlcv(bar[0], bar[-1], bar[1:5], bar[5]), **given))
+            stream.save(tmp_path / "state")
+            stream = forecaster.resume(tmp_path / "state")
     expected = predicted[["forecast", "position"]][first - 200 : first - 140]
     np.testing.assert_allclose(live, expected, atol=1e-4)
     assert expected["position"].any()

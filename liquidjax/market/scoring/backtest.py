@@ -43,7 +43,7 @@ class Fills(NamedTuple):
         to_close = BPS * np.log(bars.close / bars.open)
         earned = np.where(np.roll(is_last, -1), lead(to_close, 1), tradable_return(bars, 1))
         return cls(
-            rules.sizes(bars)[rows],
+            rules.sizes(bars, rows),
             np.r_[sessions[1:] != CLOSED, False][rows],
             earned[rows],
             (is_last | np.r_[bars.is_roll[1:], False])[rows],

@@ -80,16 +80,18 @@ class Rules:
         first, last = number(starts), number(starts + interval - np.timedelta64(1, "ns"))
         return np.where(first == last, first, CLOSED)
 
-    def sizes(self, bars: Bars) -> Series:
+    def sizes(self, bars: Bars, rows: slice = slice(None)) -> Series:
         """How large a whole position is at each close: zero if the next bar is not in session."""
-        sizes = (self.sessions(bars.time + bars.interval, bars.interval) != CLOSED).astype(float)
+        sizes = np.ones(len(starts := bars.time[rows]))
+        if self.session is not None:
+            sizes[self.sessions(starts + bars.interval, bars.interval) == CLOSED] = 0
         if self.volatility_target is None:
             return sizes
         assert self.bars_per_year is not None
         wanted = BPS * self.volatility_target / np.sqrt(self.bars_per_year)
         recent = root_mean_square(close_to_close(bars), _RECENT_BARS)
-        sizes[:_RECENT_BARS] = 0
-        return sizes * wanted / np.maximum(recent, wanted / MOST_LEVERAGE)
+        recent[:_RECENT_BARS] = np.inf
+        return sizes * wanted / np.maximum(recent[rows], wanted / MOST_LEVERAGE)
 
     def allowed(self, asked: Series, sizes: Series) -> Series:
         """The positions to hold, from those that the forecasts asked for."""

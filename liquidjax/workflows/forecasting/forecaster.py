@@ -22,6 +22,7 @@ from liquidjax.swarm.models import Spec
 from liquidjax.workflows.forecasting import adapted, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.stream import Stream
+from liquidjax.workflows.forecasting.stream_state import StreamState
 
 _CHECKPOINT = "_CHECKPOINT_METADATA"
 
@@ -129,7 +130,11 @@ class Forecaster:
 
         The network's memory takes more bars to fill, and a warning says how many.
         """
-        return Stream(self._model, history)
+        return Stream(self._model, StreamState.after(self._model, history))
+
+    def resume(self, path: str | os.PathLike) -> Stream:
+        """Goes on from a file that `stream.save` wrote for this model and adapter."""
+        return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
 
     def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
         first = possible.start

@@ -75,15 +75,13 @@ def decide(model: ForecastModel, bars: Bars, rows: slice) -> tuple[Series, Serie
     return forecasts[rows.start - WARM_UP :], model.positions(bars, rows, forecasts)
 
 
-def forecast(
-    model: ForecastModel, bars: Bars, states: list[State] | None = None, chunk: int = _CHUNK
-) -> tuple[Series, list[State] | None]:
+def forecast(model: ForecastModel, bars: Bars) -> tuple[Series, list[State]]:
     """A forecast for each bar after warm-up, and each network's state after the last."""
-    forecasts = [np.zeros(0)]
-    for start in range(WARM_UP, len(bars), chunk):
-        part, rows = bars[start - WARM_UP : start + chunk], slice(WARM_UP, None)
+    forecasts, states = [np.zeros(0)], _first_states(model)
+    for start in range(WARM_UP, len(bars), _CHUNK):
+        part, rows = bars[start - WARM_UP : start + _CHUNK], slice(WARM_UP, None)
         x, dt = model.scaled_inputs(part)[rows], elapsed(part)[rows]
-        scaled, states = outputs(model, x, dt, states, chunk)
+        scaled, states = outputs(model, x, dt, states)
         forecasts.append(model.target.frame(part).restore(scaled, rows))
     return np.concatenate(forecasts), states
 
@@ -101,8 +99,7 @@ def outputs(
     an output does not change, even in its last bit, with the number of rows that follow.
     """
     networks, carries_state = model.networks, model.sequence_length > 1
-    dtype = jax.dtypes.canonicalize_dtype(networks[0].params["readout"]["kernel"].dtype)
-    states = states or [np.zeros(network.spec.state_size, dtype) for network in networks]
+    dtype, states = _dtype(model), states or _first_states(model)
     means = []
     for start in range(0, len(x), chunk):
         count = min(chunk, len(x) - start)
@@ -116,6 +113,14 @@ def outputs(
         states = [state for _, state in results]
         means.append(np.array([each for each, _ in results], np.float64).mean(axis=0)[:count])
     return np.concatenate(means), states
+
+
+def _first_states(model: ForecastModel) -> list[State]:
+    return [np.zeros(network.spec.state_size, _dtype(model)) for network in model.networks]
+
+
+def _dtype(model: ForecastModel) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(model.networks[0].params["readout"]["kernel"].dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

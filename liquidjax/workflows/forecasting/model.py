@@ -104,7 +104,7 @@ class ForecastModel:
         if self.thresholds is None:
             return np.full(count, np.nan)
         asked = backtest.positions(forecast, self.thresholds, self.horizon)[-count:]
-        return self.rules.allowed(asked, self.rules.sizes(bars)[rows])
+        return self.rules.allowed(asked, self.rules.sizes(bars, rows))
 
     def score(
         self, bars: Bars, rows: slice, forecast: Series, position: Series

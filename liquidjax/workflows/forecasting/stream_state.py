@@ -1,0 +1,147 @@
+"""All that a stream remembers, and the file that it is saved in."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from liquidjax import lora
+from liquidjax.errors import ConfigError, RunError
+from liquidjax.market import Bars
+from liquidjax.market.bars import COLUMNS, closed, own_column, replace_unchecked
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.live import Gatherer, Subscription
+from liquidjax.market.returns import Series
+from liquidjax.market.times import nanoseconds
+from liquidjax.runs.folder import check_format
+from liquidjax.storage.atomic import explaining_failure, write_atomically
+from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting.model import ForecastModel
+
+FORMAT = 1
+_DESCRIPTION = "liquidjax_stream"
+_FIRST_NAME_AT = 30  # Where a zip file has its first member's name.
+
+
+class StreamState(NamedTuple):
+    """
+    Attributes:
+        bars: The latest, with all that the next bar's inputs need.
+        networks: Their states, end to end.
+        forecasts: The last `horizon`, of which a position is made.
+        gatherer: What `push` knows of the symbol, and of the bar that is still open.
+    """
+
+    bars: Bars
+    networks: Float[np.ndarray, " state"]
+    forecasts: Series
+    gatherer: Gatherer
+
+    @classmethod
+    def after(cls, model: ForecastModel, history: Bars) -> "StreamState":
+        inference.check_bars(model, history, fewest=WARM_UP)
+        inference.warn_of_symbol(model, history)
+        inference.warn_of_history(model, history)
+        model.inputs.warn_of_markets(history[-1:])
+        forecasts, states = inference.forecast(model, history)
+        recent = history[-WARM_UP:]
+        extra = {name: own_column(recent, name) for name in model.inputs.columns}
+        also = [latest(other, recent) for other in recent.also]
+        subscription = Subscription.of(history, history.symbol or model.symbol)
+        return cls(
+            dataclasses.replace(recent, extra=extra, also=also),
+            np.concatenate(states),
+            forecasts[-model.horizon :],
+            Gatherer(subscription, subscription.instrument),
+        )
+
+    def save(self, model: ForecastModel, path: Path) -> None:
+        with explaining_failure(path):
+            if path.is_file() and path.stat().st_size and not _is_stream(path):
+                raise ConfigError(f"{path} is not a saved stream, and would be lost. Name another.")
+        markets = self.bars, *self.bars.also
+        description = {
+            "format": FORMAT,
+            "model": _identity(model),
+            "markets": [
+                {"symbol": m.symbol, "interval_ns": nanoseconds(m.interval)} for m in markets
+            ],
+            "records": self.gatherer.to_json(),
+        }
+        arrays: dict[str, Any] = {
+            _DESCRIPTION: json.dumps(description, allow_nan=False).encode(),
+            "networks": self.networks,
+            "forecasts": self.forecasts,
+            "extra": np.array(list(self.bars.extra.values())),
+            **{f"{n}_{i}": getattr(bars, n) for i, bars in enumerate(markets) for n in COLUMNS},
+        }
+        np.savez(content := io.BytesIO(), **arrays)
+        write_atomically(path, [content.getvalue()])
+
+    @classmethod
+    def load(cls, model: ForecastModel, path: Path) -> "StreamState":
+        if not path.is_file():
+            raise RunError(f"There is no saved stream at {path}. Start one from history.")
+        if not _is_stream(path):
+            raise RunError(f"{path} is not a stream that `stream.save` wrote.")
+        try:
+            with path.open("rb") as file:
+                arrays = dict(np.load(file))
+            description = json.loads(arrays[_DESCRIPTION].item())
+            check_format(path, description.get("format"), FORMAT)
+            if unlike := [k for k, v in _identity(model).items() if description["model"][k] != v]:
+                raise RunError(
+                    f"{path} is the state of another model or adapter: they differ in"
+                    f" {', '.join(unlike)}. Load that one, or start a new stream from history."
+                )
+            return cls._from_parts(model, arrays, description)
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
+            raise RunError(
+                f"The saved stream {path} is damaged: {error}. Start a new one from history."
+            ) from error
+
+    @classmethod
+    def _from_parts(
+        cls, model: ForecastModel, arrays: Mapping[str, Any], description: dict[str, Any]
+    ) -> "StreamState":
+        ours, *others = (
+            Bars(
+                **{name: arrays[f"{name}_{i}"] for name in COLUMNS},
+                interval=np.timedelta64(market["interval_ns"], "ns"),
+                symbol=market["symbol"],
+            )
+            for i, market in enumerate(description["markets"])
+        )
+        extra = dict(zip(model.inputs.columns, arrays["extra"], strict=True))
+        bars = dataclasses.replace(ours, extra=extra, also=others)
+        gatherer = Gatherer.from_json(description["records"])
+        return cls(bars, arrays["networks"], arrays["forecasts"], gatherer)
+
+
+def latest(other: Bars, bars: Bars) -> Bars:
+    """All that the other market's features need at the last of `bars`."""
+    return replace_unchecked(closed(other, bars)[-WARM_UP - 1 :], extra={}, also=())
+
+
+def _identity(model: ForecastModel) -> dict[str, Any]:
+    """What two models must share to give the same forecasts and positions from one state."""
+    scaler = {"mean": model.scaler.mean, "spread": model.scaler.spread}
+    return {
+        "weights": lora.fingerprint([adapted.weights(model), scaler], "model").sha256,
+        "kind": model.kind,
+        "horizon": model.horizon,
+        "interval_ns": nanoseconds(model.interval),
+        "thresholds_bps": model.thresholds and list(model.thresholds),
+        "rules": model.rules.beyond_cost(),
+    }
+
+
+def _is_stream(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(100)[_FIRST_NAME_AT:].startswith(_DESCRIPTION.encode())
