@@ -100,6 +100,11 @@ def backtest(flags: Namespace) -> str:
     return tables.backtest_text(card.figures, card.verdict, reasons)
 
 
+def export(flags: Namespace) -> str:
+    liquidjax.load(flags.run, flags.adapter).export(flags.out)
+    return f"Wrote one step to {flags.out}. Its caller must compute the features."
+
+
 def score(flags: Namespace) -> str:
     from liquidjax.workflows import scoring  # SciPy is slow to import.
 
@@ -180,6 +185,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "walk-forward": walk_forward.run,
     "predict": predict,
     "backtest": backtest,
+    "export": export,
     "score": score,
     "report": report,
     "sensitivity": sensitivity,

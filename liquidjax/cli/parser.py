@@ -59,8 +59,12 @@ def build_parser() -> argparse.ArgumentParser:
     backtest.add_argument("--cost-bps", type=float, metavar="BPS", help="default: the run's cost")
     backtest.add_argument("--json", action="store_true", help="print JSON")
 
-    for scoring in (predict, backtest):
-        scoring.add_argument("--adapter", metavar="DIR", help="an adapter from `adapt`, to apply")
+    export = command("export", "Write one step of a saved model as ONNX.")
+    export.add_argument("run", metavar="RUN", help="a finished run's folder")
+    export.add_argument("--out", required=True, metavar="FILE", help="the .onnx file to write")
+
+    for using in (predict, backtest, export):
+        using.add_argument("--adapter", metavar="DIR", help="an adapter from `adapt`, to apply")
 
     score = command("score", "Give anyone's forecasts the scorecard and verdict of a holdout.")
     score.epilog = (

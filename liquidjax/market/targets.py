@@ -15,7 +15,7 @@ from liquidjax.market.returns import Series, close_to_close, future_return, lead
 from liquidjax.market.windows import EVERY_BAR, EveryBar, Value
 
 KINDS = ("return", "volatility")
-RECENT_BARS = 66
+_RECENT_BARS = 66
 CLIP = 6.0
 _WILD_SHARE = 0.005
 
@@ -80,16 +80,16 @@ class Target:
                 known_values(bars, self.column.name, rows)
 
     def frame(self, bars: Bars) -> Frame:
-        return Frame(*(np.broadcast_to(v, len(bars)) for v in self.origin_and_unit(bars)))
+        parts = self.origin_and_unit(self.volatility(bars))
+        return Frame(*(np.broadcast_to(part, len(bars)) for part in parts))
 
-    def origin_and_unit(self, bars: Bars, at: EveryBar = EVERY_BAR) -> tuple[Value, Value]:
-        """Our two targets are learnt against recent volatility, which makes any market alike."""
+    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
+        """Our two targets are learnt against `recent` volatility, which makes any market alike."""
         if self.column is not None:
             return self.column[1:]
-        recent = self.volatility(bars, RECENT_BARS, at)
         return (0.0, recent * math.sqrt(self.horizon)) if self.is_traded else (np.log(recent), 1.0)
 
-    def volatility(self, bars: Bars, window: int, at: EveryBar = EVERY_BAR) -> Value:
+    def volatility(self, bars: Bars, window: int = _RECENT_BARS, at: EveryBar = EVERY_BAR) -> Value:
         """The root mean square of the last `window` returns, in basis points."""
         mean_square = at.sum(close_to_close(bars) ** 2, window) / window
         return at.maximum(at.math.sqrt(mean_square), self.floor_bps)

@@ -1,18 +1,26 @@
-"""The NumPy step against the JAX networks, for every kind of network that a model can hold."""
+"""The stream's step and its ONNX form against `predict`, for every kind of network."""
 
 import dataclasses
 import functools
+import json
+import sys
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
-from liquidjax import Forecaster, cfc, market
+import liquidjax
+from liquidjax import Forecaster, LiquidJaxError, cfc, lora, market
 from liquidjax.cfc.equations import ACTIVATIONS
 from liquidjax.cfc.spec import HEADS
-from liquidjax.market.bars import COLUMNS
+from liquidjax.cli.main import main
+from liquidjax.market.bars import COLUMNS, PRICES
+from liquidjax.market.inputs import Inputs
+from liquidjax.market.targets import Column
 from liquidjax.swarm.models import BUILT_IN
+from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.forecasting.model import Network
 
@@ -20,6 +28,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|A history
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BARS = market.simulate(1200, seed=4).bars
+# A flat spell takes volatility to its floor, and the jump after it takes features to their limit.
+IS_FLAT = np.arange(1200) // 100 == 6
+BARS = dataclasses.replace(
+    BARS,
+    **{name: np.where(IS_FLAT, BARS.close[599], getattr(BARS, name)) for name in PRICES},
+    extra={
+        f"c{i}": np.where(np.roll(IS_FLAT, 20 * i), np.nan, BARS.close.round()) for i in range(51)
+    },
+)
+OWN = Inputs(False, tuple(BARS.extra), (100.0,) * 51)
 STORED = functools.cache(load_model)
 
 
@@ -51,6 +69,7 @@ NETWORKS = {
 MODELS = {name: (name, {}) for name in NETWORKS} | {
     "single bars": ("gru", {"sequence_length": 1, "horizon": 4}),
     "volatility": ("gru", {"kind": "volatility", "thresholds": None}),
+    "own": ("gru", {"kind": "column", "column": Column("y", 3.0, 2.0), "inputs": OWN}),
 }
 
 
@@ -87,4 +106,69 @@ def test_the_stream_equals_predict(name):
     model, expected = predicted(name)
     stream, rows = Forecaster(model).stream(BARS[:1100]), BARS[1100:]
     bars = zip(*(getattr(rows, column) for column in COLUMNS), strict=True)
-    assert_equal_in_float32([stream.update(*bar)[0] for bar in bars], expected[900:])
+    extras = ({name: own[row] for name, own in rows.extra.items()} for row in range(len(rows)))
+    found = [stream.update(*bar, extra=next(extras))[0] for bar in bars]
+    assert_equal_in_float32(found, expected[900:])
+
+
+def run_exported(path, bars):
+    """As the manual does it, with `dt` and the volatility from pandas. Also gives the metadata."""
+    runtime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    said = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    table = pd.DataFrame(market.compute_features(bars), columns=market.FEATURE_NAMES)
+    features = table.assign(**bars.extra)[said["features"]].to_numpy("f")
+    dt = (pd.Series(bars.time).diff().dt.total_seconds() / said["interval_seconds"]).to_numpy("f")
+    squares = (1e4 * pd.Series(np.log(bars.close)).diff()) ** 2
+    volatility = (squares.rolling(66).mean() ** 0.5).to_numpy("f")
+    state, forecasts = np.zeros(session.get_inputs()[-1].shape, "f"), []
+    for row in range(200, len(bars)):
+        given = {"features": features[row], "dt": dt[[row]], "volatility": volatility[[row]]}
+        [forecast], state = session.run(["forecast", "next_state"], given | {"state": state})
+        forecasts.append(forecast)
+    return forecasts, said
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_thousand_exported_steps_equal_predict(name, tmp_path):
+    onnx = pytest.importorskip("onnx", reason="needs onnx")
+    model, expected = predicted(name)
+    Forecaster(model).export(path := tmp_path / "model.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    found, said = run_exported(path, BARS)
+    assert len(found) == 1000
+    assert_equal_in_float32(found, expected)
+    assert (said["kind"], said["horizon"]) == (model.kind, model.horizon)
+
+
+def test_the_command_folds_an_adapter_in_and_replaces_only_its_own_files(tmp_path, capsys):
+    pytest.importorskip("onnx", reason="needs onnx")
+    run, out, adapter = FIXTURES / "format-2/folds", tmp_path / "model.onnx", tmp_path / "adapter"
+    weights = adapted.weights(STORED(run))
+    factors = lora.init(jax.random.key(0), weights, targets=["readout"], rank=1)
+    factors = jax.tree.map(lambda factor: np.full_like(factor, 0.1), factors)
+    base, seen = lora.fingerprint(weights, "run"), {"last_seen": "2021-01-01T00:00:00Z"}
+    lora.save(adapter, lora.capture(factors, weights, base, seen))
+
+    command = ["export", str(run), "--out", str(out)]
+    assert main(command) == 0
+    plain, _ = run_exported(out, BARS)
+    assert main([*command, "--adapter", str(adapter)]) == 0
+    found, said = run_exported(out, BARS)
+    assert_equal_in_float32(found, liquidjax.load(run, adapter).predict(BARS)["forecast"])
+    assert not np.allclose(found, plain, atol=1e-2)
+    assert said["features"] == list(market.FEATURE_NAMES)
+    assert said["thresholds_bps"] == STORED(run).thresholds._asdict()
+    assert (said["format"], said["last_seen"]) == (1, seen["last_seen"])
+
+    out.write_bytes(b"time,close\n")
+    assert main(command) == 2
+    assert "would be lost" in capsys.readouterr().err
+    assert out.read_bytes() == b"time,close\n"
+
+
+def test_without_onnx_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    monkeypatch.delitem(sys.modules, "liquidjax.workflows.forecasting.onnx_tracing", raising=False)
+    with pytest.raises(LiquidJaxError, match="pip install onnx"):
+        Forecaster(STORED(FIXTURES / "format-2/folds")).export(tmp_path / "model.onnx")

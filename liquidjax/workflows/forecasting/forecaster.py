@@ -19,7 +19,7 @@ from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
 from liquidjax.swarm.models import Spec
-from liquidjax.workflows.forecasting import adapted, inference
+from liquidjax.workflows.forecasting import adapted, exporting, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.stream import Stream
 from liquidjax.workflows.forecasting.stream_state import StreamState
@@ -135,6 +135,10 @@ class Forecaster:
     def resume(self, path: str | os.PathLike) -> Stream:
         """Goes on from a file that `stream.save` wrote for this model and adapter."""
         return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
+
+    def export(self, path: str | os.PathLike) -> None:
+        """Writes one step as ONNX, with the scaling, the average and any adapter folded in."""
+        exporting.export(self._model, path)
 
     def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
         first = possible.start

@@ -28,7 +28,7 @@ class Stream:
 
     def __init__(self, model: ForecastModel, state: StreamState) -> None:
         self._model, self._state, self._step = model, state, Step(model, state.networks.dtype)
-        self._wants_contract = state.gatherer.rolls
+        self._target, self._wants_contract = model.target, state.gatherer.rolls
         # A rehearsal fills every cache, so that the first real bar is as quick as the rest.
         bars, gaps = state.bars, dict.fromkeys(model.inputs.columns)
         last = bars.close[-1]
@@ -152,7 +152,7 @@ class Stream:
         x = model.scaler.apply_in_place(model.inputs.compute_last(bars))
         dt = (bar.time - bars.time.item(-2)) / nanoseconds(model.interval)
         output, networks = self._step(x, np.array([dt], state.networks.dtype), state.networks)
-        origin, unit = model.target.origin_and_unit(bars, LAST_BAR)
+        origin, unit = self._target.origin_and_unit(self._target.volatility(bars, at=LAST_BAR))
         forecasts = _appended(state.forecasts, origin + output.item() * unit)[-model.horizon :]
         position = model.positions(bars, slice(WARM_UP, WARM_UP + 1), forecasts)
         self._state = StreamState(bars, networks, forecasts, state.gatherer)
