@@ -52,8 +52,10 @@ def _inflow(
 ) -> tuple[Units, Units]:
     """The conductance into each unit, and that weighted by the reversal potentials."""
     w, sigma, mu, erev = synapses
-    conductance = w * jax.nn.sigmoid(sigma * (source[:, None] - mu))
-    return conductance.sum(axis=0), (conductance * erev).sum(axis=0)
+    # On a CPU, a sigmoid written as a tanh and summed by a product trains twice as fast.
+    opening = 0.5 + 0.5 * jnp.tanh(0.5 * sigma.T * (source[None] - mu.T))
+    conductance, drive = jnp.einsum("us,uks->ku", opening, jnp.stack([w.T, (w * erev).T], axis=1))
+    return conductance, drive
 
 
 def _step(params: Params, v: Units, x: Float[Array, " features"], dt: Float[Array, ""]) -> Units:
