@@ -10,9 +10,19 @@ import pytest
 from liquidjax import cells, swarm
 from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.training import programs
 
-# For a reference that runs a few times: optimizing it would take far longer than running it.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+@functools.cache
+def quick_options():
+    """For a program that runs a few times: optimizing it would take far longer than running it."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    return programs.known_options(options)
+
+
+def quick_jit(function, **keywords):
+    return jax.jit(function, compiler_options=quick_options(), **keywords)
+
 
 on_both_backends = pytest.mark.parametrize("backend", ["native", "jax"])
 

@@ -17,7 +17,9 @@ from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan
-from tests.swarm.common import NETWORK, arrays, task
+from tests.swarm.common import NETWORK, arrays, quick_jit, task
+
+pytestmark = pytest.mark.usefixtures("quick_training")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +87,15 @@ def test_it_trains_beside_a_cfc_as_it_would_alone(float64):
         def loss(params, x, y, decay=trial.spec.decay):
             return jnp.mean((outputs(params, decay, x) - y) ** 2)
 
-        for found in trial.val_losses:
+        @quick_jit
+        def epoch(params, state, optimizer=optimizer, loss=loss):
             updates, state = optimizer.update(jax.grad(loss)(params, *arrays(0)), state)
             params = optax.apply_updates(params, updates)
-            assert found == pytest.approx(loss(params, *arrays(1)), rel=1e-10)
+            return params, state, loss(params, *arrays(1))
+
+        for found in trial.val_losses:
+            params, state, expected = epoch(params, state)
+            assert found == pytest.approx(float(expected), rel=1e-10)
         x = arrays(1)[0]
         np.testing.assert_allclose(trial.predict(x), outputs(trial.params, trial.spec.decay, x))
 

@@ -65,9 +65,13 @@ class Program:
 
 @functools.cache
 def _cpu_options() -> dict[str, Any]:
+    return known_options(_CPU_OPTIONS)
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those that this version of XLA has."""
     lowered, known = jax.jit(lambda: None).lower(), {}
-    for name, value in _CPU_OPTIONS.items():
+    for name, value in options.items():
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             lowered.compile({name: value})
             known[name] = value
