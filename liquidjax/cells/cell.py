@@ -31,6 +31,8 @@ class Cell:
             so networks that differ in them share a batch, and they can be searched.
         states: How many vectors of `hidden_size` lie end to end in the state: 2 for an LSTM. The
             first is the output.
+        state_size: In place of `states`, a function from `(input_size, hidden_size)` to the state's
+            length, as for a matrix memory or a clock. Its first `hidden_size` are the output.
         pads: Whether a narrow network can train inside a wider one, so that different widths share
             a program. docs/cells.md says what that asks of `init` and `step`.
     """
@@ -41,6 +43,7 @@ class Cell:
     hyperparameters: Mapping[str, float] = dataclasses.field(default_factory=dict, repr=False)
     _: dataclasses.KW_ONLY
     states: int = dataclasses.field(default=1, repr=False)
+    state_size: Callable[[int, int], int] | None = dataclasses.field(default=None, repr=False)
     pads: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -48,7 +51,8 @@ class Cell:
             raise ConfigError(f"A cell's first argument is its name; got {self.name!r}.")
         if not (callable(self.init) and callable(self.step)):
             raise ConfigError(f"The cell {self.name!r} needs two functions, init and step.")
-        if not isinstance(self.hyperparameters, Mapping):
+        is_mapping = isinstance(self.hyperparameters, Mapping)
+        if not is_mapping or not all(isinstance(name, str) for name in self.hyperparameters):
             raise ConfigError(
                 f"The hyperparameters of the cell {self.name!r} are a dictionary of defaults, such"
                 f' as {{"speed": 1.0}}; got {self.hyperparameters!r}.'
@@ -56,6 +60,11 @@ class Cell:
         for name, default in self.hyperparameters.items():
             check_number(f"The default {name} of the cell {self.name!r}", default)
         check_number(f"states of the cell {self.name!r}", self.states, whole=True, at_least=1)
+        if self.state_size is not None and (self.states != 1 or not callable(self.state_size)):
+            raise ConfigError(
+                f"Give the cell {self.name!r} either states, a number of vectors, or state_size, a"
+                " function of (input_size, hidden_size)."
+            )
         defaults = {name: float(value) for name, value in self.hyperparameters.items()}
         object.__setattr__(self, "hyperparameters", defaults)
 
@@ -70,12 +79,22 @@ def uniform(
     return jax.vmap(lambda key: uniform(key, shape[1:], low, high))(keys)
 
 
+def state_size(cell: Cell, input_size: int, hidden_size: int) -> int:
+    """The length of the state, checked."""
+    if cell.state_size is None:
+        return cell.states * hidden_size
+    with blaming(cell.name, "state_size(input_size, hidden_size)"):
+        size = cell.state_size(input_size, hidden_size)
+    check_number(f"state_size of the cell {cell.name!r}", size, whole=True, at_least=hidden_size)
+    return size
+
+
 def first_weights(
     cell: Cell, key: PRNGKeyArray, input_size: int, hidden_size: int, units: Any = None
 ) -> PyTree:
     """`cell.init`, checked, in JAX's default float. `units` is the true width, if it is padded."""
     true_width = {"units": hidden_size if units is None else units} if cell.pads else {}
-    with _blaming(cell, "init(key, input_size, hidden_size)"):
+    with blaming(cell.name, "init(key, input_size, hidden_size)"):
         params = jax.tree.map(jnp.asarray, cell.init(key, input_size, hidden_size, **true_width))
     for path, leaf in jax.tree.leaves_with_path(params):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
@@ -96,7 +115,7 @@ def next_state(
 ) -> Float[Array, " state"]:
     """`cell.step`, checked. The checks run as it is traced, so they cost training nothing."""
     given = jax.tree.map(lambda leaf: leaf, params)
-    with _blaming(cell, f"step({', '.join(['params, state, x, dt', *hyperparameters])})"):
+    with blaming(cell.name, f"step({', '.join(['params, state, x, dt', *hyperparameters])})"):
         after = cell.step(given, state, x, dt, **hyperparameters)
     if list(map(id, jax.tree.leaves(given))) != list(map(id, jax.tree.leaves(params))):
         raise ConfigError(f"The step of the cell {cell.name!r} changes its params. {_PURITY}")
@@ -121,7 +140,7 @@ def digest(cell: Cell, input_size: int, hidden_size: int) -> str:
             params = first_weights(cell, key, input_size, hidden_size)
             return next_state(cell, params, values, *step)
 
-        shapes = (cell.states * hidden_size,), (input_size,), ()
+        shapes = (state_size(cell, input_size, hidden_size),), (input_size,), ()
         step = (jax.ShapeDtypeStruct(s, jax.dtypes.canonicalize_dtype(float)) for s in shapes)
         key = jax.eval_shape(jax.random.key, 0)
         program = jax.jit(run).lower(key, dict(cell.hyperparameters), *step)
@@ -133,7 +152,8 @@ def digest(cell: Cell, input_size: int, hidden_size: int) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(cell: Cell, call: str) -> Iterator[None]:
+def blaming(name: str, call: str) -> Iterator[None]:
+    """Names the cell, and the call, in whatever its code raises."""
     try:
         yield
     except ConfigError:
@@ -142,5 +162,5 @@ def _blaming(cell: Cell, call: str) -> Iterator[None]:
         is_impure = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}."
         raise ConfigError(
-            f"In the cell {cell.name!r}, {call} raised {cause}{f' {_PURITY}' * is_impure}"
+            f"In the cell {name!r}, {call} raised {cause}{f' {_PURITY}' * is_impure}"
         ) from error

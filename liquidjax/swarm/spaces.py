@@ -9,7 +9,7 @@ import optax
 from liquidjax.errors import COUNT, ConfigError, check_number, warn
 from liquidjax.hyperparameters import Hyperparameter, Table, in_order, ordered_pairs
 from liquidjax.search.space import Choice, Dimension, Point
-from liquidjax.swarm.forms import FORM, Parser
+from liquidjax.swarm.forms import FORM, Parser, label
 from liquidjax.swarm.particle import Particle, as_mapping, check_name, plain
 
 _LAYERS = Hyperparameter(1, "integer", COUNT)
@@ -31,6 +31,8 @@ class SearchSpace:
             )
         self._parser = parser
         choices = {n: _choice(n, given[n]) for n in given if n in FORM and n != "layers"}
+        if "cell" in choices:
+            _check_named_apart(choices["cell"])
         forms = [
             dict(zip(choices, options, strict=True))
             for options in itertools.product(*(choice.options for choice in choices.values()))
@@ -70,6 +72,13 @@ def _choice(name: str, given: Any) -> Choice:
             f"{name} takes one value, or several as search.Choice(a, b); got {given}."
         )
     return given if isinstance(given, Choice) else Choice(given)
+
+
+def _check_named_apart(cells: Choice) -> None:
+    """A search's table would count two cells of one name as one."""
+    for one, other in itertools.combinations(cells.options, 2):
+        if label(one) == label(other):
+            raise ConfigError(f"Two of the cells are called {label(one)!r}. Rename one.")
 
 
 def _range(name: str, given: Any, row: Hyperparameter) -> Dimension | Choice:

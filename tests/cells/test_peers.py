@@ -9,6 +9,8 @@ import pytest
 from flax import linen, nnx
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cells
+from liquidjax.cells.cell import state_size
+from tests.swarm.common import quick_jit
 
 RNG = np.random.default_rng(0)
 X, DT = RNG.normal(size=(7, 3)).astype(np.float32), RNG.uniform(0.2, 3, 7).astype(np.float32)
@@ -18,7 +20,7 @@ close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
 
 def weights(cell):
     """Moved off their first values, so that no bias is zero."""
-    params = jax.jit(cell.init, static_argnums=(1, 2))(jax.random.key(0), 3, WIDTH)
+    params = quick_jit(cell.init, static_argnums=(1, 2))(jax.random.key(0), 3, WIDTH)
     rng = np.random.default_rng(1)
     return jax.tree.map(lambda w: np.float32(w + 0.1 * rng.normal(size=w.shape)), params)
 
@@ -27,14 +29,14 @@ def unrolled(cell, params, dt=DT):
     def advance(state, inputs):
         return (cell.step(params, state, *inputs),) * 2
 
-    return jax.lax.scan(advance, jnp.zeros(cell.states * WIDTH), (X, dt))[1][:, :WIDTH]
+    return jax.lax.scan(advance, jnp.zeros(state_size(cell, 3, WIDTH)), (X, dt))[1][:, :WIDTH]
 
 
 def with_gradient(run, params):
     def total(params):
         return jnp.sin(outputs := run(params)).sum(), outputs
 
-    gradient, outputs = jax.jit(jax.grad(total, has_aux=True))(params)
+    gradient, outputs = quick_jit(jax.grad(total, has_aux=True))(params)
     return outputs, gradient
 
 
@@ -104,5 +106,9 @@ def test_what_is_no_flax_cell_is_named():
         cells.from_flax("gru", linen.GRUCell(4))
     with pytest.raises(LiquidJaxError, match="'dense' has no initialize_carry"):
         cells.from_flax("dense", lambda hidden_size: linen.Dense(hidden_size))
+    with pytest.raises(LiquidJaxError, match="'typo', building the module raised TypeError"):
+        cells.from_flax("typo", lambda hidden_size: linen.GRUCell(hidden_size, gates=2))
+    with pytest.raises(LiquidJaxError, match="needs a default in hyperparameters="):
+        cells.from_flax("leaky", lambda hidden_size, leak: linen.GRUCell(hidden_size))
     with pytest.warns(LiquidJaxWarning, match="every seed"):
         cells.from_flax("fixed", lambda hidden_size: nnx.GRUCell(3, hidden_size, rngs=nnx.Rngs(0)))

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen
 
 from liquidjax import LiquidJaxError, cells, cfc, swarm
 from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import DECAY, quick_jit, task
 from tests.swarm.test_invariant import arrays, squared
+
+pytestmark = pytest.mark.usefixtures("quick_training")
 
 WIRING = cfc.Wiring.ncp(3, 9, 2)
 NARROW = {"hidden_size": 5, "batch_size": 9, "learning_rate": 3e-2, "dropout": 0.3, "seed": 4}
@@ -28,7 +31,7 @@ def one_cell(spec, params, x, dt, mask, key):
         after = spec.cell.step(params["cell"], state, jnp.nan_to_num(x), dt, **dict(spec.constants))
         return (jnp.where(visible, after, state),) * 2
 
-    start = jnp.zeros(spec.cell.states * spec.hidden_size)
+    start = jnp.zeros(spec.state_size)
     hidden = jax.lax.scan(advance, start, (x, dt, mask))[1][:, : spec.hidden_size]
     if key is None:
         return hidden
@@ -130,6 +133,35 @@ def test_new_widths_of_a_built_in_cell_compile_nothing():
     assert not [name for name in events if "backend_compile" in name]
 
 
+class FastWeights(linen.RNNCellBase):
+    """Its carry is a matrix and a clock."""
+
+    width: int
+    keep: float
+
+    @linen.compact
+    def __call__(self, carry, x, dt):
+        key = linen.Dense(self.width, use_bias=False)(x)
+        memory, time = self.keep * carry[0] + jnp.outer(key, key), carry[1] + dt
+        return (memory, time), jnp.tanh(memory @ key / time)
+
+    def initialize_carry(self, key, shape):
+        return jnp.zeros((self.width, self.width)), jnp.zeros(())
+
+
+def test_a_flax_cell_has_its_own_hyperparameters_and_a_carry_of_any_shape():
+    cell = cells.from_flax("fast", lambda width, keep: FastWeights(width, keep), {"keep": 0.9})
+    particle = {"cell": cell, "hidden_size": 3, "batch_size": 16}
+    trials = swarm.evaluate([particle, particle | {"keep": 0.2}], *task(), epochs=1)
+    x = np.random.default_rng(0).normal(size=(1, 8, 2))
+    for trial, keep in zip(trials, (0.9, 0.2), strict=True):
+        keys, readout = x[0] @ trial.params["cell"]["Dense_0"]["kernel"], trial.params["readout"]
+        lags = np.subtract.outer(*[np.arange(8)] * 2)
+        hidden = np.tanh(np.tril(keep**lags * (keys @ keys.T)) @ keys / np.arange(1, 9)[:, None])
+        expected = hidden @ readout["kernel"] + readout["bias"]
+        np.testing.assert_allclose(trial.predict(x)[0], expected, atol=1e-5)
+
+
 def test_a_cell_that_cannot_fit_in_memory_is_not_tried():
     particles = [{"cell": cell, "hidden_size": 10**5} for cell in (DECAY, "ltc")]
     assert {t.status for t in swarm.evaluate(particles, *task(), memory_mb=100)} == {"too_large"}
@@ -139,6 +171,7 @@ def test_the_sensitivity_of_a_cells_own_hyperparameter_is_measured():
     particle = {"cell": DECAY, "hidden_size": 8, "batch_size": 16, "learning_rate": 0.03}
     others = set(swarm.evaluate([particle], *task(), epochs=2)[0].hyperparameters)
     settings = {"leave_out": others - {"speed", "cell", "seed"}, "seeds": 2, "change": 0.05}
+    settings |= {"layout": "single"}  # One program, where powers of two would be several.
     [found] = swarm.sensitivity(particle, *task(), epochs=2, **settings).to_json()["dimensions"]
     low, high = swarm.evaluate([particle | {"speed": s} for s in (0.95, 1.05)], *task(), epochs=2)
     assert found["name"] == "speed"
@@ -195,6 +228,9 @@ def broken(step=lambda p, h, x, dt: h, init=DECAY.init, **more):
             ),
             "'mine' has pads=True",
         ),
+        (broken(state_size=lambda i, h: h - 1), "state_size of the cell 'mine'"),
+        (broken(state_size=lambda h: h), "'mine', state_size.* TypeError"),
+        ({"cell": cells.from_flax("five", lambda _: linen.SimpleCell(5))}, "'five' must be hidden"),
         ({"cell": "gur"}, "Did you mean 'gru'"),
         ({"cell": len}, "cells.Cell"),
         ({"cell": DECAY, "sped": 1}, "Did you mean 'speed'"),

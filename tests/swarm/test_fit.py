@@ -1,5 +1,6 @@
 """The swarm as a pure function."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from liquidjax import LiquidJaxError, cfc, swarm
 from tests.swarm.common import DECAY, NETWORK, arrays, quick_jit, task
+
+pytestmark = pytest.mark.usefixtures("quick_training")
 
 SPEC = cfc.Spec(3, 4, 1, activation="relu")
 RNG = np.random.default_rng(0)
@@ -64,10 +68,12 @@ def test_under_jit_and_vmap_the_rates_gradient_agrees_with_finite_differences(fl
 def test_it_trains_a_trial_of_any_cell_further():
     particle = {"cell": DECAY, "hidden_size": 8, "batch_size": NETWORK["batch_size"]}
     [trial] = swarm.evaluate([particle], *task(), epochs=1)
-    vectors, settings = cfc.flatten(trial.params)[None], {"optimizer": optax.lion, "steps": 30}
-    _, losses = swarm.fit(trial.spec, vectors, *arrays(1), key=jax.random.key(0), **settings)
+    vector, unravel = ravel_pytree(trial.params)
+    settings = {"key": jax.random.key(0), "optimizer": optax.lion, "steps": 30}
+    [vector], losses = swarm.fit(trial.spec, vector[None], *arrays(1), **settings)
     assert losses[0, 0] == pytest.approx(trial.val_loss, rel=1e-5)
     assert losses[0, -1] < 0.9 * losses[0, 0]
+    assert dataclasses.replace(trial, params=unravel(vector)).score(task()[1]) < losses[0, -1]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import pytest
 from liquidjax import LiquidJaxError, cells, cfc, lora, search, swarm
 from tests.swarm.common import DECAY, NETWORK, arrays, on_both_backends, task
 
+pytestmark = pytest.mark.usefixtures("quick_training")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = arrays(2)[0]
 OWN = {"cell": DECAY, "hidden_size": 8, "batch_size": 16, "learning_rate": 0.03}
@@ -60,6 +62,10 @@ def test_a_search_over_cells_resumes_unless_a_cell_has_changed(found, tmp_path, 
     for _ in range(2):  # The second time, nothing is left to train.
         resumed = tune(tmp_path)
         assert resumed.table.drop(columns="seconds").equals(found.table.drop(columns="seconds"))
+        for name in ("spec", "val_losses"):
+            assert [getattr(t, name) for t in resumed.trials] == [
+                getattr(t, name) for t in found.trials
+            ]
         np.testing.assert_array_equal(resumed.best.predict(X), found.best.predict(X))
     said = capsys.readouterr().err
     assert said.count(f"Generation 2/2: best validation loss {found.best.val_loss:.5g}") == 1
@@ -71,8 +77,10 @@ def test_optimizers_are_a_choice_and_each_function_is_told_from_the_others(tmp_p
     def space(momentum):
         return OWN | {"optimizer": search.Choice("adamw", lambda rate: optax.sgd(rate, momentum))}
 
-    tune(tmp_path, first := space(0.9), 1)
-    by_name = {callable(t.particle["optimizer"]): t for t in tune(tmp_path, first, 1).trials}
+    fresh = tune(tmp_path, first := space(0.9), 1)
+    stored = tune(tmp_path, first, 1)  # Its leader is a user's cell, read back from the folder.
+    np.testing.assert_array_equal(stored.best.predict(X), fresh.best.predict(X))
+    by_name = {callable(t.particle["optimizer"]): t for t in stored.trials}
     assert by_name[False].val_loss == pytest.approx(trained(OWN).val_loss, rel=1e-4)
     assert by_name[True].val_loss == pytest.approx(trained(OWN, optimizer="sgd").val_loss, rel=1e-4)
     with pytest.raises(LiquidJaxError, match="differs in: space"):
@@ -200,6 +208,7 @@ def test_an_adapter_learns_a_new_task_and_changes_only_its_targets(particle, tmp
         ({"cell": ("cfc", "gru")}, "search.Choice"),
         ({"cell": "gru"}, "Unknown hyperparameter 'speed'"),
         ({"cell": search.Choice(DECAY, "cfc", "rnn")}, "Unknown cell 'rnn'"),
+        ({"cell": search.Choice(DECAY, SLOWER)}, "Two of the cells are called 'decay'"),
         ({"mode": search.Choice("tau", "gate")}, "mode must be one of"),
         ({"batch_size": search.Choice(8, 16.5, 32)}, "whole number"),
         ({"layers": (0, 2)}, "layers"),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from liquidjax.cells.cell import Cell, first_weights, next_state, uniform
+from liquidjax.cells.cell import Cell, first_weights, next_state, state_size, uniform
 from liquidjax.cfc.cell import dense
 from liquidjax.errors import ConfigError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Hyperparameter, Table
@@ -35,7 +35,7 @@ class CellSpec:
 
     @property
     def state_size(self) -> int:
-        return self.cell.states * self.hidden_size
+        return state_size(self.cell, self.input_size, self.hidden_size)
 
 
 class Traced(NamedTuple):
