@@ -1,4 +1,6 @@
-"""Times the swarm beside ncps on PyTorch and a plain JAX loop, on the same particles and data.
+"""Times the swarm beside PyTorch and a plain JAX loop, on the same particles and data.
+
+The contender "ncps" is PyTorch with ncps's CfC or LTC, or with its own GRU.
 
 pip install ".[benchmark]"
 python experiments/benchmarks/swarm_speed.py [--config.particles=8] [--config.race.seeds=0]
@@ -70,12 +72,14 @@ def main(_: list[str]) -> None:
 def _compare(workload: Workload, contenders: list[str], machine: dict[str, Any]) -> list[dict]:
     print(
         f"\n{workload.name}: {len(workload.particles())} particles, {workload.sequences} sequences"
-        f" of length {workload.length}. 'first' includes compiling; × is against ncps."
+        f" of length {workload.length}. 'first' includes compiling; × is against PyTorch."
     )
     print(" " * 8 + "".join(f"{title:>10}" for title, _ in _COLUMNS.values()))
     rows: list[dict] = []
     for contender in sorted(contenders, key=lambda name: name != "ncps"):
         if contender in ("native", "cached") and machine["accelerator"]:
+            continue
+        if contender in ("native", "cached", "plain") and workload.cell != "cfc":
             continue
         if contender == "ncps":
             row = _alone("with_torch", "ncps", workload, machine)
@@ -84,8 +88,9 @@ def _compare(workload: Workload, contenders: list[str], machine: dict[str, Any])
         else:
             row = _alone("with_jax", "liquidjax", workload, contender)
         row |= {"workload": workload.name, "length": workload.length, "contender": contender}
-        row["gflops"] = workload.useful_flops() / row["seconds"] / 1e9
-        row["share_of_peak"] = row["gflops"] / machine["peak_gflops"]
+        if workload.cell == "cfc":
+            row["gflops"] = workload.useful_flops() / row["seconds"] / 1e9
+            row["share_of_peak"] = row["gflops"] / machine["peak_gflops"]
         rows.append(row)
         if "ncps" in contenders:
             row["first_ratio"] = rows[0]["first_seconds"] / row["first_seconds"]

@@ -11,6 +11,7 @@ import optax
 
 from liquidjax import cfc, swarm
 from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.forms import Parser
 from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import machine
@@ -53,7 +54,7 @@ def liquidjax(workload: Workload, contender: str) -> dict[str, Any]:
 
     figures = workload.time(train_all)
     planner = Swarm(train, validation, Plan.for_this_machine(**way)).planner(
-        [Particle.parse(particle, CfC("gated")) for particle in particles]
+        list(map(Parser(FEATURES, "gated").particle, particles))
     )
     return figures | {
         "programs": sum("epoch" in name for name in compiled),

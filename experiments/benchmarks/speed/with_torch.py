@@ -1,4 +1,4 @@
-"""ncps on PyTorch at its best: fused AdamW, in a single-thread process a core, or on the GPU."""
+"""PyTorch at its best: fused AdamW, in a single-thread process a core, or on the GPU."""
 
 import os
 import time
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from ncps.torch import CfCCell
+from ncps.torch import CfCCell, LTCCell
+from ncps.wirings import FullyConnected
 
 from speed.workloads import FEATURES, Data, Workload, fresh_processes, peak_megabytes
 
@@ -14,27 +15,38 @@ _worker: dict[str, Any] = {}
 
 
 class Network(torch.nn.Module):
-    """It steps the cell itself, because ncps's own layer mishandles a batch of time gaps."""
+    """ncps's CfC or LTC, or PyTorch's own GRU, with a readout."""
 
     def __init__(self, particle: dict[str, Any]) -> None:
         super().__init__()
-        width = particle["hidden_size"]
-        self.cell = CfCCell(
-            FEATURES,
-            width,
-            backbone_units=width,
-            backbone_layers=particle["backbone_depth"],
-            backbone_dropout=particle["dropout"],
-        )
+        width, cell = particle["hidden_size"], particle.get("cell")
+        if cell == "gru":
+            self.cell = torch.nn.GRU(FEATURES, width, batch_first=True)
+        elif cell == "ltc":  # As `ncps.torch.LTC` builds it.
+            self.cell = LTCCell(FullyConnected(width), FEATURES, implicit_param_constraints=True)
+        else:
+            self.cell = CfCCell(
+                FEATURES,
+                width,
+                backbone_units=width,
+                backbone_layers=particle["backbone_depth"],
+                backbone_dropout=particle["dropout"],
+            )
         self.readout = torch.nn.Linear(width, 1)
+
+    def states(self, data: Data) -> torch.Tensor:
+        if isinstance(self.cell, torch.nn.GRU):
+            return self.cell(data.x)[0]
+        # ncps's own layers mishandle a batch of time gaps, so this steps their cells itself.
+        h, states = data.x.new_zeros(len(data.x), self.readout.in_features), []
+        for x, dt in zip(data.x.unbind(1), data.dt[..., None].unbind(1), strict=True):
+            output, h = self.cell(x, h, dt)
+            states.append(output)
+        return torch.stack(states, 1)
 
     def forward(self, data: Data) -> torch.Tensor:
         """The mean squared error."""
-        h, states = data.x.new_zeros(len(data.x), self.readout.in_features), []
-        for x, dt in zip(data.x.unbind(1), data.dt[..., None].unbind(1), strict=True):
-            h, _ = self.cell(x, h, dt)
-            states.append(h)
-        errors = (self.readout(torch.stack(states, 1)) - data.y)[..., 0] ** 2
+        errors = (self.readout(self.states(data)) - data.y)[..., 0] ** 2
         return (
             errors.mean()
             if data.weight is None
@@ -110,5 +122,5 @@ def ncps(workload: Workload, machine: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rough_cost(particle: dict[str, Any]) -> float:
-    layers = particle["backbone_depth"] + 4
+    layers = particle.get("backbone_depth", 0) + 4
     return layers * (particle["hidden_size"] ** 2 + 5e5 / particle["batch_size"])

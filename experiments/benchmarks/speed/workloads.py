@@ -17,6 +17,8 @@ FEATURES = 51
 _RANGES = {  # Particles, and the ranges of width, depth and batch size.
     "compact": (32, (16, 64), (1, 2), (16, 64)),
     "wide": (16, (32, 256), (1, 6), (8, 512)),
+    "gru": (32, (16, 64), (0, 0), (16, 64)),
+    "ltc": (8, (16, 64), (0, 0), (16, 64)),
 }
 
 
@@ -39,22 +41,29 @@ class Workload:
     patience_seconds: float
 
     @property
+    def cell(self) -> str:
+        return self.name if self.name in ("gru", "ltc") else "cfc"
+
+    @property
     def sequences(self) -> int:
-        # At length 1, 2,048 sequences would time little but the set-up.
-        return 2048 if self.length > 1 else 16_384
+        # At length 1, 2,048 sequences would time little but the set-up. An LTC is dear enough.
+        return (2048 if self.length > 1 else 16_384) // (4 if self.cell == "ltc" else 1)
 
     def particles(self) -> list[dict[str, Any]]:
         count, *ranges = _RANGES[self.name]
         rng = np.random.default_rng(self.seed)
         names = ("hidden_size", "backbone_depth", "batch_size")
-        return [
-            {
-                name: int(rng.integers(*ends, endpoint=True))
-                for name, ends in zip(names, ranges, strict=True)
-            }
-            | {"learning_rate": 1e-3, "dropout": 0.1, "gradient_clip": 1.0}
-            for _ in range(self.count or count)
-        ]
+
+        def draw() -> dict[str, Any]:
+            sizes = (int(rng.integers(*ends, endpoint=True)) for ends in ranges)
+            particle = dict(zip(names, sizes, strict=True))
+            if self.cell == "cfc":
+                return particle | {"dropout": 0.1}
+            del particle["backbone_depth"]
+            return particle | {"cell": self.cell}
+
+        training = {"learning_rate": 1e-3, "gradient_clip": 1.0}
+        return [draw() | training for _ in range(self.count or count)]
 
     def data(self) -> tuple[Data, Data]:
         rng = np.random.default_rng(self.seed)
@@ -68,7 +77,7 @@ class Workload:
         return draw(self.sequences), draw(64)
 
     def useful_flops(self) -> float:
-        """Six operations a weight and step, for the forward and backward matrix products."""
+        """Six operations a weight and step, for a CfC's forward and backward matrix products."""
         sizes = [(p["hidden_size"], p["backbone_depth"]) for p in self.particles()]
         weights = sum(width * (FEATURES + (depth + 4) * width + 1) for width, depth in sizes)
         return 6.0 * weights * self.sequences * self.length * self.epochs
