@@ -93,7 +93,7 @@ def fit(
         salt = jax.random.bits(salt_key, dtype=jnp.uint32)
         return loop.EpochOrder(salt, batch[:size].astype(jnp.int32), jnp.int32(size))
 
-    def train(vector: Float[Array, " n"], own: dict[str, Array]) -> tuple[Array, Array]:
+    def train(vector: Float[Array, " n"], own: dict[str, Any]) -> tuple[Array, Array]:
         member = loop.Member(**defaults | own, traced=traced)
         run = functools.partial(loop.run_epoch, model, rule, shapes, size)
 
