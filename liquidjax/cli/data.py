@@ -1,5 +1,6 @@
 """From the flags that name and describe data to bars."""
 
+import contextlib
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +8,12 @@ from typing import Any
 
 from liquidjax import market
 from liquidjax.errors import ConfigError, DataError
-
-_OF_EVERY_FILE = ("timezone", "date_order", "decimal", "max_bars", "max_mb")
+from liquidjax.market.io.options import OF_EVERY_FILE
 
 
 def options(flags: Namespace) -> dict[str, Any]:
     """The reading flags that were given, but for --start and --end."""
-    given = {n: getattr(flags, n) for n in ("symbol", "interval", "columns", *_OF_EVERY_FILE)}
+    given = {n: getattr(flags, n) for n in ("symbol", "interval", "columns", *OF_EVERY_FILE)}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -28,17 +28,23 @@ def read(
 
 
 def read_for_model(flags: Namespace, start: str | None = None, target: bool = True) -> market.Bars:
-    """With the own columns that the run's model takes and, if `target`, any that it forecasts."""
+    """With the own columns that the run's model takes, and any that it forecasts.
+
+    Unless `target`, that one may be absent. Where it is there, it must still be named, or `vol`
+    would be read as the volume.
+    """
     from liquidjax.workflows.forecasting.forecaster import load_model  # It imports JAX.
 
     model = load_model(flags.run)
-    own = [model.column.name] if target and model.column else []
-    return read(flags, start, [*model.inputs.columns, *own])
+    if model.column:
+        with contextlib.nullcontext() if target else contextlib.suppress(DataError):
+            return read(flags, start, [*model.inputs.columns, model.column.name])
+    return read(flags, start, model.inputs.columns)
 
 
 def other_markets(flags: Namespace) -> list[market.Bars]:
     """Each is read whole, and at its own interval."""
-    shared = {name: value for name, value in options(flags).items() if name in _OF_EVERY_FILE}
+    shared = {name: value for name, value in options(flags).items() if name in OF_EVERY_FILE}
     others = []
     for argument in getattr(flags, "also", None) or ():
         try:

@@ -1,6 +1,7 @@
 """`--config FILE` and `--config.KEY=VALUE`."""
 
 import ast
+import re
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
         text = text if has_value else next(remaining, "--")
         if text.startswith("--"):
             raise ConfigError(f"{_PREFIX}{key} needs a value, as in {_PREFIX}{key}=VALUE.")
-        overrides[key] = _literal(text)
+        overrides[key] = text if _is_digits_for_text(key, text) else _literal(text)
     return rest, overrides
 
 
@@ -54,6 +55,13 @@ def _load(file: str) -> Any:
     if loaded is None:
         raise ConfigError(f"The config file {file} must define get_config(), returning a config.")
     return loaded
+
+
+def _is_digits_for_text(key: str, text: str) -> bool:
+    """A date may be 2020, and columns may be named 1,2."""
+    row = config.ROWS.get(key)
+    takes_text = row is not None and row.choices is None and row.type in (str, tuple[str, ...])
+    return takes_text and re.match(r"[-+.]?\d", text) is not None
 
 
 def _literal(text: str) -> Any:

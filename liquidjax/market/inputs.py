@@ -14,6 +14,7 @@ from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, 
 from liquidjax.market.other_markets import Market
 from liquidjax.market.times import describe_interval, iso
 
+_SHORT_SHARE = 0.01  # A change of the clocks shortens fewer bars than this.
 _ROWS_AT_ONCE = 2**12  # Writing a column across more rows would miss the processor's cache.
 
 
@@ -50,6 +51,7 @@ class Inputs:
                     f" {WARM_UP} must have closed by {iso(bars.time[rows][-1])}, the last training"
                     " bar. Give it an earlier start."
                 )
+            _check_closes(other, bars)
         return cls(builtin, tuple(columns), origins, tuple(map(Market.of, bars.also)))
 
     @classmethod
@@ -122,10 +124,15 @@ class Inputs:
 
     def warn_of_gaps(self, bars: Bars, rows: slice) -> None:
         """Of an input that is absent from much of `rows`, which a model would not show."""
-        bars = bars[rows]
+        self.warn_of_columns(bars[rows])
+        self.warn_of_markets(bars[rows])
+
+    def warn_of_columns(self, bars: Bars) -> None:
         if empty := [name for name in self.columns if np.isnan(own_column(bars, name)).all()]:
-            warn(f"These bars have no value of {_listing(empty)}, so the training mean stands in.")
-        self.warn_of_markets(bars)
+            warn(
+                f"The bars from {' to '.join(iso(bars.time[[0, -1]]))} have no value of"
+                f" {_listing(empty)}, so the training mean stands in."
+            )
 
     def warn_of_markets(self, bars: Bars) -> None:
         for market, other in zip(self.markets, bars.also, strict=True):
@@ -145,6 +152,21 @@ class Inputs:
 
 
 BUILTIN = Inputs()
+
+
+def _check_closes(other: Bars, bars: Bars) -> None:
+    """A bar that the next one cuts short, as 10:00 does 09:30, closes sooner than we take it to."""
+    by_next_open = other.time.searchsorted(bars.time[1:] - other.interval, "right")
+    if not len(short := np.flatnonzero(count_closed(other, bars)[:-1] > by_next_open)):
+        return
+    fault = (
+        f"{len(short):,} of these {describe_interval(bars.interval)} bars, first"
+        f" {iso(bars.time[short[0]])}, are cut short by the next one. There the other market"
+        f" {Market.of(other).name!r} would be seen after the order had filled."
+    )
+    if len(short) > _SHORT_SHARE * len(bars):
+        raise DataError(f"{fault} Give bars whose times are at least one interval apart.")
+    warn(fault)
 
 
 def known_values(bars: Bars, name: str, rows: slice) -> np.ndarray:

@@ -28,6 +28,7 @@ _TIME = (
     "A time is the start of the bar at whose close the forecast was made, and the order fills at"
     " the next open."
 )
+_OWN_POSITIONS = "The positions are the table's own."
 _UNKNOWN_TRIALS = "the number of trials behind these forecasts is unknown"
 _UNCHECKED = (
     "The verdict holds only if this is the one variant that was tried, and nothing after each bar's"
@@ -52,6 +53,8 @@ def score(
     rows, table = _align(forecasts, bars, horizon)
     forecast = table["forecast"].to_numpy()
     asked, how = _asked(table, horizon, [values[key] for key in _THRESHOLDS if key in stated])
+    if rules.volatility_target is not None and how == _OWN_POSITIONS:
+        how += " The volatility target scales them, so leave it unset if they are already sized."
     position = rules.allowed(asked, rules.sizes(bars)[rows])
     card = score_returns(bars, rows, forecast, position, horizon, rules)
 
@@ -102,9 +105,7 @@ def _align(forecasts: pd.DataFrame, bars: Bars, horizon: int) -> tuple[slice, pd
 def _asked(table: pd.DataFrame, horizon: int, thresholds: list[float]) -> tuple[Series, str]:
     """The positions before the rules, and where they came from. Nothing is tuned on these bars."""
     if "position" in table and not thresholds:
-        return np.nan_to_num(
-            table["position"], posinf=0, neginf=0
-        ), "The positions are the table's own."
+        return np.nan_to_num(table["position"], posinf=0, neginf=0), _OWN_POSITIONS
     low, high = (thresholds[0], thresholds[-1]) if thresholds else (0.0, 0.0)
     if low > high:
         raise ConfigError(f"{_THRESHOLDS[0]} ({low}) is above {_THRESHOLDS[1]} ({high}).")

@@ -14,9 +14,10 @@ BARS, SIGNAL = market.simulate(5000)
 
 @pytest.fixture
 def score(tmp_path, capsys):
-    def run(forecast, *flags, time=BARS.time, bars=BARS):
+    def run(forecast, *flags, time=BARS.time, bars=BARS, **others):
         market.write_dbn(bars, tmp_path / "bars.dbn")
-        pd.DataFrame({"time": time, "forecast": forecast}).to_csv(tmp_path / "f.csv", index=False)
+        table = pd.DataFrame({"time": time, "forecast": forecast, **others})
+        table.to_csv(tmp_path / "f.csv", index=False)
         files = [str(tmp_path / "f.csv"), "--data", str(tmp_path / "bars.dbn")]
         status = main(["score", *files, "--json", *flags])
         out, err = capsys.readouterr()
@@ -74,6 +75,8 @@ def test_thresholds_gaps_and_other_units_are_heeded_and_told(score):
     assert any("multiplied by" in note for note in found["notes"])
     found, _ = score(SIGNAL[::500], time=BARS.time[::500])
     assert found["verdict"]["text"].startswith("No verdict")
+    found, _ = score(SIGNAL, "--config.backtest.volatility_target=0.1", position=0.3)
+    assert "already sized" in found["notes"][1]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from liquidjax.market.targets import Scaler, Target
 
 BARS, SIGNAL = market.simulate(20_000)
 TRAIN = slice(200, 15_000)
+RETURN = Target("return", 1, 1)
 FRAME = pd.DataFrame({name: getattr(BARS, name) for name in COLUMNS})
 HOURLY = market.read_bars(FRAME, interval="1h")
 
@@ -93,9 +94,7 @@ CLOSE = pd.Series(BARS.close)
 )
 def test_a_column_that_knows_the_future_is_named(column):
     with pytest.warns(LiquidJaxWarning, match="'leak' seems to know the future") as caught:
-        leaks.warn_of_leaks(
-            having(fair=SIGNAL, leak=column), TRAIN, ["fair", "leak"], Target("return", 1, 1)
-        )
+        leaks.warn_of_leaks(having(fair=SIGNAL, leak=column), TRAIN, ["fair", "leak"], RETURN)
     assert len(caught) == 1
 
 
@@ -118,3 +117,40 @@ def test_an_input_that_training_knows_nothing_of_is_refused_by_name():
     ):
         with pytest.raises(LiquidJaxError, match=cause):
             scaled(bars)
+
+
+def warnings_beside(other, bars=BARS):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        leaks.warn_of_leaks(dataclasses.replace(bars, also=[other]), TRAIN, [], RETURN)
+    return " ".join(str(each.message) for each in caught)
+
+
+def test_another_market_that_wrong_times_let_leak_is_named():
+    ends = dataclasses.replace(BARS, time=BARS.time + BARS.interval)
+    early = dataclasses.replace(HOURLY, time=HOURLY.time - HOURLY.interval)
+    assert "'SIM' seems to know the future: its return has" in warnings_beside(BARS, ends)
+    assert "seems to know the future" in warnings_beside(early)
+    bouncing = market.simulate(20_000, strength=0, bounce_bps=8).bars
+    assert warnings_beside(HOURLY) == warnings_beside(bouncing, bouncing) == ""
+
+
+def test_dates_that_end_before_new_york_closes_are_warned_of():
+    days = FRAME[:300].assign(time=pd.bdate_range(end="2020-02-01", periods=300))
+    tokyo, new_york = (market.read_bars(days, timezone=z) for z in ("Asia/Tokyo", "US/Eastern"))
+    assert "closed at 15:00 UTC" in warnings_beside(tokyo)
+    assert warnings_beside(new_york) == ""
+
+
+def test_bars_that_the_next_one_cuts_short_may_not_see_another_market_past_its_open():
+    def fit(other, late):
+        time = HOURLY.time + np.timedelta64(30, "m") * late
+        bars = dataclasses.replace(HOURLY, time=time, also=[other])
+        Inputs.fit(bars, slice(200, len(bars)), [], True)
+
+    at_nine = HOURLY.time.astype("M8[h]").astype(int) % 24 == 9
+    with pytest.raises(LiquidJaxError, match="first 2020-01-06T09:30:00Z, are cut short"):
+        fit(BARS, at_nine)
+    with pytest.warns(LiquidJaxWarning, match="^1 of these 1-hour bars"):
+        fit(BARS, np.arange(len(HOURLY)) == 9)
+    with warnings.catch_warnings(action="error"):
+        fit(HOURLY, at_nine)  # None of its bars closes between 10:00 and 10:30.

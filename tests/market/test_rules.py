@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from liquidjax import LiquidJaxError, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES
 from liquidjax.market.scoring import scorecard, statistics
@@ -105,6 +105,14 @@ def test_a_volatility_target_is_met_and_resizing_is_no_trade():
 def test_a_bad_session_is_refused_by_name(text):
     with pytest.raises(LiquidJaxError, match=f"backtest.session .* got '{text}'"):
         Rules(session=text)
+
+
+def test_a_zone_that_would_move_the_session_is_refused_or_warned_of():
+    with pytest.raises(LiquidJaxError, match=r"'EST', which is winter time .* America/New_York"):
+        Rules(session="09:30-16:00", timezone="EST")
+    bars = dataclasses.replace(half_hours(100), options={"timezone": NEW_YORK})
+    with pytest.warns(LiquidJaxWarning, match="09:30-16:00, is in UTC"):
+        Rules(session="09:30-16:00").for_bars(bars)
 
 
 def test_alpha_and_beta_are_those_of_least_squares_with_robust_errors():

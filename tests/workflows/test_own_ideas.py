@@ -6,7 +6,9 @@ import json
 import shlex
 import shutil
 import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,13 +16,20 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax.cli.data import read_for_model
 from liquidjax.cli.main import main
+from liquidjax.cli.overrides import split_overrides
+from liquidjax.cli.parser import build_parser
 from liquidjax.market import returns
-from liquidjax.market.bars import COLUMNS, PRICES
+from liquidjax.market.bars import COLUMNS, PRICES, fingerprint
+from liquidjax.market.inputs import BUILTIN
+from liquidjax.market.times import to_time
 from liquidjax.storage import checkpoint
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
-from liquidjax.workflows.tuning.manifest import recorded_bars
+from liquidjax.workflows.tuning import averaging, overfitting_checks
+from liquidjax.workflows.tuning.conclusion import command_line
+from liquidjax.workflows.tuning.manifest import identity, recorded_bars
 from liquidjax.workflows.tuning.study import Study
 from tests.market.io.records import ohlcv
 from tests.small import contents, flags, trials
@@ -41,6 +50,7 @@ ONE = {
     "hyperparameters.signal_low_bps": 0.5,
     "hyperparameters.signal_high_bps": 2.0,
     "train.epochs": 5,
+    "train.schedule": "constant",  # A falling rate would learn too little in these 40 steps.
 }
 RULES = {
     "backtest.session": "03:00-16:00",
@@ -170,9 +180,10 @@ def test_an_hourly_copy_gives_no_skill_unless_it_is_shifted_to_leak(tmp_path):
     hourly = market.read_bars(frame, interval="1h")
     early = dataclasses.replace(hourly, time=hourly.time - hourly.interval)
     config = {"features.builtin": False, "target.horizon": 5}
-    for other, has_skill in ((hourly, False), (early, True)):
-        run = train(dataclasses.replace(walk, also=[other]), config, tmp_path / str(has_skill))
-        assert run.summary["verdict"]["skill"] == has_skill
+    honest = train(dataclasses.replace(walk, also=[hourly]), config, tmp_path / "honest")
+    with pytest.warns(LiquidJaxWarning, match="seems to know the future"):
+        leaky = train(dataclasses.replace(walk, also=[early]), config, tmp_path / "leaky")
+    assert [run.summary["verdict"]["skill"] for run in (honest, leaky)] == [False, True]
 
 
 def test_every_command_takes_the_inputs_and_names_one_that_is_missing(own, files, tmp_path, capsys):
@@ -238,6 +249,58 @@ def test_an_own_target_with_gaps_is_forecast_as_it_stands_and_not_traded(tmp_pat
     )
     adapted = liquidjax.adapt(run, bars, tmp_path / "adapter", progress=False)
     assert adapted.summary["holdout"]["adapted"]["r2"] > 0.75
+
+
+def test_predict_does_not_take_a_target_named_vol_for_the_volume(tmp_path):
+    frame = FRAME[:3000].drop(columns="volume")
+    frame.to_csv(tmp_path / "without", index=False)
+    frame.assign(vol=np.exp(NOISE[2, :3000])).to_csv(tmp_path / "with", index=False)
+    run = str(shutil.copytree(FIXTURES / "format-3/column", tmp_path / "run"))
+    model = load_model(run)
+    named = dataclasses.replace(model, inputs=BUILTIN, column=model.column._replace(name="vol"))
+    named.save(Path(run, "model"))
+    for name in ("with", "without"):
+        line = ["predict", run, "--data", str(tmp_path / name), "--out", str(tmp_path / "out")]
+        with pytest.warns(LiquidJaxWarning, match="No volume"):
+            assert not read_for_model(build_parser().parse_args(line), target=False).volume.any()
+
+
+def test_a_sparse_target_counts_only_its_known_rows():
+    blocks = overfitting_checks.blocks(np.ones(5))
+    check = overfitting_checks.overfitting_probability([{"blocks": blocks, "trades": None}] * 2)
+    assert check == (None, "it takes at least 16 validation bars with a known target")
+    y = np.where(np.arange(10_000) % 100, np.nan, 1.0)
+    study = SimpleNamespace(settings=Settings.parse({}), dataset=SimpleNamespace(y=y), rows=...)
+    close = [{"status": "ok", "objective": loss, "val_loss": loss} for loss in (1.0, 1.02, 1.03)]
+    assert averaging.members(close, study) == close[:2]  # Chance allows 0.25 / √100.
+
+
+def test_a_column_that_ends_before_the_holdout_is_named_before_any_training(tmp_path):
+    bars = dataclasses.replace(BARS, extra={"old": np.where(FRAME.index < 9000, SIGNAL, np.nan)})
+    with (
+        warnings.catch_warnings(action="error", category=LiquidJaxWarning),
+        pytest.raises(LiquidJaxWarning, match="no value of 'old'"),
+    ):
+        train(bars, {"features.columns": ("old",)}, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_reports_command_reads_another_market_as_the_run_did(files, tmp_path, monkeypatch):
+    other = market.read_bars(files / "old.csv", interval="5m")
+    bars = market.read_bars(files / "old.csv", also=[other])
+    stored = identity("train", bars, Settings.parse(EVERYTHING))
+    convert, command = map(shlex.split, command_line(stored, {}).replace("\\\n", "").splitlines())
+    monkeypatch.chdir(tmp_path)
+    assert main(convert[1:]) == 0
+    assert "--also=other-1.parquet" in command
+    assert fingerprint(market.read_bars("other-1.parquet")) == fingerprint(other)
+
+
+def test_a_flag_may_give_a_year_as_a_date_and_numbers_as_names():
+    given = {"split.holdout_from": 2020, "features.columns": "1,2", "target.column": 5, "seed": 3}
+    settings = Settings.parse(split_overrides(flags(given))[1])
+    assert (settings.features.columns, settings.target.column) == (("1", "2"), "5")
+    assert (to_time(settings.split.holdout_from), settings.seed) == (np.datetime64("2020"), 3)
 
 
 def test_a_better_constant_is_no_skill_at_an_own_target(tmp_path):

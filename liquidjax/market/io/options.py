@@ -11,6 +11,8 @@ from liquidjax.market.io.tables.dates import Calendar
 
 MAX_BARS = 30_000_000
 MAX_MB = 4_000
+# A command gives these options to other markets too.
+OF_EVERY_FILE = ("timezone", "date_order", "decimal", "max_bars", "max_mb")
 
 
 @dataclasses.dataclass(frozen=True)

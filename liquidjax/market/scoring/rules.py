@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int64, Shaped
 
-from liquidjax.errors import ConfigError
+from liquidjax.errors import ConfigError, warn
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.returns import BPS, Series, close_to_close, root_mean_square
 from liquidjax.market.times import DAY, SECOND, describe_interval
@@ -17,6 +17,7 @@ from liquidjax.market.times import DAY, SECOND, describe_interval
 CLOSED = np.iinfo(np.int64).min  # In place of a session's number.
 MOST_LEVERAGE = 5.0
 _RECENT_BARS = 66
+_WINTER_TIMES = {"EST": "America/New_York", "MST": "America/Denver"}
 _CLOCK = r"\s*([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)\s*"
 
 Times = Shaped[np.ndarray, " bars"]
@@ -48,6 +49,11 @@ class Rules:
                 f"backtest.timezone is {self.timezone!r}, which is no time zone. Name it as in"
                 " America/New_York."
             ) from None
+        if self.timezone in _WINTER_TIMES:
+            raise ConfigError(
+                f"backtest.timezone is {self.timezone!r}, which is winter time all year. Name it as"
+                f" {_WINTER_TIMES[self.timezone]}, which follows daylight saving."
+            )
 
     def for_bars(self, bars: Bars) -> "Rules":
         """Refuses a session in which none of these bars could be traded."""
@@ -56,6 +62,12 @@ class Rules:
                 f"None of these {describe_interval(bars.interval)} bars lies wholly within"
                 f" backtest.session, {self.session} {self.timezone}. Check backtest.timezone, or"
                 " give shorter bars."
+            )
+        zone = bars.options.get("timezone", "UTC")
+        if self.session is not None and self.timezone == "UTC" != zone:
+            warn(
+                f"The bars were read in {zone}, but backtest.session, {self.session}, is in UTC."
+                " If that is not meant, set backtest.timezone too."
             )
         if self.volatility_target is None:
             return self

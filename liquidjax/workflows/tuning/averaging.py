@@ -27,6 +27,7 @@ def members(trials: list[Record], study: Study) -> list[Record]:
     if not best or search.ensemble is not None or search.objective != "loss":
         return best
     targets, least = study.dataset.y[study.rows], best[0]["val_loss"]
-    gain = float(np.nanmean(targets**2)) - least  # Over an output of zero.
+    targets = targets[~np.isnan(targets)]  # An own target may have gaps.
+    gain = float(np.mean(targets**2)) - least  # Over an output of zero.
     margin = max(_SHARE_OF_GAIN * gain, _NOISE * least / math.sqrt(len(targets)))
     return [trial for trial in best if trial["val_loss"] <= least + margin]

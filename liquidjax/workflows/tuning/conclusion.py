@@ -9,6 +9,7 @@ from liquidjax import config
 from liquidjax.errors import RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.io.csv_writer import write_csv
+from liquidjax.market.io.options import OF_EVERY_FILE
 from liquidjax.report.diagnostics import training_text
 from liquidjax.report.page import report_html
 from liquidjax.report.progress import Display
@@ -171,19 +172,36 @@ def command_line(stored: Record, summary: Record) -> str:
         values["search.generations"] = summary["trials"] // values["search.particles"]
     data = stored["data"]
     flags = {"data": data["path"] or "BARS", **manifest.reading_options(data)}
-    words = [f"--{name.replace('_', '-')}={shlex.quote(str(flags[name]))}" for name in flags]
-    for other in data.get("also", ()):
-        given = ":".join(filter(None, [other["path"] or "BARS", other["options"].get("symbol")]))
+    words, before = _as_flags(flags), []
+    for number, other in enumerate(data.get("also", ()), 1):
+        path, options = other["path"], other["options"]
+        shared = {name: flags[name] for name in OF_EVERY_FILE if name in flags}
+        if path and {name: options[name] for name in options if name != "symbol"} == shared:
+            given = ":".join(filter(None, [path, options.get("symbol")]))
+        else:  # No flag says how to read another market alone.
+            given = f"other-{number}.parquet"
+            convert = ["liquidjax convert", shlex.quote(path or ""), *_as_flags(options)]
+            before.append(
+                " ".join([*convert, f"--out={given}"])
+                if path
+                else f"# The other market {other['name']!r} came from no file. Save it as {given}."
+            )
         words.append(f"--also={shlex.quote(given)}")
     words += [
         f"--config.{key}={shlex.quote(str(value))}"
         for key, value in values.items()
         if value != defaults[key]
     ]
-    command = " \\\n  ".join([f"liquidjax {stored['command']}", *words])
+    command = "\n".join([*before, " \\\n  ".join([f"liquidjax {stored['command']}", *words])])
     if data["path"]:
         return command
+    if "extra" in data:  # DBN has no room for them.
+        return f"# These bars came from no file. Save their table as BARS, in Parquet.\n{command}"
     return (
         "# These bars came from no file. Write them with market.write_dbn(bars, BARS) or, for the\n"
         f"# default simulated market, with `liquidjax simulate --out BARS`.\n{command}"
     )
+
+
+def _as_flags(options: Record) -> list[str]:
+    return [f"--{name.replace('_', '-')}={shlex.quote(str(options[name]))}" for name in options]

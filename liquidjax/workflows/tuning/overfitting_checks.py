@@ -59,6 +59,8 @@ def overfitting_probability(trials: Sequence[Record]) -> Check:
     counts, sums, squares = (
         np.array([t["blocks"][name] for t in scored]).T for name in _POWERS[:3]
     )
+    if not counts.all():
+        return Check(None, f"it takes at least {_BLOCKS} validation bars with a known target")
     if scored[0]["trades"] is None:
         return Check(statistics.overfitting_probability(counts, -sums))
     if not squares.any():

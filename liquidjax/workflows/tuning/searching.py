@@ -130,6 +130,8 @@ def _check_inputs(data: Dataset, bars: Bars, splits: Splits) -> None:
     """Says now what would otherwise show only once the search is over."""
     trained = splits.folds[-1].train
     data.target.check_known(bars, [splits.holdout])
+    for rows in (splits.folds[-1].validation, splits.holdout):
+        data.inputs.warn_of_columns(bars[rows])
     data.inputs.warn_of_markets(bars[trained.start :])
     leaks.warn_of_leaks(bars, trained, data.inputs.columns, data.target)
     if data.target.column and (interval := bars.options.get("interval")):

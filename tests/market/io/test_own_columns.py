@@ -64,6 +64,24 @@ def test_a_named_column_is_never_taken_for_a_price_and_may_be_in_any_case():
     np.testing.assert_array_equal(bars.extra["volume"], bars.volume)
 
 
+def test_a_column_that_only_sounds_like_an_adjusted_close_leaves_the_prices_alone():
+    sounding = {
+        "ret_adjusted": SIGNAL,
+        "next_adj_close": np.roll(BARS.close, -1),
+        "vix_adj_close": market.simulate(300, seed=1).bars.close,
+        "is_adjusted": True,
+    }
+    bars = market.read_bars(frame := FRAME.assign(**sounding))
+    np.testing.assert_array_equal(bars.close, BARS.close)
+    assert set(sounding) < set(bars.extra)
+    sides = [
+        frame.assign(symbol=symbol, close_split_adjusted=BARS.close / shares)
+        for symbol, shares in (("A", 2), ("B", 7))
+    ]
+    both = pd.concat(sides).sort_values("time")
+    np.testing.assert_allclose(market.read_bars(both, "B").close, BARS.close / 7)
+
+
 def test_a_bad_column_is_refused_by_name(tmp_path):
     market.write_dbn(BARS, tmp_path / "bars.dbn")
     for source, name, cause in (

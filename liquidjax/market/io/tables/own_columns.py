@@ -1,6 +1,7 @@
 """A table's further columns, which a model may take as inputs or as its target."""
 
 import contextlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -12,13 +13,15 @@ from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES, find_name, plain_name
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import OWN
-from liquidjax.market.io.tables.columns import Found
+from liquidjax.market.io.tables.columns import Found, words
 from liquidjax.market.io.tables.numbers import parse_numbers
 from liquidjax.market.io.tables.sheet import Sheet
-from liquidjax.market.io.tables.strings import is_text, matches
+from liquidjax.market.io.tables.strings import distinct, is_text, matches
+from liquidjax.market.io.tables.zones import Times
 from liquidjax.market.returns import Series
 
 _SAMPLE = 1000
+_FEWEST_MOVES = 5
 _NUMBER_OR_GAP = r"(?i)\d|^#|^\W*(n\W?a|nan|null|none|inf)?\W*$"
 _NUMERIC = (
     pa.types.is_integer,
@@ -36,6 +39,37 @@ def hidden(
     roles = {*PRICES, "volume", *(plain_name(str(name)) for name in chosen.values())}
     own = set(map(plain_name, wanted or ())) - roles
     return ["" if plain_name(name) in own else name for name in names]
+
+
+def without_false_adjusted(sheet: Sheet, found: Found, times: Times, options: Options) -> Found:
+    """`SPY.Adjusted` is an adjusted close, but `ret_adjusted` and `vix_adj_close` only sound so.
+
+    A true one is the close times a factor, which hardly moves when the close does.
+    """
+    if sheet.names is None or "adjusted" not in found:
+        return found
+    names = sheet.names
+
+    def is_adjusted(place: int) -> bool:
+        if re.fullmatch("(adj|adjusted|close|closing|price)+", "".join(words(names[place]))):
+            return True
+        series = [distinct(sheet.columns[i])[1] for i in found.get("symbol", ())]
+        try:
+            pair = [
+                as_numbers(sheet.source, names[i], sheet.columns[i], options.decimal)
+                for i in (found["close"][0], place)
+            ]
+        except DataError:
+            return False
+        with np.errstate(divide="ignore", invalid="ignore"):
+            moves, theirs = np.diff(np.log(pair)[:, np.lexsort((times, *series))])
+            misses = np.abs(theirs / moves - 1)
+        misses = misses[np.isfinite(misses)]
+        return len(misses) < _FEWEST_MOVES or bool(np.median(misses) < 0.25)
+
+    others = {role: places for role, places in found.items() if role != "adjusted"}
+    places = list(filter(is_adjusted, found["adjusted"]))
+    return found | {"adjusted": places} if places else others
 
 
 def read(sheet: Sheet, found: Found, are_ticks: bool, options: Options) -> pd.DataFrame:

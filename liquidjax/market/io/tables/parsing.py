@@ -55,6 +55,8 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     # Rows from the end on have no say even in which column is the volume.
     if options.end is not None and 0 < (is_late := times >= options.end).sum() < len(times):
         sheet, times = sheet.keep(~is_late), times[~is_late]
+    if "adjusted" not in chosen:
+        found = own_columns.without_false_adjusted(sheet, found, times, options)
     are_ticks = not columns.has_range(found)
     if are_ticks and "price" not in chosen:
         _check_tick_times(sheet, names, found, times, is_guess)
