@@ -233,7 +233,7 @@ def test_an_own_target_with_gaps_is_forecast_as_it_stands_and_not_traded(tmp_pat
     label = np.where(NOISE[0] > 0.5, np.nan, truth + NOISE[2])
     bars = dataclasses.replace(BARS, extra={"x": NOISE[1], "label": label})
     config = {"features.columns": ("x",), "features.builtin": False, "target.column": "label"}
-    run = train(bars[:10_000], config | {"target.horizon": 7}, tmp_path / "run")
+    run = train(bars[:10_000], config | {"target.horizon": 7, "train.epochs": 15}, tmp_path / "run")
     rows, known = run.holdout, ~np.isnan(label[8000:9992])
     np.testing.assert_array_equal(rows["actual"], label[8000:9992][known])
     assert np.std(rows["forecast"] - truth[8000:9992][known]) < 0.5
