@@ -187,7 +187,7 @@ def profit(totals: pd.DataFrame, title: str, label: str) -> Chart:
 
 def by_period(periods: Sequence[Record]) -> list[Chart]:
     """A walk-forward's model in each period, beside any frozen one."""
-    ticks = np.unique(np.linspace(0, len(periods) - 1, 7).round().astype(int)[1::2])
+    ticks = range(0, len(periods), -(-len(periods) // 4))
 
     def plot(name: str, label: str, axes: Axes) -> None:
         for side in ("frozen", "model"):

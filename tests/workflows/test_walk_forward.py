@@ -166,6 +166,7 @@ def test_the_report_has_the_periods_and_a_command_that_finds_them_done(adapted, 
             assert f"{period[side]['r2']:.4f}" in page
         assert f">{period['seconds']:.1f}<" in page
     assert adapted.summary["against_frozen"]["text"] in page
+    assert "updated by <code>adapt</code>" in page
 
     command = page[page.index("liquidjax walk-forward") :].partition("<")[0].replace("\\\n", "")
     assert main([*shlex.split(command)[1:], f"--workdir={adapted.path}"]) == 0
