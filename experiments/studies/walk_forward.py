@@ -33,6 +33,9 @@ _FIRST = flags.DEFINE_string("first", "2020-02-24", "When the first period begin
 _EVERY = flags.DEFINE_string("every", "1w", "A period's length.")
 _METHODS = flags.DEFINE_multi_enum("method", list(METHODS), list(METHODS), "Repeatable.")
 _WORKDIR = flags.DEFINE_string("workdir", "runs/walk-forward", "It gets a folder for each method.")
+flags.register_validator(
+    "first", lambda t: pd.notna(pd.to_datetime(t, errors="coerce")), "No date."
+)
 
 
 def main(_: list[str]) -> None:

@@ -24,7 +24,8 @@ def as_script(default_config: str | os.PathLike | None = None) -> Iterator[None]
 
     from liquidjax.cli import main, process
 
-    logging.getLogger("jax").setLevel(logging.WARNING)  # Absl turns every library's INFO on.
+    for library in ("jax", "matplotlib"):  # Absl turns every library's INFO on.
+        logging.getLogger(library).setLevel(logging.WARNING)
     try:
         with process.as_a_command(muted=()):
             if default_config is not None:

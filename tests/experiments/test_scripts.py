@@ -114,3 +114,13 @@ def test_the_market_search_runs_on_real_bars(data, tmp_path):
     assert summary["verdict"]["text"][:30] in done.stdout
     refused = run("tune.py", *arguments, "--workdir", tmp_path, "--config.seed=1", status=2)
     assert "seed was 0, not 1" in refused.stderr
+
+
+@pytest.mark.examples
+def test_the_study_of_updates_walks_each_from_one_search(tmp_path):
+    arguments = ["--config=configs/quick.py", "--config.search.generations=1", "--every=2w"]
+    arguments += ["--config.search.ensemble=1", "--method=none", "--method=adapt"]
+    done = run("studies/walk_forward.py", *arguments, "--workdir", tmp_path)
+    assert done.stderr.count("/periods/0000/run on") == 1
+    left, adapted = re.search(r"R² from 2020-03-09\S* +(\S+) +(\S+)", done.stdout).groups()
+    assert float(left) < 0 < float(adapted)
