@@ -267,6 +267,8 @@ class Sections:
     adapter: AdapterSettings
     # By dotted key, as a run stores them.
     values: Mapping[str, Any]
+    # The keys that the user chose, even if at their defaults.
+    chosen: Collection[str] = dataclasses.field(compare=False)
 
     @classmethod
     def parse(cls, config: Config) -> Self:
@@ -277,7 +279,7 @@ class Sections:
             if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
                 fields[field.name] = field.type(**fields[field.name])
         as_given = {key: given[key] for key in given if ROWS[key].takes_several}
-        return cls(**fields, values=typed | as_given)
+        return cls(**fields, values=typed | as_given, chosen=stated(config))
 
 
 def _rows(section: Any, prefix: str = "") -> Iterator[tuple[str, Row]]:
@@ -337,8 +339,8 @@ def flatten_stored(config: Mapping[str, Any]) -> dict[str, Any]:
     return flatten(before | _dotted(config))
 
 
-def kept_defaults(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The earlier defaults that a `stored` run keeps, where `values` has only today's.
+def kept_defaults(stored: Mapping[str, Any], wanted: Sections) -> dict[str, Any]:
+    """The earlier defaults that a `stored` run keeps, where `wanted` has today's without asking.
 
     A key that once had to be set, and is now left to the search, keeps whatever the run had.
     """
@@ -346,22 +348,24 @@ def kept_defaults(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     return {
         key: old[key]
         for key, row in ROWS.items()
-        if row.before is not ... and not row.is_free and old[key] != row.default == values[key]
+        if row.before is not ... and old[key] != row.default == wanted.values[key]
         if old[key] == row.before or row.default is None
+        if row.is_free or key not in wanted.chosen
     }
 
 
-def own_columns(values: Mapping[str, Any]) -> tuple[str, ...]:
-    """The data's columns that a flat config names: the inputs, and then any target."""
-    keys = ("features.columns", "target.column")
+def own_columns(config: Config) -> tuple[str, ...]:
+    """The data's columns that a config names: the inputs, and then any target."""
+    keys, values = ("features.columns", "target.column"), flatten(config)
     inputs, target = (ROWS[key].parse(key, values[key]) for key in keys)
     return inputs if target is None else (*inputs, target)
 
 
 def stated(config: Config) -> set[str]:
-    """The keys that the user chose: all of a dictionary's, and a `ConfigDict`'s that changed."""
-    if not isinstance(config, ConfigDict):
-        return set(_dotted(config or {}))
+    """The keys that the user chose: those given or, in a whole config, those that changed."""
+    given = set(_dotted(config or {}))
+    if not isinstance(config, ConfigDict) and given != ROWS.keys():
+        return given
     return {key for key, value in flatten(config).items() if value != ROWS[key].default}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from liquidjax import config
+from liquidjax.cli.overrides import stated_config
 
 RELEASES = Path(__file__).parent / "fixtures/interfaces"
 
@@ -32,9 +33,20 @@ def test_the_single_winner_config_has_every_earlier_default():
 
 def test_a_stored_run_keeps_an_earlier_default_but_not_a_value_that_was_chosen():
     stored = {"train": {"epochs": 6}, "search": {"ensemble": 4}}
-    kept = config.kept_defaults(stored, config.flatten({"search.halving": False}))
+    kept = config.kept_defaults(stored, config.Sections.parse({"search.halving": False}))
     assert (kept["search.ensemble"], kept["space.hidden_size"]) == (4, (16, 64))
     assert not kept.keys() & {"train.epochs", "search.halving"}
+
+
+def test_todays_default_is_not_overruled_where_it_was_asked_for():
+    def kept(wanted):
+        return config.kept_defaults({}, config.Sections.parse(wanted))
+
+    whole = config.default_config()
+    assert kept(None) == kept(whole) == kept(whole.to_dict()) == kept(stated_config(None, {}))
+    asked = {"train": {"epochs": 15}, "swarm.backend": "auto"}
+    for wanted in (asked, stated_config(None, asked)):
+        assert kept(None).keys() - kept(wanted).keys() == {"train.epochs"}
 
 
 _CAPPED = """

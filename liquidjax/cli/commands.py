@@ -13,7 +13,7 @@ from typing import Any
 import liquidjax
 from liquidjax import market
 from liquidjax.cli import data, walk_forward
-from liquidjax.cli.overrides import build_config, stated_config
+from liquidjax.cli.overrides import stated_config
 from liquidjax.config import own_columns
 from liquidjax.errors import ConfigError, DataError, RunError, warn
 from liquidjax.market.bars import describe
@@ -32,7 +32,7 @@ from liquidjax.storage.atomic import check_apart
 
 
 def search(flags: Namespace) -> str:
-    config = build_config(flags.config, flags.overrides)
+    config = stated_config(flags.config, flags.overrides)
     if flags.data is not None:
         bars = data.read(flags, flags.start, own_columns(config))
     elif options := data.options(flags):

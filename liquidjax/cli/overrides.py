@@ -29,16 +29,11 @@ def split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]
     return rest, overrides
 
 
-def build_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The defaults, then the file's `get_config()`, then the overrides."""
-    return config.flatten(config.flatten(None if file is None else _load(file)) | overrides)
-
-
 def stated_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
-    """As `build_config`, with only the keys that the file or the overrides chose."""
+    """The keys that the file's `get_config()` or the overrides chose. An override comes last."""
     loaded = None if file is None else _load(file)
     values = config.flatten(config.flatten(loaded) | overrides)
-    return {key: values[key] for key in config.stated(loaded) | overrides.keys()}
+    return {key: values[key] for key in config.stated(loaded) | config.stated(overrides)}
 
 
 def _load(file: str) -> Any:

@@ -49,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         hosts.add_argument("--hosts", type=int, metavar="N", help="default: from SLURM or Open MPI")
         hosts.add_argument("--host-id", type=int, metavar="I", help="from 0; default: likewise")
 
-    refit = command("refit", "Retrain a run's winner on all the bars, to deploy.", takes_run=True)
+    refit = command("refit", "Retrain a run's model on all the bars, to deploy.", takes_run=True)
     refit.add_argument("--out", required=True, metavar="DIR", help="a new run folder")
 
     predict = command("predict", "Write a forecast and position for each bar.", takes_run=True)

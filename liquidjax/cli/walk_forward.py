@@ -5,12 +5,12 @@ from argparse import Namespace
 
 import liquidjax
 from liquidjax.cli import data
-from liquidjax.cli.overrides import build_config
+from liquidjax.cli.overrides import stated_config
 from liquidjax.config import own_columns
 
 
 def run(flags: Namespace) -> str:
-    config = build_config(flags.config, flags.overrides)
+    config = stated_config(flags.config, flags.overrides)
     bars = data.read(flags, flags.start, own_columns(config))
     walk = liquidjax.walk_forward(
         bars, config, flags.workdir, first=flags.first, every=flags.every, update=flags.update

@@ -71,9 +71,9 @@ def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
         return []
     thresholds = hyperparameters.of("trading")
     names = [name for name in summary["best"]["hyperparameters"] if name not in thresholds]
-    rows: list[Row] = [("trial", "validation loss", "epochs", *names)]
+    rows: list[Row] = [("trial", "validation loss", "best epoch", *names)]
     for trial in (trials[number] for number in summary["ensemble"]):
-        values = (f"{trial['hyperparameters'][name]:.3g}" for name in names)
+        values = (f"{trial['hyperparameters'][name]:.4g}" for name in names)
         loss, epochs = f"{trial['val_loss']:.4f}", str(trial["best_epoch"])
         rows.append((str(trial["trial"]), loss, epochs, *values))
     return rows

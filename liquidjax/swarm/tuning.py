@@ -150,6 +150,8 @@ def tune(
                 run.folder, plan = stack.enter_context(opened)
                 plan.check_resumes(settings["backend"])
                 earlier = run.folder.read_generations(particles)
+                if len(earlier) < particles * generations:
+                    plan.check_can_train()
             return vars(plan) | {"memory_mb": settings["memory_mb"] or plan.memory_mb}, earlier
 
         plan, earlier = hosts.from_first(open_folder)

@@ -121,6 +121,8 @@ class Settings(config.Sections):
         )
 
     def plan(self, **changes: Any) -> Plan:
+        if self.swarm.backend == "auto" and self.model.cell != CfC.name:
+            changes = {"backend": "jax"} | changes  # The kernel has no other cell.
         return Plan.for_this_machine(**vars(self.swarm) | changes)
 
     def ranges(self, fixed: bool) -> dict[str, Range]:

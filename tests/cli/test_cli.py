@@ -9,7 +9,7 @@ import pytest
 import liquidjax
 from liquidjax import config, market
 from liquidjax.cli.main import main
-from liquidjax.cli.overrides import build_config
+from liquidjax.cli.overrides import stated_config
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents, flags
 
@@ -134,7 +134,7 @@ MARKET_CONFIGS = [file for file in sorted(ROOT.glob("configs/*.py")) if file.ste
 
 @pytest.mark.parametrize("file", MARKET_CONFIGS, ids=lambda file: file.name)
 def test_each_config_file_is_valid_and_differs_from_the_default(file):
-    values = Settings.parse(build_config(str(file), {})).values
+    values = Settings.parse(stated_config(str(file), {})).values
     assert (values == config.flatten(None)) == (file.stem == "default")
 
 

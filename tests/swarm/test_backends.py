@@ -5,12 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import liquidjax
 from liquidjax import swarm
+from liquidjax.errors import ConfigError
+from liquidjax.swarm.models.kernel import library
 from liquidjax.swarm.training import machine
+from liquidjax.workflows.settings import Settings
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.small import SMALL
 from tests.swarm.common import NETWORK, task
@@ -41,15 +46,48 @@ def test_without_a_compiler_auto_says_so_once_and_native_is_an_error(
     assert len(said) == 1
     assert "\n" not in str(said[0].message)
     assert found.best.val_losses == search(None, 2, backend="jax").best.val_losses
-    with pytest.raises(liquidjax.ConfigError, match=cause):
+    with pytest.raises(ConfigError, match=cause):
         swarm.evaluate([NETWORK], *task(), backend="native")
-    with pytest.raises(liquidjax.ConfigError, match=f"began on the native backend.*{cause}"):
+    with pytest.raises(ConfigError, match=f"began on the native backend.*{cause}"):
         search(tmp_path / "begun", 2)
+
+
+def test_a_finished_search_opens_where_the_kernel_cannot_run(run, bars, tmp_path, monkeypatch):
+    best = search(tmp_path / "arrays", 1).best
+    folder = shutil.copytree(run.path, tmp_path / "run")
+    monkeypatch.setattr(machine, "has_accelerator", lambda: True)
+    assert search(tmp_path / "arrays", 1).best.val_losses == best.val_losses
+    assert liquidjax.tune(bars, SMALL, folder, progress=False).summary == run.summary
+    with pytest.raises(ConfigError, match="began on the native backend"):
+        liquidjax.tune(bars, SMALL | {"search.generations": 4}, folder, progress=False)
+    assert liquidjax.Run(folder).config == run.config
+
+
+def test_another_cell_asks_for_no_compiler():
+    assert Settings.parse({"model.cell": "gru"}).plan().backend == "jax"
+
+
+def test_a_failed_build_gives_the_compilers_words_and_leaves_no_litter(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\ncase "$*" in *-shared*) echo "Kein Platz" >&2; exit 1;; esac\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name, cause in ((compiler, "Kein Platz"), ("'c++", "CXX .No closing quotation")):
+        monkeypatch.setenv("CXX", str(name))
+        with pytest.raises(ConfigError, match=cause):
+            library.load(np.dtype("float32"))
+    assert {path.name for path in tmp_path.glob("cache/*/*/*")} <= {"lock"}
+
+
+def test_a_cache_that_cannot_be_written_still_serves(tmp_path):
+    copy = shutil.copy(library.load(np.dtype("float32"))._name, tmp_path)
+    (tmp_path / "lock").mkdir()
+    assert Path(library._cached(("false",), tmp_path)._name) == Path(copy)
 
 
 def test_native_is_refused_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(machine, "has_accelerator", lambda: True)
-    with pytest.raises(liquidjax.ConfigError, match="JAX_PLATFORMS=cpu"):
+    with pytest.raises(ConfigError, match="JAX_PLATFORMS=cpu"):
         swarm.evaluate([NETWORK], *task(), backend="native")
 
 
@@ -57,7 +95,7 @@ def test_native_is_refused_on_an_accelerator(monkeypatch):
 def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, backend, other):
     search(tmp_path, 1, backend=backend)
     assert json.loads((tmp_path / "search.json").read_text())["backend"] == backend
-    with pytest.raises(liquidjax.ConfigError, match=f"began on the {backend} backend"):
+    with pytest.raises(ConfigError, match=f"began on the {backend} backend"):
         search(tmp_path, 2, backend=other)
     resumed, whole = search(tmp_path, 2), search(None, 2, backend=backend)
     assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in whole.trials]
@@ -66,7 +104,7 @@ def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, back
 def test_a_run_stores_its_backend_and_keeps_to_it(run, bars, tmp_path):
     assert json.loads((run.path / "config.json").read_text())["plan"]["backend"] == "native"
     folder = shutil.copytree(run.path, tmp_path / "run")
-    with pytest.raises(liquidjax.ConfigError, match="began on the native backend"):
+    with pytest.raises(ConfigError, match="began on the native backend"):
         liquidjax.tune(bars, SMALL | {"swarm.backend": "jax"}, folder, progress=False)
 
 
@@ -77,6 +115,8 @@ def test_a_folder_from_before_the_kernel_resumes_on_jax(name, tmp_path, monkeypa
     begun = (folder / "trials.jsonl").stat().st_size
     tune_arrays(folder) if name == "arrays" else tune_market(name, folder)
     assert (folder / "trials.jsonl").stat().st_size > begun
+    if name == "market":
+        assert "--config.swarm.backend=jax" in (folder / "report.html").read_text()
 
 
 def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
@@ -92,7 +132,7 @@ def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
         return log.read_text().count("-shared")
 
     assert builds_after(2, tmp_path / "cache") == 1
-    [library] = (tmp_path / "cache").rglob("*.so")
-    library.write_bytes(library.read_bytes()[:5000])
+    [built] = (tmp_path / "cache").rglob("*.so")
+    built.write_bytes(built.read_bytes()[:5000])
     assert builds_after(1, tmp_path / "cache") == 2
     assert builds_after(1, log / "cannot be a folder") == 3

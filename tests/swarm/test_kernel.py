@@ -273,6 +273,12 @@ def test_the_monitor_sees_what_it_does_under_jax():
             assert ours.convergence.metrics[name][figure] == pytest.approx(figures[figure], 1e-4)
 
 
+def test_zero_threads_end_an_epoch_as_an_interrupt_needs():
+    params, state, info = Case(0).run(np.float32, threads=0)
+    assert info.counts.steps == info.counts.positions == 0
+    np.testing.assert_array_equal(state.params, params)
+
+
 def test_an_error_in_a_callback_reaches_the_caller():
     def broken(outputs, y):
         raise ZeroDivisionError("from the loss")

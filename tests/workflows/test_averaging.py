@@ -1,5 +1,6 @@
 """The default search: successive halving, and an average of the best trials."""
 
+import shutil
 import types
 
 import numpy as np
@@ -61,8 +62,19 @@ def test_train_repeats_a_member_from_its_hyperparameters_and_its_own_seed(averag
     assert alone.summary["best"]["curves"] == member["curves"]
 
 
-def test_an_average_is_refitted(averaged, bars, tmp_path):
-    refitted = liquidjax.refit(averaged, bars[:8000], tmp_path, progress=False)
+def test_a_lost_average_is_trained_again(averaged, bars, tmp_path):
+    folder = shutil.copytree(averaged.path, tmp_path / "run", ignore=lambda *_: ["model"])
+    with pytest.warns(liquidjax.LiquidJaxWarning, match=r"trials [\d, ]+ and \d+ are missing"):
+        again = tune(bars, folder)
+    assert again.summary == averaged.summary
+
+
+def test_an_average_is_refitted(averaged, bars, tmp_path, capsys):
+    refitted, count = (
+        liquidjax.refit(averaged, bars[:8000], tmp_path),
+        len(averaged.summary["ensemble"]),
+    )
+    assert f"Network {count}/{count}" in capsys.readouterr().err
     later = refitted.backtest(bars, start=bars.time[8000])
     assert later.figures["r2"] > 0.9 * averaged.summary["holdout"]["r2"]
 

@@ -80,6 +80,9 @@ class Plan:
                 f"This search began on the {self.backend} backend, and cannot go on with {backend}."
                 " Leave the backend at auto, or start again in another folder."
             )
+
+    def check_can_train(self) -> None:
+        """A finished search opens anywhere, but one that goes on needs the backend it began on."""
         if self.backend == "native":
             try:
                 _backend("native", self.layout)

@@ -1,4 +1,4 @@
-"""The end of a search: the winner meets the holdout, and the report is written."""
+"""The end of a search: the model meets the holdout, and the report is written."""
 
 import dataclasses
 import os
@@ -60,7 +60,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
     space = as_space(folder.require_config()["ranges"])
-    model = _save_winner(folder, leaders, study, space)
+    model = _save_model(folder, leaders, study, space)
     findings = holdout.examine(model, study, space, bars, rows)
     checks = {
         "deflated_sharpe": overfitting_checks.deflated_sharpe(trials, leaders[0]),
@@ -118,7 +118,7 @@ def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
         )
 
 
-def _save_winner(
+def _save_model(
     folder: RunFolder, leaders: list[Record], study: Study, space: Space
 ) -> ForecastModel:
     """Makes these trials' networks the run's model.

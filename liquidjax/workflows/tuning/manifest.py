@@ -81,7 +81,7 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
 def kept_defaults(folder: RunFolder, settings: Settings) -> Record:
     """A run that began before a default changed goes on under the earlier one."""
     stored = folder.read_config()
-    return {} if stored is None else config.kept_defaults(stored["config"], settings.values)
+    return {} if stored is None else config.kept_defaults(stored["config"], settings)
 
 
 def with_budget(record: Record, settings: Settings) -> Record:

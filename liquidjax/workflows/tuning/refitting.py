@@ -1,4 +1,4 @@
-"""Retrains a run's winner on all the bars, to deploy it."""
+"""Retrains a run's model on all the bars, to deploy it."""
 
 import dataclasses
 import os
@@ -23,14 +23,14 @@ from liquidjax.workflows.tuning import manifest
 def refit(
     run: str | os.PathLike, bars: Bars, out: str | os.PathLike, *, progress: bool = True
 ) -> Forecaster:
-    """Trains the winner afresh on every bar, for its best epoch count, and saves it in `out`.
+    """Trains each of the run's networks afresh on every bar, up to its best epoch, into `out`.
 
-    No bar is kept back, so the result has no verdict. Its thresholds are the winner's.
+    No bar is kept back, so the result has no verdict. It keeps the run's thresholds.
     """
     settings = Settings.of_run(RunFolder(run).require_config())
-    winner, folder = load_model(run), RunFolder(out)
-    horizon, length = winner.horizon, winner.sequence_length
-    inference.check_bars(winner, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
+    model, folder = load_model(run), RunFolder(out)
+    horizon, length = model.horizon, model.sequence_length
+    inference.check_bars(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
 
     def check_is_free() -> None:
         stored = folder.read_config()  # An unfinished refit's folder holds nothing to lose.
@@ -43,26 +43,26 @@ def refit(
     dataset.inputs.warn_of_gaps(bars, rows)
     plan = settings.plan()
     swarm = Swarm.unvalidated(dataset.training(rows), plan, settings.train.optimizer)
-    with folder.locked(), Display(1, visible=progress) as display:
+    with folder.locked(), Display(len(model.networks), visible=progress, unit="network") as display:
         check_is_free()
         folder.write_config(
             manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
         )
-        epochs = ", ".join(str(network.epochs) for network in winner.networks)
+        epochs = ", ".join(str(network.epochs) for network in model.networks)
         display.say(f"Refitting for {epochs} epochs on {bars}.")
-        model = dataclasses.replace(
-            winner,
-            networks=tuple(_retrain(n, swarm, settings, display) for n in winner.networks),
+        refitted = dataclasses.replace(
+            model,
+            networks=tuple(_retrain(n, swarm, settings, display) for n in model.networks),
             inputs=dataset.inputs,
             scaler=dataset.scaler,
             column=dataset.target.column,
-            har=winner.har and Har.fit(bars, rows, dataset.target),
+            har=model.har and Har.fit(bars, rows, dataset.target),
             symbol=bars.symbol,
             cut_off=bars.time[-1],
-            last_seen=max(bars.time[-1], winner.last_seen),
+            last_seen=max(bars.time[-1], model.last_seen),
         )
-        model.save(folder.model)
-    return Forecaster(model)
+        refitted.save(folder.model)
+    return Forecaster(refitted)
 
 
 def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
@@ -70,7 +70,8 @@ def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Displa
     particle = settings.particle(network.hyperparameters, network.trial or 0)
     trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
     if trial.status == "too_large":
-        raise RunError("The winner does not fit in this machine's memory with these bars.")
+        raise RunError("The model does not fit in this machine's memory with these bars.")
     if trial.params is None or trial.best_epoch != network.epochs:
         raise RunError("The refit diverged on these bars. Tune on them instead.")
+    display.finish_step()
     return network._replace(params=trial.params)

@@ -92,12 +92,13 @@ def _run(
                 record = manifest.decide(settings, shortest, fixed=command == "train")
             else:
                 record = manifest.with_budget(stored, settings)
-            study.check_fits(Plan(**record["plan"]), as_space(record["ranges"]))
+            study.check_fits(plan := Plan(**record["plan"]), as_space(record["ranges"]))
             stack.enter_context(folder.locked())
             if manifest.stored_run(folder, identity) != stored:
                 raise RunError(f"Another process has just used {folder.path}. Try again.")
             trials = folder.read_generations(particles)
             if len(trials) < particles * generations:
+                plan.check_can_train()
                 folder.write_config(record | identity)
             return record, trials, folder.count_concluded()
 
@@ -189,7 +190,8 @@ class Search:
 
     def retrain(self, lost: list[int], trials: list[Record], particles: int) -> None:
         """Saves these leaders again. Their whole generations train, to round as they did."""
-        folder, names = self.folder, f"trial {' and '.join(map(str, lost))}"
+        folder, (*others, last) = self.folder, map(str, sorted(lost))
+        names = f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
         fault = f"The weights of {names} are missing or damaged, in {folder.model} and leader-N"
         warn(f"{fault}, so they are trained again.")
         for first in sorted({n - n % particles for n in lost}):

@@ -27,15 +27,24 @@ def load(dtype: np.dtype) -> ctypes.CDLL:
     """The kernel for float32 or float64. A `ConfigError` says why there can be none."""
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     command = (
-        *shlex.split(os.environ.get("CXX") or "c++"),
+        *(_words("CXX") or ["c++"]),
         *_FLAGS,
         *(("-march=native", "-mprefer-vector-width=512") if is_x86 else ("-mcpu=native",)),
         f"-DREAL={'float' if dtype == np.float32 else 'double'}",
-        *shlex.split(os.environ.get("LIQUIDJAX_CXXFLAGS", "")),
+        *_words("LIQUIDJAX_CXXFLAGS"),
     )
     if isinstance(library := _load(command), str):
         raise ConfigError(library)
     return library
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise ConfigError(
+            f"The CPU kernel cannot be built with this {variable} ({error})."
+        ) from None
 
 
 @functools.cache
@@ -53,8 +62,9 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 return _cached(command, Path(folder))
     except subprocess.CalledProcessError as error:
-        lines = error.stderr.decode(errors="replace").splitlines()
-        reason = next((line for line in lines if "error" in line), f"status {error.returncode}")
+        lines = error.stderr.decode(errors="replace").strip().splitlines()
+        last = lines[-1] if lines else f"status {error.returncode}"
+        reason = next((line for line in lines if "error" in line), last)
         return f"The compiler {command[0]} cannot build the CPU kernel ({reason})."
     except FileNotFoundError:
         return f"The CPU kernel needs a C++ compiler, g++ or clang++, and {command[0]} is missing."
@@ -63,16 +73,25 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
 
 
 def _cached(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
+    """Only building takes the lock, so a cache that is read-only still serves."""
+    if not (path := _whole(folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / "lock"):
+            path = _whole(folder) or _build(command, folder)
+    return ctypes.CDLL(str(path))
+
+
+def _whole(folder: Path) -> Path | None:
     """A library is named by its checksum, since loading a damaged one could crash the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / "lock"):
-        whole = [path for path in folder.glob("*.so") if path.stem == _digest(path.read_bytes())]
-        if not whole:
-            fresh = folder / f"{os.getpid()}.partial"
-            fresh.touch()
-            _run(*command, "-shared", str(_SOURCES / "epoch.cc"), "-o", str(fresh))
-            whole = [fresh.replace(folder / f"{_digest(fresh.read_bytes())}.so")]
-        return ctypes.CDLL(str(whole[0]))
+    return next((p for p in folder.glob("*.so") if p.stem == _digest(p.read_bytes())), None)
+
+
+def _build(command: tuple[str, ...], folder: Path) -> Path:
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+        fresh = Path(scratch, "kernel")
+        fresh.touch()
+        _run(*command, "-shared", str(_SOURCES / "epoch.cc"), "-o", str(fresh))
+        return fresh.replace(folder / f"{_digest(fresh.read_bytes())}.so")
 
 
 def _run(*command: str) -> bytes:
