@@ -15,11 +15,12 @@ def get_config() -> ConfigDict:
     config.search.halving = False
     config.search.own_seeds = False
     config.search.ensemble = 1
+    config.search.drop_trailing = False
+    config.search.tune_decay = False
     config.space.learning_rate = (3e-4, 1e-2)
     config.space.hidden_size = (16, 64)
     config.model.activation = "lecun_tanh"
     config.train.epochs = 20
     config.train.schedule = "constant"
-    config.train.weight_decay = 1e-4
     config.target.clip = 0.0
     return config

@@ -44,6 +44,7 @@ class Row:
         limits: Of each number.
         choices: The words that it may be, or their place under `liquidjax` as "module:NAME".
         before: What a stored run that lacks the key meant, or its earlier default.
+        unless: Another key. If the user chose a value for that one, this switch is off.
         is_free: Whether a run may be resumed under another value.
         takes_several: Whether one value may stand for a tuple of them.
     """
@@ -53,6 +54,7 @@ class Row:
     limits: Limits | None = None
     choices: Collection[str] | str | None = None
     before: Any = ...
+    unless: str | None = None
     is_free: bool = False
     takes_several: bool = False
     type: Any = None  # Taken from the field's annotation.
@@ -122,11 +124,13 @@ class SearchSettings:
     prune: bool = _row(False, "Stops trials that trail the earlier ones' median")
     halving: bool = _row(True, "Gives most trials only a few epochs", before=False)
     own_seeds: bool = _row(True, "Seeds each trial with seed + its number", before=False)
-    ensemble: int | None = _row(None, "How many trials to average; unset, up to 8", COUNT, before=1)
-
-    @property
-    def most_members(self) -> int:
-        return self.ensemble or 8
+    ensemble: int = _row(8, "How many of the best trials the model averages", COUNT, before=1)
+    drop_trailing: bool = _row(
+        True, "Leaves out those far behind the best", before=False, unless="search.ensemble"
+    )
+    tune_decay: bool = _row(
+        True, "Searches AdamW's weight decay", before=False, unless="train.weight_decay"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,9 +150,7 @@ class TrainSettings:
     windows_per_epoch: int | None = _row(None, "Caps an epoch with a seeded sample", COUNT)
     optimizer: str = _row("adamw", "One of five", choices="optim.optimizers:OPTIMIZERS")
     momentum: float = _unsearched("momentum")
-    weight_decay: float | None = _row(
-        None, "Fixes AdamW's decay; unset, it is searched", NON_NEGATIVE, before=1e-4
-    )
+    weight_decay: float = _unsearched("weight_decay")
     schedule: str = _row("cosine", "Or constant", choices=("cosine", "constant"), before="constant")
     epsilon: float = _unsearched("epsilon")
     sensitivity: bool = _free(False, "Whether `train` measures sensitivity as it goes")
@@ -274,12 +276,14 @@ class Sections:
     def parse(cls, config: Config) -> Self:
         given = flatten(config)
         typed = {key: ROWS[key].parse(key, value) for key, value in given.items()}
+        chosen = stated(config)
+        typed |= {key: False for key, row in ROWS.items() if row.unless in chosen}
         fields = nest(typed)
         for field in dataclasses.fields(Sections):
             if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
                 fields[field.name] = field.type(**fields[field.name])
         as_given = {key: given[key] for key in given if ROWS[key].takes_several}
-        return cls(**fields, values=typed | as_given, chosen=stated(config))
+        return cls(**fields, values=typed | as_given, chosen=chosen)
 
 
 def _rows(section: Any, prefix: str = "") -> Iterator[tuple[str, Row]]:
@@ -342,14 +346,14 @@ def flatten_stored(config: Mapping[str, Any]) -> dict[str, Any]:
 def kept_defaults(stored: Mapping[str, Any], wanted: Sections) -> dict[str, Any]:
     """The earlier defaults that a `stored` run keeps, where `wanted` has today's without asking.
 
-    A key that once had to be set, and is now left to the search, keeps whatever the run had.
+    It keeps any size of its average, which decides no trial.
     """
     old = flatten_stored(stored)
     return {
         key: old[key]
         for key, row in ROWS.items()
         if row.before is not ... and old[key] != row.default == wanted.values[key]
-        if old[key] == row.before or row.default is None
+        if old[key] == row.before or key == "search.ensemble"
         if row.is_free or key not in wanted.chosen
     }
 

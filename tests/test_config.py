@@ -19,7 +19,7 @@ def test_a_stored_run_that_lacks_a_key_keeps_its_old_meaning():
     meant = json.loads(json.dumps(config.flatten_stored({})))
     assert {key: meant[key] for key in released} == released
 
-    assert config.flatten({})["search.ensemble"] is None
+    assert config.flatten({})["search.ensemble"] == 8
     assert config.flatten_stored({"search": {"particles": 2}})["search.ensemble"] == 1
     assert config.flatten_stored({"search": {"ensemble": 3}})["search.ensemble"] == 3
 

@@ -31,8 +31,8 @@ _PARTS = {
     "+ halving, and smaller, shorter trials": (
         *("search.halving", "train.epochs", "space.hidden_size", "space.learning_rate"),
     ),
-    "+ regularisation": ("train.weight_decay", "train.schedule", "model.activation", "target.clip"),
-    "+ the average: the default": ("search.ensemble", "search.own_seeds"),
+    "+ regularisation": ("search.tune_decay", "train.schedule", "model.activation", "target.clip"),
+    "+ the average: the default": ("search.ensemble", "search.drop_trailing", "search.own_seeds"),
 }
 _UNTUNED = {
     **{"learning_rate": 5e-3, "hidden_size": 48, "backbone_depth": 2, "batch_size": 16},
@@ -65,10 +65,12 @@ def markets() -> Iterator[Market]:
 
 def searches() -> Iterator[tuple[str, dict[str, Any]]]:
     """Each part gives some more keys their defaults. Then come the two controls."""
-    config, defaults = _CONFIG.value.to_dict(), liquidjax.default_config()
+    start, defaults = _CONFIG.value, liquidjax.default_config()
+    flat = pd.json_normalize(start.to_dict()).iloc[0]
+    config = {key: start[key] for key in flat.index if start[key] != defaults[key]}
     yield "One winner", config
     for name, keys in _PARTS.items():
-        config = config | {key: defaults[key] for key in keys}
+        config = {key: value for key, value in config.items() if key not in keys}
         yield name, config
     yield "The default, by random search", config | {"search.method": "random"}
     fixed = {f"space.{name}": (value, value) for name, value in _UNTUNED.items()}

@@ -25,10 +25,12 @@ class Curve(NamedTuple):
     losses: Sequence[float | None]
 
 
-def bar(curves: Sequence[Curve], epochs: int, median: bool, halving: bool) -> tuple[float, ...]:
+def bar(
+    curves: Sequence[Curve], epochs: int, median: bool, halving: bool, folds: int = 1
+) -> tuple[float, ...]:
     """The lower of the chosen rules' bars. It is empty where none has trials enough."""
     finished = [curve.losses for curve in curves if curve.status == "ok"]
-    bars = [median and median_bar(finished, epochs), halving and halving_bar(curves, epochs)]
+    bars = [median and median_bar(finished, epochs), halving and halving_bar(curves, epochs, folds)]
     return tuple(map(min, zip(*filter(None, bars), strict=True)))
 
 
@@ -45,17 +47,19 @@ def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[f
     return tuple(bar.tolist())
 
 
-def halving_bar(curves: Sequence[Curve], epochs: int) -> tuple[float, ...]:
+def halving_bar(curves: Sequence[Curve], epochs: int, folds: int = 1) -> tuple[float, ...]:
     """Asynchronous successive halving (Li et al., 2020).
 
     To pass a rung, a trial must be among the best third of those that came as far, itself included.
     Only the latest count, because PSO improves as it goes, and most would beat its first trials.
+    A trial has to pass in each of its `folds`, so each fold lets more than a third through.
     """
     bar = np.full(epochs, np.inf)
     for rung in rungs(epochs):
         came = [c.losses for c in curves if c.status == "ok" or len(c.losses) >= rung]
         if len(best := _best_so_far(came[-_RIVALS:], epochs)) >= _FEWEST_TRIALS:
-            bar[rung - 1] = np.sort(best[:, rung - 1])[(len(best) + 1) // _REDUCTION - 1]
+            passing = int((len(best) + 1) / _REDUCTION ** (1 / folds))
+            bar[rung - 1] = np.sort(best[:, rung - 1])[passing - 1]
     return tuple(bar.tolist()) if np.isfinite(bar).any() else ()
 
 

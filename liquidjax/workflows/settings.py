@@ -89,9 +89,8 @@ class Settings(config.Sections):
         """The network at a point of the space, with the hyperparameters that every trial shares."""
         own = {name: point[name] for name in point if name not in THRESHOLDS}
         shared = {name: v for name, v in vars(self.train).items() if name in HYPERPARAMETERS}
-        shared = {name: value for name, value in shared.items() if value is not None}
         seed = (self.seed + trial * self.search.own_seeds) % 2**31
-        return Particle.parse(own | shared, self.family, seed)
+        return Particle.parse(shared | own, self.family, seed)
 
     def monitor_of(self, usual_metrics: Collection[str]) -> optim.Monitor:
         own, names = self.monitor, [field.name for field in dataclasses.fields(optim.Thresholds)]
@@ -129,7 +128,7 @@ class Settings(config.Sections):
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
         used = {*Particle.table(self.family), *(THRESHOLDS if self.is_traded else ())}
         used -= {*self.family.unused({})}
-        if self.train.weight_decay is not None or self.train.optimizer != "adamw":
+        if not self.search.tune_decay or self.train.optimizer != "adamw":
             used.remove("weight_decay")
         return {
             name: (value, value) if fixed else self.space[name]

@@ -27,6 +27,11 @@ def test_a_third_of_alike_trials_pass_each_rung():
     assert np.mean(lengths > 9) == pytest.approx(1 / 9, abs=0.03)
 
 
+def test_each_of_several_folds_lets_more_through():
+    curves = [Curve("ok", [loss] * 3) for loss in range(1, 12)]
+    assert [pruning.halving_bar(curves, 3, folds)[0] for folds in (1, 2, 4)] == [4, 6, 9]
+
+
 def test_trials_that_diverged_or_never_ran_stop_nobody():
     failed = [Curve("diverged", [None]), Curve("too_large", [])] * 4
     assert pruning.bar(failed, 9, median=True, halving=True) == ()

@@ -85,6 +85,9 @@ def test_an_average_is_refitted(averaged, bars, tmp_path, capsys):
         ([0.9, 0.91, 0.95, 0.905], {}, [0, 3, 1]),  # The third has lost half of the gain.
         ([1.001, 1.0, 1.002, 1.05], {}, [1, 0, 2]),  # With no gain, only chance sets the margin.
         ([0.9] * 12, {}, list(range(8))),
+        ([-4, 0, -2.5, -1], {"search.objective": "sharpe"}, [0, 2]),
+        ([3, 0, 1], {"search.objective": "sharpe"}, [1, 2, 0]),
+        ([0.9, 1.5], {"search.ensemble": 8}, [0, 1]),
         ([0.9, 0.99, 1.5], {"search.ensemble": 2}, [0, 1]),
     ],
 )
@@ -103,7 +106,7 @@ def test_only_trials_far_behind_the_best_are_left_out(losses, config, kept):
 
 @pytest.mark.parametrize(
     ("config", "is_searched"),
-    [({}, True), ({"train.weight_decay": 0.1}, False), ({"train.optimizer": "sgd"}, False)],
+    [({}, True), ({"train.weight_decay": 1e-4}, False), ({"train.optimizer": "sgd"}, False)],
 )
 def test_the_weight_decay_is_searched_unless_it_is_fixed_or_unused(config, is_searched):
     assert ("weight_decay" in Settings.parse(config).ranges(fixed=False)) == is_searched

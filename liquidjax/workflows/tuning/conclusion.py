@@ -55,7 +55,8 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
         display.say(why)
     _check_winner(leaders, trials)
-    if len(trials) > 1 and len(leaders) < (wanted := study.settings.search.ensemble or 0):
+    wanted = 0 if study.settings.search.drop_trailing else study.settings.search.ensemble
+    if len(trials) > 1 and len(leaders) < wanted:
         warn(
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )

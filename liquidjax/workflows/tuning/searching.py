@@ -182,7 +182,7 @@ class Search:
             trials,
             particles=particles,
             generations=generations,
-            keep=search.most_members,
+            keep=search.ensemble,
             evaluate=self._evaluate,
             score=score,
             commit=lambda trials, leaders: self._commit(trials, particles, leaders),

@@ -173,7 +173,8 @@ class Study:
             return pruning.Curve(trial["status"], learning["curves"]["val_loss"])
 
         curves, search = list(map(curve, earlier)), self.settings.search
-        return pruning.bar(curves, self.settings.train.epochs, search.prune, search.halving)
+        rules = search.prune, search.halving, len(self.folds)
+        return pruning.bar(curves, self.settings.train.epochs, *rules)
 
     def _particle(self, point: Point, trial: int = 0) -> Particle:
         return self.settings.particle(in_order(point), trial)
