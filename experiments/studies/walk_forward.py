@@ -1,6 +1,6 @@
 """Which way of keeping a model current forecasts best, and at what cost?
 
-    python experiments/studies/walk_forward.py --data BARS --first 2017-01-01 --every 1y
+    python experiments/studies/walk_forward.py --data BARS --first 2018-01-01 --every 1y
 
 Each method is one walk-forward from the same first search. Without `--data` it takes a simulated
 market whose signal reverses at `--first`. Run it again to resume. docs/walk-forward.md has results.
