@@ -305,7 +305,7 @@ def test_the_fewest_new_bars_are_as_the_refusal_says(few, tmp_path):
         ({"config": {"adapter.learning_rate": (0.1, -1)}}, "adapter.learning_rate"),
         ({"config": {"adapter.holdout": 0}}, "adapter.holdout"),
         ({"config": {"adapter.targets": "reedout"}}, "Did you mean 'readout'"),
-        ({"config": {"adapter.targets": 3}}, "adapter.targets must be a name; got 3"),
+        ({"config": {"adapter.targets": 3}}, "adapter.targets must be a name or other text; got 3"),
         ({"config": {"adapter.window": 1}}, "one bar cannot train"),
         ({"config": {"adapter.rank": 4}, "adapter": OLD_ADAPTER}, "has rank 2, not 4"),
         ({"config": {"adapter.alpha": 1}, "adapter": OLD_ADAPTER}, "has alpha 3.0, not 1"),

@@ -47,6 +47,7 @@ TINY = {
 }
 AVERAGE = TINY | {"search.ensemble": 2, "train.epochs": 10}
 AVERAGE |= {"adapter.learning_rate": 0.03, "adapter.epochs": 10}
+AVERAGE |= {"space.signal_low_bps": (0.01, 0.01)}  # So that a position is nearly always open.
 DAYS = {"first": "2020-01-14", "every": "1d"}
 FLIPPED = market.simulate(11_300, strength=0.3, flip_at=6740, seed=2).bars[:10_100]
 SHORT, SIGNAL = market.simulate(1500, strength=0.3)
