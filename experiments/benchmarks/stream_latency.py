@@ -3,7 +3,7 @@
     python experiments/benchmarks/stream_latency.py [--run RUN]
 
 Without a run, it first searches briefly on a simulated market, with the default sizes of network
-and the default average of them. Each call is timed on its own. Use a quiet machine.
+and the largest default average, of eight. Each call is timed on its own. Use a quiet machine.
 """
 
 import tempfile
@@ -27,7 +27,7 @@ RUN = flags.DEFINE_string("run", None, "A finished run on 1-minute bars. Default
 BARS = flags.DEFINE_integer("bars", 10_000, "How many bars to time.", lower_bound=100)
 
 HISTORY = 2_000
-BRIEF = {"search.generations": 1, "train.epochs": 1}
+BRIEF = {"search.generations": 1, "search.ensemble": 8, "train.epochs": 1}
 
 
 def report(name: str, call: Callable[..., Any], arguments: Iterable[Sequence]) -> None:

@@ -72,7 +72,7 @@ class Stream:
             The forecast, and the position to hold from the next open (NaN if it is not traded).
         """
         figures = map(_number, COLUMNS[1:-1], (open, high, low, close, volume))
-        given = None if contract is None else int(_number("contract", contract, np.int64))
+        given = None if contract is None else _number("contract", contract, np.int64)
         self._check(bar := Bar._make((nanoseconds(to_time(time)), *figures, given)))
         if contract is None and self._wants_contract:
             warn(
@@ -159,9 +159,9 @@ class Stream:
         return forecasts.item(-1), position.item()
 
 
-def _number(name: str, value: Any, kind: type = np.float64) -> float:
+def _number(name: str, value: Any, kind: type = float) -> Any:
     try:
-        return float(kind(value))
+        return math.nan if value is None else kind(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"The bar's {name} is not usable: {error}.") from error
 
