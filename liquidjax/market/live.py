@@ -17,6 +17,7 @@ from liquidjax.market.times import describe_interval, iso, nanoseconds
 
 MOST_JUMP = 1e3  # A price further than this factor from the last close is in other units.
 _LENGTHS = {kind: nanoseconds(length) for kind, length in INTERVALS.items()}
+_PASSED_OVER = "The stream passes over all such records."
 _NEVER = 2**63  # Databento's undefined time lies beyond it.
 
 
@@ -113,6 +114,7 @@ class Gatherer:
         self._parts: dict[tuple, Part] = {}
         self._publishers: set[int] = set()
         self._last_record: object = None
+        self._is_named: bool | None = None  # Whether a mapping has named it; None before any.
         self._simultaneous = collections.Counter[Part]()
         self._warned: set[str] = set()
 
@@ -189,8 +191,7 @@ class Gatherer:
     def _read(self, record: Any, recent: Bars) -> Part | None:
         """None unless the record is a sound bar or trade of this series."""
         if isinstance(record, dbn.SymbolMappingMsg | dbn.SymbolMappingMsgV1):
-            if self._subscription.take(record):  # A new session, which may replay the last trades.
-                self._simultaneous.clear()
+            self._take(record)
             return None
         if not isinstance(record, dbn.TradeMsg | dbn.OHLCVMsg):
             if not (hasattr(record, "rtype") or isinstance(record, dbn.Metadata)):
@@ -215,14 +216,25 @@ class Gatherer:
             self._publishers.add(part.publisher)
         return part
 
+    def _take(self, mapping: dbn.SymbolMappingMsg | dbn.SymbolMappingMsgV1) -> None:
+        names = mapping.stype_in_symbol, mapping.stype_out_symbol
+        self._is_named = self._is_named or self._subscription.symbol in names
+        if self._subscription.take(mapping):  # A new session, which may replay the last trades.
+            self._simultaneous.clear()
+            if self._last_instrument == number_for(names[1]):  # A table has only contracts' names.
+                self._last_instrument = mapping.instrument_id
+
     def _is_ours(self, instrument: int) -> bool:
-        wanted = self._subscription
-        if not (is_ours := wanted.includes(instrument)) and wanted.contract is None:
-            self._warn_once(
-                "instrument",
-                f"No symbol mapping has named {wanted.symbol or 'this series'}, and instrument"
-                f" {instrument} is not that of its last bar.",
-            )
+        wanted, is_misnamed = self._subscription, self._is_named is False
+        is_ours = wanted.includes(instrument)
+        if is_misnamed or wanted.contract is None:
+            unnamed = f"No symbol mapping has named {wanted.symbol or 'this series'}"
+            if not is_ours:
+                cause = f"{unnamed}, and instrument {instrument} is not that of its last bar."
+                self._warn_once("instrument", cause)
+            elif is_misnamed and wanted.rolls:
+                outcome = "Subscribe to the history's own symbol."
+                self._warn_once("roll", f"{unnamed}, so the stream would miss a roll.", outcome)
         return is_ours
 
     def _count(self, trade: Part) -> int:
@@ -232,10 +244,10 @@ class Gatherer:
         self._simultaneous[trade] += 1
         return self._simultaneous[trade] - 1
 
-    def _warn_once(self, kind: str, cause: str) -> None:
+    def _warn_once(self, kind: str, cause: str, outcome: str = _PASSED_OVER) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            warn(f"{cause} The stream passes over all such records.")
+            warn(f"{cause} {outcome}")
 
 
 def _as_part(record: dbn.TradeMsg | dbn.OHLCVMsg) -> Part:

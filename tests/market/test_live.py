@@ -10,6 +10,7 @@ import zstandard
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import COLUMNS
+from liquidjax.market.io.naming import number_for
 from liquidjax.market.live import Gatherer, Subscription
 from liquidjax.market.times import to_interval
 from tests.market.io.records import header, mapping, nanoseconds, ohlcv, trade
@@ -139,6 +140,21 @@ def test_mappings_choose_the_instrument_and_tell_of_a_roll():
     expected = [(101, False), (102, True), (103, False), (104, True)]
     assert closes(history(), feed) == closes(history("ES.FUT"), feed) == expected
     assert closes(history(contract=0), feed) == expected
+
+
+def test_a_table_that_names_its_contracts_rolls_only_if_the_feed_names_another():
+    for name, is_roll in (("ESH4", False), ("ESM4", True)):
+        feed = [mapping("ES.v.0", 5, name=name), minute(0, 101, id_=5)]
+        assert closes(history("ES.FUT", number_for("ESH4")), feed) == [(101, is_roll)]
+
+
+def test_a_feed_of_another_symbol_is_not_followed_or_passed_over_in_silence():
+    feed = [mapping("ES.c.0", 1), minute(0, 101), mapping("ES.c.0", 2), minute(1, 102, id_=2)]
+    with pytest.warns(LiquidJaxWarning, match="No symbol mapping has named ES.v.0") as caught:
+        assert closes(history(), feed) == [(101, False)]
+    early, late = (str(warning.message) for warning in caught)
+    assert "would miss a roll" in early
+    assert "instrument 2" in late
 
 
 def test_a_shares_new_id_is_no_roll_and_its_old_one_may_be_anothers():
