@@ -31,6 +31,10 @@ class RunError(LiquidJaxError):
     """A run cannot be opened, continued, written or concluded."""
 
 
+class DivergenceError(RunError):
+    """Training left no network with a finite loss."""
+
+
 class LiquidJaxWarning(UserWarning):
     """The work goes on, but its result may not mean what the user expects."""
 

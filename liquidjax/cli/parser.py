@@ -93,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         " key with --config.KEY=VALUE: --config.adapter.targets=cell."
     )
     walk.add_argument("--data", required=True, metavar="PATH", help=_DATA)
-    walk.add_argument("--first", required=True, metavar="DATE", help="it tunes on earlier bars")
+    walk.add_argument("--first", required=True, metavar="DATE", help="in UTC; it tunes before it")
     walk.add_argument("--every", required=True, metavar="LENGTH", help="a period: 90d, 2w, 3mo, 1y")
     walk.add_argument(
         "--update",

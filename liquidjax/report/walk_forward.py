@@ -81,7 +81,7 @@ def _notes(summary: Summary) -> list[str]:
         skipped = sum(period["skipped"] is not None for period in later)
         text = f"Updates: {len(made):,} made, in {sum(filter(None, made)):,.1f} s"
         text += " and the time of those that were interrupted" if None in made else ""
-        text += f", and {skipped:,} skipped for want of bars." if skipped else "."
+        text += f", and {skipped:,} skipped, for reasons that the report gives." if skipped else "."
         lines += [text, summary["against_frozen"]["text"]]
     return lines
 

@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning import conclusion
+from liquidjax.workflows.walk_forward import joining
 from liquidjax.workflows.walk_forward.result import Walk
 from liquidjax.workflows.walk_forward.schedule import Schedule
 from tests.small import contents, flags
@@ -252,7 +254,37 @@ def test_an_adapter_waits_until_there_are_bars_enough(tmp_path):
         )
     assert len([w for w in caught if "stays as it was" in str(w.message)]) == 1
     assert list(found.periods["update"]) == ["tune", "none", "none", "adapt"]
-    assert "2 skipped for want of bars" in str(found)
+    assert "2 skipped" in str(found)
+
+
+def test_an_update_that_diverges_is_skipped(adapted, tmp_path):
+    folder = shutil.copytree(adapted.path, tmp_path / "walk")
+    for later in sorted(folder.glob("periods/*"))[1:]:
+        shutil.rmtree(later)
+    with pytest.warns(LiquidJaxWarning, match="stays as it was.*diverged"):
+        found = walk(FLIPPED, AVERAGE | {"adapter.learning_rate": 1e30}, folder, "adapt", DAYS)
+    assert list(found.periods["update"]) == ["tune", "none", "none"]
+    assert list(found.periods["model.r2"]) == list(adapted.periods["frozen.r2"])
+    assert found.latest[1] is None
+
+
+def test_a_lost_adapter_is_an_error_whose_remedy_works_even_if_interrupted(
+    adapted, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(adapted.path, tmp_path / "walk")
+    shutil.rmtree(folder / "periods/0002/adapter")
+    with pytest.raises(LiquidJaxError, match=r"remove \S*0002 and the later"):
+        walk(FLIPPED, AVERAGE, folder, "adapt", DAYS)
+
+    shutil.rmtree(folder / "periods/0002")
+    with monkeypatch.context() as patch:
+        patch.setattr(joining, "join", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            walk(FLIPPED, AVERAGE, folder, "adapt", DAYS)
+    found = walk(FLIPPED, AVERAGE, folder, "adapt", DAYS)
+    assert results(folder) == results(adapted.path)
+    record = json.loads((folder / "periods/0002/period.json").read_text())
+    assert found.summary["periods"][2]["seconds"] == record["seconds"], "It is not the old summary."
 
 
 def test_a_refit_is_padded_to_a_shared_shape_which_changes_no_weight():

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from liquidjax import lora
 from liquidjax.config import AdapterSettings
-from liquidjax.errors import ConfigError, RunError
+from liquidjax.errors import ConfigError, DivergenceError, RunError
 from liquidjax.lora.adapter import Adapter, pad, trim
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
@@ -160,7 +160,9 @@ def fine_tune(model: ForecastModel, data: AdapterData, settings: Settings) -> li
 def best(candidates: Sequence[Candidate]) -> Candidate:
     trained = [candidate for candidate in candidates if candidate.val_loss is not None]
     if not trained:
-        raise RunError("Adapting diverged, so nothing was saved. Lower adapter.learning_rate.")
+        raise DivergenceError(
+            "Adapting diverged, so nothing was saved. Lower adapter.learning_rate."
+        )
     return min(trained, key=lambda candidate: candidate.val_loss or 0.0)
 
 

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from liquidjax import config
-from liquidjax.errors import RunError, warn
+from liquidjax.errors import DivergenceError, RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.options import OF_EVERY_FILE
@@ -105,13 +105,15 @@ def _network_of(trial: Record, model: ForecastModel) -> Network | None:
 
 def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
     if not leaders:
-        why = (
-            "No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb"
-            if all(trial["status"] == "too_large" for trial in trials)
-            else f"Every trial diverged: none of {len(trials)} had a finite validation loss."
-            " Lower learning_rate"
+        again = "and start again in another folder."
+        if all(trial["status"] == "too_large" for trial in trials):
+            raise RunError(
+                f"No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb, {again}"
+            )
+        raise DivergenceError(
+            f"Every trial diverged: none of {len(trials)} had a finite validation loss."
+            f" Lower learning_rate, {again}"
         )
-        raise RunError(f"{why}, and start again in another folder.")
     if leaders[0]["train_loss"] is None or leaders[0]["train_loss"] > 10:
         warn(
             "Training failed: even the winner fits far worse than a forecast of zero. The verdict"

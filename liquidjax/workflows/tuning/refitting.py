@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from liquidjax.errors import RunError
+from liquidjax.errors import DivergenceError, RunError
 from liquidjax.market import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Har
@@ -72,6 +72,6 @@ def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Displa
     if trial.status == "too_large":
         raise RunError("The model does not fit in this machine's memory with these bars.")
     if trial.params is None or trial.best_epoch != network.epochs:
-        raise RunError("The refit diverged on these bars. Tune on them instead.")
+        raise DivergenceError("The refit diverged on these bars. Tune on them instead.")
     display.finish_step()
     return network._replace(params=trial.params)

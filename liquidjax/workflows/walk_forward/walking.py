@@ -12,7 +12,7 @@ from typing import Any
 
 from liquidjax import config as config_module
 from liquidjax.config import Config
-from liquidjax.errors import ConfigError, DataError, RunError, warn
+from liquidjax.errors import ConfigError, DataError, DivergenceError, LiquidJaxError, RunError, warn
 from liquidjax.market import Bars
 from liquidjax.market.bars import fingerprint
 from liquidjax.market.io.csv_writer import write_csv
@@ -170,14 +170,12 @@ class Walker:
         )
         if not self.records:
             self._update(periods[0], "tune")
-        self._first = first = load_model(self.folder.saved(0, "tune"))
+        self._first = first = self._load(0, "tune")
         rows = decidable(periods[0].rows.start, len(self.bars), first.horizon)
         first.target.check_known(self.bars, [rows])
         first.inputs.warn_of_gaps(self.bars, rows)
 
-        if (
-            0 not in done
-        ):  # Its time says nothing of the others', so it is kept out of the estimate.
+        if 0 not in done:  # Its time says nothing of the others', so the estimate leaves it out.
             self._forecast(periods[0], periods)
             say(f"Period 1/{len(periods)}: {progress_text(self.records[0])}")
         display = Display(len(periods), done=len(done | {0}), visible=self.progress, unit="period")
@@ -186,7 +184,7 @@ class Walker:
                 self._update(period, self.schedule.update)
             self._forecast(period, periods)
             display.finish_step(progress_text(self.records[period.number]))
-        self._conclude(periods, is_changed=bool(waiting))
+        self._conclude(periods)
 
     def _update(self, period: Period, update: str) -> None:
         number, known = period.number, self._known(period)
@@ -201,7 +199,7 @@ class Walker:
                 self._train(update, known, out)
                 seconds = round(time.perf_counter() - began, 3) if is_timed else None
                 self._in_force = number, self._contenders(period, update)
-            except DataError as error:  # Such as too few new bars, which the next period mends.
+            except (DataError, DivergenceError) as error:  # The next period's bars may do better.
                 if number == 0:
                     raise
                 self.folder.discard(number, update)
@@ -221,8 +219,8 @@ class Walker:
             refit(first, known, out, progress=self.progress)
         else:
             maker = self._maker(len(self.records) - 1)
-            run, earlier = self._paths(maker, self.records[maker]["update"])
-            model = self._load(run, earlier)
+            made = maker, self.records[maker]["update"]
+            (run, earlier), model = self._paths(*made), self._load(*made)
             start = history_start(model, int(known.time.searchsorted(model.cut_off, "right")))
             adapt(run, known[start:], out, config, adapter=earlier, progress=self.progress)
 
@@ -235,6 +233,7 @@ class Walker:
         if number == 0:  # As in a holdout, the first positions take in the requests just before.
             rows = slice(rows.start - frozen.horizon + 1, rows.stop)
         table = contenders.forecast(frozen, self.bars, rows)
+        self.folder.drop_report()  # Its absence says that the results are out of date.
         self.records[number]["forecasts"] = {
             "last_time": iso(self.bars.time[rows.stop - 1]),
             "inputs": self._fingerprint_inputs(period),
@@ -242,24 +241,18 @@ class Walker:
         }
         self.folder.write_period(number, self.records[number])
 
-    def _conclude(self, periods: Sequence[Period], is_changed: bool) -> None:
+    def _conclude(self, periods: Sequence[Period]) -> None:
         folder, data = self.folder, manifest.identity(_COMMAND, self.bars, self.settings)["data"]
-        summary = None if is_changed else folder.read_summary()
-        walk = self.schedule._asdict()
+        maker, walk = self._maker(len(periods) - 1), self.schedule._asdict()
+        self._load(maker, self.records[maker]["update"])  # The result names it as ready for use.
+        summary = folder.read_summary() if folder.report.exists() else None
         is_current = summary and summary["data"]["fingerprint"] == data["fingerprint"]
-        if (
-            summary
-            and is_current
-            and summary["walk"] == walk
-            and folder.has_tables()
-            and folder.report.exists()
-        ):
+        if summary and is_current and summary["walk"] == walk and folder.has_tables():
             return
         tables = [folder.read_forecasts(period.number) for period in periods]
         found = joining.join(self._first, self.bars, periods, tables, walk["update"] != "none")
         for figures, record in zip(found.summary["periods"], self.records, strict=True):
             figures |= {k: record[k] for k in ("start", "update", "skipped", "seconds", "bytes")}
-        maker = self._maker(len(periods) - 1)
         paths = self._paths(maker, self.records[maker]["update"])
         names = [path and path.relative_to(folder.path).as_posix() for path in paths]
         latest = dict(zip(("run", "adapter"), names, strict=True))
@@ -290,13 +283,20 @@ class Walker:
         own = self.folder.saved(number, update)
         return (self.folder.saved(0, "tune"), own) if update == "adapt" else (own, None)
 
-    def _load(self, run: Path, adapter: Path | None) -> ForecastModel:
-        if adapter is None:
-            return load_model(run)
-        return adapted.merge(self._first, [adapted.restore(self._first, adapter)])[0]
+    def _load(self, number: int, update: str) -> ForecastModel:
+        run, adapter = self._paths(number, update)
+        try:
+            if adapter is None:
+                return load_model(run)
+            return adapted.merge(self._first, [adapted.restore(self._first, adapter)])[0]
+        except LiquidJaxError as error:
+            raise RunError(
+                f"{error} The walk makes it again only if you remove {self.folder.period(number)}"
+                " and the later periods."
+            ) from error
 
     def _contenders(self, period: Period, update: str) -> Contenders:
-        model = self._load(*self._paths(period.number, update))
+        model = self._load(period.number, update)
         space = as_space(RunFolder(self.folder.saved(0, "tune")).require_config()["ranges"])
         return Contenders(model, update, self._known(period), self.settings, space)
 
