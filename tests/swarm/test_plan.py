@@ -44,7 +44,7 @@ def test_groups_hold_each_network_that_fits_once_within_the_budget(layout, accel
         assert (len(placed) < 24) == (room == 3e8)
         for each in groups:
             assert planner.bytes(each) <= room
-            for _, spec, _ in (asked[i] for i in each.indices):
+            for spec in (asked[i].spec for i in each.indices):
                 assert spec.hidden_size <= each.envelope.hidden_size
                 assert spec.backbone_depth <= each.envelope.backbone_depth
         for hosts in (2, 5):
@@ -88,7 +88,7 @@ def test_the_accelerators_plan_is_one_call_an_epoch_and_gives_the_same_trials(
 ):
     grouped = swarm.evaluate(PARTICLES, *DATA, epochs=3, layout="grouped", backend="jax")
     calls.clear()
-    monkeypatch.setattr(Plan, "for_this_machine", lambda *_: Plan("auto", True, 1000, "highest"))
+    monkeypatch.setattr(Plan, "for_this_machine", lambda **_: Plan("auto", True, 1000, "highest"))
     single = swarm.evaluate(PARTICLES, *DATA, epochs=3)
     assert [len(members.seed) for _, members, *_ in calls] == [4, 4, 4]
     assert "callback" not in calls[0][0].as_text()

@@ -22,6 +22,8 @@ from tests.small import SMALL, contents, flags, trials
 
 TWO = SMALL | {"search.generations": 2}
 
+LATE = SMALL | {"seed": 3}  # Its winner comes in the last generation.
+
 
 def tune(bars, folder, config=SMALL):
     return liquidjax.tune(bars, config, folder, progress=False)
@@ -89,6 +91,7 @@ def remembered_trials(monkeypatch):
     monkeypatch.setattr(Swarm, "evaluate", remembering)
 
 
+@pytest.mark.usefixtures("run")  # It has built the kernel, which renames a file too.
 def test_a_run_that_dies_at_any_write_resumes(bars, tmp_path, monkeypatch, remembered_trials):
     """A run folder changes only by renames and appends, so a kill leaves one of these states."""
     snapshots, replace = [], os.replace
@@ -108,15 +111,15 @@ def test_a_run_that_dies_at_any_write_resumes(bars, tmp_path, monkeypatch, remem
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "replace", snapshot_then_replace)
         patch.setattr("liquidjax.runs.folder.append", append_in_halves)
-        first = tune(bars, tmp_path / "run", SMALL | {"search.generations": 1}).summary
+        first = tune(bars, tmp_path / "run", LATE | {"search.generations": 1}).summary
         finished = len(snapshots)
-        run = tune(bars, tmp_path / "run")
+        run = tune(bars, tmp_path / "run", LATE)
     assert run.summary["best"]["trial"] != first["best"]["trial"]
     assert len(snapshots) >= 14
     for index, folder in enumerate(snapshots):
         if index >= finished:
             liquidjax.load(folder)  # A run that was once finished always has a model.
-        tune(bars, folder)
+        tune(bars, folder, LATE)
         assert_same_result(folder, run)
         assert (folder / "report.html").read_text() == (run.path / "report.html").read_text()
 
@@ -270,14 +273,15 @@ def test_a_half_deleted_or_lost_model_is_trained_again(run, bars, folder):
 
 
 def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
-    run, bars, tmp_path, monkeypatch, remembered_trials
+    bars, tmp_path, tmp_path_factory, monkeypatch, remembered_trials
 ):
+    run = tune(bars, tmp_path_factory.mktemp("whole"), LATE)
     winner = run.summary["best"]["trial"]
-    assert tune(bars, tmp_path, SMALL | {"search.generations": 1}).summary["best"]["trial"] < winner
+    assert tune(bars, tmp_path, LATE | {"search.generations": 1}).summary["best"]["trial"] < winner
     with monkeypatch.context() as patch:
         patch.setattr(searching, "conclude", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
-            tune(bars, tmp_path)
+            tune(bars, tmp_path, LATE)
     shutil.rmtree(tmp_path / f"leader-{winner}")
 
     recorded = (tmp_path / "trials.jsonl").read_text()
@@ -285,12 +289,12 @@ def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
     (tmp_path / "trials.jsonl").write_text(recorded.replace(repr(loss), repr(0.99 * loss)))
     before = contents(tmp_path)
     with pytest.raises(LiquidJaxError, match=f"leader-{winner} back"), pytest.warns(match="again"):
-        tune(bars, tmp_path)
+        tune(bars, tmp_path, LATE)
     assert contents(tmp_path) == before
 
     (tmp_path / "trials.jsonl").write_text(recorded)
     with pytest.warns(LiquidJaxWarning, match=f"weights of trial {winner} are missing"):
-        tune(bars, tmp_path)
+        tune(bars, tmp_path, LATE)
     assert_same_result(tmp_path, run)
 
 

@@ -66,9 +66,10 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
         last = lines[-1] if lines else f"status {error.returncode}"
         reason = next((line for line in lines if "error" in line), last)
         return f"The compiler {command[0]} cannot build the CPU kernel ({reason})."
-    except FileNotFoundError:
-        return f"The CPU kernel needs a C++ compiler, g++ or clang++, and {command[0]} is missing."
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and error.filename in (command[0], None):
+            missing = f"{command[0]} is missing"
+            return f"The CPU kernel needs a C++ compiler, g++ or clang++, and {missing}."
         return f"The CPU kernel cannot be built or loaded ({error})."
 
 
