@@ -35,7 +35,9 @@ def tune_arrays(workdir, **more):
     def sequences(seed):
         rng = np.random.RandomState(seed)  # Its draws are the same in every version of NumPy.
         x, dt = rng.normal(size=(64, 8, 2)), rng.exponential(size=(64, 8))
-        return swarm.Sequences(x, x[..., :1] * np.exp(-dt[..., None]), dt)
+        arrays = x, x[..., :1] * np.exp(-dt[..., None]), dt
+        # The folder has a digest of them, and processors differ in the last bit of `exp`.
+        return swarm.Sequences(*(np.round(256 * array) / 256 for array in arrays))
 
     space = {
         "tau_max": (0.5, 4),

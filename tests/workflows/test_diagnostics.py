@@ -64,7 +64,7 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
         tune(bars, run.path)
 
     def refuse(self, particles, *_):
-        raise LiquidJaxError(f"{self.optimizer} at {particles[0].momentum}")
+        raise LiquidJaxError(f"{self.optimizer} at {particles[0]['momentum']}")
 
     monkeypatch.setattr("liquidjax.swarm.evaluation.Swarm.evaluate", refuse)
     with pytest.raises(LiquidJaxError, match=r"^sgd at 0.5$"):
