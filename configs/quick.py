@@ -2,7 +2,7 @@
 
     python experiments/tune.py --config configs/quick.py --data BARS
 
-On 50,000 simulated bars it takes about 15 s on two cores.
+It tries 12 small networks. docs/performance.md has the time that it takes.
 """
 
 from ml_collections import ConfigDict

@@ -57,7 +57,8 @@ def title(summary: Summary) -> str:
         return "Model"
     text = f"Winner of {summary['trials']}: trial {summary['best']['trial']}"
     others = ", ".join(map(str, summary["ensemble"][1:]))
-    return f"{text}, averaged with {others}" if others else text
+    plural = "s" if len(summary["ensemble"]) > 2 else ""
+    return f"{text}, averaged with trial{plural} {others}" if others else text
 
 
 def winner(summary: Summary) -> list[Row]:

@@ -33,6 +33,14 @@ def test_further_columns_come_with_their_bars(tmp_path, writer, extra):
     np.testing.assert_array_equal(bars.extra["flag"], SIGNAL > 0)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("interval", [None, "5m"])
+def test_many_columns_are_read_without_a_warning(interval):
+    many = pd.DataFrame({f"own {i}": SIGNAL + i for i in range(150)})
+    bars = market.read_bars(pd.concat([FRAME, many], axis=1), interval=interval, extra=list(many))
+    assert bars.extra["own 149"][-1] == SIGNAL[-1] + 149
+
+
 def test_a_longer_bar_takes_the_last_known_value():
     bars = market.read_bars(FRAME, interval="5m")
     expected = dict.fromkeys(bars.time, np.nan)

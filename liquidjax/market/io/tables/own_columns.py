@@ -89,7 +89,8 @@ def read(sheet: Sheet, found: Found, are_ticks: bool, options: Options) -> pd.Da
                 with contextlib.suppress(DataError):
                     if not np.isnan(column := parse(place)).all():
                         values[name] = column
-    return pd.DataFrame({OWN + name: column for name, column in values.items()}, copy=False)
+    # The copy makes them one block. pandas warns of a frame that has a hundred.
+    return pd.DataFrame({OWN + name: column for name, column in values.items()})
 
 
 def as_numbers(
