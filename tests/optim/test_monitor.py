@@ -1,4 +1,5 @@
 import json
+import mmap
 import sys
 import types
 
@@ -217,7 +218,8 @@ def test_a_first_loss_that_was_missed_is_unknown(states):
 def test_the_peak_of_memory_counts_what_was_freed_between_readings():
     log = optim.Logbook()
     before = log.usage().host_mb
-    np.ones(10**7)
+    with mmap.mmap(-1, 8 * 10**7) as fresh:  # An array could reuse memory that is resident already.
+        fresh[:: mmap.PAGESIZE] = bytes(len(range(0, len(fresh), mmap.PAGESIZE)))
     assert log.usage().peak_host_mb > before + 70
 
 
