@@ -139,7 +139,7 @@ def test_each_config_file_is_valid_and_differs_from_the_default(file):
 
 
 def test_every_config_key_is_documented():
-    text = (ROOT / "docs/config.md").read_text()
+    text = (ROOT / "docs/reference/config.md").read_text()
     for key in config.flatten(None):
         assert f"`{key.removeprefix('space.').removeprefix('hyperparameters.')}`" in text
 

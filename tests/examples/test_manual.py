@@ -19,11 +19,18 @@ from liquidjax import market
 pytestmark = pytest.mark.examples
 
 ROOT = Path(__file__).parents[2]
+
+
+def listed(index):
+    """The pages that start the rows of a page's tables."""
+    names = re.findall(r"^\| \[.*?\]\(([\w/.-]+\.md)\)", (ROOT / index).read_text(), re.M)
+    return [(Path(index).parent / name).as_posix() for name in names]
+
+
 # In the order of the README's table, since later pages use the runs of earlier ones.
-PAGES = [
-    "README.md",
-    *re.findall(r"^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.M),
-]
+PAGES = list(
+    dict.fromkeys(["README.md", *listed("README.md"), *listed("docs/reference/README.md")])
+)
 COMMAND = f"""#!/bin/sh
 [ $# = 0 ] && set -- tune
 [ "$1" = tune ] && set -- "$@" --config.search.generations=1 --config.train.epochs=2 \\
@@ -67,7 +74,7 @@ def test_its_examples_run(page, folder):
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
-    assert sorted(PAGES[1:]) == sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))
+    assert {ROOT / name for name in PAGES[1:]} == set(ROOT.glob("docs/**/*.md"))
     for page in (ROOT / name for name in PAGES):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / name if name else page
