@@ -2,7 +2,7 @@
 
     python experiments/tune.py --data BARS
 
-docs/performance.md has the time that it takes, and docs/results.md what it finds.
+docs/measurements.md has the time that it takes, and what it finds.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python experiments/tune.py --config configs/quick.py --data BARS
 
-It tries 12 small networks. docs/performance.md has the time that it takes.
+It tries 12 small networks. docs/measurements.md has the time that it takes.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     liquidjax tune --config configs/single_winner.py --data BARS
 
-It is slower than the default search and forecasts worse; docs/results.md compares them.
+It is slower than the default search and forecasts worse; docs/measurements.md compares them.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
 liquidjax tune --config configs/volatility.py --data BARS
 
-It takes as long as a default search. docs/results.md has its scores, beside LightGBM's.
+It takes as long as a default search. docs/measurements.md has its scores, beside LightGBM's.
 """
 
 from ml_collections import ConfigDict

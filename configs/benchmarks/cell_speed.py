@@ -2,7 +2,7 @@
 
     python experiments/benchmarks/swarm_speed.py --config configs/benchmarks/cell_speed.py
 
-It takes a few minutes on two cores. docs/performance.md has results.
+It takes a few minutes on two cores. docs/measurements.md has results.
 """
 
 from ml_collections import ConfigDict, config_dict

@@ -2,7 +2,7 @@
 
     python experiments/benchmarks/swarm_speed.py --config configs/benchmarks/swarm_speed.py
 
-On a CPU, `single` on the wide workload takes many minutes. docs/performance.md has results.
+On a CPU, `single` on the wide workload takes many minutes. docs/measurements.md has results.
 """
 
 from ml_collections import ConfigDict, config_dict

@@ -2,7 +2,7 @@
 
     python experiments/paper/walker2d.py --data rollouts.npz
 
-docs/paper.md has the results, and the time it takes.
+docs/measurements.md has the results, and the time it takes.
 """
 
 from ml_collections import ConfigDict

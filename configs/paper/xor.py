@@ -2,7 +2,7 @@
 
     python experiments/paper/xor.py
 
-docs/paper.md has the results, and the time it takes.
+docs/measurements.md has the results, and the time it takes.
 """
 
 from ml_collections import ConfigDict

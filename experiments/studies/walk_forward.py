@@ -3,7 +3,7 @@
     python experiments/studies/walk_forward.py --data BARS --first 2018-01-01 --every 1y
 
 Each method is one walk-forward from the same first search. Without `--data` it takes a simulated
-market whose signal reverses at `--first`. Run it again to resume. docs/walk-forward.md has results.
+market whose signal reverses at `--first`. Run it again to resume. docs/measurements.md has results.
 """
 
 import shutil
