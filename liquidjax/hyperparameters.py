@@ -1,7 +1,8 @@
 """One row a hyperparameter. Particles, spaces, configs, sweeps and the report all read it here.
 
 The rows' order is that of a market search's dimensions, on which a stored search's draws depend.
-So a new row that has a `space` goes last, unless no stored search could have had it.
+So a new row that has a `space` goes last, unless no stored search could have had it. A new
+row's default must change nothing, since stored searches and the CPU kernel know nothing of it.
 """
 
 import dataclasses

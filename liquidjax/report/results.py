@@ -129,14 +129,17 @@ def notes(summary: Summary) -> list[str]:
 
 
 def _rules(rules: Summary) -> list[str]:
+    """A rule that has no phrase here is named by its config key."""
     phrases = {
         "session": "only in the session {session} {timezone}",
         "long_only": "long only",
         "volatility_target": "sized for a volatility of {volatility_target:.1%} a year",
         "cost_points": "at a further cost of {cost_points:g} points",
     }
-    kept = ", ".join(phrase for name, phrase in phrases.items() if name in rules)
-    return [f"Traded {kept}.".format_map({"timezone": "UTC", **rules})] if kept else []
+    kept = [phrases[n].format_map({"timezone": "UTC", **rules}) for n in phrases if n in rules]
+    known = {*phrases, "timezone", "bars_per_year"}  # The last two only serve other rules.
+    kept += [f"with backtest.{name}={rules[name]}" for name in rules if name not in known]
+    return [f"Traded {', '.join(kept)}."] if kept else []
 
 
 def importance(summary: Summary) -> list[tuple[str, str, float]]:

@@ -28,6 +28,7 @@ from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Obser
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.hosts import ALONE, Hosts
 from liquidjax.swarm.training.loop import Portion
+from liquidjax.swarm.training.native import unimplemented
 from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes
 from liquidjax.swarm.trial import Fold, Trial, as_trial, pool, portions
 
@@ -161,7 +162,7 @@ def set_up(
             }
     parser = Parser(train.input_size, **form, seed=settings["seed"], base=base)
     plan = Plan.for_this_machine(**some("layout", "memory_mb", "precision", "backend"))
-    keywords = cost | some("monitor", "init")
+    keywords = cost | some("monitor", "init", "backend")
     swarm = Swarm(train, validation, plan, optimizer=parser.optimizer, **keywords)
     metric = metrics.to_rank(settings["metric"], settings["maximize"], validation, swarm.loss)
     budget = Budget(**some("epochs", "patience", "windows_per_epoch", "schedule"), metric=metric)
@@ -186,7 +187,8 @@ def with_pruning(
 class Swarm:
     """`evaluate` for a whole search: the data goes to the device once.
 
-    With several `folds`, a particle is that many members, pooled into one trial.
+    With several `folds`, a particle is that many members, pooled into one trial. `backend` is
+    what the user asked for, and the `plan` has what that came to on this machine.
     """
 
     def __init__(
@@ -201,6 +203,7 @@ class Swarm:
         monitor: Monitor | MonitorOptions | None = None,
         output_weights: ArrayLike | None = None,
         init: Trial | None = None,
+        backend: str = "auto",
     ) -> None:
         optimizers.entry(optimizer)
         self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
@@ -211,12 +214,14 @@ class Swarm:
             None if output_weights is None else tuple(np.ravel(output_weights).tolist())
         )
         self._trainer = Trainer(train, validation, monitor=monitor)
-        self._keeps_outputs = keeps_outputs
+        self._keeps_outputs, self._backend = keeps_outputs, backend
 
     @classmethod
-    def unvalidated(cls, windows: Sequences, plan: Plan, optimizer: str) -> "Swarm":
+    def unvalidated(
+        cls, windows: Sequences, plan: Plan, optimizer: str, backend: str = "auto"
+    ) -> "Swarm":
         """Keeps each network's last epoch. Series of similar length share a compiled program."""
-        self = cls(padded(windows), None, plan, optimizer=optimizer)
+        self = cls(padded(windows), None, plan, optimizer=optimizer, backend=backend)
         real = np.array([0, 0, len(windows)], np.int32)
         self._portions = [Portion._make([*real, np.zeros(0, np.int32)])]
         return self
@@ -268,11 +273,7 @@ class Swarm:
         return other
 
     def planner(self, particles: Sequence[Particle], has_metric: bool = False) -> Planner:
-        demands = [
-            Demand(p.family, p.spec(*self.sizes), p["batch_size"], p.optimizer or self.optimizer)
-            for p in particles
-        ]
-        demands = [demand for demand in demands for _ in self._portions]
+        demands = [demand for demand in map(self._demand, particles) for _ in self._portions]
         room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
         if (self._keeps_outputs or has_metric) and self._validation is not None:
             output_bytes = 3 * tree_bytes(self._validation.table.y)
@@ -303,6 +304,13 @@ class Swarm:
         job = self._job(planner.group([len(particles) - 1]), particles, planner)
         with self._precision():
             return self._trainer.prepare(job, budget, jax.local_devices()[0])
+
+    def _demand(self, particle: Particle) -> Demand:
+        spec, optimizer = particle.spec(*self.sizes), particle.optimizer or self.optimizer
+        lacked = unimplemented(particle.values)
+        demand = Demand(particle.family, spec, particle["batch_size"], optimizer, lacked)
+        demand.check_backend(self._backend)
+        return demand
 
     def _precision(self) -> contextlib.AbstractContextManager:
         if self.plan.precision == "default":

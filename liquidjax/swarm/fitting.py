@@ -94,7 +94,7 @@ def fit(
         return loop.EpochOrder(salt, batch[:size].astype(jnp.int32), jnp.int32(size))
 
     def train(vector: Float[Array, " n"], own: dict[str, Any]) -> tuple[Array, Array]:
-        member = loop.Member(**defaults | own, traced=traced)
+        member = loop.Member(defaults | own, traced)
         run = functools.partial(loop.run_epoch, model, rule, shapes, size)
 
         def step(state: loop.State, key: PRNGKeyArray) -> tuple[loop.State, Array]:

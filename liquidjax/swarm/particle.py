@@ -103,4 +103,4 @@ class Particle:
             name: (np.int32 if row.limits.get("whole") else float)(self[name])
             for name, row in of("training").items()
         }
-        return loop.Member(**values, traced=traced, portion=portion)
+        return loop.Member(values, traced, portion)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UInt32
 
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.monitor import parameter_names
@@ -113,17 +113,20 @@ class Portion(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One member's hyperparameters. `traced` goes to the model unread."""
+    """One member's hyperparameters. `traced` goes to the model unread.
 
-    seed: Int[Array, ""]
-    batch_size: Int[Array, ""]
-    learning_rate: Float[Array, ""]
-    gradient_clip: Float[Array, ""]
-    weight_decay: Float[Array, ""]
-    momentum: Float[Array, ""]
-    epsilon: Float[Array, ""]
+    `values` has a scalar for each training row of `HYPERPARAMETERS`. Each is an attribute too, as
+    in `member.learning_rate`.
+    """
+
+    values: dict[str, Any]
     traced: PyTree
     portion: Portion | None = None  # None takes all the data.
+
+    def __getattr__(self, name: str) -> Shaped[Array, ""]:
+        if name not in self.values:
+            raise AttributeError(f"{name} is no hyperparameter of training.")
+        return self.values[name]
 
 
 class Shared(NamedTuple):

@@ -87,8 +87,8 @@ class SensitivityProbe:
         self.tracker, self._tile, self._batch_size = tracker, job.tile, int(member.batch_size)
         self._shared, self._epoch_size = shared._replace(validation=None), epoch_size
         self._member = stacked([member], shared)
-        changes: list[dict] = tracker.twins()
-        self._twins = [stacked([member._replace(**change)], shared) for change in changes]
+        twins = (member._replace(values=member.values | change) for change in tracker.twins())
+        self._twins = [stacked([twin], shared) for twin in twins]
         rule = UpdateRule(job.optimizer)
         self._program = programs_for(job, self._member, self._shared, epoch_size, rule).epoch
 

@@ -6,13 +6,14 @@ The kernel has the usual losses and optimizers. For any other it calls back into
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from liquidjax import hyperparameters
 from liquidjax.swarm import losses
 from liquidjax.swarm.models import PaddedNetwork
 from liquidjax.swarm.models.kernel import structs
@@ -27,6 +28,21 @@ _RULES: dict[Any, int] = {
     "sgd": structs.Rule.SGD,
 }
 _TRACE = ("weight", "loss", "gradient_norm", "update_norm")
+# The kernel does its own arithmetic, so it would ignore any hyperparameter but these.
+_IMPLEMENTED = {
+    *("hidden_size", "backbone_depth", "backbone_width", "tau_min", "tau_max", "dropout"),
+    *("seed", "batch_size", "learning_rate", "gradient_clip"),
+    *("weight_decay", "momentum", "epsilon"),
+}
+
+
+def unimplemented(values: Mapping[str, Any]) -> tuple[str, ...]:
+    """The hyperparameters that the kernel lacks, and that `values` move from their defaults."""
+    return tuple(
+        name
+        for name, row in hyperparameters.of("cfc", "training").items()
+        if name not in _IMPLEMENTED and values.get(name, row.default) != row.default
+    )
 
 
 class Moments(NamedTuple):

@@ -113,6 +113,19 @@ class Demand(NamedTuple):
     spec: Spec
     batch_size: int
     optimizer: str | Entry = "adamw"
+    unimplemented: tuple[str, ...] = ()  # The hyperparameters that it sets and the kernel lacks.
+
+    @property
+    def suits_kernel(self) -> bool:
+        return self.family.is_fused(self.spec) and not self.unimplemented
+
+    def check_backend(self, wanted: str) -> None:
+        """Refuses to leave a network of the kernel's to JAX, if the user asked for the kernel."""
+        if wanted == "native" and self.unimplemented and self.family.is_fused(self.spec):
+            raise ConfigError(
+                f"The CPU kernel does not implement {' or '.join(self.unimplemented)}. Leave the"
+                " backend at auto, and JAX will train this network."
+            )
 
     @property
     def pads(self) -> bool:
@@ -183,7 +196,7 @@ class Planner:
     def group(self, indices: Sequence[int]) -> Group:
         first, specs = self.demands[indices[0]], [self.demands[i].spec for i in indices]
         family, round_up = first.family, self._width if first.pads else int
-        native = self.plan.backend == "native" and len(specs) == 1 and family.is_fused(specs[0])
+        native = self.plan.backend == "native" and len(specs) == 1 and first.suits_kernel
         envelope = specs[0] if native else family.envelope(specs, round_up)
         group = Group(tuple(sorted(indices)), family, envelope, _TILES[0], native)
         group = group._replace(tile=self._tile(group))

@@ -41,8 +41,8 @@ def refit(
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, settings)
     dataset.inputs.warn_of_gaps(bars, rows)
-    plan = settings.plan()
-    swarm = Swarm.unvalidated(dataset.training(rows), plan, settings.train.optimizer)
+    plan, backend = settings.plan(), settings.swarm.backend
+    swarm = Swarm.unvalidated(dataset.training(rows), plan, settings.train.optimizer, backend)
     with folder.locked(), Display(len(model.networks), visible=progress, unit="network") as display:
         check_is_free()
         folder.write_config(

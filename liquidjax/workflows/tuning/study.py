@@ -124,7 +124,8 @@ class Study:
 
     def swarm(self, plan: Plan, monitor: MonitorOptions | None = None) -> Swarm:
         data, optimizer = (self.train, self.validation), self.settings.train.optimizer
-        return Swarm(*data, plan, True, self._windows, optimizer, monitor=monitor)
+        backend = self.settings.swarm.backend
+        return Swarm(*data, plan, True, self._windows, optimizer, monitor=monitor, backend=backend)
 
     def check_fits(self, plan: Plan, space: Mapping[str, Dimension]) -> None:
         smallest = self._particle({name: space[name].low for name in space})
