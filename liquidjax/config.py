@@ -41,6 +41,7 @@ class Row:
     """
     Attributes:
         default: None means that the key may be unset.
+        help: What it means, for `--help-config` and the manual's reference.
         limits: Of each number.
         choices: The words that it may be, or their place under `liquidjax` as "module:NAME".
         before: What a stored run that lacks the key meant, or its earlier default.
@@ -58,6 +59,34 @@ class Row:
     is_free: bool = False
     takes_several: bool = False
     type: Any = None  # Taken from the field's annotation.
+
+    @property
+    def words(self) -> Collection[str] | None:
+        """The `choices` themselves. Looking them up may import JAX."""
+        if isinstance(self.choices, str):
+            return pkgutil.resolve_name(f"liquidjax.{self.choices}")
+        return self.choices
+
+    @property
+    def default_text(self) -> str:
+        """The default, as a flag would give it."""
+        if self.default is None or self.default == ():
+            return "unset"
+        if isinstance(self.default, tuple):
+            listed = ",".join(map(str, self.default))
+            return listed if isinstance(self.default[0], str) else f"({listed})"
+        return str(self.default)
+
+    @property
+    def meaning(self) -> str:
+        """The `help`, with the choices and with any key that turns it off, as sentences."""
+        sentences = [self.help]
+        if self.words is not None:
+            count = "Any" if typing.get_origin(self.type) is tuple else "One"
+            sentences.append(f"{count} of {', '.join(f'`{word}`' for word in self.words)}")
+        if self.unless is not None:
+            sentences.append(f"Setting `{self.unless}` turns it off")
+        return ". ".join(sentences)
 
     def parse(self, key: str, value: Any) -> Any:
         """The value as the field's type, or an error that names the key."""
@@ -80,9 +109,7 @@ class Row:
     def _parse_one(self, key: str, value: Any, kind: Any) -> Any:
         if self.limits is not None:
             check_number(key, value, **self.limits)
-        elif (choices := self.choices) is not None:
-            if isinstance(choices, str):
-                choices = pkgutil.resolve_name(f"liquidjax.{choices}")
+        elif (choices := self.words) is not None:
             if self.type is not kind and value not in tuple(choices):
                 raise unknown_name(f"name in {key}:", value, choices)
             check_choice(key, value, choices)
@@ -108,69 +135,128 @@ def _free(*given: Any, **named: Any) -> Any:
     return _row(*given, is_free=True, **named)
 
 
-def _unsearched(name: str) -> Any:
+def _unsearched(name: str, help: str = "") -> Any:
     """A hyperparameter that all of a search's trials share."""
     row = HYPERPARAMETERS[name]
-    return _row(row.default, row.help, row.limits)
+    return _row(row.default, help or f"{row.help}, for every trial", row.limits)
 
 
 @dataclasses.dataclass(frozen=True)
 class SearchSettings:
-    particles: int = _row(8, "Trials a generation", PARTICLES)
-    generations: int = _free(10, "PSO needs about ten to settle", COUNT)
-    objective: str = _row("loss", "Or sharpe", choices=("loss", "sharpe"))
-    method: str = _row("pso", "Or random, the control", choices="search.loop:METHODS")
-    neighbourhood: str = _row("star", "Or ring", choices="search.pso:NEIGHBOURHOODS")
+    particles: int = _row(8, "The number of trials in each generation", PARTICLES)
+    generations: int = _free(10, "The number of generations. PSO needs about ten to settle", COUNT)
+    objective: str = _row(
+        "loss", "The validation figure that ranks the trials", choices=("loss", "sharpe")
+    )
+    method: str = _row(
+        "pso",
+        "What proposes each generation. `random` shows what PSO adds",
+        choices="search.loop:METHODS",
+    )
+    neighbourhood: str = _row(
+        "star",
+        "With `star`, each particle follows the whole swarm's best. With `ring`, it follows the"
+        " best of itself and its two neighbours, which explores for longer",
+        choices="search.pso:NEIGHBOURHOODS",
+    )
     prune: bool = _row(False, "Stops trials that trail the earlier ones' median")
     halving: bool = _row(True, "Gives most trials only a few epochs", before=False)
-    own_seeds: bool = _row(True, "Seeds each trial with seed + its number", before=False)
+    own_seeds: bool = _row(
+        True,
+        "Seeds each trial with `seed` plus its number. Otherwise all share `seed`",
+        before=False,
+    )
     ensemble: int = _row(8, "How many of the best trials the model averages", COUNT, before=1)
     drop_trailing: bool = _row(
-        True, "Leaves out those far behind the best", before=False, unless="search.ensemble"
+        True,
+        "Leaves out of the average any trial that is far behind the best",
+        before=False,
+        unless="search.ensemble",
     )
     tune_decay: bool = _row(
-        True, "Searches AdamW's weight decay", before=False, unless="train.weight_decay"
+        True,
+        "Makes AdamW's weight decay a searched hyperparameter",
+        before=False,
+        unless="train.weight_decay",
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
-    cell: str = _row("cfc", "Or gru, lstm or ltc", choices="swarm.models:BUILT_IN")
-    mode: str = _row("tau", "Or gated, no_gate or pure", choices="cfc.spec:HEADS")
+    cell: str = _row(
+        "cfc",
+        "The cell. Only the CfC has a backbone, time constants and a mode to set",
+        choices="swarm.models:BUILT_IN",
+    )
+    mode: str = _row("tau", "Which of the CfC's equations is used", choices="cfc.spec:HEADS")
     activation: str = _row(
-        "silu", "Of the CfC's backbone", choices="cfc.equations:ACTIVATIONS", before="lecun_tanh"
+        "silu",
+        "The activation of the CfC's backbone",
+        choices="cfc.equations:ACTIVATIONS",
+        before="lecun_tanh",
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
-    epochs: int = _row(15, "The most epochs a trial", COUNT, before=20)
+    epochs: int = _row(15, "The most epochs for which a trial trains", COUNT, before=20)
     patience: int = _row(10, "A trial stops after this many epochs without improvement", COUNT)
-    sequence_length: int = _row(32, "Bars a window", _BARS)
-    windows_per_epoch: int | None = _row(None, "Caps an epoch with a seeded sample", COUNT)
-    optimizer: str = _row("adamw", "One of five", choices="optim.optimizers:OPTIMIZERS")
+    sequence_length: int = _row(
+        32, "The number of bars in a training window. At 1 the network has no memory", _BARS
+    )
+    windows_per_epoch: int | None = _row(
+        None,
+        "Caps an epoch with a seeded sample. Unset, it is 65,536 over the sequence length",
+        COUNT,
+    )
+    optimizer: str = _row(
+        "adamw",
+        "The optimizer of `tune`, `train` and `refit`. The default learning rates suit the Adam"
+        " family, and `sgd` needs higher ones",
+        choices="optim.optimizers:OPTIMIZERS",
+    )
     momentum: float = _unsearched("momentum")
-    weight_decay: float = _unsearched("weight_decay")
-    schedule: str = _row("cosine", "Or constant", choices=("cosine", "constant"), before="constant")
+    weight_decay: float = _unsearched(
+        "weight_decay", "AdamW's decay for every trial, where it is not searched"
+    )
+    schedule: str = _row(
+        "cosine",
+        "With `cosine`, the learning rate falls to zero over `train.epochs`, along half a cosine",
+        choices=("cosine", "constant"),
+        before="constant",
+    )
     epsilon: float = _unsearched("epsilon")
-    sensitivity: bool = _free(False, "Whether `train` measures sensitivity as it goes")
+    sensitivity: bool = _free(
+        False, "Whether `train` measures sensitivity as it goes, as the `sensitivity` keys say"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class MonitorSettings:
     window: int = _free(100, "Steps over which statistics and flags are taken", _KEPT)
     metrics: tuple[str, ...] | None = _free(
-        None, "What each step records", choices="optim.monitoring.monitor:METRICS"
+        None,
+        "What each step records. Unset, `train` tracks all, and `tune` the two that the flags need",
+        choices="optim.monitoring.monitor:METRICS",
     )
-    log_frequency: int = _free(10, "Steps between the summary lines of `train`", _WHOLE)
-    tensorboard: bool = _free(False, "Also writes the curves for TensorBoard")
+    log_frequency: int = _free(
+        10, "Steps between the summary lines of `train`, or 0 for none", _WHOLE
+    )
+    tensorboard: bool = _free(
+        False,
+        "Also writes the curves to the run's `tensorboard/`. It needs the `tensorboard` extra",
+    )
     exploding: float = _free(100.0, "A gradient norm above this explodes", POSITIVE)
     vanishing: float = _free(1e-8, "A gradient norm below this vanishes", NON_NEGATIVE)
     plateau: float = _free(1e-3, "A loss that moves by less than this share is flat", NON_NEGATIVE)
     sigmas: float = _free(2.0, "So is one within this many standard errors", NON_NEGATIVE)
-    oscillation: float = _free(0.5, "How regular a swing must be", SHARE)
+    oscillation: float = _free(
+        0.5, "How regular a swing of the loss must be to count as oscillating", SHARE
+    )
     swing: float = _free(1e-3, "How large a share of the loss a swing must be", NON_NEGATIVE)
-    min_samples: int = _free(10, "Fewer losses raise no such flag", COUNT | {"at_least": 4})
+    min_samples: int = _free(
+        10, "Fewer losses neither plateau nor oscillate", COUNT | {"at_least": 4}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,59 +274,101 @@ class SensitivitySettings:
 
 @dataclasses.dataclass(frozen=True)
 class SwarmSettings:
-    layout: str = _row("auto", "Or single or grouped", choices="swarm.training.plan:LAYOUTS")
-    memory_mb: int | None = _free(None, "What training may use on each device", POSITIVE)
-    precision: str = _row("default", "Or high or highest", choices="swarm.training.plan:PRECISIONS")
+    layout: str = _row(
+        "auto", "How a generation is divided into groups", choices="swarm.training.plan:LAYOUTS"
+    )
+    memory_mb: int | None = _free(
+        None, "What training may use on each device. Unset, it is most of what is free", POSITIVE
+    )
+    precision: str = _row(
+        "default",
+        "The precision of matrix products in training. On a recent GPU `default` is"
+        " TensorFloat-32, and `highest` is float32",
+        choices="swarm.training.plan:PRECISIONS",
+    )
     backend: str = _free(
-        "auto", "Or native or jax", choices="swarm.training.plan:BACKENDS", before="jax"
+        "auto",
+        "What trains the networks. `native` is the CPU kernel",
+        choices="swarm.training.plan:BACKENDS",
+        before="jax",
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSettings:
-    columns: tuple[str, ...] = _row((), "Further columns of the data, as inputs")
+    columns: tuple[str, ...] = _row((), "Own columns of the data, as further inputs: `flow,spread`")
     builtin: bool = _row(True, "Whether our 51 features are inputs")
 
 
 @dataclasses.dataclass(frozen=True)
 class TargetSettings:
-    kind: str = _row("return", "Or volatility", choices="market.targets:KINDS")
-    column: str | None = _row(None, "A column of the data, to forecast instead")
-    horizon: int = _row(1, "Bars ahead", _BARS)
-    clip: float = _row(6.0, "Bounds a scaled target; 0 for none", NON_NEGATIVE, before=0.0)
+    kind: str = _row("return", "What is forecast", choices="market.targets:KINDS")
+    column: str | None = _row(None, "An own column of the data, to forecast instead")
+    horizon: int = _row(1, "How many bars ahead the forecast looks", _BARS)
+    clip: float = _row(
+        6.0,
+        "Bounds the target that the networks and baselines learn, in units of recent volatility,"
+        " or 0 for no bound. An own target is never bounded",
+        NON_NEGATIVE,
+        before=0.0,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
     holdout: float = _row(0.2, "The sealed share of the bars", _FRACTION)
-    holdout_from: str | None = _row(None, "Or the date at which the holdout starts")
-    folds: int = _row(1, "Walk-forward folds", COUNT | {"below": 1000})
+    holdout_from: str | None = _row(
+        None,
+        "Or the time at which the holdout starts, as in `2024-01-31`. Without a zone it is UTC",
+    )
+    folds: int = _row(
+        1, "How many validation blocks there are, one after another", COUNT | {"below": 1000}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class BacktestSettings:
-    cost_bps: float = _row(1.0, "The cost of changing the position by 1", NON_NEGATIVE)
+    cost_bps: float = _row(
+        1.0, "The cost of changing the position by 1, in basis points", NON_NEGATIVE
+    )
     cost_points: float = _row(0.0, "A further cost, in points of the price", NON_NEGATIVE)
     session: str | None = _row(None, "When a position may be held, as in 09:30-16:00")
-    timezone: str = _row("UTC", "Of the session, and of the report's hours")
+    timezone: str = _row("UTC", "The zone of the session, and of the report's hours")
     long_only: bool = _row(False, "Whether a short position becomes flat")
-    volatility_target: float | None = _row(None, "A year; 0.1 is 10%", POSITIVE | {"below": 2})
+    volatility_target: float | None = _row(
+        None, "The annual volatility of a whole position: 0.1 is 10%", POSITIVE | {"below": 2}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class AdapterSettings:
     """Each rank is tried at each rate."""
 
-    rank: tuple[int, ...] = _free(4, "One or several", COUNT | {"below": 2**12}, takes_several=True)
-    alpha: float | None = _free(None, "An update is scaled by this over the rank", POSITIVE)
-    targets: tuple[str, ...] = _free("head", "Or cell, or names of layers", takes_several=True)
-    learning_rate: tuple[float, ...] = _free(
-        (3e-3, 1e-2, 3e-2), "One or several", POSITIVE, takes_several=True
+    rank: tuple[int, ...] = _free(
+        4,
+        "The rank, or several to choose from: `(1,4,16)`",
+        COUNT | {"below": 2**12},
+        takes_several=True,
     )
-    epochs: int = _free(30, "The most epochs", COUNT)
-    patience: int = _free(8, "A candidate stops after this many without improvement", COUNT)
-    batch_size: int = _free(16, "Windows a step", HYPERPARAMETERS["batch_size"].limits)
-    window: int | None = _free(None, "Bars scored a window", COUNT | {"below": 2**16})
+    alpha: float | None = _free(
+        None, "An update is scaled by this over the rank. Unset, it is the rank", POSITIVE
+    )
+    targets: tuple[str, ...] = _free(
+        "head", "What is adapted: `head`, `cell`, or names of layers", takes_several=True
+    )
+    learning_rate: tuple[float, ...] = _free(
+        (3e-3, 1e-2, 3e-2), "The rate, or several to choose from", POSITIVE, takes_several=True
+    )
+    epochs: int = _free(30, "The most epochs for which a candidate trains", COUNT)
+    patience: int = _free(8, "A candidate stops after this many epochs without improvement", COUNT)
+    batch_size: int = _free(
+        16, "The number of windows in each step", HYPERPARAMETERS["batch_size"].limits
+    )
+    window: int | None = _free(
+        None,
+        "The number of bars scored in each window. Unset, it is the model's sequence length",
+        COUNT | {"below": 2**16},
+    )
     holdout: float = _free(0.2, "The share of the new bars that is kept back", _FRACTION)
 
     @property
@@ -253,7 +381,9 @@ class AdapterSettings:
 class Sections:
     """A whole config, checked and typed."""
 
-    seed: int = _unsearched("seed")
+    seed: int = _unsearched(
+        "seed", "Seeds the search, the weights, the order of the windows and dropout"
+    )
     search: SearchSettings
     space: Mapping[str, Range]
     hyperparameters: Mapping[str, float]
@@ -311,7 +441,7 @@ ROWS = dict(_rows(Sections))
 
 
 def default_config() -> ConfigDict:
-    """The default search. It is locked, so a mistyped key is an error."""
+    """Returns every config key at its default. It is locked, so a mistyped key is an error."""
 
     def entry(row: Row) -> Any:
         if row.takes_several:  # A `ConfigDict` would otherwise hold the key to its default's type.

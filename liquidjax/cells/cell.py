@@ -72,7 +72,18 @@ class Cell:
 def uniform(
     key: PRNGKeyArray, shape: tuple[int, ...], low: Any = 0.0, high: Any = 1.0
 ) -> Float[Array, "*shape"]:
-    """Uniform draws, of which those of any smaller shape are the first along each axis."""
+    """Draws uniformly, so that the draws of any smaller shape are the first along each axis.
+
+    A cell that `pads` draws its first weights with this, so that padding does not change them.
+
+    Args:
+        key: Seeds the draws.
+        shape: The result's.
+        low, high: The ends of the range. They may be traced.
+
+    Returns:
+        The draws, in JAX's default float.
+    """
     if len(shape) < 2:
         return jax.random.uniform(key, shape, float, low, high)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(shape[0]))

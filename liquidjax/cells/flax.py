@@ -33,6 +33,9 @@ def from_flax(
             hidden_size, rngs)` for NNX.
         hyperparameters: The default of each of the cell's own numbers, which can be searched.
             `make` gets them as keywords: traced for a step, and the defaults for the first weights.
+
+    Returns:
+        A `Cell`, whose state is the module's output and then its carry.
     """
     from flax import linen, nnx  # Only those who use Flax wait for its import.
 

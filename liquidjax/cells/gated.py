@@ -61,4 +61,6 @@ _GRU_BIASES = {"ir": 0.0, "iz": 0.0, "in": 0.0, "hn": 0.0}
 _LSTM_BIASES = {"hi": 0.0, "hf": 1.0, "hg": 0.0, "ho": 0.0}  # It starts by remembering.
 
 GRU = Cell("gru", functools.partial(_init, "rzn", _GRU_BIASES), _gru, pads=True)
+"""The gated recurrent unit, as a `Cell`, with Flax's equations. It does not read `dt`."""
 LSTM = Cell("lstm", functools.partial(_init, "ifgo", _LSTM_BIASES), _lstm, states=2, pads=True)
+"""The long short-term memory, as a `Cell`, with Flax's equations. It does not read `dt`."""

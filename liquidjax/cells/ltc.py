@@ -72,3 +72,4 @@ def _step(params: Params, v: Units, x: Float[Array, " features"], dt: Float[Arra
 
 
 LTC = Cell("ltc", _init, _step, pads=True)
+"""The liquid time-constant cell (Hasani et al. 2021), as a `Cell`, with ncps's solver."""

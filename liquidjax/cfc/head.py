@@ -17,7 +17,13 @@ _NORM_EPSILON = 1e-5
 
 
 class Rows(NamedTuple):
-    """Vectors, and how many visible steps made each. A row of none is zeros, and not valid."""
+    """Vectors, each made from the visible steps of one sequence, or from one step.
+
+    Attributes:
+        values: The vectors. One that no step made is zeros.
+        valid_rows: Whether any step made each.
+        counts: How many steps made each.
+    """
 
     values: Float[Array, "*rows width"]
     valid_rows: Bool[Array, "*rows"]
@@ -35,9 +41,15 @@ def pool(
     *,
     pooling: str = "last",
 ) -> Rows:
-    """The "mean", "max", "first" or "last" of the steps where `mask` is true.
+    """Reduces each sequence's states to one vector.
 
-    Padding may be on either side or in between, and may hold NaN.
+    Args:
+        hidden: The states.
+        mask: False at padding, which may be on either side or in between, and may hold NaN.
+        pooling: Takes the "mean", "max", "first" or "last" of the visible steps.
+
+    Returns:
+        A row for each sequence, with `values` of shape `[*batch, width]`.
     """
     check_choice("pooling", pooling, POOLINGS)
     if jnp.ndim(hidden) < 2:
@@ -63,10 +75,16 @@ def pool_packed(
     *,
     pooling: str = "last",
 ) -> Rows:
-    """Pools documents laid end to end: document `i` is `hidden[boundaries[i]:boundaries[i + 1]]`.
+    """Reduces each of several documents, which are laid end to end, to one vector.
 
-    `boundaries` goes from 0 to the number of steps and never falls. Its values cannot be checked
-    while it is traced.
+    Args:
+        hidden: The states. Document `i` is `hidden[boundaries[i]:boundaries[i + 1]]`.
+        boundaries: It goes from 0 to the number of steps and never falls. Its values cannot be
+            checked while it is traced.
+        mask, pooling: As for `pool`.
+
+    Returns:
+        A row for each document, with `values` of shape `[documents, width]`.
     """
     check_choice("pooling", pooling, POOLINGS)
     if jnp.ndim(hidden) != 2:
@@ -153,7 +171,11 @@ class Head:
         check_number("dropout", self.dropout, at_least=0, below=1)
 
     def init(self, key: PRNGKeyArray) -> Params:
-        """Draws the kernel uniformly with variance 1 / fan-in; the norm starts without a gain."""
+        """Returns the head's first weights, drawn from `key`.
+
+        The kernel `[hidden_size, output_size]` is uniform with variance 1 / fan-in, the bias is
+        zero, and a norm starts without a gain.
+        """
         width, limit = self.hidden_size, (3 / self.hidden_size) ** 0.5
         kernel = jax.random.uniform(key, (width, self.output_size), minval=-limit, maxval=limit)
         params = {"readout": {"kernel": kernel, "bias": jnp.zeros(self.output_size)}}

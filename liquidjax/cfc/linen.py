@@ -13,7 +13,11 @@ __all__ = ["CfC", "CfCCell"]
 
 
 class CfC(nn.Module):
-    """Whole sequences, with any batch axes. Unless `deterministic`, it needs a "dropout" key."""
+    """A CfC over whole sequences, with any batch axes.
+
+    Attributes:
+        spec: The network's description.
+    """
 
     spec: Spec
 
@@ -27,13 +31,26 @@ class CfC(nn.Module):
         *,
         deterministic: bool = True,
     ) -> tuple[Float[Array, "*batch time outputs"], State]:
-        """Each step's outputs, and the last state."""
+        """Runs `cfc.unroll` and `cfc.readout` on each sequence.
+
+        Args:
+            x, dt, mask, state: As for `cfc.unroll`, with batch axes. The last three may lack them.
+            deterministic: Whether dropout is off. With dropout on, it needs a "dropout" key.
+
+        Returns:
+            Each step's outputs, and the last state, `[*batch, spec.state_size]`.
+        """
         params, key = _weights(self, self.spec), _key(self, self.spec, deterministic)
         return unrolling.run(self.spec, params, x, dt, mask, state, key)
 
 
 class CfCCell(nn.RNNCellBase):
-    """One step, for `nn.RNN`. An input channel beyond the spec's `input_size` is `dt`."""
+    """One step of a CfC, for `nn.RNN`.
+
+    Attributes:
+        spec: The network's description.
+        deterministic: Whether dropout is off. With dropout on, it needs a "dropout" key.
+    """
 
     spec: Spec
     deterministic: bool = True
@@ -42,15 +59,26 @@ class CfCCell(nn.RNNCellBase):
     def __call__(
         self, carry: State, inputs: Float[ArrayLike, "*batch channels"]
     ) -> tuple[State, Float[Array, "*batch outputs"]]:
+        """Takes one step.
+
+        Args:
+            carry: The state, `[*batch, spec.state_size]`.
+            inputs: The features. One channel beyond the spec's `input_size` is `dt`.
+
+        Returns:
+            The next state, and the step's outputs.
+        """
         params, key = _weights(self, self.spec), _key(self, self.spec, self.deterministic)
         return unrolling.step(self.spec, params, carry, inputs, key)
 
     @nn.nowrap
     def initialize_carry(self, rng: PRNGKeyArray, input_shape: tuple[int, ...]) -> State:
+        """Returns a zero state for an `input_shape` of `(*batch, channels)`. `rng` is not used."""
         return unrolling.first_state(self.spec, input_shape)
 
     @property
     def num_feature_axes(self) -> int:
+        """It is 1. Flax's RNN reads it."""
         return 1
 
 

@@ -23,7 +23,7 @@ Layers = dict[str, dict[str, np.ndarray]]
 def from_ncps(
     state_dict: Mapping[str, Any], mode: str = "default", activation: str = "lecun_tanh"
 ) -> tuple[Spec, Params]:
-    """The network that computes what an `ncps.torch.CfC` with these weights does.
+    """Imports the network that computes what an `ncps.torch.CfC` with these weights does.
 
     Sizes, mixed memory, the projection and the wiring are read from the weights. A state dict does
     not record `mode` and `activation`, so pass those that the module was made with. Nor does it
@@ -33,6 +33,9 @@ def from_ncps(
         state_dict: NumPy arrays or tensors. It may be that of a larger model with one CfC in it.
         mode: ncps's "default" (our "gated"), "no_gate" or "pure".
         activation: The backbone's.
+
+    Returns:
+        Its spec and its weights.
     """
     check_choice("mode", mode, _MODES)
     source = _Source(state_dict)

@@ -48,7 +48,13 @@ class _Network(nnx.Module):
     def __init__(
         self, spec: Spec, params: Params | None = None, *, rngs: nnx.Rngs | None = None
     ) -> None:
-        """Takes the weights `params`, or draws them from `rngs`. Dropout is on until `eval()`."""
+        """Dropout is on until `eval()`.
+
+        Args:
+            spec: The network's description.
+            params: Its weights, as `cfc.init` returns them. Default: drawn from `rngs`.
+            rngs: Needed if the weights are to be drawn, or if the spec has dropout.
+        """
         if not isinstance(spec, Spec):
             raise ConfigError(f"This module takes a cfc.Spec(inputs, units); got {spec!r}.")
         if params is None:
@@ -69,7 +75,7 @@ class _Network(nnx.Module):
 
     @_SetView
     def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
-        """What `nnx.view` calls. It returns the settings that are not for this module."""
+        """Is what `nnx.view` calls. It sets `deterministic`, if given, and returns the `others`."""
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return others
 
@@ -78,7 +84,7 @@ class _Network(nnx.Module):
 
 
 class CfC(_Network):
-    """Whole sequences, with any batch axes."""
+    """A CfC over whole sequences, with any batch axes."""
 
     def __call__(
         self,
@@ -87,26 +93,46 @@ class CfC(_Network):
         mask: Bool[ArrayLike, "*#batch time"] | None = None,
         state: Float[ArrayLike, "*#batch state"] | None = None,
     ) -> tuple[Float[Array, "*batch time outputs"], State]:
-        """Each step's outputs, and the last state."""
+        """Runs `cfc.unroll` and `cfc.readout` on each sequence.
+
+        Args:
+            x, dt, mask, state: As for `cfc.unroll`, with batch axes. The last three may lack them.
+
+        Returns:
+            Each step's outputs, and the last state, `[*batch, spec.state_size]`.
+        """
         return unrolling.run(self.spec, self.params, x, dt, mask, state, self._key())
 
 
 class CfCCell(_Network, nnx.RNNCellBase):
-    """One step, for `nnx.RNN`. An input channel beyond the spec's `input_size` is `dt`."""
+    """One step of a CfC, for `nnx.RNN`."""
 
     def __call__(
         self, carry: State, inputs: Float[ArrayLike, "*batch channels"]
     ) -> tuple[State, Float[Array, "*batch outputs"]]:
+        """Takes one step.
+
+        Args:
+            carry: The state, `[*batch, spec.state_size]`.
+            inputs: The features. One channel beyond the spec's `input_size` is `dt`.
+
+        Returns:
+            The next state, and the step's outputs.
+        """
         return unrolling.step(self.spec, self.params, carry, inputs, self._key())
 
     def initialize_carry(
         self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None
     ) -> State:
-        """Zeros, whatever `rngs` and `carry_init` are."""
+        """Returns a zero state for an `input_shape` of `(*batch, channels)`.
+
+        `rngs` and `carry_init` are not used.
+        """
         return unrolling.first_state(self.spec, input_shape)
 
     @property
     def num_feature_axes(self) -> int:
+        """It is 1. Flax's RNN reads it."""
         return 1
 
 

@@ -42,7 +42,16 @@ def check_params(spec: Spec, params: object) -> None:
 
 
 def init(key: PRNGKeyArray, spec: Spec) -> Params:
-    """Draws kernels uniformly with variance 1 / fan-in; biases are zero."""
+    """Draws a network's first weights. Kernels are uniform, with variance 1 / fan-in.
+
+    Args:
+        key: Seeds the draws.
+        spec: The network's description.
+
+    Returns:
+        A dictionary of layers, each with a `kernel [in, out]`, a `bias [out]` or both. Biases are
+        zero, except the `level` of mode "pure", which is 1.
+    """
     return connected(spec, init_padded(key, spec))
 
 
@@ -128,12 +137,12 @@ def trim(padded: Params, spec: Spec) -> Params:
 
 
 def flatten(params: Params) -> Float[Array, " n"]:
-    """One network's weights as one vector: layers in name order, bias before kernel."""
+    """Returns one network's `params` as one vector: layers in name order, bias before kernel."""
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(params)])
 
 
 def unflatten(spec: Spec, vector: Float[Array, " n"]) -> Params:
-    """The inverse of `flatten`."""
+    """Undoes `flatten`. It returns the weights of the network `spec` that `vector` holds."""
     if jnp.shape(vector) != (size(spec),):
         raise DataError(
             f"This network has {size(spec)} weights, but the vector has shape {jnp.shape(vector)}."

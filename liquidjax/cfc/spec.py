@@ -71,12 +71,22 @@ class Spec:
 
     @classmethod
     def wired(cls, wiring: Wiring, output_size: int | None = None, **others: Any) -> "Spec":
-        """Backbone-free cells in series, of which the last is the output."""
+        """Describes a sparse network: backbone-free cells in series, the last of them the output.
+
+        Args:
+            wiring: The synapses, which also set `input_size` and `hidden_size`.
+            output_size: Outputs of the readout, or None for no readout.
+            **others: Further fields, such as `mode`.
+
+        Returns:
+            The spec.
+        """
         inputs, units, depth = _wired_sizes(wiring)
         return cls(inputs, units, output_size, backbone_depth=depth, wiring=wiring, **others)
 
     @property
     def backbone_size(self) -> int:
+        """The units in each backbone layer: `backbone_width` if it is set, or `hidden_size`."""
         return self.backbone_width or self.hidden_size
 
     @property
@@ -86,7 +96,7 @@ class Spec:
 
     @property
     def state_size(self) -> int:
-        """Every unit, and then with mixed memory the LSTM's cell for each."""
+        """The state's length: every unit, and then with mixed memory the LSTM's cell for each."""
         return self.hidden_size * (2 if self.mixed_memory else 1)
 
 

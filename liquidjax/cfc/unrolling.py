@@ -56,7 +56,15 @@ def gates(
     *,
     affine: Affine = dense,
 ) -> Gates:
-    """Every unit's `time_constant` and `gate` at each step of `unroll`: NaN where it is hidden."""
+    """Shows how each unit responds to time, at each step of `unroll`.
+
+    Args:
+        spec, params, x, dt, mask, state, affine: As for `unroll`.
+
+    Returns:
+        Every unit's `time_constant` and `gate`, each `[time, hidden_size]`. They are NaN where a
+        step is hidden.
+    """
     _, (_, by_cell) = _scan(spec, params, x, dt, mask, state, None, affine, keeps_gates=True)
     visible = True if mask is None else jnp.asarray(mask, bool)[:, None]
     return jax.tree.map(lambda *parts: jnp.where(visible, jnp.hstack(parts), jnp.nan), *by_cell)
@@ -65,7 +73,15 @@ def gates(
 def readout(
     spec: Spec, params: Params, hidden: Float[Array, "*steps hidden"], *, affine: Affine = dense
 ) -> Float[Array, "*steps outputs"]:
-    """Maps states linearly to outputs; the identity if the spec has no `output_size`."""
+    """Maps states linearly to outputs.
+
+    Args:
+        spec, params, affine: As for `unroll`.
+        hidden: The units that `unroll` returns, with any leading axes.
+
+    Returns:
+        The outputs, or `hidden` itself if the spec has no `output_size`.
+    """
     return hidden if spec.output_size is None else affine("readout", params["readout"], hidden)
 
 

@@ -20,6 +20,9 @@ class Wiring:
     Args:
         synapses: A matrix `[sources, targets]` for each layer, non-zero where there is a synapse.
             The first layer's sources are the input features.
+
+    Attributes:
+        sizes: The size of the input, and then of each layer.
     """
 
     sizes: tuple[int, ...]  # Of the input, and then of each layer.
@@ -49,10 +52,19 @@ class Wiring:
     def ncp(
         cls, input_size: int, units: int, motor: int, density: float = 0.5, seed: int = 0
     ) -> "Wiring":
-        """A random neural circuit policy (Lechner et al. 2020): inter, command and motor layers.
+        """Draws a neural circuit policy (Lechner et al. 2020): inter, command and motor layers.
 
-        Of the `units` that are not `motor`, 40% are command units. Each input and inter unit feeds
-        `density` of the next layer, and each motor unit hears that share of the command layer.
+        Args:
+            input_size: Features a step.
+            units: In all three layers together. Of those that are not motor units, 40% are command
+                units.
+            motor: Units in the last layer, which is the output.
+            density: Each input and inter unit feeds this share of the next layer, and each motor
+                unit hears this share of the command layer.
+            seed: Seeds the draws.
+
+        Returns:
+            The wiring, for `Spec.wired`.
         """
         check_number("input_size", input_size, whole=True, at_least=1)
         check_number("motor", motor, whole=True, at_least=1)
@@ -73,6 +85,7 @@ class Wiring:
 
     @property
     def synapses(self) -> list[Synapses]:
+        """A boolean matrix `[sources, targets]` for each layer."""
         pairs = zip(self._bits, itertools.pairwise(self.sizes), strict=True)
         return [np.frombuffer(bits, bool).reshape(shape) for bits, shape in pairs]
 

@@ -9,7 +9,11 @@ NEEDS = {
     "robustness": "a wide range of learning rates that work",
     "adaptive": "an optimizer that adjusts itself",
 }
-SIZES = ("hidden_size", "backbone_depth", "batch_size")
+SIZES = {
+    "hidden_size": "units of state",
+    "backbone_depth": "dense layers before the state's update",
+    "batch_size": "windows in each step",
+}
 
 
 def add_sensitivity(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +22,10 @@ def add_sensitivity(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     for flag, kind, metavar, meaning in (
         ("--leave-out", _names, "NAME,...", "dimensions not to measure"),
-        ("--seeds", int, "N", "how many to repeat each sweep on (default: 3)"),
+        ("--seeds", int, "N", "how many seeds to repeat each sweep on (default: 3)"),
         ("--points", int, "N", "values in a sweep (default: 3)"),
-        ("--change", float, "SHARE", "by which twins differ (default: 0.01)"),
-        ("--epochs", int, "N", "the most for each network (default: the run's)"),
+        ("--change", float, "SHARE", "the share by which twins differ (default: 0.01)"),
+        ("--epochs", int, "N", "the most epochs for each network (default: the run's)"),
     ):
         parser.add_argument(
             flag, type=kind, metavar=metavar, default=argparse.SUPPRESS, help=meaning
@@ -38,8 +42,8 @@ def add_optimizers(parser: argparse.ArgumentParser) -> None:
         "--steps", type=int, default=300, metavar="N", help="the race's length (default: 300)"
     )
     size = parser.add_argument_group("the model's size (default: the winner's, or 32, 1 and 32)")
-    for name in SIZES:
-        size.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N")
+    for name, meaning in SIZES.items():
+        size.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     needs = parser.add_argument_group(
         "what you need, each with a weight of 1 or as given (default: the first four)"
     )

@@ -1,16 +1,30 @@
 """The commands and their flags."""
 
 import argparse
-from typing import NoReturn
+import shutil
+import textwrap
+from typing import Any, NoReturn
 
 import liquidjax
-from liquidjax.cli import diagnostics_flags
+from liquidjax import config
+from liquidjax.cli import diagnostics_flags, process
 from liquidjax.errors import ConfigError
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+class _ListConfigKeys(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
+        width, indent = max(40, shutil.get_terminal_size().columns - 2), " " * 4
+        lines = ["Each key is shown with its default. Quote a value that has brackets.", ""]
+        for key, row in config.ROWS.items():
+            lines.append(f"--config.{key}={row.default_text}")
+            lines += (indent + line for line in textwrap.wrap(row.meaning, width - len(indent)))
+        process.write_result("\n".join(lines))
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -36,18 +50,26 @@ def build_parser() -> argparse.ArgumentParser:
         "train": "Train and judge the one model at config.hyperparameters.",
     }.items():
         search = command(name, summary)
-        search.epilog = "Set any config key with --config.KEY=VALUE: --config.search.particles=16."
+        search.epilog = (
+            "Set any config key with --config.KEY=VALUE, as in --config.train.epochs=30,"
+            " --config.target.horizon=5 or --config.backtest.cost_bps=0.5. --help-config lists"
+            " them all."
+        )
         search.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: a simulated market)")
         _add_other_markets(search)
         _add_reading_flags(search)
         search.add_argument(
             "--workdir", metavar="DIR", help="the run folder (default: under runs/)"
         )
-        search.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+        _add_config(search)
         hosts = search.add_argument_group("several hosts, each running the same command")
         hosts.add_argument("--coordinator", metavar="HOST:PORT", help="host 0, and a free port")
-        hosts.add_argument("--hosts", type=int, metavar="N", help="default: from SLURM or Open MPI")
-        hosts.add_argument("--host-id", type=int, metavar="I", help="from 0; default: likewise")
+        hosts.add_argument(
+            "--hosts", type=int, metavar="N", help="how many (default: from SLURM or Open MPI)"
+        )
+        hosts.add_argument(
+            "--host-id", type=int, metavar="I", help="this one, from 0 (default: likewise)"
+        )
 
     refit = command("refit", "Retrain a run's model on all the bars, to deploy.", takes_run=True)
     refit.add_argument("--out", required=True, metavar="DIR", help="a new run folder")
@@ -56,7 +78,12 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", required=True, metavar="FILE", help="the CSV file to write")
 
     backtest = command("backtest", "Score a saved model on other bars.", takes_run=True)
-    backtest.add_argument("--cost-bps", type=float, metavar="BPS", help="default: the run's cost")
+    backtest.add_argument(
+        "--cost-bps",
+        type=float,
+        metavar="BPS",
+        help="the cost of a trade of 1 (default: the run's)",
+    )
     backtest.add_argument("--json", action="store_true", help="print JSON")
 
     export = command("export", "Write one step of a saved model as ONNX.")
@@ -75,14 +102,14 @@ def build_parser() -> argparse.ArgumentParser:
     score.add_argument("forecasts", metavar="FORECASTS", help="a table of time,forecast")
     score.add_argument("--data", required=True, metavar="PATH", help=_DATA)
     _add_reading_flags(score)
-    score.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    _add_config(score)
     score.add_argument("--json", action="store_true", help="print JSON")
 
     adapt = command("adapt", "Train an adapter on the bars after a run's cut-off.", takes_run=True)
     adapt.epilog = "Set an adapter key with --config.KEY=VALUE: --config.adapter.targets=cell."
     adapt.add_argument("--adapter", metavar="DIR", help="an earlier adapter, to continue")
     adapt.add_argument("--out", required=True, metavar="DIR", help="a new folder")
-    adapt.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    _add_config(adapt)
     _add_adapter_actions(command("adapter", "Inspect, merge, combine or export adapters."))
 
     walk = command(
@@ -93,7 +120,9 @@ def build_parser() -> argparse.ArgumentParser:
         " key with --config.KEY=VALUE: --config.adapter.targets=cell."
     )
     walk.add_argument("--data", required=True, metavar="PATH", help=_DATA)
-    walk.add_argument("--first", required=True, metavar="DATE", help="in UTC; it tunes before it")
+    walk.add_argument(
+        "--first", required=True, metavar="DATE", help="the first period's start, in UTC"
+    )
     walk.add_argument("--every", required=True, metavar="LENGTH", help="a period: 90d, 2w, 3mo, 1y")
     walk.add_argument(
         "--update",
@@ -102,7 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="what is done to the model between periods (default: none)",
     )
     walk.add_argument("--workdir", metavar="DIR", help="its folder (default: under runs/)")
-    walk.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    _add_config(walk)
     _add_other_markets(walk)
     _add_reading_flags(walk)
 
@@ -139,7 +168,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--drift-bps", float, "the mean return a bar (default: 0)"),
         ("--bounce-bps", float, "half the bid-ask spread (default: 0)"),
         ("--flip-at", int, "the bar from which the signal's sign is reversed (default: none)"),
-        ("--seed", int, "default: 0"),
+        ("--seed", int, "seeds every draw (default: 0)"),
     ):
         simulate.add_argument(flag, type=kind, default=argparse.SUPPRESS, help=meaning)
     return parser
@@ -165,7 +194,9 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a run, or a safetensors file, index or folder",
     )
-    merge.add_argument("--scale", type=float, default=1.0, help="multiplies every adapter's scale")
+    merge.add_argument(
+        "--scale", type=float, default=1.0, help="multiplies every adapter's scale (default: 1)"
+    )
     combine = action("combine", "Make several adapters of one base into one.")
     combine.add_argument("--rank", type=int, metavar="N", help="truncate to this (default: exact)")
     for several in (merge, combine):
@@ -175,7 +206,7 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
             action="append",
             required=True,
             metavar="DIR[:SCALE]",
-            help="give it once for each adapter",
+            help="an adapter and its scale; give it once for each",
         )
 
     export = action("export", "Write an adapter in PEFT's layout.")
@@ -184,7 +215,20 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
         "--fan-in-fan-out", action="store_true", help="the PyTorch model stores weights [in, out]"
     )
     for writer in (merge, combine, export):
-        writer.add_argument("--out", required=True, metavar="PATH", help="it must not exist yet")
+        writer.add_argument(
+            "--out", required=True, metavar="PATH", help="where to write; it must not exist"
+        )
+
+
+def _add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a Python file with get_config()")
+    parser.add_argument(
+        "--help-config",
+        action=_ListConfigKeys,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="list every config key with its default and meaning, and exit",
+    )
 
 
 def _add_other_markets(parser: argparse.ArgumentParser) -> None:
@@ -197,14 +241,19 @@ def _add_other_markets(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--symbol", help="which instrument, if the data holds several")
-    parser.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
-    parser.add_argument("--end", metavar="TIME", help="use only data before this time")
-    parser.add_argument("--interval", metavar="LENGTH", help="make longer bars: 5m, 1h, 1d")
+    bars = parser.add_argument_group("choosing the bars")
+    bars.add_argument("--symbol", help="which instrument, if the data holds several")
+    bars.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
+    bars.add_argument("--end", metavar="TIME", help="use only data before this time")
+    bars.add_argument("--interval", metavar="LENGTH", help="make longer bars: 5m, 1h, 1d")
     files = parser.add_argument_group("for a file that is ambiguous or very large")
-    files.add_argument("--timezone", metavar="ZONE", help="of times without one (default: UTC)")
-    files.add_argument("--date-order", choices=("dmy", "mdy", "ymd"))
-    files.add_argument("--decimal", choices=("point", "comma"))
-    files.add_argument("--columns", metavar="ROLE=NAME,...", help="as in time=Datum,close=5")
-    files.add_argument("--max-bars", type=int, metavar="N", help="the most rows to read")
-    files.add_argument("--max-mb", type=float, metavar="MB", help="the most data, decompressed")
+    files.add_argument(
+        "--timezone", metavar="ZONE", help="the zone of times that have none (default: UTC)"
+    )
+    files.add_argument("--date-order", choices=("dmy", "mdy", "ymd"), help="if dates read two ways")
+    files.add_argument("--decimal", choices=("point", "comma"), help="if numbers read both ways")
+    files.add_argument(
+        "--columns", metavar="ROLE=NAME,...", help="each role's name or place: time=Datum,close=5"
+    )
+    files.add_argument("--max-bars", type=int, metavar="N", help="refuse more rows than this")
+    files.add_argument("--max-mb", type=float, metavar="MB", help="refuse more data, decompressed")

@@ -17,6 +17,9 @@ def as_script(default_config: str | os.PathLike | None = None) -> Iterator[None]
     Args:
         default_config: The default of the script's `--config`. Given to `DEFINE_config_file`, it
             would be loaded there, and a mistyped `--config.KEY` would end in a traceback.
+
+    Returns:
+        A context manager.
     """
     import logging
 

@@ -38,6 +38,7 @@ class Factors:
 
     @property
     def rank(self) -> int:
+        """The size of the axis that `a` and `b` share."""
         return self.a.shape[-1]
 
     @property
@@ -47,10 +48,11 @@ class Factors:
 
     @property
     def scale(self) -> float:
+        """`s` in the update `s A B`: `alpha / rank`, or with `rslora`, `alpha / √rank`."""
         return float(scaling(self.alpha, self.rank, self.rslora))
 
     def transposed(self) -> "Factors":
-        """The same update, for a target that is stored the other way round."""
+        """Returns the same update, for a target that is stored the other way round."""
         return dataclasses.replace(self, a=self.b.T, b=self.a.T)
 
 
@@ -73,7 +75,9 @@ def init(
     dropout: float = 0.0,
     dtype: DTypeLike | None = None,
 ) -> Adapter:
-    """A new adapter, which changes nothing: `A` is uniform with variance 1 / fan-in, `B` is zero.
+    """Makes an adapter that changes nothing yet.
+
+    Each `A [in, rank]` is uniform with variance 1 / fan-in, and each `B [rank, out]` is zero.
 
     Args:
         key: A target's draws depend on this and on its path alone, and a smaller rank's `A` is
@@ -86,6 +90,9 @@ def init(
         rslora: Divides `alpha` by the root of the rank, not by the rank.
         dropout: The adapter's own rate.
         dtype: Of the factors. Default: each target's, and at least float32.
+
+    Returns:
+        The `Factors` of each target, by its dotted path.
     """
     check_number("rank", rank, whole=True, at_least=1)
     alpha = rank if alpha is None else alpha

@@ -20,9 +20,17 @@ Scalar = Float[Array, ""] | float
 
 
 def apply(weights: PyTree, adapter: Adapter, scale: Scalar = 1.0) -> PyTree:
-    """`W + scale · s A B` at each target, for any model that takes its weights as an argument.
+    """Adapts any model that takes its weights as an argument. It can be traced and differentiated.
 
-    It can be traced and differentiated. Adapter dropout acts on inputs, so it needs `affine`.
+    Adapter dropout acts on inputs, so it needs `affine` instead.
+
+    Args:
+        weights: The base, as any pytree.
+        adapter: The updates.
+        scale: Multiplies every update. It may be traced.
+
+    Returns:
+        The same pytree, with `W + scale · s A B` at each target.
     """
     check_form(adapter)
     leaves, changes = paths.by_path(weights), {}
@@ -41,7 +49,7 @@ def affine(
     under: str | None = None,
     over: Affine | None = None,
 ) -> Affine:
-    """The `affine=` argument that adapts `cfc.unroll`, `cfc.readout` and `cfc.Head.apply`.
+    """Makes the `affine=` argument that adapts `cfc.unroll`, `cfc.readout` and `cfc.Head.apply`.
 
     The layer `name` gets the update of the target `name.kernel`, if there is one. No dense update
     is formed.
@@ -53,6 +61,9 @@ def affine(
         dropout: A rate in place of the adapter's own. It may be traced.
         under: The path of the layers, where they are only part of the adapted pytree.
         over: The affine map to add to, such as another adapter's. Default: `x W + b`.
+
+    Returns:
+        A function from a layer's name, its weights and inputs `[..., in]` to outputs `[..., out]`.
     """
     check_form(adapter)
     if dropout is not None and not isinstance(dropout, jax.Array):
@@ -118,6 +129,7 @@ class MergeReport:
 
     @property
     def percent_saved(self) -> float:
+        """How far `bytes_after` is below `bytes_before`, in percent."""
         return 100 * (1 - self.bytes_after / self.bytes_before) if self.bytes_before else 0.0
 
 
@@ -128,13 +140,16 @@ def merge(
     *,
     scale: float = 1.0,
 ) -> tuple[PyTree, MergeReport]:
-    """New weights with the adapters folded in, and a report. Each leaf keeps its dtype.
+    """Folds adapters into the weights. Each leaf keeps its dtype.
 
     Args:
         weights: The base, which is left as it is.
         adapters: One, or any number. Their updates add.
         scales: A factor for each adapter. Default: 1.
         scale: A factor for all of them.
+
+    Returns:
+        The new weights, and a report.
     """
     leaves, terms = paths.by_path(weights), weighted(adapters, scales, scale)
     merged, adapter_bytes = {}, 0
@@ -163,7 +178,15 @@ def unmerge(
     *,
     scale: float = 1.0,
 ) -> PyTree:
-    """Undoes `merge`, given the same adapters and scales, to within the weights' rounding."""
+    """Undoes `merge`.
+
+    Args:
+        weights: The merged weights, which are left as they are.
+        adapters, scales, scale: Those that `merge` was given.
+
+    Returns:
+        The base, to within the weights' rounding.
+    """
     check_number("An adapter's scale", scale)
     return merge(weights, adapters, scales, scale=-scale)[0]
 

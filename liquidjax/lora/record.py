@@ -43,7 +43,11 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """A name, and each leaf's shape, dtype and hash. A hash for each lets a refusal say which."""
+    """What identifies a base. It has a hash for each leaf, so that a refusal can say which differs.
+
+    Attributes:
+        name: What the base is called.
+    """
 
     name: str
     leaves: dict[str, Leaf] = dataclasses.field(repr=False)
@@ -69,7 +73,15 @@ class Base:
 
 
 def fingerprint(weights: PyTree, name: str) -> Base:
-    """Identifies a base, for `capture`. Take it before training, so that any change shows."""
+    """Identifies a base. Take it before training, so that any change shows.
+
+    Args:
+        weights: Any pytree of arrays.
+        name: What to call the base.
+
+    Returns:
+        The name, with each leaf's shape, dtype and hash, for `capture`.
+    """
     if not isinstance(name, str) or not name:
         raise ConfigError(f"A base needs a name, such as 'spy-2026'; got {name!r}.")
     return Base(name, {path: Leaf.of(path, leaf) for path, leaf in paths.by_path(weights).items()})
@@ -77,7 +89,8 @@ def fingerprint(weights: PyTree, name: str) -> Base:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Record:
-    """
+    """An adapter, bound to its base.
+
     Attributes:
         adapter: The factors, as NumPy arrays.
         base: The `name` and the hash (`sha256`) of the weights that it was trained beside.
@@ -99,6 +112,9 @@ def capture(
         weights: The rest of the model, as training left it.
         base: The `fingerprint` of those weights from before training.
         metadata: Anything that strict JSON can hold.
+
+    Returns:
+        The record, for `save`.
     """
     if not isinstance(base, Base):
         raise ConfigError(f"base must come from lora.fingerprint; got a {type(base).__name__}.")
@@ -112,7 +128,12 @@ def capture(
 
 
 def save(path: str | os.PathLike, record: Record) -> None:
-    """Writes a folder, whole or not at all. It replaces an earlier adapter, and nothing else."""
+    """Writes an adapter's folder, whole or not at all.
+
+    Args:
+        path: The folder. Saving replaces an earlier adapter, and nothing else.
+        record: From `capture`.
+    """
     if not isinstance(record, Record):
         raise ConfigError(f"save takes what lora.capture returns; got a {type(record).__name__}.")
     _check_adapter(record.adapter, record.base)
@@ -150,7 +171,10 @@ def _check_destination(path: str | os.PathLike) -> None:
 
 
 def load(path: str | os.PathLike) -> Record:
-    """Reads a record and checks that it is whole. To use it on a base, call `restore`."""
+    """Returns the record in the folder `path`, having checked that it is whole.
+
+    It is not compared with any base. To use it on one, call `restore`.
+    """
     path = Path(path).expanduser()
     arrays, description = _read(path)
     if description.pop("sha256", None) != _digest(arrays, description):
@@ -183,6 +207,9 @@ def restore(
         name: What the base must be called.
         like: An adapter whose targets, ranks, alphas, scaling rules, dropouts and dtypes the
             record's must equal, as when training is to go on. Its values are not read.
+
+    Returns:
+        The record. The factors are its `.adapter`.
     """
     record = load(path)
     base = record.base

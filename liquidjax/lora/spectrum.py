@@ -40,7 +40,7 @@ class Analysis:
 
 
 def analyse(adapter: Adapter) -> dict[str, Analysis]:
-    """The size and the effective rank of each target's update."""
+    """Returns the size and the effective rank of each of the `adapter`'s updates, by its path."""
     check_values(adapter)
     return {path: _analyse(factors) for path, factors in adapter.items()}
 
@@ -48,7 +48,7 @@ def analyse(adapter: Adapter) -> dict[str, Analysis]:
 def combine(
     adapters: Sequence[Adapter], scales: Sequence[float] | None = None, *, rank: int | None = None
 ) -> tuple[Adapter, dict[str, float]]:
-    """One adapter whose update is the weighted sum of theirs.
+    """Makes one adapter whose update is the weighted sum of several.
 
     Args:
         adapters: Of any ranks and targets, for the same base.

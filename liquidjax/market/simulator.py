@@ -29,7 +29,12 @@ _MEMORY_BARS = 3.0
 
 
 class Simulation(NamedTuple):
-    """The bars, and at each one the planted part of the next return, in basis points."""
+    """A simulated market.
+
+    Attributes:
+        bars: Its bars.
+        signal: At each bar, the planted part of the next return, in basis points.
+    """
 
     bars: Bars
     signal: Series
@@ -53,6 +58,9 @@ def simulate(
         bounce_bps: Half the bid-ask spread: each open and close prints that far up or down.
         flip_at: The first bar, counted from 0, whose return has the signal's sign reversed.
         seed: Seeds every draw.
+
+    Returns:
+        The `.bars`, and the planted `.signal`.
     """
     check_number("bars", bars, whole=True, at_least=2, below=10**8 // 2)
     check_number("strength", strength, at_least=0, below=1)

@@ -51,10 +51,12 @@ def hn_adam(
 
     Args:
         learning_rate: η, a number or a schedule.
-        b1: β₁.
-        b2: β₂.
-        eps: ε.
+        b1, b2: β₁ and β₂, the shares of `m` and of `v` that each step keeps.
+        eps: ε, which keeps the divisor above zero.
         norm: Λ₀, from 2 to 4. Near 2 the steps are unstable where gradients are small.
+
+    Returns:
+        The optimizer, as an optax transformation.
     """
     _check("learning_rate", learning_rate, at_least=0)
     _check("b1", b1, at_least=0, below=1)
@@ -111,10 +113,13 @@ def bge_adam(
         learning_rate: η, a number or a schedule.
         b1_range: The lowest and highest β₁.
         b2_range: The lowest and highest β₂.
-        eps: ε.
+        eps: ε, which keeps the divisor above zero.
         noise: The weight of the noise in `e`.
         seed: With the step and a tensor's name, it fixes that tensor's noise.
         sizes: For weights padded with zeros, a like tree of each tensor's true number of elements.
+
+    Returns:
+        The optimizer, as an optax transformation.
     """
     _check("learning_rate", learning_rate, at_least=0)
     _check_range("b1_range", b1_range)

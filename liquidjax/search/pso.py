@@ -55,11 +55,16 @@ class PSO:
         self._best_score: list[tuple[float, ...]] = [_FAILED] * particles
 
     def ask(self) -> list[Point]:
-        """The points to score next."""
+        """Returns the points to score next: for each particle, a dictionary of values by name."""
         return decode(self._space, self._position)
 
     def tell(self, scores: Sequence[Score]) -> None:
-        """Takes a score for each point of `ask`, and moves the swarm."""
+        """Takes the scores of the points of `ask`, and moves the swarm.
+
+        Args:
+            scores: One for each point, in order. Lower is better, None or NaN marks a failure, and
+                a tuple's later entries break ties.
+        """
         if len(scores) != len(self._position):
             raise ConfigError(f"Expected {len(self._position)} scores; got {len(scores)}.")
         for i, score in enumerate(map(_comparable, scores)):
@@ -91,7 +96,11 @@ class PSO:
 
 
 class RandomSearch:
-    """The control. It has `PSO`'s interface and first generation, then draws uniformly."""
+    """The control for `PSO`. It has the same interface and first generation, then draws uniformly.
+
+    Args:
+        space, particles, seed, start: As for `PSO`.
+    """
 
     def __init__(
         self,
@@ -107,9 +116,11 @@ class RandomSearch:
         self._position = first_positions(space, particles, self._rng, start)
 
     def ask(self) -> list[Point]:
+        """Returns the points to score next: for each particle, a dictionary of values by name."""
         return decode(self._space, self._position)
 
     def tell(self, scores: Sequence[Score]) -> None:
+        """Draws the next points, whatever the `scores` are."""
         self._position = self._rng.random(self._position.shape)
 
 

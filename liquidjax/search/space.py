@@ -15,7 +15,12 @@ Point = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Dimension:
-    """A range, ends included, on a "linear", "log" or "integer" scale. Equal ends fix it."""
+    """A range to search.
+
+    Attributes:
+        low, high: Its ends, which are included. Equal ends fix it.
+        scale: "linear", "log" or "integer".
+    """
 
     low: float
     high: float
@@ -35,14 +40,16 @@ class Dimension:
 
     @property
     def is_fixed(self) -> bool:
+        """Whether its ends are equal."""
         return self.low == self.high
 
     def clip(self, value: float) -> float:
+        """Returns the nearest number to `value` in the range; on the integer scale, as an `int`."""
         kind = int if self.scale == "integer" else float
         return kind(min(max(value, self.low), self.high))
 
     def decode(self, unit: float) -> float:
-        """The value at `unit`, from 0 to 1, along the range. Each integer has an equal share."""
+        """Returns the value at `unit`, from 0 to 1, along the range. Integers have equal shares."""
         if self.scale == "integer":
             return self.clip(self.low + math.floor(unit * (self.high - self.low + 1)))
         if self.scale == "log":
@@ -53,7 +60,7 @@ class Dimension:
         return self.clip(float(f"{value:.12g}"))
 
     def encode(self, value: float) -> float:
-        """Where `value`, clipped into the range, lies along it."""
+        """Returns where `value`, clipped into the range, lies along it, from 0 to 1."""
         value = self.clip(value)
         if self.scale == "integer":
             return (value - self.low + 0.5) / (self.high - self.low + 1)
@@ -69,6 +76,9 @@ class Choice:
     """One of several options, of any type. Each has an equal share of the dimension.
 
     PSO moves along the options in the order given, so put like ones side by side.
+
+    Attributes:
+        options: The values to choose among, given one by one.
     """
 
     options: tuple[Any, ...]
@@ -82,14 +92,15 @@ class Choice:
 
     @property
     def is_fixed(self) -> bool:
+        """Whether it has only one option."""
         return len(self.options) == 1
 
     def decode(self, unit: float) -> Any:
-        """The option at `unit`, from 0 to 1."""
+        """Returns the option at `unit`, from 0 to 1."""
         return self.options[int(self._places.decode(unit))]
 
     def encode(self, value: Any) -> float:
-        """The middle of `value`'s share, or of the first option's if it is none of them."""
+        """Returns the middle of `value`'s share, or of the first option's if it is none of them."""
         return self._places.encode(self.options.index(value) if value in self.options else 0)
 
     @property

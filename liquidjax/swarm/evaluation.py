@@ -69,7 +69,7 @@ def evaluate(
             `optimizer`.
         train: The sequences to train on.
         validation: The sequences that pick each network's best epoch.
-        mode: The CfC's mode.
+        mode: The CfC's: "tau", "gated", "no_gate" or "pure".
         epochs: The most epochs.
         patience: A network stops after this many epochs without improvement.
         seed: For weights, order and dropout, unless a particle has its own `seed`.
@@ -82,7 +82,7 @@ def evaluate(
             rate to any of optax's, such as `optax.lion`.
         monitor: The window, metrics and thresholds behind each trial's `health` and `convergence`.
             Default: only the loss and the gradient norm, which the flags need.
-        activation: The backbone's.
+        activation: The backbone's: "lecun_tanh", "silu", "relu", "tanh" or "gelu".
         mixed_memory: Whether an LSTM step runs before each update.
         loss: "mse", "cross_entropy", or a function `(outputs, y)` that reduces their last axis.
             Default: "cross_entropy" for `Sequences.classes`, and otherwise "mse".

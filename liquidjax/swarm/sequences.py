@@ -113,12 +113,17 @@ class Sequences:
         *,
         count: int | None = None,
     ) -> "Sequences":
-        """For classification under cross-entropy. A network has a logit for each class.
+        """Makes sequences for classification under cross-entropy, with a logit for each class.
 
-        `labels` are 0, 1, 2, …, for each step `[n, time]` or each sequence `[n]`; any that is
-        hidden or has no weight may be anything, and NaN is missing.
-        `count`, the number of classes, defaults to the
-        largest label and one more, and is at most 100,000.
+        Args:
+            x, dt, mask: As for `Sequences`.
+            labels: 0, 1, 2, …, for each step `[n, time]` or each sequence `[n]`. NaN marks a
+                missing one, and any that is hidden or has no weight may be anything.
+            weight: Each label's weight in the loss, shaped as `labels`.
+            count: The number of classes, at most 100,000. Default: one more than the largest label.
+
+        Returns:
+            The sequences, with one-hot targets.
         """
         x, labels = as_floats("x", x), as_floats("labels", labels)
         if labels.shape not in (x.shape[:1], x.shape[:2]):
@@ -152,7 +157,7 @@ class Sequences:
         burn_in: int | None = None,
         dt: ArrayLike | None = None,
     ) -> "Sequences":
-        """Windows over one long series. Floating-point arrays are not copied.
+        """Cuts one long series into windows. Floating-point arrays are not copied.
 
         If the stride leaves rows over, one more window ends at the last row and scores only those.
 
@@ -164,6 +169,9 @@ class Sequences:
                 every row after the first burn-in exactly once.
             burn_in: First steps of each window that only warm the state. Default: `length // 8`.
             dt: The time since each row's predecessor, `[rows]`.
+
+        Returns:
+            A sequence for each window.
         """
         check_number("length", length, whole=True, at_least=1)
         burn_in = length // 8 if burn_in is None else burn_in
@@ -216,18 +224,21 @@ class Sequences:
 
     @property
     def length(self) -> int:
+        """The steps in each sequence. `len(sequences)` is how many sequences there are."""
         return len(self.table.steps)
 
     @property
     def input_size(self) -> int:
+        """The features in each step."""
         return self.table.x.shape[1]
 
     @property
     def output_size(self) -> int:
+        """The values in each target, or the number of classes."""
         return self.table.y.shape[1]
 
     def targets(self) -> Float[np.ndarray, "targets outputs"]:
-        """The rows of `y` that are not hidden, wholly missing or without weight."""
+        """Returns the rows of `y` that are not hidden, wholly missing or without weight."""
         return np.asarray(self.table.y)[self._scored]
 
     def _keep(self, **arrays: np.ndarray | None) -> None:

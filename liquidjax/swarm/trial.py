@@ -98,9 +98,16 @@ class Trial:
     def predict(
         self, x: ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
     ) -> Float[np.ndarray, "n time outputs"]:
-        """The outputs at every step of `x [n, time, features]`; for classes, their logits.
+        """Runs the network on some sequences, each from a zero state.
 
-        A hidden step repeats the output before it, so `[:, -1]` is the last visible step's.
+        Args:
+            x: The inputs, `[n, time, features]`.
+            dt: The time since the previous step, `[n, time]`. Default: 1, whatever training had.
+            mask: False where a step is hidden, `[n, time]`. Only there may `x` and `dt` be NaN.
+
+        Returns:
+            The outputs at every step; for classes, their logits. A hidden step repeats the output
+            before it, so `[:, -1]` is the last visible step's.
         """
         self._require_weights()
         x = as_floats("x", x)
@@ -127,7 +134,15 @@ class Trial:
         return np.concatenate([_predict(self.family, self.spec, self.params, *c) for c in chunks])
 
     def score(self, test: Sequences, metric: str | metrics.Function | None = None) -> float:
-        """A `metric` as `evaluate` takes it, "mse" or "cross_entropy". Default: training's loss."""
+        """Scores the network on other data.
+
+        Args:
+            test: Sequences with as many features and outputs as it was trained on.
+            metric: As `evaluate` takes it, or "mse" or "cross_entropy". Default: training's loss.
+
+        Returns:
+            That figure, over all the targets.
+        """
         self._require_weights()
         self._check_sizes(test)
         if metric is None:
@@ -144,7 +159,7 @@ class Trial:
         return chosen(np.concatenate(list(map(outputs, parts))))
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes a folder for `swarm.load`. It replaces an earlier trial, and nothing else."""
+        """Writes the folder `path`, for `swarm.load`. It replaces an earlier trial only."""
         self._require_weights()
         form, adapter = self.family.form, sorted((self.adapter or {}).items())
         cell, wiring = form["cell"], form.get("wiring")
@@ -178,7 +193,15 @@ class Trial:
 
 
 def load(path: str | os.PathLike, cell: Cell | None = None) -> Trial:
-    """Reads what `Trial.save` wrote. Your own cell's code is not saved, so give it as `cell`."""
+    """Reads what `Trial.save` wrote.
+
+    Args:
+        path: The folder.
+        cell: Your own cell, if the trial has one, since its code is not saved.
+
+    Returns:
+        The trial, with its weights.
+    """
     arrays, record = trial_folder.read(path)
     try:
         name, sample = record["form"]["cell"], record["own_cell_outputs"]

@@ -33,7 +33,13 @@ _RESULTS = ("val_loss", "train_loss", "status", "epochs", "best_epoch", "seconds
 
 
 class Retrained(NamedTuple):
-    """One network on several seeds: their scores' mean, and sample standard deviation."""
+    """One network, trained on several seeds.
+
+    Attributes:
+        mean, std: The mean of the scores, and their sample standard deviation.
+        scores: Each seed's score, or NaN if it has no weights.
+        trials: Each seed's trial.
+    """
 
     mean: float
     std: float
@@ -72,6 +78,9 @@ class Search:
             test: What to score them on, by the search's metric or loss. Default: validation.
             seeds: How many.
             **settings: Keywords of `evaluate` that are to differ from the search's.
+
+        Returns:
+            The scores, with their mean and spread.
         """
         check_number("seeds", seeds, whole=True, at_least=2)
         scored = self._data[1] if test is None else test
@@ -122,6 +131,9 @@ def tune(
         on_generation: Is given each generation's trials, once they are trained and saved.
         progress: Whether to show progress on standard error.
         **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
+
+    Returns:
+        The `.best` trial, all the `.trials`, and a `.table` of them.
     """
     check_number("generations", generations, whole=True, at_least=1)
     settings = with_defaults(settings)

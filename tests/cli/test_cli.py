@@ -9,7 +9,7 @@ import pytest
 import liquidjax
 from liquidjax import config, market
 from liquidjax.cli.main import main
-from liquidjax.cli.overrides import stated_config
+from liquidjax.cli.overrides import split_overrides, stated_config
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents, flags
 
@@ -138,10 +138,15 @@ def test_each_config_file_is_valid_and_differs_from_the_default(file):
     assert (values == config.flatten(None)) == (file.stem == "default")
 
 
-def test_every_config_key_is_documented():
-    text = (ROOT / "docs/reference/config.md").read_text()
-    for key in config.flatten(None):
-        assert f"`{key.removeprefix('space.').removeprefix('hyperparameters.')}`" in text
+def test_help_config_lists_every_key_with_a_default_that_works_as_a_flag(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["walk-forward", "--help-config"])  # Its required flags are not asked for.
+    listed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("--")]
+    assert list(split_overrides(listed)[1]) == list(config.flatten(None))
+    _, given = split_overrides([line for line in listed if not line.endswith("=unset")])
+    for key, value in given.items():
+        row = config.ROWS[key]
+        assert row.parse(key, value) == row.parse(key, row.default)
 
 
 def test_importing_starts_no_backend_and_changes_no_setting():

@@ -7,6 +7,7 @@ block after a comment `<!-- not run: why -->` is left out.
 import dataclasses
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,9 +29,9 @@ def listed(index):
 
 
 # In the order of the README's table, since later pages use the runs of earlier ones.
-PAGES = list(
-    dict.fromkeys(["README.md", *listed("README.md"), *listed("docs/reference/README.md")])
-)
+PAGES = ["README.md", *listed("README.md")]
+# Their code blocks are signatures and synopses, which are not run.
+REFERENCE = listed("docs/reference/README.md")
 COMMAND = f"""#!/bin/sh
 [ $# = 0 ] && set -- tune
 [ "$1" = tune ] && set -- "$@" --config.search.generations=1 --config.train.epochs=2 \\
@@ -74,8 +75,8 @@ def test_its_examples_run(page, folder):
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
-    assert {ROOT / name for name in PAGES[1:]} == set(ROOT.glob("docs/**/*.md"))
-    for page in (ROOT / name for name in PAGES):
+    assert {ROOT / name for name in PAGES[1:] + REFERENCE} == set(ROOT.glob("docs/**/*.md"))
+    for page in (ROOT / name for name in PAGES + REFERENCE):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
@@ -83,6 +84,44 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 slugs = [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
                 assert anchor in slugs, f"{page.name} links to {name}#{anchor}"
+
+
+def test_the_reference_lists_the_features_in_their_columns():
+    text, first = (ROOT / "docs/reference/features.md").read_text(), 0
+    for start, end, cell in re.findall(r"^\| (\d+)–?(\d*) \| (.*?) \|", text, re.M):
+        assert int(start) == first
+        names = market.FEATURE_NAMES[first : (first := int(end or start) + 1)]
+        assert tuple(re.findall(r"\w+", cell)) == names
+    assert first == len(market.FEATURE_NAMES)
+
+
+def test_the_reference_check_names_what_is_stale_or_undescribed(tmp_path):
+    pytest.importorskip("griffe", reason="needs the extra `lint`")
+    for folder in ("liquidjax", "scripts", "docs/reference"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for file, old, new in [
+        ("market/simulator.py", "def simulate(", "def simulate(novelty: int = 0, "),
+        ("search/pso.py", "Returns the points", "The points"),
+        ("cli/parser.py", ', help="print JSON"', ""),
+        (
+            "config.py",
+            "class SplitSettings:",
+            'class SplitSettings:\n    gap: int = _row(0, "Gap")',
+        ),
+    ]:
+        path = tmp_path / "liquidjax" / file
+        path.write_text(path.read_text().replace(old, new))
+    script = [sys.executable, tmp_path / "scripts/reference.py", "--check"]
+    done = subprocess.run(script, capture_output=True, text=True)
+    assert done.returncode == 1
+    for fault in (
+        "simulate does not describe novelty",
+        "PSO.ask does not say what it returns",
+        "The flag json has no help",
+        *(f"{page}.md is out of date" for page in ("market", "search", "commands", "config")),
+    ):
+        assert fault in done.stderr
+    assert "split.gap" not in (tmp_path / "docs/reference/config.md").read_text()
 
 
 def test_optuna_drives_the_swarm():

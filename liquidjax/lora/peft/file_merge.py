@@ -39,6 +39,9 @@ def merge_safetensors(
             gets the config and tokenizer files of `base`.
         scales: A factor for each adapter's update. Default: 1.
         scale: A factor for all of them.
+
+    Returns:
+        A report of what changed.
     """
     folders = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
     base, out = Path(base).expanduser(), Path(out).expanduser()

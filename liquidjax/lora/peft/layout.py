@@ -31,7 +31,8 @@ _EMBEDDING = ("lora_embedding_A", "lora_embedding_B")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PeftAdapter:
-    """
+    """An adapter, as read from PEFT's layout.
+
     Attributes:
         adapter: The factors, under "MODULE.kernel" or "MODULE.embedding". Both are `[in, out]`.
         replacements: Whole tensors that take the place of the base's, by name. Not yet read.
@@ -51,7 +52,14 @@ def is_peft(path: str | os.PathLike) -> bool:
 
 
 def read_peft(path: str | os.PathLike) -> PeftAdapter:
-    """Reads a folder that PEFT's `save_pretrained` wrote. The factors are its `.adapter`."""
+    """Reads an adapter that PEFT's `save_pretrained` wrote, in safetensors.
+
+    Args:
+        path: Its folder.
+
+    Returns:
+        What the folder holds. The factors are its `.adapter`.
+    """
     path = Path(path).expanduser()
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (path / name).is_file():

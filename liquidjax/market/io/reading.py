@@ -59,6 +59,9 @@ def read_bars(
         max_bars: Refuse more rows than this, of all symbols together.
         max_mb: Refuse more megabytes than this, decompressed.
         progress: Whether to report on standard error while many files are read.
+
+    Returns:
+        The bars, in time order.
     """
     start, end = (None if time is None else to_time(time) for time in (start, end))
     interval = None if interval is None else to_interval(interval)

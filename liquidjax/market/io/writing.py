@@ -75,10 +75,12 @@ def _to_dbn(bars: Bars, path: Path) -> None:
 
 
 def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
-    """Writes a DBN file, compressed if its name ends in `.zst`. Prices keep nine decimals.
+    """Writes a DBN file. Prices keep nine decimals.
 
-    The bars must be of a second, a minute, an hour or a day. DBN shows rolls only under a
-    continuous symbol, so a series that rolls is written as `SYMBOL.v.0`.
+    Args:
+        bars: They must be of a second, a minute, an hour or a day. DBN shows rolls only under a
+            continuous symbol, so a series that rolls is written as `SYMBOL.v.0`.
+        path: The file, which is compressed if its name ends in `.zst`.
     """
     schema = next((name for name, length in SCHEMAS.items() if length == bars.interval), None)
     if schema is None:

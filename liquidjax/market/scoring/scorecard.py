@@ -23,6 +23,14 @@ NOT_TRADED = "this target is not traded"
 
 
 class Scorecard(NamedTuple):
+    """How some forecasts did.
+
+    Attributes:
+        rows: `time`, `forecast`, `actual`, `position` and `pnl_bps`, as in `holdout.csv`.
+        figures: R², the Sharpe ratio and the rest, as in the `holdout` of `summary.json`.
+        verdict: `skill`, `edge` and `text`.
+    """
+
     rows: pd.DataFrame  # time, forecast, actual, position, pnl_bps
     figures: Figures
     verdict: dict[str, Any]

@@ -36,7 +36,12 @@ class Logbook:
         log_frequency: Steps from one summary line to the next; None for no lines.
         write: Takes each line. Default: prints to standard error.
         tensorboard: A folder for every metric's curve. Then `close` the logbook, or use `with`.
+
+    Attributes:
+        steps: How many steps it has recorded.
     """
+
+    steps: int
 
     def __init__(
         self,
@@ -70,9 +75,12 @@ class Logbook:
         self._unjudged = 0
 
     def follow(self, state: PyTree) -> None:
-        """Takes in what `state` has recorded since the last call, and the time since then.
+        """Takes in what has been recorded since the last call, and the time since then.
 
         It waits for the device. Call it after each step, or at least once a window to miss none.
+
+        Args:
+            state: The monitor's state, or any pytree that holds it, such as an optimizer's.
         """
         total, rings = jax.device_get(unwrap(state))
         if total < self._followed_steps:  # The state was started afresh.
@@ -89,13 +97,19 @@ class Logbook:
         self.extend(curves, steps, time.perf_counter() - self._clock)
 
     def record_loss(self, loss: float) -> None:
-        """Records a loss without counting a step, or any time."""
+        """Records a `loss` without counting a step, or any time."""
         if np.ndim(loss) or np.asarray(loss).dtype.kind not in "iufV":
             raise ConfigError(f"The loss must be one number; got {loss!r}.")
         self._take({"loss": np.array([float(loss)])}, 0, 0.0)
 
     def extend(self, curves: Curves, steps: int, seconds: float) -> None:
-        """Records several steps at once. Each curve ends at the last of them."""
+        """Records several steps at once.
+
+        Args:
+            curves: Each metric's values, by its name. Each curve ends at the last of the steps.
+            steps: How many there were.
+            seconds: How long they took together.
+        """
         every, left = self._log_frequency, steps
         while every and (due := every - self.steps % every) <= left:
             left -= due
@@ -112,15 +126,16 @@ class Logbook:
         return frozenset(self._raised)
 
     def flags(self) -> tuple[str, ...]:
-        """Every flag raised so far; but "plateaued" only if it holds now, as a plateau can end."""
+        """Returns every flag raised so far; but "plateaued" only if it still holds."""
         now = flags.of_curve(self._window("loss"), self.monitor.thresholds)
         return tuple(name for name in flags.FLAGS if name in self._raised or now.get(name))
 
     def statistics(self) -> dict[str, Statistics]:
-        """Over the last window, for each metric that has been recorded."""
+        """Returns the statistics of the last window, for each metric that has been recorded."""
         return {name: self._statistics(name) for name in self._recent}
 
     def usage(self) -> Usage:
+        """Returns the steps' count and time, and the memory in use now and at its peak."""
         host_mb = reports.host_megabytes()
         return Usage(
             steps=self.steps,
@@ -133,7 +148,7 @@ class Logbook:
         )
 
     def summary(self) -> str:
-        """One line on where training stands."""
+        """Returns one line on where training stands."""
         parts, usage = [f"step {self.steps}"], self.usage()
         if "loss" in self._recent:
             loss = self._statistics("loss")
@@ -148,7 +163,7 @@ class Logbook:
         return " | ".join(filter(None, [*parts, ", ".join(self.flags())]))
 
     def report(self) -> Convergence:
-        """The convergence report. It holds no time or memory, so it repeats when training does."""
+        """Returns the convergence report. It has no time or memory, so it is repeatable."""
         metrics = self.statistics()
         loss = metrics.get("loss") or self._statistics("loss")
         rate = finite(-loss.slope) if loss.samples > 1 else None
@@ -165,6 +180,7 @@ class Logbook:
         )
 
     def close(self) -> None:
+        """Writes out and closes any curves for TensorBoard."""
         if self._board is not None:
             self._board.close()
 

@@ -18,6 +18,8 @@ METRICS = ("loss", "learning_rate", "gradient_norm", "parameter_norms", "update_
 
 
 class MonitorState(NamedTuple):
+    """What a `Monitor` has recorded. It is a pytree, to be carried through training."""
+
     steps: Int[Array, ""]
     rings: dict[str, Ring]
 
@@ -58,7 +60,7 @@ class Monitor:
         object.__setattr__(self, "metrics", tuple(self.metrics))
 
     def init(self, params: PyTree = None) -> MonitorState:
-        """An empty state, which also serves to reset. `params` gives the parameters' names."""
+        """Returns an empty state, which also serves to reset. `params` gives the weights' names."""
         names = [name for name in self.metrics if name != "parameter_norms"]
         if "parameter_norms" in self.metrics:
             names += parameter_names(params)
@@ -73,7 +75,17 @@ class Monitor:
         updates: PyTree = None,
         learning_rate: Number | None = None,
     ) -> MonitorState:
-        """Records one step. Give it the gradients before clipping. What is None is left out."""
+        """Records one step. What is None is left out.
+
+        Args:
+            state: From `init`, or from the last step.
+            loss, learning_rate: The step's, each a scalar.
+            grads: The gradients before clipping, shaped as the weights.
+            updates: What the optimizer adds to the weights.
+
+        Returns:
+            The next state.
+        """
         values = {"loss": loss, "learning_rate": learning_rate}
         if grads is not None and "gradient_norm" in state.rings:
             values["gradient_norm"] = _norm(grads)
@@ -92,7 +104,7 @@ class Monitor:
         return MonitorState(state.steps + 1, _pushed(state.rings, values))
 
     def record_loss(self, state: MonitorState, loss: Number) -> MonitorState:
-        """Records a loss without counting a step."""
+        """Returns `state` with one more scalar `loss` recorded, and no step counted."""
         return state._replace(rings=_pushed(state.rings, {"loss": loss}))
 
     def wrap(
@@ -100,10 +112,15 @@ class Monitor:
         optimizer: optax.GradientTransformation,
         learning_rate: optax.ScalarOrSchedule | None = None,
     ) -> optax.GradientTransformationExtraArgs:
-        """The same optimizer, recording each step. Pass the loss as `update(..., value=loss)`.
+        """Makes an optimizer record each step.
 
-        Wrap the whole chain, so that gradients are seen before clipping. An optimizer does not
-        tell its learning rate, so to track that, give the same number or schedule here.
+        Args:
+            optimizer: The whole chain, so that gradients are seen before clipping.
+            learning_rate: The optimizer's own number or schedule, if it is to be tracked. An
+                optimizer does not tell it.
+
+        Returns:
+            The same optimizer. Pass it the loss as `update(..., value=loss)`.
         """
         if not hasattr(optimizer, "update"):
             raise ConfigError(f"Wrap an optimizer such as optax.adam(1e-3); got {optimizer!r}.")
@@ -123,13 +140,21 @@ class Monitor:
         return optax.GradientTransformationExtraArgs(init, update)
 
     def statistics(self, state: PyTree) -> dict[str, Statistics]:
-        """Each metric's current value, mean, spread, extremes, slope and trend over the window."""
+        """Returns each metric's statistics over the window.
+
+        Args:
+            state: The monitor's state, or any pytree that holds it, such as an optimizer's.
+        """
         limits = self.thresholds.plateau, self.thresholds.sigmas
         rings = unwrap(state).rings
         return {name: window.statistics(ring.window(), *limits) for name, ring in rings.items()}
 
     def flags(self, state: PyTree) -> dict[str, Bool[Array, ""]]:
-        """Whether the window raises each flag. A metric that is switched off raises none."""
+        """Returns whether the window raises each flag. A metric that is switched off raises none.
+
+        Args:
+            state: As for `statistics`.
+        """
         rings = unwrap(state).rings
         loss, norm = (rings.get(name) or Ring.empty(1) for name in ("loss", "gradient_norm"))
         return flags.judge(loss.window(), norm.window(), self.thresholds)

@@ -14,7 +14,7 @@ class Plain:
     """For a dataclass of results."""
 
     def to_json(self: Any) -> dict[str, Any]:
-        """Its fields as strict JSON takes them: a figure that is not finite is None."""
+        """Returns its fields as strict JSON takes them: a figure that is not finite is None."""
         return _strict(dataclasses.asdict(self))
 
 
@@ -50,6 +50,7 @@ class Usage(Plain):
     """What training has cost.
 
     Attributes:
+        steps: Optimizer steps.
         seconds: The steps' total time.
         step_seconds: Their mean time; None before the first.
         host_mb: This process's resident memory.

@@ -58,12 +58,14 @@ class Tracked(Plain):
     """One hyperparameter, over the window. A figure is None if no measurement was finite.
 
     Attributes:
+        name, value: The hyperparameter, and its value in use.
         sensitivity: The mean of `h · Δloss/Δh`. Negative means that a higher value would help.
         spread: Its standard deviation.
         derivative: The mean of `Δloss/Δh`.
         importance: Its mean absolute sensitivity, as a share of all the hyperparameters'. A zero
             has no sensitivity, so its derivative stands in.
         advice: "tune with care", "unstable" or "safe to leave".
+        recommendation: The advice with its reason, as a sentence.
         samples: Measurements in the window.
     """
 
@@ -80,7 +82,11 @@ class Tracked(Plain):
 
 @dataclasses.dataclass(frozen=True)
 class Tracking(Plain):
-    """The hyperparameters, most important first; none before the first measurement."""
+    """Sensitivity during training.
+
+    Attributes:
+        dimensions: The hyperparameters, most important first; none before the first measurement.
+    """
 
     dimensions: tuple[Tracked, ...]
 
@@ -123,15 +129,16 @@ class SensitivityTracker:
         self._moved: collections.deque[list[bool]] = collections.deque(maxlen=window)
 
     def is_due(self, step: int) -> bool:
+        """Returns whether a measurement should be taken at `step`."""
         return step >= self._warm_up and step % self._every == 0
 
     def twins(self) -> list[dict[str, float]]:
-        """The hyperparameters to try: each name in turn, lowered and then raised."""
+        """Returns the hyperparameters to try: each name in turn, lowered and then raised."""
         pairs = self._twins.items()
         return [self.hyperparameters | {name: end} for name, pair in pairs for end in pair[:2]]
 
     def record(self, losses: Sequence[float]) -> None:
-        """Takes one measurement: the loss under each of `twins()`, in their order."""
+        """Takes one measurement. `losses` has the loss under each of `twins()`, in their order."""
         if np.shape(losses) != (2 * len(self._twins),):
             raise ConfigError(
                 f"Give one loss for each of the {2 * len(self._twins)} twins;"
@@ -153,10 +160,12 @@ class SensitivityTracker:
             self.record([loss_with(twin) for twin in self.twins()])
 
     def reset(self) -> None:
+        """Forgets every measurement."""
         self._derivatives.clear()
         self._moved.clear()
 
     def report(self) -> Tracking:
+        """Returns each hyperparameter's sensitivity over the window, most important first."""
         if not self._derivatives:
             return Tracking(())
         columns = dict(zip(self._twins, np.array(self._derivatives).T, strict=True))

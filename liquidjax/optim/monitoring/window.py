@@ -54,9 +54,12 @@ class Ring(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of one window. With no samples, all but `samples` and `direction` are NaN.
+    """One metric over one window. With no samples, all but `samples` and `direction` are NaN.
 
     Attributes:
+        samples: How many values the window holds.
+        current: The latest.
+        mean, minimum, maximum: Of those values.
         std: The population standard deviation.
         slope: Of the least-squares line, for one step.
         direction: The slope's sign, or 0 if it is negligible against the values' scale or noise.

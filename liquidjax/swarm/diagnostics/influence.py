@@ -14,10 +14,10 @@ from liquidjax.optim.monitoring.tracker import CAREFUL, ROUNDING, SAFE, UNSTABLE
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Influence(Plain):
-    """One hyperparameter's. A figure that could not be measured is None.
+    """One hyperparameter's influence on the loss. A figure that could not be measured is None.
 
     Attributes:
-        value: The particle's own.
+        name, value: The hyperparameter, and the particle's own value of it.
         sensitivity: `h · Δloss/Δh` between its twins; for momentum, `(1 − β) · Δloss/Δβ`.
         derivative: `Δloss/Δh` itself.
         importance: Its `effect`, as a share of all the effects and the seeds' noise together.

@@ -34,6 +34,7 @@ class Entrant(Plain):
     """One optimizer's showing, at its own best learning rate.
 
     Attributes:
+        name: The optimizer's.
         score: The mean of `scores`, weighted by the needs.
         scores: For each need, from 0 to 1: its figure as a share of the best entrant's.
         learning_rate: The rate with the lowest validation loss; None if all diverged.
@@ -86,7 +87,7 @@ class Race(Plain):
     target_loss: float
 
     def for_needs(self, needs: Mapping[str, float] | None) -> "Race":
-        """The same measurements, ranked for other needs."""
+        """Returns the same measurements, ranked for other `needs`, without racing again."""
         weights = parse_needs(needs)
         return dataclasses.replace(self, ranking=rank(self.ranking, weights), needs=weights)
 
@@ -154,9 +155,11 @@ def rank_optimizers(
             Default: the first four, equally.
         steps: About how many optimizer steps each entrant takes.
         learning_rates: Those that each optimizer is tried at.
-        observe: Called with the progress, a few times a second.
+        mode, seed, layout: As for `evaluate`.
+        observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
 
-    The other arguments are `evaluate`'s.
+    Returns:
+        The race, whose `.ranking` has the best optimizer first.
     """
     if train is None and validation is None:
         train, validation = built_in_task()

@@ -75,9 +75,13 @@ def sensitivity(
         seeds: How many seeds every sweep is repeated on, counting up from the particle's.
         points: Values a sweep, the particle's own included.
         change: The share by which a twin differs.
-        observe: Called with the progress, a few times a second.
+        observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
+        mode, activation, mixed_memory: The CfC's, as for `evaluate`.
+        optimizer, loss, schedule, epochs, patience, seed: How it trains, as for `evaluate`.
+        layout, windows_per_epoch, backend: As for `evaluate`.
 
-    The other arguments are `evaluate`'s.
+    Returns:
+        Each hyperparameter's influence, most important first.
     """
     parser, swarm, budget = set_up(train, validation, with_defaults({}) | locals())
     centre = parser.particle(particle)

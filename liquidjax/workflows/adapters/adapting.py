@@ -43,7 +43,8 @@ class Adaptation:
     """
 
     def __init__(self, path: Path, summary: dict[str, Any]) -> None:
-        self.path, self.summary = path, summary
+        self.path: Path = path
+        self.summary: dict[str, Any] = summary
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -82,6 +83,9 @@ def adapt(
         adapter: An earlier adapter to continue, on the bars after the last that it saw.
         start: A later time from which to train.
         progress: Whether to show progress on standard error.
+
+    Returns:
+        The adapter's `.path` and `.summary`. Printed, it shows whether adapting helped.
     """
     settings = Settings.parse(config)
     out, base = Path(out).expanduser(), model_path(run)

@@ -23,9 +23,18 @@ from liquidjax.workflows.tuning import manifest
 def refit(
     run: str | os.PathLike, bars: Bars, out: str | os.PathLike, *, progress: bool = True
 ) -> Forecaster:
-    """Trains each of the run's networks afresh on every bar, up to its best epoch, into `out`.
+    """Trains each of a run's networks afresh on every bar, up to its best epoch.
 
     No bar is kept back, so the result has no verdict. It keeps the run's thresholds.
+
+    Args:
+        run: A finished run's folder, which is left as it is.
+        bars: All the bars to train on.
+        out: A new folder for the model.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The new model.
     """
     settings = Settings.of_run(RunFolder(run).require_config())
     model, folder = load_model(run), RunFolder(out)

@@ -27,7 +27,7 @@ class Run:
     It is path-like, so `liquidjax.load(run)` gives its forecaster.
 
     Attributes:
-        path: The folder.
+        path: The folder of a finished run.
         summary: The content of `summary.json`.
     """
 
@@ -81,10 +81,12 @@ class Run:
 
         Args:
             data: The run's bars, or their path. Default: where the run read them.
+            leave_out, seeds, points, change: As for `swarm.sensitivity`.
             epochs: The most for each network. Default: the run's.
             progress: Whether to show progress on standard error.
 
-        The other arguments are those of `swarm.sensitivity`.
+        Returns:
+            Each hyperparameter's influence, most important first.
         """
         design = sweeps.Design(seeds, points, change)
         return diagnostics.analyse(self._folder, data, leave_out, design, epochs, progress)
@@ -97,7 +99,15 @@ class Run:
         steps: int = 300,
         progress: bool = True,
     ) -> Race:
-        """`swarm.rank_optimizers` for the winner's network, on `data` as for `sensitivity`."""
+        """Races the five optimizers on the winner's network.
+
+        Args:
+            data, progress: As for `sensitivity`.
+            needs, steps: As for `swarm.rank_optimizers`.
+
+        Returns:
+            The race, whose `.ranking` has the best optimizer first.
+        """
         return diagnostics.race_winner(self._folder, data, {}, needs, steps, progress)
 
     def __fspath__(self) -> str:

@@ -48,6 +48,9 @@ def tune(
         config: From `default_config`, or a dictionary of the keys that differ from it.
         workdir: The run folder. Default: `runs/SYMBOL`.
         progress: Whether to show progress on standard error.
+
+    Returns:
+        The finished run. Printed, it shows the scorecard and the verdict.
     """
     return _run("tune", bars, Settings.parse(config), workdir, progress)
 
@@ -59,7 +62,15 @@ def train(
     *,
     progress: bool = True,
 ) -> Run:
-    """As `tune`, for the one model `config.hyperparameters`, by default in `runs/SYMBOL-train`."""
+    """Trains the one network that `config.hyperparameters` describes, and scores it as `tune` does.
+
+    Args:
+        bars, config, progress: As for `tune`.
+        workdir: The run folder. Default: `runs/SYMBOL-train`.
+
+    Returns:
+        The finished run.
+    """
     return _run("train", bars, Settings.parse(config), workdir, progress)
 
 
