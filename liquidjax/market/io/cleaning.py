@@ -1,4 +1,4 @@
-"""One rule for each kind of dirty row. docs/data.md lists them."""
+"""One rule for each kind of dirty row. docs/reference/reading.md lists them."""
 
 import numpy as np
 import pandas as pd
