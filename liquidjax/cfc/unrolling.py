@@ -42,7 +42,7 @@ def unroll(
     Returns:
         The units after each step (with a wiring, those of its last layer), and the last state.
     """
-    last, (hidden, _) = _scan(spec, params, x, dt, mask, state, key, affine, keeps_gates=False)
+    last, (hidden, _) = scan(spec, TracedSpec.of(spec), params, x, dt, mask, state, key, affine)
     return hidden, last
 
 
@@ -65,7 +65,8 @@ def gates(
         Every unit's `time_constant` and `gate`, each `[time, hidden_size]`. They are NaN where a
         step is hidden.
     """
-    _, (_, by_cell) = _scan(spec, params, x, dt, mask, state, None, affine, keeps_gates=True)
+    traced = TracedSpec.of(spec)
+    _, (_, by_cell) = scan(spec, traced, params, x, dt, mask, state, None, affine, keeps_gates=True)
     visible = True if mask is None else jnp.asarray(mask, bool)[:, None]
     return jax.tree.map(lambda *parts: jnp.where(visible, jnp.hstack(parts), jnp.nan), *by_cell)
 
@@ -90,21 +91,23 @@ def refuse_pair(spec: Spec, state: object) -> None:
         raise DataError("The state is one array. For mixed memory's (h, c), concatenate them.")
 
 
-def _scan(
+def scan(
     spec: Spec,
+    traced: TracedSpec,
     params: Params,
     x: ArrayLike,
     dt: ArrayLike | None,
     mask: ArrayLike | None,
     state: ArrayLike | None,
-    key: PRNGKeyArray | None,
-    affine: Affine,
-    keeps_gates: bool,
+    key: PRNGKeyArray | None = None,
+    affine: Affine = dense,
+    keeps_gates: bool = False,
 ) -> tuple[State, tuple[Float[Array, "time hidden"], list[Gates]]]:
+    """`unroll`, with the constants of `traced` in place of the spec's own."""
     _check_shapes(spec, x, dt, mask, state)
     if affine is dense:  # Another map may keep its weights in another form.
         _check_layers(spec, params)
-    x, params, traced = jnp.asarray(x), connected(spec, params), TracedSpec.of(spec)
+    x, params = jnp.asarray(x), connected(spec, params)
     dtype = jnp.result_type(x, params["input"]["kernel"])
     x, timings = cell.hide(x, jnp.asarray(1 if dt is None else dt, dtype), mask)
     gains = cell.dropout_gains(spec, traced.dropout, key if spec.dropout else None).astype(dtype)

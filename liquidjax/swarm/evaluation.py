@@ -365,7 +365,8 @@ class Swarm:
         labels, size = list(map(label, group.indices)), planner.bytes(group)
         first = None
         if self.init is not None:
-            first = group.family.padded(self.init.params, specs[0], group.envelope)
+            padded = group.family.padded(self.init.params, specs[0], group.envelope)
+            first = np.concatenate(jax.tree.leaves(padded), axis=None)
         return Job(model, group.tile, members, size, optimizer, labels, first, group.native)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import liquidjax
-from liquidjax import LiquidJaxError, lora, market
+from liquidjax import LiquidJaxError, cfc, lora, market
 from liquidjax.market.bars import elapsed
 from liquidjax.swarm.models import BUILT_IN
 from liquidjax.workflows.forecasting import inference
@@ -52,6 +52,23 @@ def test_a_stored_cell_forecasts_as_the_swarm_unrolls_it(run, bars, cell):
     found, _ = inference.outputs(ForecastModel.from_bytes(model.to_bytes()), x, dt, chunk=16)
     expected = jax.jit(family.predict, static_argnums=0)(spec, params, x[None], dt[None], None)
     np.testing.assert_allclose(found, expected.ravel(), atol=1e-5)
+
+
+def test_unlike_cfcs_forecast_as_they_do_alone_and_share_one_program(run, bars):
+    model, rng, programs = load_model(run), np.random.default_rng(0), set()
+    x, dt = model.scaled_inputs(bars[:250])[200:], rng.uniform(1, 3, 50)
+    for units, tau_max in ((3, 2.0), (29, 11.0)):
+        spec = cfc.Spec(x.shape[1], units, 1, tau_max=tau_max, mixed_memory=True)
+        shapes = BUILT_IN["cfc"].shapes(spec)
+        params = jax.tree.map(lambda s: rng.normal(0, 0.3, s.shape).astype("f"), shapes)
+        model = dataclasses.replace(model, networks=(Network(spec, params, {}, 1),))
+
+        found, [state] = inference.outputs(model, x, dt, chunk=16)
+        hidden, last = cfc.unroll(spec, params, x, dt)
+        np.testing.assert_allclose(found, cfc.readout(spec, params, hidden).ravel(), atol=1e-5)
+        np.testing.assert_allclose(state, last, atol=1e-5)
+        programs.add(inference._advance_padded._cache_size())
+    assert len(programs) == 1
 
 
 def test_a_stored_lstm_opens_and_forecasts():

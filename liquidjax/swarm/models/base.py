@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from liquidjax.hyperparameters import Table
 from liquidjax.swarm.losses import Loss, mse, weighted_sum
@@ -19,6 +19,10 @@ from liquidjax.swarm.sequences import Batch, Sequences
 
 # One network's static description: a frozen dataclass with `input_size` and `hidden_size`.
 Spec = Any
+# One sequence's `x`, `dt` and `mask`.
+Steps = tuple[
+    Float[ArrayLike, "time features"], Float[ArrayLike, " time"], Bool[ArrayLike, " time"] | None
+]
 
 
 class Family(abc.ABC):
@@ -95,15 +99,18 @@ class Family(abc.ABC):
     def fused(self, spec: Spec, dtype: np.dtype) -> FusedNetwork:
         raise NotImplementedError
 
-    def padded(self, params: PyTree, spec: Spec, envelope: Spec) -> Float[np.ndarray, " n"]:
-        """The inverse of `trim`, as one flat vector."""
+    def padded(self, params: PyTree, spec: Spec, envelope: Spec) -> PyTree:
+        """The inverse of `trim`, in float64."""
         leaves, tree = jax.tree.flatten(self.shapes(envelope))
         ends = np.cumsum([leaf.size for leaf in leaves])
-        parts = np.split(np.arange(ends[-1]), ends[:-1])
-        places = jax.tree.unflatten(tree, map(np.reshape, parts, (leaf.shape for leaf in leaves)))
+
+        def shaped(vector: np.ndarray) -> PyTree:
+            parts = zip(np.split(vector, ends[:-1]), leaves, strict=True)
+            return jax.tree.unflatten(tree, [part.reshape(leaf.shape) for part, leaf in parts])
+
         vector = np.zeros(ends[-1])
-        jax.tree.map(vector.put, self.trim(places, spec), params)
-        return vector
+        jax.tree.map(vector.put, self.trim(shaped(np.arange(ends[-1])), spec), params)
+        return shaped(vector)
 
     def widths(self, spec: Spec) -> tuple[int, ...]:
         return (spec.hidden_size,)
@@ -139,10 +146,9 @@ class Family(abc.ABC):
         self,
         spec: Spec,
         params: PyTree,
+        traced: PyTree,
         state: Float[Array, " state"],
-        x: Float[Array, "time features"],
-        dt: Float[Array, " time"],
-        mask: Bool[Array, " time"] | None,
+        steps: Steps,
     ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
         """One sequence's outputs from `state` on, and its last state. A forecaster needs this."""
         raise NotImplementedError

@@ -17,7 +17,7 @@ from liquidjax.cfc.cell import TracedSpec
 from liquidjax.cfc.layers import Size
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import warn
-from liquidjax.swarm.models.base import Family
+from liquidjax.swarm.models.base import Family, Steps
 from liquidjax.swarm.models.cfc_gradient import Conditions, states
 from liquidjax.swarm.models.kernel.network import FusedNetwork
 from liquidjax.swarm.sequences import Sequences
@@ -78,9 +78,9 @@ class CfC(Family):
         return unrolling.run(spec, params, x, dt, mask)[0]
 
     def advance(
-        self, spec: cfc.Spec, params: Params, state: Array, x: Array, dt: Array, mask: Any
+        self, spec: cfc.Spec, params: Params, shape: MemberShape, state: Array, steps: Steps
     ) -> tuple[Array, Array]:
-        hidden, state = cfc.unroll(spec, params, x, dt, mask, state)
+        state, (hidden, _) = unrolling.scan(spec, shape.traced, params, *steps, state)
         return cfc.readout(spec, params, hidden), state
 
     def time_constant(self, spec: cfc.Spec) -> float:

@@ -14,7 +14,7 @@ from liquidjax.cells.cell import Cell, first_weights, next_state, state_size, un
 from liquidjax.cfc.cell import dense
 from liquidjax.errors import ConfigError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Hyperparameter, Table
-from liquidjax.swarm.models.base import Family
+from liquidjax.swarm.models.base import Family, Steps
 
 _COMMON = {
     "hidden_size": HYPERPARAMETERS["hidden_size"],
@@ -133,10 +133,10 @@ class Recurrent(Family):
         return states if spec.output_size is None else dense("readout", params["readout"], states)
 
     def advance(
-        self, spec: CellSpec, params: PyTree, state: Array, x: Array, dt: Array, mask: Any
+        self, spec: CellSpec, params: PyTree, traced: Traced, state: Array, steps: Steps
     ) -> tuple[Array, Array]:
-        steps = jax.tree.map(lambda array: array[:, None], (x, dt, mask))
-        hidden, last = self.scan(spec, params, dict(spec.constants), state[None], *steps)
+        x, dt, mask = jax.tree.map(lambda array: array[:, None], steps)
+        hidden, last = self.scan(spec, params, traced.constants, state[None], x, dt, mask)
         return self.readout(spec, params, hidden[:, 0]), last[0]
 
     def to_json(self, spec: CellSpec) -> dict[str, Any]:

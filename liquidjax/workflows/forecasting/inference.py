@@ -5,7 +5,7 @@ import math
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market import Bars
@@ -14,11 +14,13 @@ from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
 from liquidjax.market.times import describe_interval, iso
 from liquidjax.swarm.models import Family, Spec
-from liquidjax.workflows.forecasting.model import ForecastModel
+from liquidjax.swarm.models.base import Steps
+from liquidjax.workflows.forecasting.model import ForecastModel, Network
 
-State = Float[Array | np.ndarray, " state"]
+State = Float[np.ndarray, " state"]
 
 _CHUNK = 4096
+_WIDTH_STEP = 32
 _TIME_CONSTANTS_TO_FORGET = 5  # They leave under 1% of the first state.
 
 
@@ -107,8 +109,8 @@ def outputs(
         inputs[:count], steps[:count] = x[start : start + count], dt[start : start + count]
         mask = np.arange(chunk) < count
         results = [
-            _advance(n.family, n.spec, carries_state, n.params, s, inputs, steps, mask)
-            for n, s in zip(networks, states, strict=True)
+            _advance(network, carries_state, state, (inputs, steps, mask))
+            for network, state in zip(networks, states, strict=True)
         ]
         states = [state for _, state in results]
         means.append(np.array([each for each, _ in results], np.float64).mean(axis=0)[:count])
@@ -123,21 +125,36 @@ def _dtype(model: ForecastModel) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(model.networks[0].params["readout"]["kernel"].dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _advance(
+    network: Network, carries_state: bool, state: State, steps: Steps
+) -> tuple[Float[Array, " chunk"], State]:
+    """The network is padded to a round width, so that those of any search share a few programs."""
+    family, spec = network.family, network.spec
+    envelope = family.envelope([spec], lambda width: width + -width % _WIDTH_STEP)
+    [traced] = family.traced(envelope, [spec])
+    padded = family.padded(network.params, spec, envelope)
+    params = jax.tree.map(lambda leaf: leaf.astype(state.dtype), padded)
+    units, more = spec.hidden_size, envelope.hidden_size - spec.hidden_size
+    state = np.pad(state.reshape(-1, units), [(0, 0), (0, more)]).ravel()
+    found, after = _advance_padded(family, envelope, carries_state, params, traced, state, steps)
+    return found, np.asarray(after).reshape(-1, units + more)[:, :units].ravel()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _advance_padded(
     family: Family,
-    spec: Spec,
+    envelope: Spec,
     carries_state: bool,
     params: PyTree,
+    traced: PyTree,
     state: Float[Array, " state"],
-    x: Float[Array, "chunk features"],
-    dt: Float[Array, " chunk"],
-    mask: Bool[Array, " chunk"],
-) -> tuple[Float[Array, " chunk"], State]:
-    advance = functools.partial(family.advance, spec, params, state)
+    steps: Steps,
+) -> tuple[Float[Array, " chunk"], Float[Array, " state"]]:
+    advance = functools.partial(family.advance, envelope, params, traced, state)
     with jax.default_matmul_precision("highest"):  # Else a GPU's answer shifts with the chunk.
         if carries_state:
-            found, state = advance(x, dt, mask)
+            found, state = advance(steps)
         else:  # A network trained on single bars has only ever started from zero.
-            found, _ = jax.vmap(advance)(x[:, None], dt[:, None], None)
+            x, dt = jax.tree.map(lambda array: array[:, None], steps[:2])
+            found, _ = jax.vmap(advance)((x, dt, None))
         return found.ravel(), state

@@ -47,6 +47,8 @@ class Network(NamedTuple):
 
     @property
     def family(self) -> Family:
+        if self.cell == CfC.name:
+            return CfC(self.spec.mode, self.spec.activation, self.spec.mixed_memory)
         return BUILT_IN[self.cell]
 
     @property

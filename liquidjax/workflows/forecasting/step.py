@@ -85,14 +85,10 @@ class _Stack:
         widest = np.max([family.widths(network.spec) for network in networks], axis=0).tolist()
         sizes = dict(zip(("hidden_size", "backbone_width"), widest, strict=False))
         envelope = dataclasses.replace(spec, **sizes)
-        shapes, tree = jax.tree.flatten(family.shapes(envelope))
-        vectors = np.array([family.padded(n.params, n.spec, envelope) for n in networks], dtype)
-        leaves = np.split(vectors, np.cumsum([shape.size for shape in shapes])[:-1], axis=1)
-        stacked = [
-            leaf.reshape(len(networks), -1, shape.shape[-1]).copy()
-            for leaf, shape in zip(leaves, shapes, strict=True)
-        ]
-        params = jax.tree.unflatten(tree, stacked)
+        params = jax.tree.map(
+            lambda *each: np.array(each, dtype).reshape(len(each), -1, each[0].shape[-1]),
+            *(family.padded(n.params, n.spec, envelope) for n in networks),
+        )
         self.cell = _CELLS[family.name]([network.spec for network in networks], params)
 
         parts = spec.state_size // spec.hidden_size
