@@ -11,7 +11,10 @@ This follows the source of databento 0.88, and is tested with that client agains
 It has not met the real service.
 """
 
+import contextlib
+import queue
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import databento
@@ -36,6 +39,17 @@ _PORT = flags.DEFINE_integer("port", 13000, "The gateway's.")
 _LONGEST_REPLAY = pd.Timedelta(hours=24)
 
 
+def records_of(client: databento.Live) -> Iterator[databento.DBNRecord]:
+    """The client's own iterator drops any that come just as it starts, such as the mapping."""
+    records = queue.SimpleQueue[databento.DBNRecord]()
+    client.add_callback(records.put)
+    client.start()
+    while client.is_connected() or not records.empty():
+        with contextlib.suppress(queue.Empty):
+            yield records.get(timeout=0.1)
+    client.block_for_close()  # Raises whatever ended the session.
+
+
 def main(_: list[str]) -> None:
     forecaster = liquidjax.load(_RUN.value, _ADAPTER.value)
     if Path(_STATE.value).expanduser().exists():
@@ -58,7 +72,7 @@ def main(_: list[str]) -> None:
     # The client's own reconnection does not replay, so a lost connection ends the script instead.
     client = databento.Live(gateway=_GATEWAY.value, port=_PORT.value)
     client.subscribe(_DATASET.value, _SCHEMA.value, _SYMBOL.value, _STYPE.value, start)
-    for record in client:
+    for record in records_of(client):
         if (decision := stream.push(record)) is not None:
             print(pd.Timestamp(stream.time, tz="UTC").isoformat(), *decision, sep=",", flush=True)
             stream.save(_STATE.value)

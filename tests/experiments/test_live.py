@@ -7,6 +7,7 @@ import runpy
 import socket
 from pathlib import Path
 
+import databento
 import numpy as np
 import pandas as pd
 import pytest
@@ -63,6 +64,13 @@ def test_it_warms_up_follows_and_replays_after_a_restart(
     bars = dataclasses.replace(bars, time=bars.time + shift, **rolled)
     market.write_dbn(bars[:560], history := tmp_path / "history.dbn")
     monkeypatch.setenv("DATABENTO_API_KEY", "db-" + "0" * 29)
+    start = databento.Live.start
+
+    def start_and_fall_behind(client):
+        start(client)
+        session.result()  # The gateway has sent everything before the script goes on.
+
+    monkeypatch.setattr(databento.Live, "start", start_and_fall_behind)
 
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
