@@ -36,12 +36,18 @@ FEATURE_NAMES = (
     *("day_sin", "day_cos", "half_day_sin", "half_day_cos", "week_sin", "week_cos"),
     *("elapsed", "elapsed_22"),
 )
+"""The names of the 51 features, in the order of their columns."""
 
 
 def compute_features(bars: Bars) -> Float32[np.ndarray, "bars 51"]:
-    """A row for each bar and a column for each of `FEATURE_NAMES`, not yet scaled.
+    """Computes the features that a market model takes as inputs. Its RSI is Cutler's.
 
-    The first 200 rows are warm-up, and are NaN. All others are finite.
+    Args:
+        bars: One instrument's. Own columns and other markets are left out.
+
+    Returns:
+        A row for each bar and a column for each of `FEATURE_NAMES`, not yet scaled. The first 200
+        rows are warm-up, and are NaN. All others are finite.
     """
     table = np.full((len(bars), len(FEATURE_NAMES)), np.nan, np.float32)
     for start in range(WARM_UP, len(bars), _CHUNK):

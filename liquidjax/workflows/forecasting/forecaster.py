@@ -34,6 +34,9 @@ def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "F
         run: The run's folder, or its `model` folder.
         adapter: A folder that `adapt` wrote for this model. It is folded into the loaded weights,
             so a forecast costs no more.
+
+    Returns:
+        The model, ready to forecast.
     """
     model = load_model(run)
     if adapter is None:
@@ -92,9 +95,15 @@ class Forecaster:
         return self._model.cut_off
 
     def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
-        """`time`, `forecast` and `position` for each bar after the 200 of warm-up.
+        """Forecasts at the close of each bar after the 200 of warm-up.
 
-        With `start`, rows begin at that time, and the bars before it only warm up.
+        Args:
+            bars: Of the model's interval, with any own columns and other markets that it takes.
+            start: The time at which the rows begin. The bars before it only warm up.
+
+        Returns:
+            A row for each bar: its `time`, the `forecast`, and the `position` to hold from the next
+            open, which is NaN if the target is not traded. A return is in basis points.
         """
         inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
         rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
@@ -105,10 +114,15 @@ class Forecaster:
         return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
 
     def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
-        """Scores `predict`'s rows, as the holdout is scored, by default at the run's cost.
+        """Scores `predict`'s rows, as the holdout is scored.
+
+        Args:
+            bars, start: As for `predict`.
+            cost_bps: The cost of changing the position by 1, in basis points. Default: the run's.
 
         Returns:
-            `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`.
+            `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`. There is
+            no verdict if any row is as early as the last bar that trained or selected the model.
         """
         model, horizon = self._model, self._model.horizon
         if cost_bps is not None:
@@ -126,18 +140,27 @@ class Forecaster:
         return card._replace(verdict=verdict(False, False, text))
 
     def stream(self, history: Bars) -> Stream:
-        """Starts live use, from at least 200 bars of history.
+        """Starts live use.
 
-        The network's memory takes more bars to fill, and a warning says how many.
+        Args:
+            history: At least 200 bars. The network's memory takes more bars to fill, and a warning
+                says how many.
+
+        Returns:
+            A stream that waits for the bar after those.
         """
         return Stream(self._model, StreamState.after(self._model, history))
 
     def resume(self, path: str | os.PathLike) -> Stream:
-        """Goes on from a file that `stream.save` wrote for this model and adapter."""
+        """Returns the stream that `stream.save` wrote to `path`, for this model and adapter."""
         return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
 
     def export(self, path: str | os.PathLike) -> None:
-        """Writes one step as ONNX, with the scaling, the average and any adapter folded in."""
+        """Writes one step as ONNX, with the scaling, the average and any adapter folded in.
+
+        Args:
+            path: The file. Exporting replaces an earlier export, and refuses any other file.
+        """
         exporting.export(self._model, path)
 
     def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:

@@ -103,12 +103,20 @@ class Stream:
     def flush(
         self, time: Any, *, extra: Extra = None, also: Sequence[Bars] = ()
     ) -> Decision | None:
-        """Completes the bar that `push` is gathering, if it ends by `time`, without a record."""
+        """Completes the bar that `push` is gathering, without waiting for a later record.
+
+        Args:
+            time: The present time. The bar is completed only if it ends by then.
+            extra, also: As for `push`.
+
+        Returns:
+            What `update` would, if that completes a bar, and otherwise None.
+        """
         inputs, now = self._other_inputs(extra, also), nanoseconds(to_time(time))
         return self._decide(self._state.gatherer.flush(now, self._state.bars), *inputs)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes one file for `Forecaster.resume`. A crash leaves the old file or the new."""
+        """Writes the file `path`, for `Forecaster.resume`. A crash leaves the old or the new."""
         self._state.save(self._model, Path(path).expanduser())
 
     def _check(self, bar: Bar) -> None:
