@@ -29,7 +29,7 @@ def combine(flags: Namespace) -> str:
 
 def export(flags: Namespace) -> str:
     files.export(flags.adapter, flags.out, flags.fan_in_fan_out)
-    return f"Saved in {flags.out}, in PEFT's layout."
+    return f"Saved in {flags.out}, in PEFT's format."
 
 
 ACTIONS: dict[str, Callable[[Namespace], str]] = {

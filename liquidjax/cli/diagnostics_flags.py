@@ -41,7 +41,7 @@ def add_optimizers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=int, default=300, metavar="N", help="the race's length (default: 300)"
     )
-    size = parser.add_argument_group("the model's size (default: the winner's, or 32, 1 and 32)")
+    size = parser.add_argument_group("the network's size (default: the winner's, or 32, 1 and 32)")
     for name, meaning in SIZES.items():
         size.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
     needs = parser.add_argument_group(

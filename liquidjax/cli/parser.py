@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for name, summary in {
         "tune": "Search for a forecaster and judge it on a holdout. Run again, it resumes.",
-        "train": "Train and judge the one model at config.hyperparameters.",
+        "train": "Train and judge the one network that config.hyperparameters describes.",
     }.items():
         search = command(name, summary)
         search.epilog = (
@@ -187,7 +187,7 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
     inspect.add_argument("adapter", metavar="DIR", help="our adapter, or PEFT's")
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
-    merge = action("merge", "Fold our adapters into a run's model, or PEFT's into safetensors.")
+    merge = action("merge", "Merge our adapters into a run's model, or PEFT's into safetensors.")
     merge.add_argument(
         "--base",
         required=True,
@@ -209,7 +209,7 @@ def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
             help="an adapter and its scale; give it once for each",
         )
 
-    export = action("export", "Write an adapter in PEFT's layout.")
+    export = action("export", "Write an adapter in PEFT's format.")
     export.add_argument("adapter", metavar="DIR", help="our adapter")
     export.add_argument(
         "--fan-in-fan-out", action="store_true", help="the PyTorch model stores weights [in, out]"

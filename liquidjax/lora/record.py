@@ -234,7 +234,7 @@ def _read(path: Path) -> tuple[Any, dict[str, Any]]:
     if not checkpoint.exists(path := path.resolve()):
         raise RunError(f"There is no adapter at {path}. Give the folder that one was saved to.")
     if (path / CONFIG_FILE).exists():
-        raise RunError(f"{path} is in PEFT's layout, which fits a safetensors base only.")
+        raise RunError(f"{path} is in PEFT's format, which fits a safetensors base only.")
     checkpoint.verify(path)  # Its error names the damaged file, and so is not reworded below.
     try:
         arrays, description = checkpoint.load(path)

@@ -163,7 +163,7 @@ def race_note(result: Result) -> str:
     return (
         f"Each took {result['steps']} steps at each learning rate from {rates[0]:g} to"
         f" {rates[-1]:g}, and is shown at its best. Step time is relative to Adam's. A rate works"
-        f" if the validation loss falls from {result['untrained_loss']:.4g} to the target,"
+        f" if the validation loss falls from {result['untrained_loss']:.4g} to the target loss,"
         f" {result['target_loss']:.4g}. The race uses one seed, so close scores can swap places."
     )
 
@@ -184,7 +184,7 @@ def race_choice(result: Result) -> list[str]:
         span = f"({best / 3:.2g},{best * 3:.2g})"
     lines.append(f'  or for tune: --config.space.learning_rate="{span}"')
     if not working:
-        lines.append("It never reached the target. Add --convergence if that matters.")
+        lines.append("It never reached the target loss. Add --convergence if that matters.")
     return lines
 
 

@@ -138,7 +138,7 @@ def test_a_partial_record_is_refused_with_one_message(copy, pattern, damage, cap
 def test_other_folders_are_told_from_adapters(tmp_path):
     with pytest.raises(LiquidJaxError, match="no adapter at"):
         lora.load(tmp_path / "absent")
-    with pytest.raises(LiquidJaxError, match="PEFT's layout"):
+    with pytest.raises(LiquidJaxError, match="PEFT's format"):
         lora.load(write_peft(tmp_path, {}))
 
 

@@ -228,7 +228,7 @@ def test_the_monitor_is_found_inside_another_transformation():
     log = optim.Logbook(MONITOR)
     log.follow(state)
     assert log.steps == MONITOR.statistics(jax.device_get(state))["loss"].samples == 5
-    with pytest.raises(LiquidJaxError, match="several models"):
+    with pytest.raises(LiquidJaxError, match="several networks"):
         log.follow((state, state))
 
 

@@ -1,1 +1,1 @@
-"""Adapters in PEFT's layout, and their merge into safetensors files."""
+"""Adapters in PEFT's format, and their merge into safetensors files."""

@@ -31,7 +31,7 @@ _EMBEDDING = ("lora_embedding_A", "lora_embedding_B")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PeftAdapter:
-    """An adapter, as read from PEFT's layout.
+    """An adapter, as read from PEFT's format.
 
     Attributes:
         adapter: The factors, under "MODULE.kernel" or "MODULE.embedding". Both are `[in, out]`.
@@ -47,7 +47,7 @@ class PeftAdapter:
 
 
 def is_peft(path: str | os.PathLike) -> bool:
-    """Whether a folder is meant to be in PEFT's layout, whole or not."""
+    """Whether a folder is meant to be in PEFT's format, whole or not."""
     return any((Path(path).expanduser() / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE))
 
 

@@ -172,7 +172,7 @@ def unwrap(state: PyTree) -> MonitorState:
     # Taking the leaves gets the arrays out of the variables in which `nnx.Optimizer` keeps them.
     (steps,) = jax.tree.leaves(found[0].steps)
     if len(found) > 1 or jnp.ndim(steps):
-        raise ConfigError("This state holds several models. Use jax.vmap, or pick one out of it.")
+        raise ConfigError("This state holds several networks. Use jax.vmap, or pick one out of it.")
     return MonitorState(steps, {n: Ring(*jax.tree.leaves(r)) for n, r in found[0].rings.items()})
 
 

@@ -71,16 +71,16 @@ def combine(
     if in_peft and len(in_peft) < len(adapters):
         ours = next(path for path in adapters if path not in in_peft)
         lora.load(ours)  # A mistyped path is no layout.
-        raise ConfigError(f"{in_peft[0]} is in PEFT's layout, and {ours} is not. Export it first.")
+        raise ConfigError(f"{in_peft[0]} is in PEFT's format, and {ours} is not. Export it first.")
     combined, errors = (_combine_peft if in_peft else _combine_records)(adapters, scales, out, rank)
     return {path: (factors.rank, errors[path]) for path, factors in combined.items()}
 
 
 def export(adapter: _Path, out: _Path, fan_in_fan_out: bool = False) -> None:
-    """Writes one of our adapters in PEFT's layout."""
+    """Writes one of our adapters in PEFT's format."""
     out = _destination(out, [adapter])
     if is_peft(adapter):
-        raise ConfigError(f"{adapter} is in PEFT's layout already.")
+        raise ConfigError(f"{adapter} is in PEFT's format already.")
     record = lora.load(adapter)
     lora.export_peft(out, record.adapter, base_name=record.base.name, fan_in_fan_out=fan_in_fan_out)
 
