@@ -316,7 +316,7 @@ class TargetSettings:
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
-    holdout: float = _row(0.2, "The sealed share of the bars", _FRACTION)
+    holdout: float = _row(0.2, "The last share of the bars, hidden from the search", _FRACTION)
     holdout_from: str | None = _row(
         None,
         "Or the time at which the holdout starts, as in `2024-01-31`. Without a zone it is UTC",

@@ -1,4 +1,4 @@
-"""An adapter in use: beside the weights, `y = x W + s · dropout(x) A B`, or folded into them."""
+"""An adapter in use: beside the weights, `y = x W + s · dropout(x) A B`, or merged into them."""
 
 import dataclasses
 import functools
@@ -140,7 +140,7 @@ def merge(
     *,
     scale: float = 1.0,
 ) -> tuple[PyTree, MergeReport]:
-    """Folds adapters into the weights. Each leaf keeps its dtype.
+    """Merges adapters into the weights. Each leaf keeps its dtype.
 
     Args:
         weights: The base, which is left as it is.

@@ -119,9 +119,8 @@ def notes(summary: Summary) -> list[str]:
             lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
     if summary["ensemble"][1:] and (thresholds := summary.get("thresholds_bps")):
         lines.append(
-            "The average trades at its own thresholds: {low:.3g} and {high:.3g} bps.".format(
-                **thresholds
-            )
+            "The model averages several networks, so it has thresholds of its own:"
+            f" {thresholds['low']:.3g} and {thresholds['high']:.3g} bps."
         )
     if (times := summary.get("holdout_scored", 1)) > 1:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")

@@ -52,7 +52,7 @@ class Trial:
         train_losses: Each epoch's training loss.
         val_losses: Each epoch's validation loss.
         val_metrics: Each epoch's validation metric.
-        seconds: This trial's share of its batch's training time.
+        seconds: This trial's share of its group's training time.
         spec: The network, at its true size.
         params: The best epoch's weights, at that size.
         health: The monitor's flags that training raised.

@@ -40,7 +40,7 @@ def inspect(path: _Path) -> dict[str, Any]:
 def merge(
     base: _Path, adapters: Sequence[_Path], scales: Sequence[float], out: _Path, scale: float = 1.0
 ) -> MergeReport:
-    """Folds our adapters into a run's model, or PEFT's into safetensors."""
+    """Merges our adapters into a run's model, or PEFT's into safetensors."""
     if not is_run(base):
         return lora.merge_safetensors(base, adapters, out, scales, scale=scale)
     out, source = _destination(out, [model_path(base), *adapters]), RunFolder(base)

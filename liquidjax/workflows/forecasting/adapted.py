@@ -64,7 +64,7 @@ def merge(
     scales: Sequence[float] | None = None,
     scale: float = 1.0,
 ) -> tuple[ForecastModel, MergeReport]:
-    """The model with the adapters folded in, and its times moved on to the last bar they saw."""
+    """The model with the adapters merged in, and its times moved on to the last bar they saw."""
     merged, report = lora.merge(weights(model), [r.adapter for r in records], scales, scale=scale)
     model = with_weights(model, merged)
     if (seen := last_seen(records)) is not None:

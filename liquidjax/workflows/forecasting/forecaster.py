@@ -32,7 +32,7 @@ def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "F
 
     Args:
         run: The run's folder, or its `model` folder.
-        adapter: A folder that `adapt` wrote for this model. It is folded into the loaded weights,
+        adapter: A folder that `adapt` wrote for this model. It is merged into the loaded weights,
             so a forecast costs no more.
 
     Returns:
@@ -81,7 +81,7 @@ class Forecaster:
 
     @property
     def params(self) -> PyTree:
-        """The winning network's weights, with any adapter folded in."""
+        """The winning network's weights, with any adapter merged in."""
         return self._model.networks[0].params
 
     @property
@@ -156,7 +156,7 @@ class Forecaster:
         return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
 
     def export(self, path: str | os.PathLike) -> None:
-        """Writes one step as ONNX, with the scaling, the average and any adapter folded in.
+        """Writes one step as ONNX, with the scaling, the average and any adapter merged in.
 
         Args:
             path: The file. Exporting replaces an earlier export, and refuses any other file.

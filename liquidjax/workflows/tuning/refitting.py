@@ -58,7 +58,7 @@ def refit(
             manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
         )
         epochs = ", ".join(str(network.epochs) for network in model.networks)
-        display.say(f"Refitting for {epochs} epochs on {bars}.")
+        display.say(f"Refitting on {bars}. Each network's epochs: {epochs}.")
         refitted = dataclasses.replace(
             model,
             networks=tuple(_retrain(n, swarm, settings, display) for n in model.networks),

@@ -262,7 +262,7 @@ def _standing(latest: Sequence[Record], best: Record | None) -> str:
     parts = ["no winner yet"]
     if best is not None:
         parts = [f"best objective {best['objective']:.5g} (trial {best['trial']})"]
-    for status in ("pruned", "too_large"):
+    for status, text in {"pruned": "pruned to save time", "too_large": "too large"}.items():
         if count := sum(trial["status"] == status for trial in latest):
-            parts.append(f"{count} {status.replace('_', ' ')}")
+            parts.append(f"{count} {text}")
     return "; ".join(parts)
