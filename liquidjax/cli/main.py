@@ -1,6 +1,8 @@
 """The `liquidjax` command. It imports inside its functions, where Ctrl-C is already handled."""
 
+import atexit
 import errno
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +15,8 @@ _TRAINING_COMMANDS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a problem that the user can mend, or 130 for Ctrl-C."""
+    if arguments is None:  # Python's last collections would spend half a second on the libraries.
+        atexit.register(gc.freeze)
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:
