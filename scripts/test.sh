@@ -6,4 +6,6 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 
 cd "$root"
 export OPENBLAS_NUM_THREADS=1  # The tests fill every core already.
-exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+unset PYTHONDONTWRITEBYTECODE  # Or each process that a test starts compiles the source again.
+exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 \
+  --dist loadfile --no-loadscope-reorder "$@"

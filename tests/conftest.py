@@ -1,3 +1,5 @@
+import gc
+import hashlib
 import os
 from pathlib import Path
 
@@ -6,14 +8,58 @@ import pytest
 
 import liquidjax
 from liquidjax import market
+from liquidjax.market import trees
+from liquidjax.report import charts
+from liquidjax.storage.atomic import cache_folder
+from liquidjax.swarm.training import programs
 from tests.small import SMALL
+
+# These go first, and the short files of `market` last, so that the workers end together.
+_LONGEST_FILES = (
+    *("workflows/test_hosts.py", "swarm/test_cells.py", "workflows/test_resuming.py"),
+    *("swarm/test_invariant.py", "workflows/test_adapting.py", "swarm/test_hosts.py"),
+)
+_USUAL_OPTIONS = programs._cpu_options
+_TREES = {}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
-# Most of the tests' time is compiling what runs once. The training loop sets its own level.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimize", action="store_true", help="compile as for a user, not quickly")
+
+
+def pytest_configure(config):
+    """Most of the tests' time is tracing and compiling what runs once, so make that cheap.
+
+    The workers, and the commands that they start, share one cache of JAX's programs and of the
+    kernel. It is not the user's, and `--cache-clear` empties it.
+    """
+    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("compiled"))
+    jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if config.getoption("--optimize"):
+        return
+    programs._cpu_options = dict  # Or the training loop sets a level of its own.
+    jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys(flags + os.getenv("XLA_FLAGS", "").split()))
+
+
+def pytest_collection_modifyitems(items):
+    first = {Path(__file__).parent / name: i for i, name in enumerate(_LONGEST_FILES)}
+    items.sort(key=lambda item: (first.get(item.path, len(first)), "/market/" in item.nodeid))
+
+
+def pytest_collection_finish():
+    """What is imported by now lives to the end, so the garbage collector need not look at it."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -25,12 +71,30 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_compilation_cache(tmp_path_factory):
-    """Commands run by the tests share a cache with each other, and not with the user."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
+@pytest.fixture
+def optimized(monkeypatch):
+    """For a test that trains on JAX for long enough to repay compiling the loop as for a user."""
+    monkeypatch.setattr(programs, "_cpu_options", _USUAL_OPTIONS)
+
+
+@pytest.fixture
+def blank_charts(request, monkeypatch):
+    """For files about other things than the report, whose charts take as long as a small search."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr(charts, "draw", lambda title, *_, **__: charts.Chart(title, "", False))
+
+
+@pytest.fixture
+def remembered_trees(monkeypatch):
+    """Fits the baseline's trees once for any given data, since many searches have the same."""
+
+    def remembering(train, validation, seed, fit=trees.fit):
+        key = seed, *(hashlib.sha256(part.tobytes()).digest() for part in (*train, *validation))
+        if key not in _TREES:
+            _TREES[key] = fit(train, validation, seed)
+        return _TREES[key]
+
+    monkeypatch.setattr(trees, "fit", remembering)
 
 
 @pytest.fixture

@@ -52,8 +52,10 @@ def test_sensitivity_of_a_run_on_the_default_market_is_printed_saved_and_reporte
             assert re.search(rf">{flag}</b>: .*Raised by trial.*\b{trial.Index}\b", page)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_optimizers_races_the_built_in_task_at_the_size_and_for_the_needs_given(cli, monkeypatch):
-    monkeypatch.setattr(race, "built_in_task", task)  # Its programs are compiled already.
+    monkeypatch.setattr(race, "built_in_task", task)
+    monkeypatch.setattr(race, "_TIMING_SECONDS", 0)  # Time has too little weight to matter here.
     size = "--hidden-size=8", "--backbone-depth=1", "--batch-size=16", "--steps=60"
     found = json.loads(cli("optimizers", *size, "--memory", "--json").out)
     assert (found["weights"], found["steps"]) == (3 * 8 + 8 * 8 + 9 * 16 + 9, 60)

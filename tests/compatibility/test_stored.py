@@ -8,6 +8,8 @@ import pytest
 import liquidjax
 from tests.compatibility.searches import FIXTURES, MARKETS, tune_arrays, tune_market
 
+pytestmark = pytest.mark.usefixtures("blank_charts", "optimized")
+
 _LOSSES = ("val_loss", "objective")
 
 
@@ -33,6 +35,7 @@ def test_an_unfinished_search_resumes_to_the_trials_of_its_release(name, tmp_pat
         assert all(trial["hyperparameters"][k] == released["hyperparameters"][k] for k in searched)
 
 
+@pytest.mark.charts
 def test_a_stored_sensitivity_is_shown_in_the_report(tmp_path):
     folder = shutil.copytree(FIXTURES / "unfinished/market", tmp_path / "run")
     tune_market("market", folder)

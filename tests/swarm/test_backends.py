@@ -20,6 +20,8 @@ from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.small import SMALL
 from tests.swarm.common import NETWORK, task
 
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
+
 LOAD = (
     "import numpy, liquidjax.swarm.models.kernel.library as k;"
     " print(k.load(numpy.dtype('float32')).vector_bytes())"
@@ -109,6 +111,7 @@ def test_a_run_stores_its_backend_and_keeps_to_it(run, bars, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["arrays", "market"])
+@pytest.mark.usefixtures("optimized")
 def test_a_folder_from_before_the_kernel_resumes_on_jax(name, tmp_path, monkeypatch):
     monkeypatch.setattr("liquidjax.swarm.training.programs.NativeLoop", None)
     folder = shutil.copytree(FIXTURES / "unfinished" / name, tmp_path / name)

@@ -14,8 +14,6 @@ from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import DECAY, quick_jit, task
 from tests.swarm.test_invariant import arrays, squared
 
-pytestmark = pytest.mark.usefixtures("quick_training")
-
 WIRING = cfc.Wiring.ncp(3, 9, 2)
 NARROW = {"hidden_size": 5, "batch_size": 9, "learning_rate": 3e-2, "dropout": 0.3, "seed": 4}
 WIDE = {"hidden_size": 11, "batch_size": 16, "learning_rate": 1e-2}

@@ -19,8 +19,6 @@ from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan
 from tests.swarm.common import NETWORK, arrays, quick_jit, task
 
-pytestmark = pytest.mark.usefixtures("quick_training")
-
 
 @dataclasses.dataclass(frozen=True)
 class EchoSpec:

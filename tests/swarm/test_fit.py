@@ -13,8 +13,6 @@ from jax.flatten_util import ravel_pytree
 from liquidjax import LiquidJaxError, cfc, swarm
 from tests.swarm.common import DECAY, NETWORK, arrays, quick_jit, task
 
-pytestmark = pytest.mark.usefixtures("quick_training")
-
 SPEC = cfc.Spec(3, 4, 1, activation="relu")
 RNG = np.random.default_rng(0)
 # The last feature is always zero, and so is the gradient of its weights.

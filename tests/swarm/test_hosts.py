@@ -16,7 +16,9 @@ HOST = """
 import json, sys, jax
 address, index, workdir = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(index), cluster_detection_method="deactivate")
+from liquidjax.swarm.training import programs
 from tests.swarm.test_hosts import found
+programs._cpu_options = dict  # To compile as quickly as the tests do.
 print(json.dumps(found(workdir)))
 """
 

@@ -13,8 +13,6 @@ import pytest
 from liquidjax import LiquidJaxError, cells, cfc, lora, search, swarm
 from tests.swarm.common import DECAY, NETWORK, arrays, on_both_backends, task
 
-pytestmark = pytest.mark.usefixtures("quick_training")
-
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = arrays(2)[0]
 OWN = {"cell": DECAY, "hidden_size": 8, "batch_size": 16, "learning_rate": 0.03}

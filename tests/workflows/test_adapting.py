@@ -20,6 +20,8 @@ from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
+pytestmark = pytest.mark.usefixtures("blank_charts")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OLD_RUN, OLD_ADAPTER = FIXTURES / "format-1/run", FIXTURES / "forecaster-adapter-1/adapter"
 FLIP, NEW, LATER = 30_000, 40_000, 60_000

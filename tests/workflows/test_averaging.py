@@ -11,7 +11,10 @@ from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning import averaging
 from tests.small import SMALL, trials
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected")
+pytestmark = [
+    pytest.mark.usefixtures("blank_charts", "remembered_trees"),
+    pytest.mark.filterwarnings("ignore:.*trained or selected"),
+]
 
 DEFAULT = {key: SMALL[key] for key in SMALL if not key.startswith("search.")}
 DEFAULT |= {"search.particles": 4, "search.generations": 4}

@@ -18,7 +18,10 @@ from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of")
+pytestmark = [
+    pytest.mark.usefixtures("blank_charts", "remembered_trees"),
+    pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of"),
+]
 
 
 def bar(bars, row):
@@ -197,6 +200,7 @@ def test_refit_trains_the_winner_on_every_bar_and_claims_nothing(run, bars, tmp_
     assert contents(run) == before
 
 
+@pytest.mark.charts
 def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path, dirs_exist_ok=True)
     run, bars = liquidjax.Run(tmp_path / "run"), market.read_bars(tmp_path / "bars.dbn.zst")
@@ -217,6 +221,7 @@ def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["folds", "volatility"])
+@pytest.mark.charts
 def test_an_ensemble_of_format_2_opens_forecasts_and_extends(tmp_path, name):
     fixtures = Path(__file__).parents[1] / "fixtures"
     run = liquidjax.Run(shutil.copytree(fixtures / "format-2" / name, tmp_path / "run"))

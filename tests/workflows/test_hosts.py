@@ -13,14 +13,16 @@ import pytest
 from liquidjax import market
 from tests.small import SMALL, flags, trials
 
-CONFIG = SMALL | {"search.particles": 4, "search.generations": 4, "swarm.layout": "single"}
+CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3, "swarm.layout": "single"}
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-# The command, with less patience for a silent host.
+# The command, with less patience for a silent host, and no charts.
 LIQUIDJAX = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
     from liquidjax.swarm.training import hosts
+    from liquidjax.report import charts
+charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
 hosts.SILENCE_SECONDS = 5
 sys.exit(main.main())
 """
@@ -80,7 +82,7 @@ def assert_same_search(folder, expected):
 
 
 def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
-    two = "--xla_force_host_platform_device_count=2"
+    two = f"--xla_force_host_platform_device_count=2 {os.getenv('XLA_FLAGS', '')}"
     _, log = finish(start(tmp_path, XLA_FLAGS=two, JAX_LOG_COMPILES="1"))
     assert log.count("Finished XLA compilation of jit(epoch)") == 2, (
         "One half of the batch for each device."

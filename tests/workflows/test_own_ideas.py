@@ -34,7 +34,10 @@ from liquidjax.workflows.tuning.study import Study
 from tests.market.io.records import ohlcv
 from tests.small import contents, flags, trials
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|warm its features up)")
+pytestmark = [
+    pytest.mark.usefixtures("blank_charts"),
+    pytest.mark.filterwarnings("ignore:.*(trained or selected|warm its features up)"),
+]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BARS, SIGNAL = market.simulate(12_000, strength=0.15, seed=2)
@@ -228,6 +231,7 @@ def test_the_report_shows_the_rules_and_names_as_text(own):
         assert words in page
 
 
+@pytest.mark.charts
 def test_an_own_target_with_gaps_is_forecast_as_it_stands_and_not_traded(tmp_path):
     truth = 500 + 3 * np.tanh(2 * NOISE[1])
     label = np.where(NOISE[0] > 0.5, np.nan, truth + NOISE[2])
@@ -362,6 +366,7 @@ def test_only_a_model_that_needs_it_has_the_new_format(run, own):
 
 
 @pytest.mark.parametrize("name", ["rules", "column"])
+@pytest.mark.charts
 def test_a_model_of_format_3_opens_and_forecasts(tmp_path, name):
     folder = shutil.copytree(FIXTURES / "format-3" / name, tmp_path / "run")
     bars = market.read_bars(FIXTURES / "format-1/bars.dbn.zst")

@@ -14,6 +14,8 @@ from liquidjax.workflows.tuning import holdout, overfitting_checks
 from liquidjax.workflows.tuning.study import Study
 from tests.small import SMALL, trials
 
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
+
 BRIEF = SMALL | {"search.generations": 1}
 VOLATILITY = BRIEF | {"target.kind": "volatility", "target.horizon": 5}
 
@@ -130,6 +132,7 @@ def test_an_ensemble_is_the_mean_of_the_best_even_across_an_extension(run, bars,
     assert live == pytest.approx(together.iloc[-1], abs=1e-4)
 
 
+@pytest.mark.charts
 def test_volatility_on_spy_beats_har_as_rebuilt_in_pandas(data, tmp_path):
     bars = market.read_bars(data / "dbn/spy.ohlcv-1h.dbn.zst")
     run = tune(bars, VOLATILITY, tmp_path / "run")
@@ -174,6 +177,7 @@ def assert_nulls_are_explained(run, expected):
         assert words in str(run).replace("\n", " ")
 
 
+@pytest.mark.charts
 def test_no_trades_give_nulls_with_reasons_and_a_report(bars, tmp_path):
     far = dict.fromkeys(["space.signal_low_bps", "space.signal_high_bps"], (900.0, 900.0))
     with pytest.warns(LiquidJaxWarning, match="few trades"):
@@ -183,12 +187,14 @@ def test_no_trades_give_nulls_with_reasons_and_a_report(bars, tmp_path):
 
 
 @pytest.mark.parametrize(("config", "share"), [(BRIEF, 3e-4), (VOLATILITY, 2e-3)])
+@pytest.mark.charts
 def test_a_very_short_holdout_gives_nulls_with_reasons_and_a_report(bars, tmp_path, config, share):
     run = tune(bars, config | {"split.holdout": share}, tmp_path)
     assert run.summary["verdict"]["text"].startswith("No verdict")
     assert_nulls_are_explained(run, dict.fromkeys(["r2", "ic", "p_value"], "too few bars"))
 
 
+@pytest.mark.charts
 def test_a_constant_forecast_gives_nulls_with_reasons_and_a_report(bars, tmp_path, monkeypatch):
     def silenced(model, study: Study, *arguments):
         network = model.networks[0]

@@ -20,6 +20,8 @@ from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows.tuning import conclusion, searching
 from tests.small import SMALL, contents, flags, trials
 
+pytestmark = pytest.mark.usefixtures("remembered_trees")
+
 TWO = SMALL | {"search.generations": 2}
 
 LATE = SMALL | {"seed": 3}  # Its winner comes in the last generation.
@@ -46,23 +48,40 @@ def assert_same_result(folder, run):
     assert not list(folder.glob("*.partial"))
 
 
+@pytest.fixture(scope="module")
+def start(bars, tmp_path_factory):
+    """Starts the command on a folder."""
+    market.write_dbn(bars, data := tmp_path_factory.mktemp("data") / "bars.dbn")
+
+    def start(folder):
+        arguments = ["--data", data, "--workdir", folder, *flags(SMALL | {"search.generations": 6})]
+        return subprocess.Popen(
+            [sys.executable, "-m", "liquidjax", "tune", *arguments],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},  # Runs repeat exactly on a CPU only.
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def finish(process):
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    return said
+
+
+@pytest.fixture(scope="module")
+def unbroken(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("unbroken")))
+    return liquidjax.Run(folder)
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_a_killed_command_resumes_to_the_same_end(bars, tmp_path, stop):
-    market.write_dbn(bars, tmp_path / "bars.dbn")
-    folder, config = tmp_path / "killed", SMALL | {"search.generations": 6}
-
-    def command(folder):
-        places = ["--data", tmp_path / "bars.dbn", "--workdir", folder]
-        return [sys.executable, "-m", "liquidjax", "tune", *places, *flags(config)]
-
-    # Runs repeat exactly on a CPU only.
-    options = {
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
-        "stderr": subprocess.PIPE,
-        "text": True,
-    }
+def test_a_killed_command_resumes_to_the_same_end(start, unbroken, tmp_path, stop):
+    folder = tmp_path / "killed"
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A child inherits being deaf to it.
-    with subprocess.Popen(command(folder), **options) as process:
+    with start(folder) as process:
         while not (folder / "trials.jsonl").exists():
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.005)
@@ -72,10 +91,9 @@ def test_a_killed_command_resumes_to_the_same_end(bars, tmp_path, stop):
     kept = (folder / "trials.jsonl").read_text()
     assert 3 <= kept.count("\n") < 18
 
-    assert "Resuming" in subprocess.run(command(folder), check=True, **options).stderr
+    assert "Resuming" in finish(start(folder))
     assert (folder / "trials.jsonl").read_text().startswith(kept)
-    subprocess.run(command(tmp_path / "unbroken"), check=True, **options)
-    assert_same_result(folder, liquidjax.Run(tmp_path / "unbroken"))
+    assert_same_result(folder, unbroken)
 
 
 @pytest.fixture

@@ -16,9 +16,12 @@ from liquidjax.market.splits import purged_splits
 from liquidjax.search import Dimension
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.forecasting import inference
 from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning.study import Backtester, sweep
 from tests.small import SMALL, trials
+
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
 
 HOLDOUT = slice(8000, 9998)
 
@@ -89,8 +92,10 @@ def test_the_folder_holds_strict_json_and_blocks_that_rebuild_each_sharpe(run, b
         )
 
 
+@pytest.mark.usefixtures("optimized")
 def test_later_generations_compile_nothing(bars, tmp_path):
     tune(bars, tmp_path / "first", swarm__backend="jax", search__generations=1)
+    inference._advance_padded.clear_cache()  # Its compiling shows that the events are heard.
     events = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda *_, fun_name="", **__: events.append(fun_name)
@@ -117,6 +122,7 @@ def test_the_sharpe_objective_searches_the_thresholds_too(bars, tmp_path):
     assert run.summary["best"]["trial"] == table["sharpe"].idxmax()
 
 
+@pytest.mark.charts
 def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
     far = dict.fromkeys(["space__signal_low_bps", "space__signal_high_bps"], (500.0, 900.0))
     with pytest.warns(LiquidJaxWarning, match="above 99% of the forecasts"):
@@ -147,6 +153,7 @@ def test_the_sweep_follows_the_forecasts_scale_and_leaves_a_fixed_threshold():
     assert {pair.high for pair in sweep(forecast, space)} == {2}
 
 
+@pytest.mark.charts
 def test_short_data_overlaps_its_windows_and_narrows_the_search(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "total_megabytes", lambda: 7000)
     with pytest.warns(LiquidJaxWarning) as caught:
@@ -190,6 +197,7 @@ def test_pruning_spares_the_first_generation_and_a_pruned_trial_cannot_win(bars,
     assert run.summary["best"]["val_loss"] == whole["val_loss"].min()
 
 
+@pytest.mark.charts
 def test_a_search_goes_on_past_networks_too_large_and_refuses_if_none_can_fit(bars, tmp_path):
     config = {"search__generations": 1, "hyperparameters__hidden_size": 20, "swarm__memory_mb": 5}
     with pytest.warns(LiquidJaxWarning, match="hidden_size is limited to 256"):
@@ -203,6 +211,7 @@ def test_a_search_goes_on_past_networks_too_large_and_refuses_if_none_can_fit(ba
     assert not (tmp_path / "none").exists()
 
 
+@pytest.mark.charts
 def test_a_winner_that_blew_up_gets_a_warning(bars, tmp_path):
     with pytest.warns(LiquidJaxWarning, match="Training failed"):
         tune(bars, tmp_path, space__learning_rate=(1e2, 1e3), search__generations=1)
