@@ -1,6 +1,7 @@
 import gc
 import hashlib
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -36,7 +37,11 @@ def pytest_configure(config):
     The workers, and the commands that they start, share one cache of JAX's programs and of the
     kernel. It is not the user's, and `--cache-clear` empties it.
     """
-    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("compiled"))
+    if hasattr(config, "cache"):
+        os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("compiled"))
+    else:  # Under `-p no:cacheprovider`.
+        config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
+        os.environ["XDG_CACHE_HOME"] = folder.name
     jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)
