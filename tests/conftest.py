@@ -1,3 +1,4 @@
+import functools
 import gc
 import hashlib
 import os
@@ -20,7 +21,12 @@ _LONGEST_FILES = (
     *("workflows/test_hosts.py", "swarm/test_cells.py", "workflows/test_resuming.py"),
     *("swarm/test_invariant.py", "workflows/test_adapting.py", "swarm/test_hosts.py"),
 )
-_USUAL_OPTIONS = programs._cpu_options
+# Optimized programs round in their own way, so they are remembered apart from the others.
+_OPTIMIZED = {
+    "_cpu_options": programs._cpu_options,
+    "_lower": functools.cache(programs._lower.__wrapped__),
+    "_lower_start": functools.cache(programs._lower_start.__wrapped__),
+}
 _TREES = {}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -79,7 +85,8 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture
 def optimized(monkeypatch):
     """For a test that trains on JAX for long enough to repay compiling the loop as for a user."""
-    monkeypatch.setattr(programs, "_cpu_options", _USUAL_OPTIONS)
+    for name, function in _OPTIMIZED.items():
+        monkeypatch.setattr(programs, name, function)
 
 
 @pytest.fixture

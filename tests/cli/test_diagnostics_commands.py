@@ -52,7 +52,6 @@ def test_sensitivity_of_a_run_on_the_default_market_is_printed_saved_and_reporte
             assert re.search(rf">{flag}</b>: .*Raised by trial.*\b{trial.Index}\b", page)
 
 
-@pytest.mark.usefixtures("optimized")
 def test_optimizers_races_the_built_in_task_at_the_size_and_for_the_needs_given(cli, monkeypatch):
     monkeypatch.setattr(race, "built_in_task", task)
     monkeypatch.setattr(race, "_TIMING_SECONDS", 0)  # Time has too little weight to matter here.

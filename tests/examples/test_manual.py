@@ -48,7 +48,7 @@ def blocks(page, language):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """It holds the reader's own files, and stand-ins for the scripts that would install."""
+    """It holds the reader's own files, and stand-ins for the scripts that install or write."""
     folder = tmp_path_factory.mktemp("manual")
     bars = market.simulate(16_000).bars
     shift = np.datetime64("2025-01-01") - bars.time[14_000].astype("M8[D]")
@@ -60,6 +60,7 @@ def folder(tmp_path_factory):
     for name, text in {"liquidjax": COMMAND, "run.sh": COMMAND, "test.sh": "#!/bin/sh\n"}.items():
         (folder / "scripts" / name).write_text(text)
         (folder / "scripts" / name).chmod(0o755)
+    (folder / "scripts/reference.py").touch()  # CI runs the real one, with --check.
     return folder
 
 

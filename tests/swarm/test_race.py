@@ -14,9 +14,11 @@ RATES = (1e-5, 1e-3, 1e-2, 0.1)
 
 @pytest.fixture(scope="module")
 def race():
-    return swarm.rank_optimizers(
-        NETWORK, *task(), needs={"memory": 1}, steps=60, learning_rates=RATES
-    )
+    with pytest.MonkeyPatch.context() as patch:  # No test needs the timings to be steady.
+        patch.setattr("liquidjax.swarm.diagnostics.race._TIMING_SECONDS", 0)
+        return swarm.rank_optimizers(
+            NETWORK, *task(), needs={"memory": 1}, steps=60, learning_rates=RATES
+        )
 
 
 def names(race):
