@@ -2,7 +2,7 @@
 
     python experiments/tune.py --config configs/quick.py --data BARS
 
-It tries 12 small networks. docs/measurements.md has the time that it takes.
+It tries 12 small networks.
 """
 
 from ml_collections import ConfigDict
