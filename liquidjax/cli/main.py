@@ -48,7 +48,7 @@ def explain(error: Exception) -> str | None:
             "Out of memory. Nothing already saved is lost. Free some memory or raise its limit, or"
             " use fewer bars, smaller networks or a lower --config.swarm.memory_mb."
         )
-    if isinstance(error, LiquidJaxError):
+    if isinstance(error, LiquidJaxError | ChildProcessError):
         return str(error)
     if isinstance(error, OSError):
         if error.errno in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT):

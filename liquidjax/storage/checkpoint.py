@@ -81,7 +81,7 @@ def load(path: Path) -> orbax_io.Content:
     verify(path)
     try:
         return orbax_io.read(_current(path).absolute())
-    except (MemoryError, ImportError):  # These say nothing of the checkpoint.
+    except (MemoryError, ImportError, ChildProcessError):  # These say nothing of the checkpoint.
         raise
     except Exception as error:  # Orbax raises many kinds, by which file is broken.
         raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error

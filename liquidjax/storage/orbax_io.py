@@ -2,20 +2,22 @@
 
 Under `jax.distributed`, orbax wants every host to make the same call, even when told which hosts
 are active. There the call goes to a helper process that is part of no cluster: this module, run as
-a script.
+a script. It stays until this process ends, since starting it takes seconds.
 """
 
 import contextlib
+import functools
 import io
 import json
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,12 @@ from jaxtyping import PyTree
 
 Content = tuple[PyTree, dict[str, Any]]  # Arrays, and their description.
 
+_HELPER_IN_USE = threading.Lock()
+
 
 def write(path: Path, content: Content) -> None:
     if jax.distributed.is_initialized():
-        _in_helper("write", path, pack(content))
+        _in_helper("write", path.absolute(), content)
         return
     from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
 
@@ -38,7 +42,7 @@ def write(path: Path, content: Content) -> None:
 
 def read(path: Path) -> Content:
     if jax.distributed.is_initialized():
-        return unpack(_in_helper("read", path, b""))
+        return _in_helper("read", path.absolute())
     from orbax.checkpoint import v1 as orbax
 
     with _uninterrupted(), _quietly():
@@ -60,13 +64,48 @@ def unpack(packed: bytes) -> Content:
     return jax.tree.unflatten(jax.tree.structure(outline), leaves), description
 
 
-def _in_helper(action: str, path: Path, message: bytes) -> bytes:
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__, action, str(path)]
-    done = subprocess.run(command, input=message, env=environment, capture_output=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-    return done.stdout
+def _in_helper(action: str, *arguments: Any) -> Any:
+    with _HELPER_IN_USE, _uninterrupted():
+        helper = _helper()
+        try:
+            pickle.dump((action, arguments), helper.stdin)
+            helper.stdin.flush()
+            failure, result = pickle.load(helper.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            _helper.cache_clear()
+            helper.kill()
+            helper.communicate()
+            raise ChildProcessError(
+                f"The process that handles checkpoints ended with status {helper.returncode}."
+            ) from None
+    if failure:
+        raise RuntimeError(failure)
+    return result
+
+
+@functools.cache
+def _helper() -> Any:
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # A terminal's Ctrl-C is for us alone.
+    )
+
+
+def _serve() -> None:
+    """The helper's side: answers each call with a failure or a result, until its input ends."""
+    actions: dict[str, Callable[..., Any]] = {"write": write, "read": read}
+    while True:
+        action, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = pickle.dumps((None, actions[action](*arguments)))
+        except Exception as error:
+            answer = pickle.dumps((repr(error), None))
+        sys.stdout.buffer.write(answer)
+        sys.stdout.buffer.flush()
 
 
 @contextlib.contextmanager
@@ -122,7 +161,5 @@ def _is_no_abandoned_read(record: logging.LogRecord) -> bool:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "write":
-        write(Path(sys.argv[2]), unpack(sys.stdin.buffer.read()))
-    else:
-        sys.stdout.buffer.write(pack(read(Path(sys.argv[2]))))
+    with contextlib.suppress(EOFError):
+        _serve()

@@ -8,11 +8,12 @@ import shutil
 import stat
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError
-from liquidjax.storage import atomic, checkpoint
+from liquidjax.storage import atomic, checkpoint, orbax_io
 
 ARRAYS = {"large": np.random.default_rng(0).normal(size=4000), "small": np.arange(3.0)}
 DESCRIPTION = {"format": 1, "threshold": 1.25}
@@ -39,6 +40,24 @@ def test_a_moved_checkpoint_is_whole_and_holds_no_path(saved, copy):
     assert checkpoint.is_whole(copy)
     np.testing.assert_equal(checkpoint.load(copy), (ARRAYS, DESCRIPTION))
     assert not any(saved.parent.name.encode() in file.read_bytes() for file in files(copy))
+
+
+def test_a_host_of_a_cluster_keeps_one_helper_and_replaces_a_dead_one(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    with orbax_io._helper() as dead:
+        dead.kill()
+        with pytest.raises(ChildProcessError, match="handles checkpoints ended"):
+            checkpoint.load(saved)
+
+    with orbax_io._helper() as helper:
+        monkeypatch.chdir(tmp_path)
+        checkpoint.save(Path("model"), ARRAYS, DESCRIPTION)
+        with pytest.raises(RuntimeError, match="absent"):
+            orbax_io.read(Path("absent"))
+        np.testing.assert_equal(checkpoint.load(tmp_path / "model"), (ARRAYS, DESCRIPTION))
+        assert orbax_io._helper() is helper
+        orbax_io._helper.cache_clear()
+    assert helper.returncode == 0  # It ends when its input does.
 
 
 def test_a_flipped_bit_or_a_cut_in_any_file_is_refused_by_its_name(copy):
