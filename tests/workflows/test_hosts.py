@@ -7,13 +7,10 @@ import subprocess
 import sys
 import time
 
-import jax
 import numpy as np
 import pytest
 
 from liquidjax import market
-from liquidjax.cli.main import main
-from liquidjax.report import charts
 from tests.small import SMALL, flags, trials
 
 CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3, "swarm.layout": "single"}
@@ -33,18 +30,15 @@ sys.exit(main.main())
 
 
 @pytest.fixture(scope="module")
-def arguments(bars, tmp_path_factory):
-    market.write_dbn(bars, data := tmp_path_factory.mktemp("data") / "bars.dbn")
-    return lambda folder: ["tune", f"--data={data}", f"--workdir={folder}", *flags(CONFIG)]
-
-
-@pytest.fixture(scope="module")
-def start(arguments):
+def start(bars, tmp_path_factory):
+    data = tmp_path_factory.mktemp("data") / "bars.dbn"
+    market.write_dbn(bars, data)
     with contextlib.ExitStack() as stack:
 
         def start(folder, *more, **environment):
+            places = ["--data", data, "--workdir", folder]
             process = subprocess.Popen(
-                [sys.executable, "-c", LIQUIDJAX, *arguments(folder), *more],
+                [sys.executable, "-c", LIQUIDJAX, "tune", *places, *flags(CONFIG), *more],
                 env=os.environ | ENVIRONMENT | environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -71,20 +65,9 @@ def start_two(start, folder, *for_second):
     return first, start(unused, address, *for_second, SLURM_NTASKS="2", SLURM_PROCID="1")
 
 
-def run_here(arguments):
-    """The command on one host, which needs no process of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(charts, "draw", lambda title, *_, **__: charts.Chart(title, "", False))
-        jax.config.update("jax_enable_x64", True)
-        try:
-            assert main(arguments) == 0
-        finally:
-            jax.config.update("jax_enable_x64", False)
-
-
 @pytest.fixture(scope="module")
-def alone(arguments, tmp_path_factory):
-    run_here(arguments(folder := tmp_path_factory.mktemp("alone")))
+def alone(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("alone")))
     return folder
 
 
@@ -116,9 +99,7 @@ def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone,
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(
-    start, arguments, alone, tmp_path, capsys, victim
-):
+def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(start, alone, tmp_path, victim):
     hosts = start_two(start, tmp_path / "run")
     while not (tmp_path / "run/trials.jsonl").exists():
         assert hosts[0].poll() is None, hosts[0].stderr.read()
@@ -127,8 +108,7 @@ def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(
     last_line = finish(hosts[1 - victim], status=2)[1].splitlines()[-1]
     assert last_line.startswith(f"error: Host {victim} ")
     assert "to resume" in last_line
-    run_here(arguments(tmp_path / "run"))
-    assert "Resuming" in capsys.readouterr().err
+    assert "Resuming" in finish(start(tmp_path / "run"))[1]
     assert_same_search(tmp_path / "run", alone)
 
 

@@ -14,7 +14,6 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, lora, market
-from liquidjax.cli.main import main
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import atomic
 from liquidjax.swarm.evaluation import Swarm
@@ -50,25 +49,39 @@ def assert_same_result(folder, run):
 
 
 @pytest.fixture(scope="module")
-def arguments(bars, tmp_path_factory):
+def start(bars, tmp_path_factory):
+    """Starts the command on a folder."""
     market.write_dbn(bars, data := tmp_path_factory.mktemp("data") / "bars.dbn")
-    config = flags(SMALL | {"search.generations": 6})
-    return lambda folder: ["tune", f"--data={data}", f"--workdir={folder}", *config]
+
+    def start(folder):
+        arguments = ["--data", data, "--workdir", folder, *flags(SMALL | {"search.generations": 6})]
+        return subprocess.Popen(
+            [sys.executable, "-m", "liquidjax", "tune", *arguments],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},  # Runs repeat exactly on a CPU only.
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
+
+
+def finish(process):
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    return said
 
 
 @pytest.fixture(scope="module")
-def unbroken(arguments, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    assert main(arguments(folder)) == 0
+def unbroken(start, tmp_path_factory):
+    finish(start(folder := tmp_path_factory.mktemp("unbroken")))
     return liquidjax.Run(folder)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_a_killed_command_resumes_to_the_same_end(arguments, unbroken, tmp_path, capsys, stop):
+def test_a_killed_command_resumes_to_the_same_end(start, unbroken, tmp_path, stop):
     folder = tmp_path / "killed"
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A child inherits being deaf to it.
-    command = [sys.executable, "-m", "liquidjax", *arguments(folder)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with start(folder) as process:
         while not (folder / "trials.jsonl").exists():
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.005)
@@ -78,11 +91,9 @@ def test_a_killed_command_resumes_to_the_same_end(arguments, unbroken, tmp_path,
     kept = (folder / "trials.jsonl").read_text()
     assert 3 <= kept.count("\n") < 18
 
-    assert main(arguments(folder)) == 0
-    assert "Resuming" in capsys.readouterr().err
+    assert "Resuming" in finish(start(folder))
     assert (folder / "trials.jsonl").read_text().startswith(kept)
-    if jax.default_backend() == "cpu":  # Runs repeat exactly on a CPU only.
-        assert_same_result(folder, unbroken)
+    assert_same_result(folder, unbroken)
 
 
 @pytest.fixture
