@@ -6,15 +6,3 @@ from liquidjax.swarm.training.monitoring import MonitorOptions
 from liquidjax.swarm.training.plan import Plan
 from liquidjax.swarm.training.programs import Job
 from liquidjax.swarm.training.trainer import Observer, Progress, Trainer
-
-__all__ = [
-    "Budget",
-    "History",
-    "Hosts",
-    "Job",
-    "MonitorOptions",
-    "Observer",
-    "Plan",
-    "Progress",
-    "Trainer",
-]
