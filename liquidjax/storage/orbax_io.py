@@ -7,8 +7,6 @@ a script. It stays until this process ends, since starting it takes seconds.
 
 import contextlib
 import functools
-import io
-import json
 import logging
 import os
 import pickle
@@ -22,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
 Content = tuple[PyTree, dict[str, Any]]  # Arrays, and their description.
@@ -48,20 +45,6 @@ def read(path: Path) -> Content:
     with _uninterrupted(), _quietly():
         description = orbax.metadata(path).custom_metadata
         return orbax.load(path), dict(description)
-
-
-def pack(content: Content) -> bytes:
-    """A form in which to send a checkpoint's content to another process, without pickle."""
-    arrays, description = content
-    outline, packed = jax.tree.map(lambda _: 0, arrays), io.BytesIO()
-    np.savez(packed, json.dumps([outline, description]), *jax.tree.leaves(arrays))
-    return packed.getvalue()
-
-
-def unpack(packed: bytes) -> Content:
-    text, *leaves = np.load(io.BytesIO(packed)).values()
-    outline, description = json.loads(text.item())
-    return jax.tree.unflatten(jax.tree.structure(outline), leaves), description
 
 
 def _in_helper(action: str, *arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from liquidjax.runs.folder import Record
 from liquidjax.search import Choice, loop
 from liquidjax.search.pso import Score
 from liquidjax.search.space import Point
-from liquidjax.storage import orbax_io
+from liquidjax.storage import packing
 from liquidjax.swarm import search_folder, trial_folder
 from liquidjax.swarm.evaluation import Swarm, evaluate, set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
@@ -288,8 +288,8 @@ class _Run:
         """Trial `i`'s weights on every host, from the one that has them."""
         if self.hosts.count == 1:
             return params
-        message = b"" if params is None else orbax_io.pack((trial_folder.numbered(params), {}))
-        arrays, _ = orbax_io.unpack(b"".join(self.hosts.gather(message)))
+        message = b"" if params is None else packing.pack((trial_folder.numbered(params), {}))
+        arrays, _ = packing.unpack(b"".join(self.hosts.gather(message)))
         return trial_folder.shaped(arrays, self._shapes(i))
 
     def _standing(self, leaders: list[int]) -> str:

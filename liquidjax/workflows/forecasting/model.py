@@ -19,7 +19,7 @@ from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.targets import Column, Scaler, Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import check_format
-from liquidjax.storage import checkpoint, orbax_io
+from liquidjax.storage import checkpoint, orbax_io, packing
 from liquidjax.swarm.models import BUILT_IN, CfC, Family, Spec
 
 FORMAT = 3
@@ -139,11 +139,11 @@ class ForecastModel:
 
     def to_bytes(self) -> bytes:
         """A form in which to send it to another host."""
-        return orbax_io.pack(self._parts())
+        return packing.pack(self._parts())
 
     @classmethod
     def from_bytes(cls, packed: bytes) -> "ForecastModel":
-        return cls._from_parts(*orbax_io.unpack(packed))
+        return cls._from_parts(*packing.unpack(packed))
 
     def _parts(self) -> orbax_io.Content:
         winner, *companions = self.networks
