@@ -55,6 +55,14 @@ def test_sensitivity_of_a_run_on_the_default_market_is_printed_saved_and_reporte
 def test_optimizers_races_the_built_in_task_at_the_size_and_for_the_needs_given(cli, monkeypatch):
     monkeypatch.setattr(race, "built_in_task", task)
     monkeypatch.setattr(race, "_TIMING_SECONDS", 0)  # Time has too little weight to matter here.
+    train_at_rates, ladders = race._train_at_rates, {}
+
+    def train_once(swarm, particle, *rest):  # Only the needs differ between the two races.
+        if particle not in ladders:
+            ladders[particle] = train_at_rates(swarm, particle, *rest)
+        return {name: dict(ladder) for name, ladder in ladders[particle].items()}
+
+    monkeypatch.setattr(race, "_train_at_rates", train_once)
     size = "--hidden-size=8", "--backbone-depth=1", "--batch-size=16", "--steps=60"
     found = json.loads(cli("optimizers", *size, "--memory", "--json").out)
     assert (found["weights"], found["steps"]) == (3 * 8 + 8 * 8 + 9 * 16 + 9, 60)

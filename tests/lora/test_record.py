@@ -124,6 +124,14 @@ def test_an_altered_record_is_refused(copy, damage, cause):
         lora.load(copy)
 
 
+@pytest.fixture(scope="module")
+def quick_collections():
+    """The whole heap is slow to search for garbage, so it is searched once."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("pattern", ["_CHECKPOINT_METADATA", "*/_METADATA", "**/d/*", "*/*.ocdbt"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"{")])
 def test_a_partial_record_is_refused_with_one_message(copy, pattern, damage, caplog):

@@ -27,6 +27,15 @@ LOAD = (
     " print(k.load(numpy.dtype('float32')).vector_bytes())"
 )
 
+# It logs each call. Its first build is real, and later ones are copies of that.
+COMPILER = """#!/bin/sh
+cd "$(dirname "$0")"
+echo "$@" >> log
+case "$*" in *-shared*) ;; *) exec c++ "$@" ;; esac
+for output; do :; done
+if [ -e built ]; then cp built "$output"; else c++ "$@" -O0 && cp "$output" built; fi
+"""
+
 
 def search(folder, generations, **settings):
     space = NETWORK | {"learning_rate": (1e-3, 1e-1)}
@@ -124,7 +133,7 @@ def test_a_folder_from_before_the_kernel_resumes_on_jax(name, tmp_path, monkeypa
 
 def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
     log, compiler = tmp_path / "log", tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec c++ "$@" -O0\n')
+    compiler.write_text(COMPILER)
     compiler.chmod(0o755)
 
     def builds_after(processes, cache):

@@ -60,7 +60,7 @@ def test_the_best_trial_classifies_unseen_sequences(found):
     assert found.best.val_loss == pytest.approx(losses.mean(), rel=1e-4)
 
 
-def test_halving_stops_trials_at_its_rungs_and_resumes(tmp_path):
+def test_halving_stops_trials_at_its_rungs_and_resumes(tmp_path, optimized):
     settings = {"particles": 4, "epochs": 9, "halving": True}
     whole = tune(**settings)
     pruned = [trial for trial in whole.trials if trial.status == "pruned"]
