@@ -15,14 +15,14 @@ from tests.small import SMALL, flags, trials
 
 CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3, "swarm.layout": "single"}
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-# The command, with less patience for a silent host, no report, and the tests' quick compiling.
+# The command, with less patience for a silent host, no charts, and the tests' quick compiling.
 LIQUIDJAX = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
     from liquidjax.swarm.training import hosts, programs
-    from liquidjax.workflows.tuning import conclusion
-conclusion.report_html = lambda *_: ""
+    from liquidjax.report import charts
+charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
 hosts.SILENCE_SECONDS = 5
 programs._cpu_options = dict
 sys.exit(main.main())
