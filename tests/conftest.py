@@ -1,4 +1,3 @@
-import functools
 import gc
 import hashlib
 import os
@@ -12,8 +11,8 @@ import liquidjax
 from liquidjax import market
 from liquidjax.market import trees
 from liquidjax.report import charts
-from liquidjax.storage.atomic import cache_folder
 from liquidjax.swarm.training import programs
+from tests import compiling
 from tests.small import SMALL
 
 # These go first, and the short files of `market` last, so that the workers end together.
@@ -21,12 +20,6 @@ _LONGEST_FILES = (
     *("workflows/test_hosts.py", "swarm/test_cells.py", "workflows/test_resuming.py"),
     *("swarm/test_invariant.py", "workflows/test_adapting.py", "swarm/test_hosts.py"),
 )
-# Optimized programs round in their own way, so they are remembered apart from the others.
-_OPTIMIZED = {
-    "_cpu_options": programs._cpu_options,
-    "_lower": functools.cache(programs._lower.__wrapped__),
-    "_lower_start": functools.cache(programs._lower_start.__wrapped__),
-}
 _TREES = {}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -48,18 +41,9 @@ def pytest_configure(config):
     else:  # Under `-p no:cacheprovider`.
         config.add_cleanup((folder := tempfile.TemporaryDirectory()).cleanup)
         os.environ["XDG_CACHE_HOME"] = folder.name
-    jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    if config.getoption("--optimize"):
-        return
-    programs._cpu_options = dict  # Or the training loop sets a level of its own.
-    jax.config.update("jax_disable_most_optimizations", True)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    flags = ["--xla_cpu_parallel_codegen_split_count=1"]
-    if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
-        flags.append("--xla_cpu_use_fusion_emitters=false")
-    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys(flags + os.getenv("XLA_FLAGS", "").split()))
+    compiling.share_programs()
+    if not config.getoption("--optimize"):
+        compiling.skip_optimizing()
 
 
 def pytest_collection_modifyitems(items):
@@ -91,7 +75,7 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture
 def optimized(monkeypatch):
     """For a test that trains on JAX for long enough to repay compiling the loop as for a user."""
-    for name, function in _OPTIMIZED.items():
+    for name, function in compiling.OPTIMIZED_LOOP.items():
         monkeypatch.setattr(programs, name, function)
 
 

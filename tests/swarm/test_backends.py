@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +15,7 @@ from liquidjax.swarm.models.kernel import library
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.settings import Settings
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
+from tests.processes import Fork
 from tests.small import SMALL
 from tests.swarm.common import NETWORK, task
 
@@ -138,8 +137,7 @@ def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
 
     def builds_after(processes, cache):
         env = os.environ | {"CXX": str(compiler), "XDG_CACHE_HOME": str(cache)}
-        command = [sys.executable, "-c", LOAD]
-        started = [subprocess.Popen(command, env=env, stdout=-1) for _ in range(processes)]
+        started = [Fork(LOAD, env=env) for _ in range(processes)]
         assert all(int(process.communicate()[0]) in (16, 32, 64) for process in started)
         return log.read_text().count("-shared")
 

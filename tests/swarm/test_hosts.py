@@ -1,25 +1,21 @@
 """`swarm.tune` on two hosts, both on this machine's CPU."""
 
 import json
-import os
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 
 from liquidjax import swarm
+from tests.processes import Fork
 from tests.swarm.common import DECAY, arrays, task
 
 HOST = """
 import json, sys, jax
 address, index, workdir = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(index), cluster_detection_method="deactivate")
-from liquidjax.swarm.training import programs
 from tests.swarm.test_hosts import found
-programs._cpu_options = dict  # To compile as quickly as the tests do.
 print(json.dumps(found(workdir)))
+jax.distributed.shutdown()
 """
 
 
@@ -34,16 +30,7 @@ def test_both_hosts_get_one_hosts_result_and_only_the_first_writes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    hosts = [
-        subprocess.Popen(
-            [sys.executable, "-c", HOST, address, str(i), tmp_path / f"host-{i}"],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for i in range(2)
-    ]
+    hosts = [Fork(HOST, address, i, tmp_path / f"host-{i}") for i in range(2)]
     try:
         said = [host.communicate(timeout=600)[0].splitlines()[-1] for host in hosts]
     finally:

@@ -1,30 +1,35 @@
 """Several devices and several hosts, all on this machine's CPU and in float64."""
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from liquidjax import market
+from tests.processes import Fork
 from tests.small import SMALL, flags, trials
 
+ROOT = Path(__file__).parents[2]
 CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3, "swarm.layout": "single"}
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-# The command, with less patience for a silent host, no charts, and the tests' quick compiling.
+# The command, with less patience for a silent host, no charts, and an optimized training loop.
 LIQUIDJAX = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
     from liquidjax.swarm.training import hosts, programs
     from liquidjax.report import charts
+    from tests.compiling import OPTIMIZED_LOOP
 charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
 hosts.SILENCE_SECONDS = 5
-programs._cpu_options = dict
+vars(programs).update(OPTIMIZED_LOOP)
 sys.exit(main.main())
 """
 
@@ -35,19 +40,20 @@ def start(bars, tmp_path_factory):
     market.write_dbn(bars, data)
     with contextlib.ExitStack() as stack:
 
-        def start(folder, *more, **environment):
-            places = ["--data", data, "--workdir", folder]
-            process = subprocess.Popen(
-                [sys.executable, "-c", LIQUIDJAX, "tune", *places, *flags(CONFIG), *more],
-                env=os.environ | ENVIRONMENT | environment,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
+        def start(folder, *more, launch=Fork, **environment):
+            arguments = ["tune", "--data", data, "--workdir", folder, *flags(CONFIG), *more]
+            process = launch(LIQUIDJAX, *arguments, env=os.environ | ENVIRONMENT | environment)
             stack.callback(process.kill)
             return process
 
         yield start
+
+
+def afresh(*arguments, env):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, "-c", *arguments], env=env, cwd=ROOT, text=True, **pipes
+    )
 
 
 def finish(process, status=0):
@@ -56,10 +62,11 @@ def finish(process, status=0):
     return out, err
 
 
-def start_two(start, folder, *for_second):
+def start_two(start, folder, *for_second, launch=Fork):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
+    start = functools.partial(start, launch=launch)
     first = start(folder, address, "--hosts=2", "--host-id=0")
     unused = folder.with_name("not-shared")
     return first, start(unused, address, *for_second, SLURM_NTASKS="2", SLURM_PROCID="1")
@@ -92,7 +99,8 @@ def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
 
 
 def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone, tmp_path):
-    outputs = [finish(host)[0] for host in start_two(start, tmp_path / "run")]
+    hosts = start_two(start, tmp_path / "run", launch=afresh)  # They part in an exit handler.
+    outputs = [finish(host)[0] for host in hosts]
     assert "Skill and an edge" in outputs[0]
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert_same_search(tmp_path / "run", alone)
@@ -102,7 +110,7 @@ def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone,
 def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(start, alone, tmp_path, victim):
     hosts = start_two(start, tmp_path / "run")
     while not (tmp_path / "run/trials.jsonl").exists():
-        assert hosts[0].poll() is None, hosts[0].stderr.read()
+        assert hosts[0].poll() is None, hosts[0].communicate()[1]
         time.sleep(0.005)
     hosts[victim].kill()
     last_line = finish(hosts[1 - victim], status=2)[1].splitlines()[-1]

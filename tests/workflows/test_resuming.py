@@ -18,6 +18,7 @@ from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import atomic
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows.tuning import conclusion, searching
+from tests.processes import COMMAND, Fork
 from tests.small import SMALL, contents, flags, trials
 
 pytestmark = pytest.mark.usefixtures("remembered_trees")
@@ -53,14 +54,13 @@ def start(bars, tmp_path_factory):
     """Starts the command on a folder."""
     market.write_dbn(bars, data := tmp_path_factory.mktemp("data") / "bars.dbn")
 
-    def start(folder):
+    def start(folder, as_fork=True):
         arguments = ["--data", data, "--workdir", folder, *flags(SMALL | {"search.generations": 6})]
-        return subprocess.Popen(
-            [sys.executable, "-m", "liquidjax", "tune", *arguments],
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},  # Runs repeat exactly on a CPU only.
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        env = os.environ | {"JAX_PLATFORMS": "cpu"}  # Runs repeat exactly on a CPU only.
+        if as_fork:
+            return Fork(COMMAND, "tune", *arguments, env=env)
+        command = [sys.executable, "-m", "liquidjax", "tune", *arguments]
+        return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
 
     return start
 
@@ -81,12 +81,12 @@ def unbroken(start, tmp_path_factory):
 def test_a_killed_command_resumes_to_the_same_end(start, unbroken, tmp_path, stop):
     folder = tmp_path / "killed"
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A child inherits being deaf to it.
-    with start(folder) as process:
-        while not (folder / "trials.jsonl").exists():
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.005)
-        process.send_signal(stop)
-        assert "Traceback" not in process.communicate()[1]
+    process = start(folder, as_fork=stop == signal.SIGKILL)  # After Ctrl-C, Python has to exit.
+    while not (folder / "trials.jsonl").exists():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
+    os.kill(process.pid, stop)
+    assert "Traceback" not in process.communicate()[1]
     assert process.returncode == (130 if stop == signal.SIGINT else -stop)
     kept = (folder / "trials.jsonl").read_text()
     assert 3 <= kept.count("\n") < 18
@@ -200,13 +200,10 @@ def test_a_second_process_is_refused_and_touches_nothing(run, bars, tmp_path):
     more = flags(SMALL | {"search.generations": 4})
     before = contents(run)
     with RunFolder(run).locked():
-        second = subprocess.run(
-            [sys.executable, "-m", "liquidjax", "tune", *places, *more],
-            capture_output=True,
-            text=True,
-        )
+        second = Fork(COMMAND, "tune", *places, *more)
+        _, said = second.communicate()
     assert second.returncode == 2
-    assert "Another process" in second.stderr
+    assert "Another process" in said
     assert contents(run) == before
 
 
