@@ -1,3 +1,4 @@
+import copy
 import gc
 import hashlib
 import os
@@ -11,6 +12,7 @@ import liquidjax
 from liquidjax import market
 from liquidjax.market import trees
 from liquidjax.report import charts
+from liquidjax.storage import orbax_io
 from liquidjax.swarm.training import programs
 from tests import compiling
 from tests.small import SMALL
@@ -20,7 +22,7 @@ _LONGEST_FILES = (
     *("workflows/test_hosts.py", "swarm/test_cells.py", "workflows/test_resuming.py"),
     *("swarm/test_invariant.py", "workflows/test_adapting.py", "swarm/test_hosts.py"),
 )
-_TREES = {}
+_TREES, _CHECKPOINTS = {}, {}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -54,7 +56,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """What is imported by now lives to the end, so the garbage collector need not look at it."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000, 20, 20)
 
 
 def pytest_sessionfinish():
@@ -97,6 +99,20 @@ def remembered_trees(monkeypatch):
         return _TREES[key]
 
     monkeypatch.setattr(trees, "fit", remembering)
+
+
+@pytest.fixture
+def remembered_checkpoints(monkeypatch):
+    """Has orbax read a checkpoint once, and again only if any of its bytes differ."""
+
+    def remembering(path, read=orbax_io.read):
+        files = (file for file in path.rglob("*") if file.is_file())
+        key = frozenset((file.relative_to(path), file.read_bytes()) for file in files)
+        if key not in _CHECKPOINTS:
+            _CHECKPOINTS[key] = read(path)
+        return copy.deepcopy(_CHECKPOINTS[key])
+
+    monkeypatch.setattr(orbax_io, "read", remembering)
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
-pytestmark = pytest.mark.usefixtures("blank_charts")
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_checkpoints")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OLD_RUN, OLD_ADAPTER = FIXTURES / "format-1/run", FIXTURES / "forecaster-adapter-1/adapter"

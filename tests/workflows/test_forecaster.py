@@ -19,7 +19,7 @@ from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents
 
 pytestmark = [
-    pytest.mark.usefixtures("blank_charts", "remembered_trees"),
+    pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints"),
     pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of"),
 ]
 

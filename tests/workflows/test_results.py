@@ -14,7 +14,7 @@ from liquidjax.workflows.tuning import holdout, overfitting_checks
 from liquidjax.workflows.tuning.study import Study
 from tests.small import SMALL, trials
 
-pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints")
 
 BRIEF = SMALL | {"search.generations": 1}
 VOLATILITY = BRIEF | {"target.kind": "volatility", "target.horizon": 5}

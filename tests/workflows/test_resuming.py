@@ -21,7 +21,7 @@ from liquidjax.workflows.tuning import conclusion, searching
 from tests.processes import COMMAND, Fork
 from tests.small import SMALL, contents, flags, trials
 
-pytestmark = pytest.mark.usefixtures("remembered_trees")
+pytestmark = pytest.mark.usefixtures("remembered_trees", "remembered_checkpoints")
 
 TWO = SMALL | {"search.generations": 2}
 

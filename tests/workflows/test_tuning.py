@@ -21,7 +21,7 @@ from liquidjax.workflows.settings import Settings
 from liquidjax.workflows.tuning.study import Backtester, sweep
 from tests.small import SMALL, trials
 
-pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints")
 
 HOLDOUT = slice(8000, 9998)
 
