@@ -24,6 +24,7 @@ _LONGEST_FILES = (
 )
 _TREES, _CHECKPOINTS = {}, {}
 
+gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and most of them stay.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -56,7 +57,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """What is imported by now lives to the end, so the garbage collector need not look at it."""
     gc.freeze()
-    gc.set_threshold(100_000, 20, 20)
 
 
 def pytest_sessionfinish():

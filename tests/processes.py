@@ -3,6 +3,7 @@
 A fork skips Python's start and its exit handlers, so a test of either needs `subprocess`.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -13,7 +14,14 @@ import jax
 
 from tests import compiling
 
-COMMAND = "import sys; from liquidjax.cli.main import main; sys.exit(main())"
+# The `liquidjax` command, but for the report's charts, which take as long as a small search.
+COMMAND = """
+import sys
+from liquidjax.cli.main import main
+from liquidjax.report import charts
+charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
+sys.exit(main())
+"""
 
 _IMPORTS = (
     *(__name__, "liquidjax.cli.commands", "liquidjax.workflows.tuning.searching"),
@@ -46,6 +54,7 @@ class Fork:
 
 
 def _run(code, arguments, environment, paths):
+    gc.freeze()  # Or its first collection copies every page that it shares.
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY), descriptor)
     os.environ.clear()

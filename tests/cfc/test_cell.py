@@ -11,6 +11,7 @@ from liquidjax import LiquidJaxError, cfc
 from liquidjax.cfc import cell, parameters
 
 MODES = ["tau", "gated"]
+init = jax.jit(cfc.init, static_argnums=1)
 
 
 def network(mode, **changes):
@@ -95,7 +96,7 @@ def test_masked_steps_are_as_if_absent_even_when_nan(float64, mode):
 def test_the_cell_vmaps_over_flat_vectors(float64):
     spec, _ = network("gated")
     x, dt = sequence()
-    vectors = jax.vmap(lambda key: cfc.flatten(cfc.init(key, spec)))(
+    vectors = jax.jit(jax.vmap(lambda key: cfc.flatten(cfc.init(key, spec))))(
         jax.random.split(jax.random.key(0), 4)
     )
     assert vectors.shape == (4, (3 + 5 + 1) * 5 + 6 * 5 + 6 * 20 + 6 * 2)
@@ -112,7 +113,7 @@ def test_the_cell_vmaps_over_flat_vectors(float64):
 
 
 def test_first_weights_have_variance_one_over_fan_in():
-    params = cfc.init(jax.random.key(0), cfc.Spec(100, 200, 50, backbone_depth=2))
+    params = init(jax.random.key(0), cfc.Spec(100, 200, 50, backbone_depth=2))
     fan_in = {"input": 300, "recurrent": 300, "backbone_1": 200, "heads": 200, "readout": 200}
     for name, layer in params.items():
         assert np.var(layer["kernel"]) * fan_in[name] == pytest.approx(1, rel=0.05)
@@ -120,7 +121,7 @@ def test_first_weights_have_variance_one_over_fan_in():
 
 def test_dropout_needs_a_key_drops_its_share_and_keeps_the_mean():
     spec = cfc.Spec(3, 2000, dropout=0.25)
-    params, x = cfc.init(jax.random.key(0), spec), np.ones((1, 3))
+    params, x = init(jax.random.key(0), spec), np.ones((1, 3))
 
     def backbone(key):
         """Reads the backbone's output through the cell: with these heads, the state is tanh(z)."""

@@ -28,6 +28,7 @@ FORMS = [
 WIRED = cfc.Spec.wired(cfc.Wiring.ncp(3, 11, 2), mode="gated", mixed_memory=True)
 RNG = np.random.default_rng(0)
 X, DT = RNG.normal(size=(8, 3)), RNG.exponential(size=8)
+init = jax.jit(cfc.init, static_argnums=1)
 
 
 def weights(spec):
@@ -102,8 +103,8 @@ def test_an_ncp_has_its_fan_outs_and_leaves_no_unit_unconnected(units, motor, de
 
 
 def test_a_missing_synapse_starts_at_zero_and_gets_no_gradient():
-    params = cfc.init(jax.random.key(0), WIRED)
-    gradient = jax.grad(lambda p: cfc.unroll(WIRED, p, X, DT)[0].sum())(params)
+    params = init(jax.random.key(0), WIRED)
+    gradient = jax.jit(jax.grad(lambda p: cfc.unroll(WIRED, p, X, DT)[0].sum()))(params)
     for name, synapses in zip(("input", "input_1", "input_2"), WIRED.wiring.synapses, strict=True):
         for tree in (params, gradient):
             u, v, a, b = np.split(np.asarray(tree[name]["kernel"]) != 0, 4, axis=1)
@@ -113,7 +114,7 @@ def test_a_missing_synapse_starts_at_zero_and_gets_no_gradient():
 
 def test_pure_starts_at_level_one_and_takes_an_adapter():
     spec = FORMS[-1]
-    params = cfc.init(jax.random.key(0), spec)
+    params = init(jax.random.key(0), spec)
     assert (set(params["level"]["bias"].tolist()), params["leak"]["bias"].any()) == ({1}, False)
     adapter = jax.tree.map(lambda a: a + 0.1, lora.init(jax.random.key(1), params, rank=2))
     np.testing.assert_allclose(

@@ -1,8 +1,7 @@
 import dataclasses
 import json
 import shutil
-import subprocess
-import sys
+import signal
 from pathlib import Path
 
 import jax
@@ -17,7 +16,10 @@ from liquidjax.cli.main import main
 from liquidjax.market.times import to_time
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
+from tests.processes import COMMAND, Fork
 from tests.small import contents
+
+pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BARS = market.simulate(1500, strength=0.3, seed=5).bars
@@ -233,27 +235,18 @@ def test_refusals_name_the_cause_and_write_nothing(cli, command, cause):
     assert (contents("."), sorted(Path().rglob("*"))) == before
 
 
-STALLING_MERGE = """
-import sys
-from liquidjax.cli.main import main
+KILLED_WHILE_WRITING = """
+import os, signal
 from liquidjax.runs.folder import RunFolder
-
-def stall(*_):
-    print("writing", flush=True)
-    sys.stdin.read()
-
-RunFolder.write_config = stall
-main(sys.argv[1:])
+RunFolder.write_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 def test_a_killed_merge_of_a_run_leaves_no_output(cli):
     merge = "adapter merge --base run --adapter a --out merged"
-    command = [sys.executable, "-c", STALLING_MERGE, *merge.split()]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        line = process.stdout.readline()
-        process.kill()
-    assert line == b"writing\n"
+    process = Fork(KILLED_WHILE_WRITING + COMMAND, *merge.split())
+    said = process.communicate()[1]
+    assert process.returncode == -signal.SIGKILL, said
     assert not Path("merged").exists()
     cli(merge)
     assert [path.name for path in Path().glob("*merged*")] == ["merged"]

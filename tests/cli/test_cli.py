@@ -13,6 +13,8 @@ from liquidjax.cli.overrides import split_overrides, stated_config
 from liquidjax.workflows.settings import Settings
 from tests.small import SMALL, contents, flags
 
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -31,6 +33,7 @@ def cli(capsys, tmp_path, monkeypatch, bars):
     return run
 
 
+@pytest.mark.charts
 def test_from_simulating_to_deploying(cli):
     cli("simulate", "--out", "sim.dbn.zst", "--bars=10000", "--strength", 0.3, "--seed=1")
     found = json.loads(cli("inspect", "sim.dbn.zst", "--json").out)

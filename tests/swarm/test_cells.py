@@ -79,9 +79,10 @@ def train_alone(trial, train, epochs, optimizer):
     return history
 
 
-def noisy(rate):
+def drifting(rate):
     """It moves even a weight whose gradient is zero, so padding would not stay zero under it."""
-    return optax.chain(optax.add_noise(0.01, 0.5, key=0), optax.lamb(rate))
+    drift = optax.stateless_with_tree_map(lambda gradient, _: gradient + 0.01)
+    return optax.chain(drift, optax.lamb(rate))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +99,7 @@ def noisy(rate):
             [{"wiring": WIRING, "batch_size": 9, "tau_max": 3.0}, {"tau_max": 1.0}], id="wired"
         ),
         pytest.param(
-            [NARROW | {"cell": "gru", "optimizer": noisy}, {"seed": 1}], id="own optimizer"
+            [NARROW | {"cell": "gru", "optimizer": drifting}, {"seed": 1}], id="own optimizer"
         ),
     ],
 )

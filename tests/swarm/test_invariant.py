@@ -31,6 +31,10 @@ def arrays(seed, count, per_step):
     return x, y, dt, mask, weight
 
 
+def flat(params):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+
+
 def squared(outputs, y):
     return jnp.mean((outputs - y) ** 2, axis=-1)
 
@@ -85,7 +89,7 @@ def train_alone(trial, train, validation, epochs, optimizer="adamw", cost=square
         return optax.apply_updates(params, updates), state
 
     params = init(jax.random.key(settings["seed"]), spec)
-    state, history, steps = chain(0).init(params), [], []
+    state, history, steps = quick_jit(chain(0).init)(params), [], []
     for epoch in range(epochs):
         salt, order = draw_epoch(settings["seed"], epoch, len(train[0]))
         starts, before = range(0, len(order), settings["batch_size"]), len(steps)
@@ -98,7 +102,7 @@ def train_alone(trial, train, validation, epochs, optimizer="adamw", cost=square
             if np.sum(weight) > 0:
                 done = epoch + (len(steps) - before) / len(starts)
                 params, state = step(params, state, gradient, done)
-                steps.append((float(value), np.linalg.norm(cfc.flatten(gradient))))
+                steps.append((float(value), np.linalg.norm(flat(gradient))))
         history.append((float(validate(spec, params, validation, None, cost)[0]), params))
     return history, np.array(steps)
 
@@ -107,7 +111,7 @@ def assert_trained_as(trials, history):
     for trial in trials:
         np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
         best = history[trial.best_epoch - 1][1]
-        np.testing.assert_allclose(cfc.flatten(trial.params), cfc.flatten(best), rtol=0, atol=1e-10)
+        np.testing.assert_allclose(flat(trial.params), flat(best), rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize(("mode", "per_step"), [("tau", True), ("gated", False)])
@@ -126,9 +130,7 @@ def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
             assert trial.spec.backbone_depth == particle["backbone_depth"]
             np.testing.assert_allclose(trial.val_losses, [loss for loss, _ in history], rtol=1e-11)
             assert trial.val_loss == pytest.approx(best_loss, rel=1e-11)
-            np.testing.assert_allclose(
-                cfc.flatten(trial.params), cfc.flatten(best_params), rtol=0, atol=1e-10
-            )
+            np.testing.assert_allclose(flat(trial.params), flat(best_params), rtol=0, atol=1e-10)
             assert trial.convergence.steps == len(steps)
             for name, values in zip(("loss", "gradient_norm"), steps.T, strict=True):
                 seen = trial.convergence.metrics[name]
@@ -205,4 +207,4 @@ def test_a_member_that_diverges_or_stops_changes_no_other(float64, way):
     for others in (wild, frozen):
         for ours, theirs in zip(calm[1:], others[1:], strict=True):
             assert ours.val_losses == theirs.val_losses
-            np.testing.assert_array_equal(cfc.flatten(ours.params), cfc.flatten(theirs.params))
+            np.testing.assert_array_equal(flat(ours.params), flat(theirs.params))

@@ -20,8 +20,9 @@ def test_windows_copy_nothing():
 def test_windows_score_each_row_after_the_burn_in_once(rows, length, burn_in):
     values = np.arange(rows, dtype=float)
     windows = Sequences.windows(values[:, None], values, length, burn_in=burn_in)
-    batch = jax.device_put(windows.table).gather(
-        np.arange(len(windows)), np.ones(len(windows), bool)
+    gather = jax.jit(type(windows.table).gather)
+    batch = jax.device_get(
+        gather(windows.table, np.arange(len(windows)), np.ones(len(windows), bool))
     )
     assert sorted(batch.y[batch.weight > 0, 0].tolist()) == list(range(burn_in, rows))
     assert np.all(np.diff(batch.x[..., 0], axis=0) == 1)

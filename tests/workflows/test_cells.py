@@ -16,6 +16,8 @@ from liquidjax.workflows.forecasting import inference
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.forecasting.model import ForecastModel, Network
 
+pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
+
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-3/lstm"
 
 

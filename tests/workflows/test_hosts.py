@@ -1,12 +1,11 @@
 """Several devices and several hosts, all on this machine's CPU and in float64."""
 
 import contextlib
-import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,8 @@ from tests.processes import Fork
 from tests.small import SMALL, flags, trials
 
 ROOT = Path(__file__).parents[2]
-CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3, "swarm.layout": "single"}
+CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3}
+ONE_BATCH = "--config.swarm.layout=single"  # JAX trains it, and the kernel trains the others.
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 # The command, with less patience for a silent host, no charts, and an optimized training loop.
 LIQUIDJAX = """
@@ -31,6 +31,15 @@ charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
 hosts.SILENCE_SECONDS = 5
 vars(programs).update(OPTIMIZED_LOOP)
 sys.exit(main.main())
+"""
+# Before the command: this host is killed as it starts on its second generation.
+DYING = """
+import os, signal
+from liquidjax.swarm.training.trainer import Trainer
+def run_once(*arguments, run=Trainer.run, **keywords):
+    Trainer.run = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+    return run(*arguments, **keywords)
+Trainer.run = run_once
 """
 
 
@@ -56,20 +65,23 @@ def afresh(*arguments, env):
     )
 
 
+def dying(code, *arguments, env):
+    return Fork(DYING + code, *arguments, env=env)
+
+
 def finish(process, status=0):
     out, err = process.communicate(timeout=300)
     assert process.returncode == status, err
     return out, err
 
 
-def start_two(start, folder, *for_second, launch=Fork):
+def start_two(start, folder, *more, for_second=(), launch=(Fork, Fork)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"
-    start = functools.partial(start, launch=launch)
-    first = start(folder, address, "--hosts=2", "--host-id=0")
-    unused = folder.with_name("not-shared")
-    return first, start(unused, address, *for_second, SLURM_NTASKS="2", SLURM_PROCID="1")
+    first = start(folder, address, *more, "--hosts=2", "--host-id=0", launch=launch[0])
+    unused, slurm = folder.with_name("not-shared"), {"SLURM_NTASKS": "2", "SLURM_PROCID": "1"}
+    return first, start(unused, address, *more, *for_second, launch=launch[1], **slurm)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +103,7 @@ def assert_same_search(folder, expected):
 
 def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
     two = f"--xla_force_host_platform_device_count=2 {os.getenv('XLA_FLAGS', '')}"
-    _, log = finish(start(tmp_path, XLA_FLAGS=two, JAX_LOG_COMPILES="1"))
+    _, log = finish(start(tmp_path, ONE_BATCH, XLA_FLAGS=two, JAX_LOG_COMPILES="1"))
     assert log.count("Finished XLA compilation of jit(epoch)") == 2, (
         "One half of the batch for each device."
     )
@@ -99,7 +111,8 @@ def test_two_devices_give_one_devices_trials(start, alone, tmp_path):
 
 
 def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone, tmp_path):
-    hosts = start_two(start, tmp_path / "run", launch=afresh)  # They part in an exit handler.
+    # Hosts that end well take leave of each other in an exit handler, which a fork would skip.
+    hosts = start_two(start, tmp_path / "run", ONE_BATCH, launch=(afresh, afresh))
     outputs = [finish(host)[0] for host in hosts]
     assert "Skill and an edge" in outputs[0]
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -108,20 +121,19 @@ def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone,
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(start, alone, tmp_path, victim):
-    hosts = start_two(start, tmp_path / "run")
-    while not (tmp_path / "run/trials.jsonl").exists():
-        assert hosts[0].poll() is None, hosts[0].communicate()[1]
-        time.sleep(0.005)
-    hosts[victim].kill()
+    launch = [dying if host == victim else Fork for host in range(2)]
+    hosts = start_two(start, tmp_path / "run", launch=launch)
+    finish(hosts[victim], status=-signal.SIGKILL)
     last_line = finish(hosts[1 - victim], status=2)[1].splitlines()[-1]
     assert last_line.startswith(f"error: Host {victim} ")
     assert "to resume" in last_line
+    assert len(trials(tmp_path / "run")) == 4
     assert "Resuming" in finish(start(tmp_path / "run"))[1]
     assert_same_search(tmp_path / "run", alone)
 
 
 def test_hosts_with_different_settings_are_refused(start, tmp_path):
-    for host in start_two(start, tmp_path / "run", "--config.seed=1"):
+    for host in start_two(start, tmp_path / "run", for_second=["--config.seed=1"]):
         assert "other bars or settings" in finish(host, status=2)[1]
     assert not list(tmp_path.iterdir())
 

@@ -28,9 +28,10 @@ from liquidjax.workflows.walk_forward.result import Walk
 from liquidjax.workflows.walk_forward.schedule import Schedule
 from tests.small import contents, flags
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(data is short|warm its features up|know the future)"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(data is short|warm its features up|know the future)"),
+    pytest.mark.usefixtures("remembered_trees", "remembered_checkpoints"),
+]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The networks are all of one form, so they share their compiled programs.
