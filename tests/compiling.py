@@ -2,6 +2,7 @@
 
 import functools
 import os
+from unittest import mock
 
 import jax
 
@@ -15,12 +16,17 @@ if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
     _QUICKLY.append("--xla_cpu_use_fusion_emitters=false")
     _FULLY["xla_cpu_use_fusion_emitters"] = True
 
-# What to set in `programs`. Optimized ones round in their own way, so they are remembered apart.
-OPTIMIZED_LOOP = {
+# Optimized programs round in their own way, so they are remembered apart.
+_OPTIMIZED = {
     "_cpu_options": programs._cpu_options,
     "_lower": functools.cache(programs._lower.__wrapped__),
     "_lower_start": functools.cache(programs._lower_start.__wrapped__),
 }
+
+
+def optimized():
+    """A context for training on JAX for long enough to repay optimizing the loop."""
+    return mock.patch.multiple(programs, **_OPTIMIZED)
 
 
 def share_programs():

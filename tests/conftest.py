@@ -13,7 +13,6 @@ from liquidjax import market
 from liquidjax.market import trees
 from liquidjax.report import charts
 from liquidjax.storage import orbax_io
-from liquidjax.swarm.training import programs
 from tests import compiling
 from tests.small import SMALL
 
@@ -75,10 +74,9 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture
-def optimized(monkeypatch):
-    """For a test that trains on JAX for long enough to repay compiling the loop as for a user."""
-    for name, function in compiling.OPTIMIZED_LOOP.items():
-        monkeypatch.setattr(programs, name, function)
+def optimized():
+    with compiling.optimized():
+        yield
 
 
 @pytest.fixture
@@ -107,7 +105,8 @@ def remembered_checkpoints(monkeypatch):
 
     def remembering(path, read=orbax_io.read):
         files = (file for file in path.rglob("*") if file.is_file())
-        key = frozenset((file.relative_to(path), file.read_bytes()) for file in files)
+        content = frozenset((file.relative_to(path), file.read_bytes()) for file in files)
+        key = content, jax.config.jax_enable_x64
         if key not in _CHECKPOINTS:
             _CHECKPOINTS[key] = read(path)
         return copy.deepcopy(_CHECKPOINTS[key])

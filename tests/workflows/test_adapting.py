@@ -18,6 +18,7 @@ from liquidjax.workflows.adapters import training as training
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
+from tests import compiling
 from tests.small import SMALL, contents
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_checkpoints")
@@ -57,7 +58,8 @@ def stale(flipped, tmp_path_factory):
 @pytest.fixture(scope="module")
 def head(stale, flipped, tmp_path_factory):
     before = contents(stale)
-    adaptation = adapt(stale, flipped.bars[:NEW], tmp_path_factory.mktemp("head"))
+    with compiling.optimized():
+        adaptation = adapt(stale, flipped.bars[:NEW], tmp_path_factory.mktemp("head"))
     assert contents(stale) == before
     return adaptation
 
@@ -66,7 +68,8 @@ def head(stale, flipped, tmp_path_factory):
 def cell(stale, flipped, tmp_path_factory):
     config = liquidjax.default_config()
     config.adapter.targets = "cell"
-    return adapt(stale, flipped.bars[:NEW], tmp_path_factory.mktemp("cell"), config)
+    with compiling.optimized():
+        return adapt(stale, flipped.bars[:NEW], tmp_path_factory.mktemp("cell"), config)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +123,7 @@ def test_the_report_is_the_backtest_of_the_bars_kept_back(stale, head, flipped):
         assert candidate["positions"] == 6398 * candidate["epochs"]
 
 
+@pytest.mark.usefixtures("optimized")
 def test_bars_kept_back_choose_nothing_and_old_bars_only_warm_up(stale, head, flipped, tmp_path):
     """Here the signal flips back for the bars kept back, so the adapter must be seen to fail."""
     other, bars = market.simulate(LATER, seed=7).bars, flipped.bars[:NEW]
@@ -183,6 +187,7 @@ def test_bars_that_the_adapter_saw_get_a_warning_and_no_verdict(stale, head, fli
     assert card.verdict["text"].startswith("No verdict")
 
 
+@pytest.mark.usefixtures("optimized")
 def test_continuing_starts_from_the_earlier_factors_and_after_its_bars(
     stale, head, flipped, tmp_path
 ):

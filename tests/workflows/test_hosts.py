@@ -24,13 +24,13 @@ LIQUIDJAX = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
-    from liquidjax.swarm.training import hosts, programs
+    from liquidjax.swarm.training import hosts
     from liquidjax.report import charts
-    from tests.compiling import OPTIMIZED_LOOP
+    from tests import compiling
 charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
 hosts.SILENCE_SECONDS = 5
-vars(programs).update(OPTIMIZED_LOOP)
-sys.exit(main.main())
+with compiling.optimized():
+    sys.exit(main.main())
 """
 # Before the command: this host is killed as it starts on its second generation.
 DYING = """

@@ -1,4 +1,5 @@
 import csv
+import functools
 import gzip
 import io
 import random
@@ -14,6 +15,8 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import PRICES, describe
 from tests.market.io.common import BARS, CLEAN, FRAME, NEW_YORK, TIMES, assert_same_bars
 
+utc, new_york = functools.cache(TIMES.strftime), functools.cache(NEW_YORK.strftime)
+
 
 def written_times(rng):
     """Columns that give the time, and the options that they need."""
@@ -22,10 +25,10 @@ def written_times(rng):
     local, zone = {"timezone": "America/New_York"}, rng.choice(["", " ", " GMT"])
     return rng.choice(
         [
-            ({"Time": TIMES.strftime(f"{date} {clock}")}, {}),
-            ({"Datetime": NEW_YORK.strftime(f"{date} {clock}")}, local),
-            ({"Date": TIMES.strftime(date), "Time": TIMES.strftime(clock)}, {}),
-            ({"Local time": NEW_YORK.strftime(f"{date} {clock}{zone}%z")}, {}),
+            ({"Time": utc(f"{date} {clock}")}, {}),
+            ({"Datetime": new_york(f"{date} {clock}")}, local),
+            ({"Date": utc(date), "Time": utc(clock)}, {}),
+            ({"Local time": new_york(f"{date} {clock}{zone}%z")}, {}),
             ({"Datetime": NEW_YORK.astype(str)}, rng.choice([{}, {"timezone": "Asia/Tokyo"}])),
             ({"Timestamp": BARS.time.astype(np.int64) // 1000 ** rng.randrange(4)}, {}),
             ({"Date": BARS.time.astype(np.int64) / 86_400e9 + 25_569}, {}),
