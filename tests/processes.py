@@ -14,25 +14,33 @@ import jax
 
 from tests import compiling
 
-# The `liquidjax` command, but for the report's charts, which take as long as a small search.
+# The `liquidjax` command, with a user's training loop, no charts, and less patience for a host.
 COMMAND = """
 import sys
-from liquidjax.cli.main import main
-from liquidjax.report import charts
+from liquidjax.cli import main, process
+with process.as_a_command():
+    from liquidjax.report import charts
+    from liquidjax.swarm.training import hosts
+    from tests import compiling
 charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
-sys.exit(main())
+hosts.SILENCE_SECONDS = 5
+with compiling.optimized():
+    sys.exit(main.main())
 """
 
 _IMPORTS = (
     *(__name__, "liquidjax.cli.commands", "liquidjax.workflows.tuning.searching"),
-    *("orbax.checkpoint.v1", "lightgbm", "matplotlib.backends.backend_svg"),
+    *("orbax.checkpoint", "lightgbm", "matplotlib.backends.backend_svg"),
 )
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(list(_IMPORTS))
 
 
 class Fork:
-    """Runs `python -c code *arguments`, and is then used as a `subprocess.Popen` is."""
+    """Runs `python -c code *arguments`, and is then used as a `subprocess.Popen` is.
+
+    Its JAX is on the CPU, and of JAX's settings in `env` it heeds only switches, as "1" or "0".
+    """
 
     def __init__(self, code, *arguments, env=os.environ):
         self._outputs = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
@@ -51,6 +59,13 @@ class Fork:
         self._process.join(timeout)
         assert self.returncode is not None, f"The process still runs after {timeout} s."
         return [Path(output.name).read_text() for output in self._outputs]
+
+
+def finish(process, status=0):
+    """Waits for a fork or a subprocess to end with `status`, and returns its two outputs."""
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, err
+    return out, err
 
 
 def _run(code, arguments, environment, paths):

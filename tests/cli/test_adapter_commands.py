@@ -16,7 +16,7 @@ from liquidjax.cli.main import main
 from liquidjax.market.times import to_time
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
-from tests.processes import COMMAND, Fork
+from tests.processes import COMMAND, Fork, finish
 from tests.small import contents
 
 pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
@@ -244,9 +244,7 @@ RunFolder.write_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 def test_a_killed_merge_of_a_run_leaves_no_output(cli):
     merge = "adapter merge --base run --adapter a --out merged"
-    process = Fork(KILLED_WHILE_WRITING + COMMAND, *merge.split())
-    said = process.communicate()[1]
-    assert process.returncode == -signal.SIGKILL, said
+    finish(Fork(KILLED_WHILE_WRITING + COMMAND, *merge.split()), status=-signal.SIGKILL)
     assert not Path("merged").exists()
     cli(merge)
     assert [path.name for path in Path().glob("*merged*")] == ["merged"]

@@ -15,7 +15,7 @@ from liquidjax.swarm.models.kernel import library
 from liquidjax.swarm.training import machine
 from liquidjax.workflows.settings import Settings
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
-from tests.processes import Fork
+from tests.processes import Fork, finish
 from tests.small import SMALL
 from tests.swarm.common import NETWORK, task
 
@@ -138,7 +138,7 @@ def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):
     def builds_after(processes, cache):
         env = os.environ | {"CXX": str(compiler), "XDG_CACHE_HOME": str(cache)}
         started = [Fork(LOAD, env=env) for _ in range(processes)]
-        assert all(int(process.communicate()[0]) in (16, 32, 64) for process in started)
+        assert all(int(finish(process)[0]) in (16, 32, 64) for process in started)
         return log.read_text().count("-shared")
 
     assert builds_after(2, tmp_path / "cache") == 1

@@ -6,7 +6,7 @@ import socket
 import numpy as np
 
 from liquidjax import swarm
-from tests.processes import Fork
+from tests.processes import Fork, finish
 from tests.swarm.common import DECAY, arrays, task
 
 HOST = """
@@ -32,7 +32,7 @@ def test_both_hosts_get_one_hosts_result_and_only_the_first_writes(tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     hosts = [Fork(HOST, address, i, tmp_path / f"host-{i}") for i in range(2)]
     try:
-        said = [host.communicate(timeout=600)[0].splitlines()[-1] for host in hosts]
+        said = [finish(host)[0].splitlines()[-1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()

@@ -12,26 +12,13 @@ import numpy as np
 import pytest
 
 from liquidjax import market
-from tests.processes import Fork
+from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, flags, trials
 
 ROOT = Path(__file__).parents[2]
 CONFIG = SMALL | {"search.particles": 4, "train.epochs": 3}
-ONE_BATCH = "--config.swarm.layout=single"  # JAX trains it, and the kernel trains the others.
+ONE_BATCH = "--config.swarm.layout=single"  # JAX trains it. Without it, the CPU kernel does.
 ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-# The command, with less patience for a silent host, no charts, and an optimized training loop.
-LIQUIDJAX = """
-import sys
-from liquidjax.cli import main, process
-with process.as_a_command():
-    from liquidjax.swarm.training import hosts
-    from liquidjax.report import charts
-    from tests import compiling
-charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
-hosts.SILENCE_SECONDS = 5
-with compiling.optimized():
-    sys.exit(main.main())
-"""
 # Before the command: this host is killed as it starts on its second generation.
 DYING = """
 import os, signal
@@ -51,7 +38,7 @@ def start(bars, tmp_path_factory):
 
         def start(folder, *more, launch=Fork, **environment):
             arguments = ["tune", "--data", data, "--workdir", folder, *flags(CONFIG), *more]
-            process = launch(LIQUIDJAX, *arguments, env=os.environ | ENVIRONMENT | environment)
+            process = launch(COMMAND, *arguments, env=os.environ | ENVIRONMENT | environment)
             stack.callback(process.kill)
             return process
 
@@ -69,12 +56,6 @@ def dying(code, *arguments, env):
     return Fork(DYING + code, *arguments, env=env)
 
 
-def finish(process, status=0):
-    out, err = process.communicate(timeout=300)
-    assert process.returncode == status, err
-    return out, err
-
-
 def start_two(start, folder, *more, for_second=(), launch=(Fork, Fork)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -86,6 +67,7 @@ def start_two(start, folder, *more, for_second=(), launch=(Fork, Fork)):
 
 @pytest.fixture(scope="module")
 def alone(start, tmp_path_factory):
+    """One host's search on the kernel, which a search on JAX must match too."""
     finish(start(folder := tmp_path_factory.mktemp("alone")))
     return folder
 
@@ -119,16 +101,18 @@ def test_two_hosts_give_one_hosts_trials_and_only_the_first_writes(start, alone,
     assert_same_search(tmp_path / "run", alone)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(start, alone, tmp_path, victim):
+@pytest.mark.parametrize(("victim", "way"), [(0, [ONE_BATCH]), (1, [])], ids=["jax", "native"])
+def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(
+    start, alone, tmp_path, victim, way
+):
     launch = [dying if host == victim else Fork for host in range(2)]
-    hosts = start_two(start, tmp_path / "run", launch=launch)
+    hosts = start_two(start, tmp_path / "run", *way, launch=launch)
     finish(hosts[victim], status=-signal.SIGKILL)
     last_line = finish(hosts[1 - victim], status=2)[1].splitlines()[-1]
     assert last_line.startswith(f"error: Host {victim} ")
     assert "to resume" in last_line
     assert len(trials(tmp_path / "run")) == 4
-    assert "Resuming" in finish(start(tmp_path / "run"))[1]
+    assert "Resuming" in finish(start(tmp_path / "run", *way))[1]
     assert_same_search(tmp_path / "run", alone)
 
 

@@ -18,7 +18,7 @@ from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import atomic
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.workflows.tuning import conclusion, searching
-from tests.processes import COMMAND, Fork
+from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, contents, flags, trials
 
 pytestmark = pytest.mark.usefixtures("remembered_trees", "remembered_checkpoints")
@@ -65,12 +65,6 @@ def start(bars, tmp_path_factory):
     return start
 
 
-def finish(process):
-    said = process.communicate()[1]
-    assert process.returncode == 0, said
-    return said
-
-
 @pytest.fixture(scope="module")
 def unbroken(start, tmp_path_factory):
     finish(start(folder := tmp_path_factory.mktemp("unbroken")))
@@ -91,7 +85,7 @@ def test_a_killed_command_resumes_to_the_same_end(start, unbroken, tmp_path, sto
     kept = (folder / "trials.jsonl").read_text()
     assert 3 <= kept.count("\n") < 18
 
-    assert "Resuming" in finish(start(folder))
+    assert "Resuming" in finish(start(folder))[1]
     assert (folder / "trials.jsonl").read_text().startswith(kept)
     assert_same_result(folder, unbroken)
 
@@ -200,9 +194,7 @@ def test_a_second_process_is_refused_and_touches_nothing(run, bars, tmp_path):
     more = flags(SMALL | {"search.generations": 4})
     before = contents(run)
     with RunFolder(run).locked():
-        second = Fork(COMMAND, "tune", *places, *more)
-        _, said = second.communicate()
-    assert second.returncode == 2
+        _, said = finish(Fork(COMMAND, "tune", *places, *more), status=2)
     assert "Another process" in said
     assert contents(run) == before
 
