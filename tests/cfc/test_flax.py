@@ -38,12 +38,12 @@ def test_linen_alone_and_in_its_rnn():
     assert_close(model.apply(variables, X[0], DT[0])[0], functional(params)[0][0])
 
     rnn = nn.RNN(cfc.linen.CfCCell(SPEC), return_carry=True)
-    inside = rnn.init(KEY, TIMED)
+    inside = jax.jit(rnn.init)(KEY, TIMED)
     params = inside["params"]["cell"]
     assert_close(rnn.apply(inside, TIMED)[::-1], functional(params))
     assert_close(rnn.apply(inside, X)[::-1], functional(params, np.ones_like(DT)))
     assert_close(
-        jax.grad(lambda v: rnn.apply(v, TIMED)[1].sum())(inside)["params"]["cell"],
+        jax.jit(jax.grad(lambda v: rnn.apply(v, TIMED)[1].sum()))(inside)["params"]["cell"],
         jax.grad(lambda p: functional(p)[0].sum())(params),
     )
 
