@@ -2,12 +2,14 @@
 
 import functools
 import os
+import threading
 from unittest import mock
 
 import jax
+from jax._src.interpreters import mlir
 
 from liquidjax.storage.atomic import cache_folder
-from liquidjax.swarm.training import programs
+from liquidjax.swarm.training import group, monitoring, programs
 from liquidjax.workflows.forecasting import inference
 
 _QUICKLY = ["--xla_cpu_parallel_codegen_split_count=1"]
@@ -33,6 +35,17 @@ def share_programs():
     jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def share_contexts(new=mlir.make_ir_context):
+    """JAX makes an MLIR context for each program, which is much of what a small program costs.
+
+    Here each thread has one. The training loop keeps its own, since other threads compile it.
+    """
+    of_thread = functools.cache(lambda _: new())
+    mlir.make_ir_context = lambda: of_thread(threading.get_ident())
+    with_its_own = mock.patch.object(mlir, "make_ir_context", new)(programs.programs_for)
+    group.programs_for = monitoring.programs_for = with_its_own
 
 
 def skip_optimizing():

@@ -46,6 +46,7 @@ def pytest_configure(config):
     compiling.share_programs()
     if not config.getoption("--optimize"):
         compiling.skip_optimizing()
+        compiling.share_contexts()
 
 
 def pytest_collection_modifyitems(items):
