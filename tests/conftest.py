@@ -14,7 +14,7 @@ from liquidjax.market import trees
 from liquidjax.report import charts
 from liquidjax.storage import orbax_io
 from tests import compiling
-from tests.small import SMALL
+from tests.small import SMALL, blank_chart
 
 # These go first, and the short files of `market` last, so that the workers end together.
 _LONGEST_FILES = (
@@ -84,7 +84,7 @@ def optimized():
 def blank_charts(request, monkeypatch):
     """For files about other things than the report, whose charts take as long as a small search."""
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr(charts, "draw", lambda title, *_, **__: charts.Chart(title, "", False))
+        monkeypatch.setattr(charts, "draw", blank_chart)
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from liquidjax.cli import main, process
 with process.as_a_command():
     from liquidjax.report import charts
     from liquidjax.swarm.training import hosts
-    from tests import compiling
-charts.draw = lambda title, *_, **__: charts.Chart(title, "", False)
+    from tests import compiling, small
+charts.draw = small.blank_chart
 hosts.SILENCE_SECONDS = 5
 with compiling.optimized():
     sys.exit(main.main())

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from liquidjax.report.charts import Chart
+
 # Every particle pads to one shape, so the whole search compiles one program.
 SMALL = {
     "search.particles": 3,
@@ -18,6 +20,11 @@ SMALL = {
     "space.batch_size": (9, 32),
     "train.epochs": 6,
 }
+
+
+def blank_chart(title, *_, **__):
+    """In place of `charts.draw`."""
+    return Chart(title, "", False)
 
 
 def flags(config):

@@ -32,6 +32,7 @@ def arrays(seed, count, per_step):
 
 
 def flat(params):
+    """`cfc.flatten` in NumPy, which compiles nothing."""
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
 
 

@@ -26,7 +26,7 @@ from liquidjax.workflows.tuning import conclusion
 from liquidjax.workflows.walk_forward import joining
 from liquidjax.workflows.walk_forward.result import Walk
 from liquidjax.workflows.walk_forward.schedule import Schedule
-from tests.small import contents, flags
+from tests.small import blank_chart, contents, flags
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(data is short|warm its features up|know the future)"),
@@ -80,7 +80,7 @@ def reports_without_charts():
     """A chart takes as long as a period."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(conclusion, "report_html", lambda *_: "")
-        patch.setattr(charts, "draw", lambda title, *_, **__: charts.Chart(title, "", False))
+        patch.setattr(charts, "draw", blank_chart)
         yield
 
 
