@@ -1,10 +1,12 @@
 """The one exception family, and the checks that every package phrases the same way."""
 
+import contextlib
+import contextvars
 import difflib
 import math
 import numbers
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 Limits = dict[str, Any]  # Keywords of `check_number`.
@@ -13,6 +15,8 @@ PARTICLES: Limits = COUNT | {"below": 2**16}
 POSITIVE: Limits = {"above": 0}
 NON_NEGATIVE: Limits = {"at_least": 0}
 SHARE: Limits = {"at_least": 0, "below": 1}
+
+_LISTENERS = contextvars.ContextVar[tuple[list[str], ...]]("listeners", default=())
 
 
 class LiquidJaxError(Exception):
@@ -40,7 +44,21 @@ class LiquidJaxWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    for heard in _LISTENERS.get():
+        if message not in heard:
+            heard.append(message)
     warnings.warn(message, LiquidJaxWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def keeping_warnings() -> Iterator[list[str]]:
+    """Yields a list that gains each of our warnings once, whether or not Python shows it."""
+    heard: list[str] = []
+    token = _LISTENERS.set((*_LISTENERS.get(), heard))
+    try:
+        yield heard
+    finally:
+        _LISTENERS.reset(token)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:

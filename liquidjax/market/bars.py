@@ -38,6 +38,7 @@ class Bars:
         may_end_unfinished: Whether the last bar was built from rows that stop before it ends.
         extra: Further columns by name, for `features.columns` and `target.column`. NaN is a gap.
         also: Other markets, whose features are further inputs. Taking some bars keeps them whole.
+        warnings: What reading warned of. A run keeps them, and shows them beside its verdict.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -57,6 +58,7 @@ class Bars:
     may_end_unfinished: bool = False
     extra: Mapping[str, Float64[np.ndarray, " bars"]] = dataclasses.field(default_factory=dict)
     also: Sequence["Bars"] = ()
+    warnings: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in COLUMNS:

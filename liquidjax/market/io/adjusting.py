@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
+from jaxtyping import Bool, Float64
 
 from liquidjax.errors import warn
 from liquidjax.market.bars import PRICES
@@ -47,17 +47,21 @@ def _is_wild(closes: pd.Series, factor: pd.Series) -> Bool[np.ndarray, " rows"]:
     return is_wild
 
 
+def looks_like_split(ratios: Float64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+    """Whether each open, as a share of the close before it, is near a usual ratio of a split."""
+    is_suspect = (ratios > 1.4) | (ratios < 1 / 1.4)
+    jumps = np.abs(np.log(ratios[is_suspect, None]))
+    is_suspect[is_suspect] = np.abs(jumps - np.log(_RATIOS)).min(axis=1) < 0.05
+    return is_suspect
+
+
 def warn_of_splits(frame: pd.DataFrame) -> None:
     """Looks at the rows as they were read, since a longer bar could hide the jump inside it."""
     time, opens, closes, contracts = (
         frame[name].to_numpy() for name in ("time", "open", "close", "contract")
     )
     ratios = opens[1:] / closes[:-1]
-    large = np.flatnonzero(
-        ((ratios > 1.4) | (ratios < 1 / 1.4)) & (contracts[1:] == contracts[:-1])
-    )
-    jumps = np.abs(np.log(ratios[large, None]))
-    suspects = large[np.abs(jumps - np.log(_RATIOS)).min(axis=1) < 0.05]
+    suspects = np.flatnonzero(looks_like_split(ratios) & (contracts[1:] == contracts[:-1]))
     if len(suspects):
         at = suspects[0]
         others = f", as it does {len(suspects) - 1} more times" if len(suspects) > 1 else ""
