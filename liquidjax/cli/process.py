@@ -141,6 +141,8 @@ def _keep_compiled_programs() -> None:
     if "jax" not in sys.modules:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder()))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        # XLA would keep its GPU autotuning there too, and fails where it cannot write it.
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
         # The cache spares no tracing, of which a fifth is noting each operation's Python stack.
         os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     # A cache that cannot be used costs time and nothing else.
