@@ -3,10 +3,10 @@
 import json
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from liquidjax.errors import ConfigError
 from liquidjax.report import adapters as text
+from liquidjax.storage.paths import local_path
 from liquidjax.workflows.adapters import files
 
 
@@ -50,11 +50,11 @@ def _scaled(arguments: Sequence[str]) -> tuple[list[str], list[float]]:
 def _split_scale(argument: str) -> tuple[str, float]:
     """`DIR[:SCALE]`. A folder's own name may hold a colon, as a time does."""
     path, colon, scale = argument.rpartition(":")
-    if not colon or Path(argument).expanduser().exists():
+    if not colon or local_path(argument).exists():
         return argument, 1.0
     try:
         return path, float(scale)
     except ValueError:
-        if Path(path).expanduser().exists():
+        if local_path(path).exists():
             raise ConfigError(f"The scale in {argument} must be a number, as in DIR:0.5.") from None
         return argument, 1.0

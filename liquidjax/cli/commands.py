@@ -24,11 +24,14 @@ from liquidjax.market.io.tables.dates import Calendar
 from liquidjax.market.io.tables.forecasts import read_forecasts
 from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
-from liquidjax.market.times import iso
+from liquidjax.market.times import DAY, iso
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
 from liquidjax.runs.folder import WALK_MANIFEST
 from liquidjax.storage.atomic import check_apart
+from liquidjax.storage.paths import local_path
+
+_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample)?(,symbol)?\r?\n")
 
 
 def search(flags: Namespace) -> str:
@@ -82,8 +85,9 @@ def adapter(flags: Namespace) -> str:
 
 
 def predict(flags: Namespace) -> str:
-    out = Path(flags.out).expanduser()
-    _refuse_overwriting(out, unless=lambda path: _starts_with(path, b"time,forecast,position"))
+    out = local_path(flags.out)
+    check_apart(out, data.paths(flags))
+    _refuse_overwriting(out, unless=_holds_only_forecasts)
     forecaster = liquidjax.load(flags.run, flags.adapter)
     table = forecaster.predict(data.read_for_model(flags, target=False), flags.start)
     write_csv(table, out)
@@ -115,7 +119,7 @@ def score(flags: Namespace) -> str:
             raise ConfigError(fault)
         warn(fault)
     layout = Options(Calendar(flags.date_order), flags.timezone, flags.decimal)
-    forecasts = read_forecasts(Path(flags.forecasts).expanduser(), layout)
+    forecasts = read_forecasts(local_path(flags.forecasts), layout)
     summary = scoring.score(forecasts, data.read(flags), stated, flags.start)
     if not flags.json:
         return tables.score_text(summary)
@@ -123,7 +127,7 @@ def score(flags: Namespace) -> str:
 
 
 def report(flags: Namespace) -> str:
-    if (Path(flags.run).expanduser() / WALK_MANIFEST).is_file():
+    if (local_path(flags.run) / WALK_MANIFEST).is_file():
         return walk_forward.report(flags)
     return f"Wrote {liquidjax.Run(flags.run).write_report()}."
 
@@ -155,9 +159,9 @@ def inspect(flags: Namespace) -> str:
 
 
 def convert(flags: Namespace) -> str:
-    out = Path(flags.out).expanduser()
+    out = local_path(flags.out)
     write = writer_for(out)
-    check_apart(out, [Path(flags.data).expanduser()])
+    check_apart(out, data.paths(flags))
     _refuse_overwriting(out, unless=lambda _: False)
     write(bars := data.read(flags, flags.start, extra=None), out)
     if bars.may_end_unfinished and flags.end is None:
@@ -169,9 +173,9 @@ def convert(flags: Namespace) -> str:
 
 
 def simulate(flags: Namespace) -> str:
-    _refuse_overwriting(Path(flags.out).expanduser(), unless=_is_simulated)
     names = ("bars", "strength", "drift_bps", "bounce_bps", "flip_at", "seed")
     bars = market.simulate(**{name: getattr(flags, name) for name in names if name in flags}).bars
+    _refuse_overwriting(local_path(flags.out), unless=lambda path: _is_simulated(path, bars))
     market.write_dbn(bars, flags.out)
     return f"Wrote {bars}, to {flags.out}."
 
@@ -213,16 +217,20 @@ def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:
         raise ConfigError(f"--out would overwrite {out}. Remove it, or choose another name.")
 
 
-def _starts_with(path: Path, header: bytes) -> bool:
+def _holds_only_forecasts(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(header)) == header
+        return bool(_FORECASTS_HEADER.match(file.read(100)))
 
 
-def _is_simulated(path: Path) -> bool:
+def _is_simulated(path: Path, simulated: market.Bars) -> bool:
+    """A real share is named SIM too, but it is not in DBN from the simulator's first day."""
     try:
-        return market.read_bars(path).symbol == "SIM"
+        bars = market.read_bars(path)
     except DataError:
         return False
+    is_dbn = bars.columns is None
+    has_its_start = abs(bars.time[0] - simulated.time[0]) < DAY
+    return bool(is_dbn and has_its_start and bars.symbol == simulated.symbol)
 
 
 def _json(value: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from liquidjax import market
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.io.options import OF_EVERY_FILE
+from liquidjax.storage.paths import local_path
 
 
 def options(flags: Namespace) -> dict[str, Any]:
@@ -42,6 +43,12 @@ def read_for_model(flags: Namespace, start: str | None = None, target: bool = Tr
     return read(flags, start, model.inputs.columns)
 
 
+def paths(flags: Namespace) -> list[Path]:
+    """The files and folders that bars are read from."""
+    others = [_split_symbol(argument)[0] for argument in getattr(flags, "also", None) or ()]
+    return [local_path(path) for path in (flags.data, *others)]
+
+
 def other_markets(flags: Namespace) -> list[market.Bars]:
     """Each is read whole, and at its own interval."""
     shared = {name: value for name, value in options(flags).items() if name in OF_EVERY_FILE}
@@ -62,5 +69,5 @@ def _split_symbol(argument: str) -> tuple[str, str | None]:
     if not argument.partition(":")[0]:
         raise ConfigError("The --also path is empty. Is a shell variable unset?")
     ends = (end for end in range(len(argument), 0, -1) if argument[end : end + 1] in ("", ":"))
-    end = next((end for end in ends if Path(argument[:end]).expanduser().exists()), len(argument))
+    end = next((end for end in ends if local_path(argument[:end]).exists()), len(argument))
     return argument[:end], argument[end + 1 :] or None

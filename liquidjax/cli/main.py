@@ -4,6 +4,7 @@ import atexit
 import errno
 import gc
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 INTERRUPTED = "\nInterrupted. Run the same command again: a search goes on from its last save."
@@ -69,12 +70,22 @@ def _dispatch(arguments: Sequence[str]) -> str:
     flags = build_parser().parse_args(rest)
     if overrides and "config" not in flags:
         raise ConfigError(f"`{flags.command}` takes no --config.KEY flags.")
-    for name in ("data", "run", "workdir", "out", "adapter", "base", "forecasts"):
-        if getattr(flags, name, None) == "":
-            raise ConfigError(f"The {name} path is empty. Is a shell variable unset?")
+    _check_paths(flags)
     flags.overrides = overrides
     if flags.command not in _TRAINING_COMMANDS:
         process.take_gpu_memory_as_needed()
     from liquidjax.cli.commands import COMMANDS  # Only now, so that --help is instant.
 
     return COMMANDS[flags.command](flags)
+
+
+def _check_paths(flags: Namespace) -> None:
+    """Before any work is done."""
+    from liquidjax.errors import ConfigError
+    from liquidjax.storage.paths import local_path
+
+    for name in ("data", "run", "workdir", "out", "adapter", "base", "forecasts"):
+        if (path := getattr(flags, name, None)) == "":
+            raise ConfigError(f"The {name} path is empty. Is a shell variable unset?")
+        if path is not None:
+            local_path(path)

@@ -4,11 +4,11 @@ import ast
 import re
 import runpy
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from liquidjax import config
 from liquidjax.errors import ConfigError
+from liquidjax.storage.paths import local_path
 
 _PREFIX = "--config."
 
@@ -37,10 +37,10 @@ def stated_config(file: str | None, overrides: dict[str, Any]) -> dict[str, Any]
 
 
 def _load(file: str) -> Any:
-    if not Path(file).is_file():
+    if not (path := local_path(file)).is_file():
         raise ConfigError(f"The config file {file} does not exist, or is not a file.")
     try:
-        get_config = runpy.run_path(file).get("get_config")
+        get_config = runpy.run_path(str(path)).get("get_config")
         loaded = get_config and get_config()
     except Exception as error:  # The file is the user's own code.
         cause = " ".join(str(error).split())

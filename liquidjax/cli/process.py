@@ -17,6 +17,7 @@ from typing import Any
 
 from liquidjax.errors import LiquidJaxError, LiquidJaxWarning, RunError
 from liquidjax.storage.atomic import cache_folder
+from liquidjax.terminal import printable
 
 _UNREADABLE_PROGRAM = re.compile("Error reading persistent compilation cache entry for '(.+?)'")
 # Under a limit on address space, loading a library or starting a thread is often what fails.
@@ -59,7 +60,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def write_result(text: str) -> None:
     try:
         if text:
-            print(text, flush=True)
+            print(printable(text), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exiting tries again.
         if not isinstance(error, BrokenPipeError):
@@ -67,7 +68,7 @@ def write_result(text: str) -> None:
 
 
 def fail(status: int, message: str) -> int:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     distributed = getattr(sys.modules.get("jax"), "distributed", None)
     if distributed is not None and distributed.is_initialized():
         os._exit(status)  # An orderly exit would wait for hosts that may be gone.
@@ -126,7 +127,7 @@ def _is_loading_extension() -> bool:
 
 def _heed_warning(text: str) -> None:
     if not (unreadable := _UNREADABLE_PROGRAM.match(text)):
-        print(f"warning: {text}", file=sys.stderr)
+        print(f"warning: {printable(text)}", file=sys.stderr)
         return
     # JAX now compiles the program, but stores it only if no entry is in the way. It tells the
     # program's name and not which entry it read, so all of that name go.

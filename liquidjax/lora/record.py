@@ -20,6 +20,7 @@ from liquidjax.lora.paths import by_path, listing
 from liquidjax.lora.peft.config import CONFIG_FILE
 from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import explaining_failure, is_vacant
+from liquidjax.storage.paths import local_path
 
 FORMAT = 1
 _KIND = "liquidjax adapter"
@@ -150,11 +151,11 @@ def save(path: str | os.PathLike, record: Record) -> None:
     description = json.loads(json.dumps(description))
     _check_destination(path)
     sealed = description | {"sha256": _digest(arrays, description)}
-    checkpoint.save(Path(path).expanduser().resolve(), arrays, sealed)
+    checkpoint.save(local_path(path).resolve(), arrays, sealed)
 
 
 def _check_destination(path: str | os.PathLike) -> None:
-    path = Path(path).expanduser()
+    path = local_path(path)
     with explaining_failure(path):
         if is_vacant(path):
             return
@@ -175,7 +176,7 @@ def load(path: str | os.PathLike) -> Record:
 
     It is not compared with any base. To use it on one, call `restore`.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     arrays, description = _read(path)
     if description.pop("sha256", None) != _digest(arrays, description):
         raise RunError(

@@ -9,6 +9,8 @@ from rich import progress
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from liquidjax.terminal import printable
+
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -62,7 +64,7 @@ class Display:
         self._last_said = time.monotonic()
         if self._visible:
             # One write, so that lines stay whole.
-            print(f"{text}\n", end="", file=sys.stderr, flush=True)
+            print(f"{printable(text)}\n", end="", file=sys.stderr, flush=True)
 
     def update(self, fraction: float, compiling: bool, *members: int) -> None:
         """Shows how far the current step has come and, as `count` takes them, how members stand."""

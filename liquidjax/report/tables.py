@@ -11,6 +11,7 @@ from rich.text import Text
 
 from liquidjax.report import results
 from liquidjax.report.results import Row, Summary
+from liquidjax.terminal import printable
 
 _WIDTH, _WITH_BASELINES = 88, 104
 
@@ -47,7 +48,7 @@ def pairs(title: str | None, rows: Iterable[Row], justify: Any = "right") -> Tab
     table.add_column()
     table.add_column(justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(_cell, row))
     return table
 
 
@@ -56,10 +57,10 @@ def columns(rows: Sequence[Row], words: Sequence[int] = (0,)) -> Table:
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(rows[0]):
         table.add_column(
-            Text(heading), justify="left" if index in words else "right", overflow="fold"
+            _cell(heading), justify="left" if index in words else "right", overflow="fold"
         )
     for row in rows[1:]:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(_cell, row))
     return table
 
 
@@ -69,7 +70,11 @@ def render(*parts: Table | str, table_width: int = _WIDTH) -> str:
     console = Console(file=text, width=table_width, color_system=None, force_jupyter=False)
     for part in parts:
         if isinstance(part, str):
-            print(textwrap.fill(part, _WIDTH), file=text)
+            print(textwrap.fill(printable(part), _WIDTH), file=text)
         else:
             console.print(part)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _cell(text: str) -> Text:
+    return Text(printable(text))

@@ -23,6 +23,7 @@ import pandas as pd
 import liquidjax
 from liquidjax.errors import RunError
 from liquidjax.storage.atomic import SCRATCH_SUFFIX, append, explaining_failure, write_atomically
+from liquidjax.storage.paths import local_path
 
 FORMAT = 2
 SENSITIVITY_FORMAT = 1
@@ -134,7 +135,7 @@ class RunFolder:
     summary_schema: ClassVar[Schema] = _SUMMARY
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.model = self.path / "model"
         self.trials = self.path / "trials.jsonl"
         self.holdout = self.path / "holdout.csv"

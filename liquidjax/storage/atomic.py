@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""Writes that a crash, a full disk or a second writer cannot leave half done."""
 
 import contextlib
 import errno
@@ -8,9 +8,13 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import filelock
+
 from liquidjax.errors import ConfigError, RunError
+from liquidjax.storage.paths import local_path
 
 SCRATCH_SUFFIX = ".partial"
+_LOCK, _WORK = "lock", "liquidjax"
 
 
 def cache_folder() -> Path:
@@ -18,8 +22,32 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "liquidjax"
 
 
-def scratch_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}{SCRATCH_SUFFIX}")
+@contextlib.contextmanager
+def scratch_for(path: Path) -> Iterator[Path]:
+    """Yields where to build `path`: in a hidden folder beside it, which is this writer's alone.
+
+    A writer holds its folder's lock for as long as it lives, so the next can clear up after a kill.
+    """
+    parent = local_path(path).absolute().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(parent)
+    folder = Path(tempfile.mkdtemp(SCRATCH_SUFFIX, f".{path.name}.", parent))
+    try:
+        with filelock.FileLock(folder / _LOCK):
+            (folder / _WORK).mkdir()
+            yield folder / _WORK / "unfinished"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f".*{SCRATCH_SUFFIX}"):
+        with contextlib.suppress(OSError):  # Which is also what a held lock raises.
+            if (folder / _WORK).is_dir():  # Until then, its writer may be about to lock it.
+                lock = filelock.FileLock(folder / _LOCK, blocking=False)
+                lock.acquire()
+                lock.release()  # Windows cannot remove an open file.
+                shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
@@ -40,16 +68,12 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
             with path.open("wb") as stream:
                 stream.writelines(chunks)
             return
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = scratch_path(path)
-        try:
-            with scratch.open("wb") as file:
+        path = local_path(path).resolve()
+        with scratch_for(path) as fresh:
+            with fresh.open("wb") as file:
                 file.writelines(chunks)
-            sync(scratch)
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+            sync(fresh)
+            fresh.replace(path)
         sync(path.parent)
 
 
@@ -85,20 +109,11 @@ def is_vacant(path: Path) -> bool:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[Path]:
-    """Yields where to build a file or folder, which becomes `path` only once it is whole.
-
-    A killed process leaves a hidden scratch folder, which the next attempt removes.
-    """
+    """Yields where to build a file or folder, which becomes `path` only once it is whole."""
     with explaining_failure(path):
         check_vacant(path)
         path = path.resolve()
-        scratch = scratch_path(path)
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        # A name of its own, so that of two writers neither can publish the other's half.
-        private = Path(tempfile.mkdtemp(dir=scratch))
-        try:
-            fresh = private / "unfinished"
+        with scratch_for(path) as fresh:
             yield fresh
             for part in [*fresh.rglob("*"), fresh]:
                 sync(part)
@@ -107,15 +122,11 @@ def creating(path: Path) -> Iterator[Path]:
                 path.rmdir()  # Windows cannot replace a folder, even an empty one.
             fresh.replace(path)
             sync(path.parent)
-        finally:
-            shutil.rmtree(private, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                scratch.rmdir()
 
 
 def check_vacant(path: Path) -> None:
     with explaining_failure(path):
-        if not is_vacant(path):
+        if not is_vacant(local_path(path)):
             raise ConfigError(f"{path} already exists. Choose another path, or remove it first.")
 
 

@@ -18,7 +18,7 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import RunError
 from liquidjax.storage import orbax_io
-from liquidjax.storage.atomic import explaining_failure, scratch_path, sync
+from liquidjax.storage.atomic import explaining_failure, scratch_for, sync
 
 _OVERHEAD_BYTES = 2**18
 _CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", 1
@@ -32,26 +32,19 @@ _ENTRIES = {_CHECKSUMS, _COMMITTED, "_CHECKPOINT_METADATA", "orbax.checkpoint", 
 
 def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
     arrays = jax.device_get(arrays)  # Host arrays carry no sharding, so they load on any devices.
-    scratch = scratch_path(path)
-    with explaining_failure(path):
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
+    with explaining_failure(path), scratch_for(path) as fresh:
+        # Orbax meets a full disk with pages of tracebacks from its threads, so look first.
+        needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _OVERHEAD_BYTES
+        if shutil.disk_usage(fresh.parent).free < needed:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         try:
-            # Orbax meets a full disk with pages of tracebacks from its threads, so look first.
-            needed = sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)) + _OVERHEAD_BYTES
-            if shutil.disk_usage(scratch).free < needed:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            fresh = scratch.absolute() / "checkpoint"
-            try:
-                _write(fresh, (arrays, description))
-            except (ValueError, RuntimeError, ExceptionGroup) as error:
-                raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
-            _seal(fresh)
-            for part in [*fresh.rglob("*"), fresh]:
-                sync(part)
-            move(fresh, path)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            _write(fresh, (arrays, description))
+        except (ValueError, RuntimeError, ExceptionGroup) as error:
+            raise OSError(_cause(error)) from error  # Tensorstore does not raise OSError.
+        _seal(fresh)
+        for part in [*fresh.rglob("*"), fresh]:
+            sync(part)
+        move(fresh, path)
 
 
 def move(source: Path, path: Path) -> None:

@@ -13,6 +13,7 @@ from liquidjax.errors import ConfigError, RunError
 from liquidjax.runs.folder import Record, check_format
 from liquidjax.storage import checkpoint
 from liquidjax.storage.atomic import explaining_failure, is_vacant
+from liquidjax.storage.paths import local_path
 from liquidjax.swarm.models import Family, Spec
 
 FORMAT = 1
@@ -21,7 +22,7 @@ _KIND = "liquidjax trial"
 
 def write(path: str | os.PathLike, arrays: PyTree, description: Record) -> None:
     """Replaces an earlier trial, and nothing else."""
-    path = Path(path).expanduser().resolve()
+    path = local_path(path).resolve()
     with explaining_failure(path):
         if not is_vacant(path) and not _holds_a_trial(path):
             raise ConfigError(
@@ -32,7 +33,7 @@ def write(path: str | os.PathLike, arrays: PyTree, description: Record) -> None:
 
 
 def read(path: str | os.PathLike) -> tuple[PyTree, Record]:
-    path = Path(path).expanduser().resolve()
+    path = local_path(path).resolve()
     if not checkpoint.exists(path):
         raise RunError(f"There is no trial at {path}. Give the folder that one was saved to.")
     if (path / "trials.jsonl").exists():

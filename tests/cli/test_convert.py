@@ -72,6 +72,21 @@ def test_convert_refuses_and_writes_nothing(cli, arguments, cause):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.parametrize("symbol", ["日経225", "X" * 71])
+def test_a_symbol_that_dbn_cannot_hold_is_refused_with_advice_that_works(cli, symbol):
+    command = ("convert", "trades.csv", f"--symbol={symbol}")
+    assert "Write Parquet" in cli(*command, "--out=out.dbn", status=2).err
+    cli(*command, "--out=out.parquet")
+    assert market.read_bars("out.parquet").symbol == symbol
+
+
+def test_dbn_holds_the_longest_symbol_and_no_time_before_1970(cli):
+    cli("convert", "trades.csv", "--symbol", "X" * 70, "--out=out.dbn")
+    assert market.read_bars("out.dbn").symbol == "X" * 70
+    FRAME.shift(-60 * 365, "D").to_csv("old.csv")
+    assert "before 1970" in cli("convert", "old.csv", "--out=old.dbn", status=2).err
+
+
 @pytest.mark.parametrize("symbol", ["@ES", "=1+1", "-CL", "+CL"])
 def test_a_symbol_is_not_written_as_a_formula(cli, symbol):
     cli("convert", "trades.csv", f"--symbol={symbol}", "--out=out.csv")

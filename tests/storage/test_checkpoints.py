@@ -162,3 +162,41 @@ def test_an_empty_folder_is_filled_where_a_folder_cannot_be_replaced(tmp_path, m
     checkpoint.move(copy, tmp_path / "moved")
     assert checkpoint.is_whole(tmp_path / "created")
     assert checkpoint.is_whole(tmp_path / "moved")
+
+
+def test_two_writers_of_a_file_each_publish_their_own(tmp_path):
+    path = tmp_path / "file"
+
+    def interrupted():
+        yield b"a" * 100_000
+        atomic.write_atomically(path, [b"b" * 50_000])
+        assert path.read_bytes() == b"b" * 50_000
+        yield b"a"
+
+    atomic.write_atomically(path, interrupted())
+    assert path.read_bytes() == b"a" * 100_001
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_two_writers_of_a_checkpoint_each_publish_their_own(tmp_path, monkeypatch):
+    path, write = tmp_path / "model", orbax_io.write
+
+    def interrupted(*arguments):
+        write(*arguments)
+        monkeypatch.undo()
+        checkpoint.save(path, {"other": np.ones(2)}, {})
+        np.testing.assert_equal(checkpoint.load(path)[0], {"other": np.ones(2)})
+
+    monkeypatch.setattr(orbax_io, "write", interrupted)
+    checkpoint.save(path, ARRAYS, DESCRIPTION)
+    np.testing.assert_equal(checkpoint.load(path), (ARRAYS, DESCRIPTION))
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_writer_that_gives_up_leaves_another_its_work(tmp_path):
+    with atomic.creating(tmp_path / "folder") as fresh:
+        atomic.write_atomically(fresh / "first", [b"1"])
+        with pytest.raises(KeyboardInterrupt), atomic.creating(tmp_path / "folder"):
+            raise KeyboardInterrupt
+        atomic.write_atomically(fresh / "second", [b"2"])
+    assert [file.name for file in files(tmp_path)] == ["first", "second"]

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from liquidjax.lora.peft.layout import PeftAdapter, read_peft
 from liquidjax.lora.peft.model_files import ModelFiles
 from liquidjax.lora.peft.tensor_file import FLOATS, Tensor
 from liquidjax.storage.atomic import check_apart, creating
+from liquidjax.storage.paths import local_path
 
 _Path = str | os.PathLike
 
@@ -44,7 +44,7 @@ def merge_safetensors(
         A report of what changed.
     """
     folders = [adapters] if isinstance(adapters, str | os.PathLike) else adapters
-    base, out = Path(base).expanduser(), Path(out).expanduser()
+    base, out = local_path(base), local_path(out)
     model, pefts = ModelFiles.open(base), [read_peft(folder) for folder in folders]
     shards = [shard.path for shard in model.shards]
     check_apart(out, [model.folder or base, *shards, *(peft.path for peft in pefts)])

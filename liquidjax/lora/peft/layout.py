@@ -20,6 +20,7 @@ from liquidjax.lora.paths import listing
 from liquidjax.lora.peft.config import CONFIG_FILE, WEIGHTS_FILE, PeftConfig
 from liquidjax.lora.peft.tensor_file import FLOATS, Tensor, TensorFile
 from liquidjax.storage.atomic import creating
+from liquidjax.storage.paths import local_path
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB])")
@@ -48,7 +49,7 @@ class PeftAdapter:
 
 def is_peft(path: str | os.PathLike) -> bool:
     """Whether a folder is meant to be in PEFT's format, whole or not."""
-    return any((Path(path).expanduser() / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE))
+    return any((local_path(path) / name).exists() for name in (CONFIG_FILE, WEIGHTS_FILE))
 
 
 def read_peft(path: str | os.PathLike) -> PeftAdapter:
@@ -60,7 +61,7 @@ def read_peft(path: str | os.PathLike) -> PeftAdapter:
     Returns:
         What the folder holds. The factors are its `.adapter`.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (path / name).is_file():
             raise DataError(
@@ -127,7 +128,7 @@ def write_peft(
         for part, values in zip(parts, (factors.a, factors.b), strict=True):
             tensors[f"{_PREFIX}{_module(target)}.{part}"] = np.ascontiguousarray(values.T)
     options = _options(modules) | labels | {"fan_in_fan_out": fan_in_fan_out}
-    with creating(Path(path).expanduser()) as folder:
+    with creating(local_path(path)) as folder:
         folder.mkdir()
         (folder / CONFIG_FILE).write_text(json.dumps(options, indent=2) + "\n")
         (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from liquidjax.market.io.tables.columns import parse_choices
 from liquidjax.market.io.tables.dates import Calendar
 from liquidjax.market.io.tables.parsing import read_table
 from liquidjax.market.times import abbreviate, iso, to_interval, to_time
+from liquidjax.storage.paths import local_path
 
 
 def read_bars(
@@ -87,7 +87,7 @@ def read_bars(
         rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
         degraded: list[str] = []
     elif isinstance(source, str | os.PathLike):
-        name = str(path := Path(source).expanduser())
+        name = str(path := local_path(source))
         rows, degraded = sources.read_path(path, options, allowance, progress)
     else:
         raise DataError(f"Give a file, a folder or a DataFrame; got {type(source).__name__}.")

@@ -20,6 +20,9 @@ from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.io.tables import columns
 from liquidjax.market.times import SECOND, describe_interval
 from liquidjax.storage.atomic import write_atomically
+from liquidjax.storage.paths import local_path
+
+_LONGEST_SYMBOL = 70
 
 
 def writer_for(path: Path) -> Callable[[Bars, Path], None]:
@@ -87,6 +90,8 @@ def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
         raise DataError(f"DBN has no schema for {describe_interval(bars.interval)} bars.")
     if not len(bars):
         raise DataError("There are no bars to write.")
+    if bars.time[0] < np.datetime64("1970"):
+        raise DataError("DBN cannot hold times before 1970. Write Parquet or CSV instead.")
     if bars.high.max() * PRICE_SCALE >= databento_dbn.UNDEF_PRICE:
         raise DataError(f"The price {bars.high.max():g} is too large for DBN.")
     records = np.zeros(len(bars), BAR)
@@ -99,13 +104,18 @@ def write_dbn(bars: Bars, path: str | os.PathLike) -> None:
     content = _metadata(bars, schema).encode() + records.tobytes()
     if Path(path).suffix == ".zst":
         content = zstandard.ZstdCompressor(write_checksum=True).compress(content)
-    write_atomically(Path(path).expanduser(), [content])
+    write_atomically(local_path(path), [content])
 
 
 def _metadata(bars: Bars, schema: str) -> databento_dbn.Metadata:
     symbol = bars.symbol or "UNKNOWN"
     if bars.is_roll.any() and not is_continuous(symbol):
         symbol += ".v.0"
+    if not symbol.isascii() or len(symbol) > _LONGEST_SYMBOL:
+        raise DataError(
+            f"DBN cannot hold the symbol {symbol!r}, only one of up to {_LONGEST_SYMBOL} ASCII"
+            " characters. Write Parquet or CSV instead."
+        )
     spans = pd.Series(bars.time).groupby(bars.contract).agg(["min", "max"])
     intervals = [
         types.SimpleNamespace(
