@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -117,7 +118,8 @@ def run_exported(path, bars):
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
     said = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     table = pd.DataFrame(market.compute_features(bars), columns=market.FEATURE_NAMES)
-    features = table.assign(**bars.extra)[said["features"]].to_numpy("f")
+    precision = {1: np.float32, 2: np.float64}[said["format"]]
+    features = table.assign(**bars.extra)[said["features"]].to_numpy(precision)
     dt = (pd.Series(bars.time).diff().dt.total_seconds() / said["interval_seconds"]).to_numpy("f")
     squares = (1e4 * pd.Series(np.log(bars.close)).diff()) ** 2
     volatility = (squares.rolling(66).mean() ** 0.5).to_numpy("f")
@@ -138,7 +140,33 @@ def test_a_thousand_exported_steps_equal_predict(name, tmp_path):
     found, said = run_exported(path, BARS)
     assert len(found) == 1000
     assert_equal_in_float32(found, expected)
-    assert (said["kind"], said["horizon"]) == (model.kind, model.horizon)
+    assert (said["kind"], said["horizon"], said["format"]) == (model.kind, model.horizon, 1)
+
+
+@pytest.mark.parametrize("level", [1.7e9, -3e5])
+def test_an_own_column_far_from_zero_is_exported_without_loss(level, tmp_path):
+    pytest.importorskip("onnx", reason="needs onnx")
+    model, expected = predicted("own")
+    inputs = dataclasses.replace(OWN, origins=(100 + level,) * 51)
+    Forecaster(dataclasses.replace(model, inputs=inputs)).export(path := tmp_path / "model.onnx")
+    far = dataclasses.replace(BARS, extra={name: own + level for name, own in BARS.extra.items()})
+    assert_equal_in_float32(run_exported(path, far)[0], expected)
+
+
+def test_the_manuals_loop_equals_predict_after_a_roll(tmp_path, monkeypatch):
+    for name in ("onnx", "onnxruntime"):
+        pytest.importorskip(name, reason=f"needs {name}")
+    is_new = np.arange(1200) > 1180
+    prices = {name: getattr(BARS, name) * (1 + 0.02 * is_new) for name in PRICES}
+    rolled = dataclasses.replace(BARS, contract=is_new, **prices)
+    forecaster = Forecaster(predicted("gru")[0])
+    monkeypatch.chdir(tmp_path)
+    forecaster.export("model.onnx")
+    page = (FIXTURES.parents[1] / "docs/export.md").read_text()
+    [loop] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(loop.replace("market.simulate(1200).bars", "rolled"), names := {"rolled": rolled})
+    expected = forecaster.predict(rolled)["forecast"].iloc[-1]
+    assert names["forecast"].item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_command_folds_an_adapter_in_and_replaces_only_its_own_files(tmp_path, capsys):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float, Float32
 
 import liquidjax
 from liquidjax.errors import ConfigError
@@ -16,7 +16,8 @@ from liquidjax.storage.atomic import explaining_failure, write_atomically
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.step import Step
 
-FORMAT = 1
+_FORMATS = {np.float32: 1, np.float64: 2}  # By the precision of `features`.
+_MOST_SPREADS = 2**14  # This far from zero, float32 rounds a column by a thousandth of its spread.
 _PRODUCER = "liquidjax"
 
 Number = Float32[np.ndarray, " 1"]
@@ -25,7 +26,7 @@ State = Float32[np.ndarray, " state"]
 
 def export(model: ForecastModel, path: str | os.PathLike) -> None:
     try:
-        from liquidjax.workflows.forecasting.onnx_tracing import trace
+        from liquidjax.workflows.forecasting.onnx_tracing import Vector, trace
     except ModuleNotFoundError as error:
         raise ConfigError("Exporting needs the extra `onnx`. Run: pip install onnx") from error
 
@@ -36,30 +37,32 @@ def export(model: ForecastModel, path: str | os.PathLike) -> None:
     step, inputs, scaler = Step(model, np.float32), model.inputs, model.scaler
     origins = np.zeros(len(inputs.names))
     origins[inputs.builtin_count :][: len(inputs.origins)] = inputs.origins
+    is_far = np.abs(origins) > _MOST_SPREADS * scaler.spread
+    precision = np.float64 if is_far.any() else np.float32
 
     def forecast(
-        features: Float32[np.ndarray, " inputs"], dt: Number, volatility: Number, state: State
+        features: Float[np.ndarray, " inputs"], dt: Number, volatility: Number, state: State
     ) -> tuple[Number, State]:
-        x = (features - origins - scaler.mean) / scaler.spread
+        x = ((features - origins).astype(np.float32) - scaler.mean) / scaler.spread
         x = np.minimum(np.maximum(np.where(np.isnan(x), 0, x), -CLIP), CLIP)
         output, state = step(x, dt, state)
         origin, unit = model.target.origin_and_unit(np.maximum(volatility, scaler.volatility_floor))
         return origin + output * unit, state
 
+    row, number, states = Vector(len(origins), precision), Vector(1), Vector(step.state_size)
     graph = trace(
         forecast,
-        {"features": len(inputs.names), "dt": 1, "volatility": 1, "state": step.state_size},
-        {"forecast": 1, "next_state": step.state_size},
+        {"features": row, "dt": number, "volatility": number, "state": states},
+        {"forecast": number, "next_state": states},
     )
     graph.producer_name, graph.producer_version = _PRODUCER, liquidjax.__version__
-    for key, value in _metadata(model).items():
+    for key, value in {"format": _FORMATS[precision], **_metadata(model)}.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     write_atomically(out, [graph.SerializeToString()])
 
 
 def _metadata(model: ForecastModel) -> dict[str, Any]:
     return {
-        "format": FORMAT,
         "features": model.inputs.names,
         "interval_seconds": nanoseconds(model.interval) / 1e9,
         "kind": model.kind,
