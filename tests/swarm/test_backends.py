@@ -89,6 +89,30 @@ def test_a_failed_build_gives_the_compilers_words_and_leaves_no_litter(tmp_path,
     assert {path.name for path in tmp_path.glob("cache/*/*/*")} <= {"lock"}
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("-ffast-math", "-Ofast", "-ffinite-math-only", "-funsafe-math-optimizations"),
+        "-fassociative-math",
+    ],
+)
+@pytest.mark.parametrize(("variable", "value"), [("LIQUIDJAX_CXXFLAGS", "-g"), ("CXX", "c++")])
+def test_a_flag_that_would_build_a_wrong_kernel_is_named(monkeypatch, variable, value, flag):
+    monkeypatch.setenv(variable, f"{value} {flag}")
+    with pytest.raises(ConfigError, match=f"wrong with {flag}, .*{variable}"):
+        library.load(np.dtype("float32"))
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
+def test_a_script_that_adds_such_a_flag_is_refused_too(tmp_path, monkeypatch, flag):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f'#!/bin/sh\nexec c++ "$@" {flag}\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    with pytest.raises(ConfigError, match="gives up IEEE arithmetic"):
+        library.load(np.dtype("float32"))
+
+
 def test_a_cache_that_cannot_be_written_still_serves(tmp_path):
     copy = shutil.copy(library.load(np.dtype("float32"))._name, tmp_path)
     (tmp_path / "lock").mkdir()

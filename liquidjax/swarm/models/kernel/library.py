@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -21,6 +22,14 @@ _FLAGS = (
     *("-std=c++17", "-O2", "-fno-math-errno", "-ffp-contract=fast"),
     *("-fPIC", "-pthread", "-fvisibility=hidden"),
 )
+# The kernel rounds by adding and subtracting a constant, and shows divergence by NaN. These flags
+# optimize both away, and some also flush small numbers to zero in the whole process.
+_INEXACT_FLAG = re.compile(
+    "-Ofast|-f(fast-math|finite-math-only|unsafe-math-optimizations|associative-math"
+    "|reciprocal-math|approx-func|no-honor-.*|fp-model=(fast|aggressive))"
+)
+# How a compiler admits to such a flag, when a script or a file of options gave it.
+_INEXACT_MACRO = re.compile(rb"__FAST_MATH__ 1|__FINITE_MATH_ONLY__ 1|__GCC_IEC_559 0")
 
 
 def load(dtype: np.dtype) -> ctypes.CDLL:
@@ -54,6 +63,12 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
         # The compiler's macros name its version and this processor's features: hosts that share a
         # home folder may differ in both.
         macros = _run(*command, "-x", "c++", "-E", "-dM", os.devnull)
+        inexact = " ".join(filter(_INEXACT_FLAG.fullmatch, command))
+        if inexact or _INEXACT_MACRO.search(macros):
+            return (
+                f"The CPU kernel would be wrong with {inexact or 'a flag like -ffast-math'}, which"
+                " gives up IEEE arithmetic. Take it out of LIQUIDJAX_CXXFLAGS or CXX."
+            )
         sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*")) if path.is_file()]
         key = _digest(b"".join([*sources, *sorted(macros.splitlines()), repr(command).encode()]))
         try:
