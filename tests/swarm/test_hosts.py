@@ -12,7 +12,10 @@ from tests.swarm.common import DECAY, arrays, task
 HOST = """
 import json, sys, jax
 address, index, workdir = sys.argv[1:]
-jax.distributed.initialize(address, 2, int(index), cluster_detection_method="deactivate")
+jax.config.update("jax_cpu_collectives_implementation", None)
+jax.distributed.initialize(
+    address, 2, int(index), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
 from tests.swarm.test_hosts import found
 print(json.dumps(found(workdir)))
 jax.distributed.shutdown()
