@@ -1,12 +1,13 @@
 """What each command does with its flags. Each returns its text for standard output."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +52,7 @@ def search(flags: Namespace) -> str:
     work = functools.partial(
         getattr(liquidjax, flags.command), config=config, workdir=flags.workdir
     )
-    try:
-        run = work(bars)
-    except RunError as error:
-        if "on other data" not in str(error) or (earlier := _cut_last(flags, bars)) is None:
-            raise
-        run = work(earlier)
-        warn("This run keeps the bars that it began with, which data beyond its cuts had shaped.")
+    run = _resumed(work, bars, _earlier_readings(flags, bars))
     origin = "" if flags.data is not None else " (a simulated market)"
     return f"\n{run}\nSaved in {run.path}{origin}. Its report.html has the charts."
 
@@ -118,7 +113,9 @@ def score(flags: Namespace) -> str:
         if {"target.kind", "target.column"} & set(unread):
             raise ConfigError(fault)
         warn(fault)
-    layout = Options(Calendar(flags.date_order), flags.timezone, flags.decimal)
+    layout = Options(
+        Calendar(flags.date_order), flags.timezone, flags.decimal, encoding=flags.encoding
+    )
     forecasts = read_forecasts(local_path(flags.forecasts), layout)
     summary = scoring.score(forecasts, data.read(flags), stated, flags.start)
     if not flags.json:
@@ -200,15 +197,37 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 }
 
 
-def _cut_last(flags: Namespace, bars: market.Bars) -> market.Bars | None:
-    """The bars cut only after they were built, which a run of an earlier release was given."""
-    if flags.data is None or bars.extra or bars.also or not (flags.start or flags.end):
-        return None
+def _resumed(
+    work: Callable[[market.Bars], Any], bars: market.Bars, earlier: Iterator[market.Bars]
+) -> Any:
+    """A run that an earlier release began goes on with the bars as that release read them."""
     try:
-        whole = market.read_bars(flags.data, **data.options(flags))
-        return between(whole, flags.start, flags.end) if whole.symbol == bars.symbol else None
-    except DataError:
-        return None
+        return work(bars)
+    except RunError as error:
+        if "on other data" not in str(error) or (other := next(earlier, None)) is None:
+            raise
+    run = _resumed(work, other, earlier)
+    warn(
+        "This run keeps the bars that it began with, which a split or data beyond its cuts had"
+        " shaped. Begin another to read them as they are read now."
+    )
+    return run
+
+
+def _earlier_readings(flags: Namespace, bars: market.Bars) -> Iterator[market.Bars]:
+    """With a stated split left in the prices; and cut only after they were built."""
+    if flags.data is None:
+        return
+    options = data.options(flags)
+    options["splits"] = "keep"
+    if stated := re.search(r"\bsplit=([^,;]+)", bars.columns or ""):
+        with contextlib.suppress(DataError):
+            rest = {"start": flags.start, "end": flags.end, "also": bars.also}
+            yield market.read_bars(flags.data, extra=[*bars.extra, stated[1]], **rest, **options)
+    if (flags.start or flags.end) and not (bars.extra or bars.also):
+        with contextlib.suppress(DataError):
+            if (whole := market.read_bars(flags.data, **options)).symbol == bars.symbol:
+                yield between(whole, flags.start, flags.end)
 
 
 def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:

@@ -174,7 +174,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-_DATA = "a DBN, CSV, Parquet or Excel file, or a folder or zip of them"
+_DATA = "a DBN, CSV, Parquet, Feather, JSON or Excel file, or a folder or zip of them"
 
 
 def _add_adapter_actions(parser: argparse.ArgumentParser) -> None:
@@ -254,6 +254,10 @@ def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     files.add_argument("--decimal", choices=("point", "comma"), help="if numbers read both ways")
     files.add_argument(
         "--columns", metavar="ROLE=NAME,...", help="each role's name or place: time=Datum,close=5"
+    )
+    files.add_argument("--encoding", metavar="NAME", help="of text that is not UTF-8: cp1251, gbk")
+    files.add_argument(
+        "--splits", choices=("adjust", "keep"), help="for jumps in price that look like splits"
     )
     files.add_argument("--max-bars", type=int, metavar="N", help="refuse more rows than this")
     files.add_argument("--max-mb", type=float, metavar="MB", help="refuse more data, decompressed")

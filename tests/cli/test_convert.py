@@ -9,7 +9,9 @@ import pytest
 
 import liquidjax
 from liquidjax import market
+from liquidjax.cli import data
 from liquidjax.cli.main import main
+from liquidjax.cli.parser import build_parser
 from liquidjax.market.bars import fingerprint
 from liquidjax.market.io.reading import between
 from tests.market.io.common import BARS, FRAME, make_ticks
@@ -116,3 +118,42 @@ def test_a_run_whose_last_bar_reached_past_its_end_still_resumes(cli, bars):
     command = ("train", "--data=bars.dbn", "--interval=2m", "--workdir=run", *flags(config))
     assert "keeps the bars that it began with" in cli(*command, "--end", end).err
     assert "on other data" in cli(*command, "--end", str(whole.time[-20]), status=2).err
+
+
+RAW = FRAME.mul([4] * 250 + [1] * 150, axis=0)
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out.csv", "out.dbn"])
+@pytest.mark.parametrize("choice", ["adjust", "keep"])
+def test_settled_splits_stay_settled(cli, choice, out):
+    RAW.to_csv("raw.csv")
+    assert "--splits adjust" in cli("convert", "raw.csv", "--out", out, status=2).err
+    cli("convert", "raw.csv", "--splits", choice, "--out", out)
+    cli("convert", out, "--out", f"again-{out}")
+    again = market.read_bars(f"again-{out}")
+    assert again.close.tolist() == (RAW if choice == "keep" else FRAME)["close"].tolist()
+    assert not again.extra
+
+
+def test_the_splits_and_the_encoding_reach_other_markets(cli):
+    RAW.assign(symbol="Сбер").to_csv("raw.csv", encoding="cp1251")
+    command = ["train", "--also=raw.csv:Сбер", "--encoding=cp1251", "--splits=adjust"]
+    (other,) = data.other_markets(build_parser().parse_args(command))
+    assert other.close.tolist() == BARS.close.tolist()
+    assert market.read_bars(other.source, **other.options).close.tolist() == BARS.close.tolist()
+
+
+@pytest.mark.parametrize("is_stated", [False, True])
+def test_a_run_that_took_a_split_for_a_return_still_resumes(cli, bars, is_stated):
+    table = pd.DataFrame({name: getattr(bars, name) for name in FRAME}, bars.time)
+    table.iloc[:500] *= 4
+    (table.assign(split=4 * (bars.time == bars.time[500])) if is_stated else table).to_csv("a.csv")
+    begun = dataclasses.replace(market.read_bars(table, splits="keep"), options={})
+    config = SMALL | {"train.epochs": 1}
+    liquidjax.train(begun, config, "run", progress=False)
+    command = ("train", "--data=a.csv", "--workdir=run", *flags(config))
+    if is_stated:
+        assert "keeps the bars that it began with" in cli(*command).err
+    else:
+        assert "--splits keep" in cli(*command, status=2).err
+        cli(*command, "--splits=keep")

@@ -1,16 +1,21 @@
-"""Stock splits: removed where there is an adjusted close, and pointed out where there is none."""
+"""Stock splits: removed where a column states them, and refused where they are only suspected."""
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float64
 
-from liquidjax.errors import warn
+from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES
 from liquidjax.market.io.outliers import find_spikes
+from liquidjax.market.returns import Series
 from liquidjax.market.times import iso
 
 _WILD = 1.5
 _RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
+_LEAST_STEP = 1 / 0.85  # A smaller one may be a day's move, or a dividend.
+_MOST_LISTED = 10
 
 
 def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
@@ -27,10 +32,22 @@ def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
     # A factor that comes straight back mends a bad close, and leaves the number of shares alone.
     lasting = factor.mask(find_spikes(np.log(factor.to_numpy()), _WILD)).ffill()
     step = (lasting / lasting.shift(-1)).fillna(1)
-    splits = step.where((step < 0.85) | (step > 1 / 0.85), 1)  # A dividend leaves volume alone.
+    splits = step.where(_is_split(frame, step), 1)  # A dividend leaves volume alone.
     shares = splits[::-1].cumprod()[::-1]
     prices = {name: frame[name] * factor for name in PRICES}
     return frame.assign(**prices, volume=frame["volume"] / shares)
+
+
+def _is_split(frame: pd.DataFrame, step: pd.Series) -> pd.Series:
+    """Whether the adjusted close's step after each row is a stated split, or has a round ratio."""
+    ratio = np.maximum(step, 1 / step)
+    if "split" in frame:
+        is_split = _stated(frame).shift(-1, fill_value=1) != 1
+    else:
+        misses = [np.abs(np.round(ratio * shares) / (ratio * shares) - 1) for shares in (3, 4, 10)]
+        is_split = np.min(misses, axis=0) < 0.01
+    # No dividend raises the price, and hardly any takes half of it.
+    return (ratio > _LEAST_STEP) & (is_split | (step > 1) | (ratio > 2))
 
 
 def _is_wild(closes: pd.Series, factor: pd.Series) -> Bool[np.ndarray, " rows"]:
@@ -55,18 +72,84 @@ def looks_like_split(ratios: Float64[np.ndarray, " rows"]) -> Bool[np.ndarray, "
     return is_suspect
 
 
-def warn_of_splits(frame: pd.DataFrame) -> None:
-    """Looks at the rows as they were read, since a longer bar could hide the jump inside it."""
-    time, opens, closes, contracts = (
-        frame[name].to_numpy() for name in ("time", "open", "close", "contract")
+def nearest_splits(ratios: Float64[np.ndarray, " rows"]) -> Float64[np.ndarray, " rows"]:
+    """New shares for each old one, in the usual split that best explains each such ratio."""
+    usual = np.r_[_RATIOS, 1 / _RATIOS]
+    return usual[np.abs(np.log(ratios[:, None] * usual)).argmin(axis=1)]
+
+
+def find_suspects(columns: Any) -> Bool[np.ndarray, " rows"]:
+    """The rows, of a frame or of `vars(bars)`, that open with what looks like a split."""
+    return looks_like_split(_gaps(columns))
+
+
+def remove_splits(source: str, frame: pd.DataFrame, choice: str | None) -> pd.DataFrame:
+    """Of rows as they were read, in time order, since a longer bar could hide the jump inside it.
+
+    `choice` settles the jumps that no column explains.
+    """
+    if "split" in frame:
+        frame = _back_adjusted(frame, _still_in_prices(frame))
+    is_suspect = find_suspects(frame)
+    if "real_jump" in frame:
+        is_suspect &= frame["real_jump"].to_numpy() != 1
+    if choice == "keep" or not is_suspect.any():
+        return frame
+    ratios = np.ones(len(frame))
+    ratios[is_suspect] = nearest_splits(_gaps(frame)[is_suspect])
+    if choice is None:
+        raise _unsettled(source, frame, ratios)
+    return _back_adjusted(frame, ratios)
+
+
+def _gaps(columns: Any) -> Series:
+    """Each open as a share of the close before it. At a roll, that is 1."""
+    opens, closes, contracts = (np.asarray(columns[name]) for name in ("open", "close", "contract"))
+    gaps = np.ones(len(opens))
+    np.divide(opens[1:], closes[:-1], out=gaps[1:], where=contracts[1:] == contracts[:-1])
+    return gaps
+
+
+def _stated(frame: pd.DataFrame) -> pd.Series:
+    """Each row's ratio, or 1. A ratio that a day's later bars repeat is the same split."""
+    ratios = frame["split"].where(np.isfinite(frame["split"]) & (frame["split"] > 0), 1)
+    return ratios.where(ratios != ratios.shift(), 1)
+
+
+def _still_in_prices(frame: pd.DataFrame) -> Series:
+    """New shares for each old one, of the stated splits that have not been taken out already.
+
+    The gap in the price shows which those are, and which way round the ratio is written.
+    """
+    ratios = _stated(frame).to_numpy(copy=True)
+    at = np.flatnonzero(ratios[1:] != 1) + 1
+    sizes, falls = np.log(ratios[at]), np.nan_to_num(-np.log(_gaps(frame)[at]))
+    # A small split is lost in the day's move, so it goes the way of them all.
+    overall = falls @ sizes / (sizes @ sizes) if len(at) and "adjusted" not in frame else 0
+    shown = np.where(np.abs(sizes) > np.log(_LEAST_STEP), falls / sizes, overall)
+    ratios[0] = 1
+    ratios[at] **= shown.round().clip(-1, 1)
+    return ratios
+
+
+def _back_adjusted(frame: pd.DataFrame, ratios: Series) -> pd.DataFrame:
+    """In the shares of the last row, each row's split having multiplied them by its ratio."""
+    later = np.r_[ratios[:0:-1].cumprod()[::-1], 1]
+    prices = {name: frame[name] / later for name in PRICES}
+    return frame.assign(**prices, volume=frame["volume"] * later)
+
+
+def _unsettled(source: str, frame: pd.DataFrame, ratios: Series) -> DataError:
+    times, opens, closes = (frame[name].to_numpy() for name in ("time", "open", "close"))
+    rows = np.flatnonzero(ratios != 1)
+    listed = [
+        f"{max(ratios[at], 1):g}-for-{max(1 / ratios[at], 1):g} at {iso(times[at])}"
+        f" (from {closes[at - 1]:g} to {opens[at]:g})"
+        for at in rows[:_MOST_LISTED]
+    ]
+    more = f", and {len(rows) - _MOST_LISTED:,} more" if len(rows) > _MOST_LISTED else ""
+    return DataError(
+        f"The price in {source} jumps as at a split: {', '.join(listed)}{more}. Give --splits"
+        " adjust to take such jumps out, or --splits keep if they are real moves. If only some are"
+        " splits, add a column `split` with their ratios, and keep the rest."
     )
-    ratios = opens[1:] / closes[:-1]
-    suspects = np.flatnonzero(looks_like_split(ratios) & (contracts[1:] == contracts[:-1]))
-    if len(suspects):
-        at = suspects[0]
-        others = f", as it does {len(suspects) - 1} more times" if len(suspects) > 1 else ""
-        warn(
-            f"The price jumps from {closes[at]:g} to {opens[at + 1]:g} at"
-            f" {iso(time[at + 1])}, which looks like a split{others}. It will count as a return:"
-            " give adjusted prices, or an adjusted close."
-        )

@@ -25,6 +25,8 @@ from liquidjax.market.times import DAY, SECOND
 
 MAGIC = b"DBN"
 PRICE_SCALE = 1e9
+# Our own files' datasets. The second says that any jump which looks like a split is a real move.
+DATASET, DATASET_OF_REAL_JUMPS = "LIQUIDJAX", "LIQUIDJAX.KEEP"
 _HEADER = "length:u1 rtype:u1 publisher_id:u2 instrument_id:u4 ts_event:u8"
 
 
@@ -145,6 +147,8 @@ def read_dbn(
         else:
             spans += _header_spans(metadata) or symbology
     frame = _as_frame((np.concatenate(tables) if files[1:] else tables[0]).view(kind.layout)[:, 0])
+    if metadata.dataset == DATASET_OF_REAL_JUMPS:
+        frame["real_jump"] = True
     if files[1:]:
         frame["file"] = np.repeat(np.arange(len(files), dtype=np.int32), list(map(len, tables)))
     return Rows(

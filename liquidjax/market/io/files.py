@@ -22,11 +22,14 @@ from liquidjax.market.io.options import Allowance
 SYMBOLOGY = ("symbology.json", "symbology.csv")
 CONDITION = "condition.json"
 _SIDES = (*SYMBOLOGY, CONDITION)
+_NOTES = ("manifest.json", "metadata.json")
 _REFERENCE = re.compile(r"(.*[._-])?(definitions?|statistics|status|imbalance)\..*", re.IGNORECASE)
-_FORMATS = "dbn|csv|tsv|parquet|pq|xls[xm]|zip"
+_FORMATS = "dbn|csv|tsv|parquet|pq|feather|arrow|xls[xm]|zip"
 _DATA = re.compile(rf".*\.({_FORMATS})(\.gz|\.zstd?)?", re.IGNORECASE)
 _MAYBE_DATA = re.compile(r"(?!readme|licen[cs]e).*\.(txt|dat|gz|zstd?)", re.IGNORECASE)
 _WORKBOOK = re.compile(r".*\.xls[xm]", re.IGNORECASE)
+_JSON = re.compile(r".*\.jsonl?(\.gz|\.zstd?)?", re.IGNORECASE)
+_RUN_MANIFESTS = ("config.json", "walk.json")
 ZIP = b"PK\x03\x04"
 _DEEPEST = 4
 
@@ -55,7 +58,7 @@ def base_name(name: str) -> str:
 
 def stem(name: str) -> str:
     """Without its folder and its format's suffixes. A ticker such as BRK.B keeps its point."""
-    return re.sub(rf"(?i)(\.({_FORMATS}|txt|dat|gz|zstd?))+$", "", base_name(name))
+    return re.sub(rf"(?i)(\.({_FORMATS}|jsonl?|txt|dat|gz|zstd?))+$", "", base_name(name))
 
 
 def entries_at(path: Path, allowance: Allowance) -> list[Entry]:
@@ -103,6 +106,7 @@ def _sides(entries: list[Entry]) -> list[Entry]:
 
 def _select(where: str, entries: list[Entry], allowance: Allowance) -> list[Entry]:
     entries = [entry for entry in entries if not entry.base.startswith((".", "~$"))]
+    entries = _outside_runs(where, entries, allowance)
     others = [entry for entry in entries if entry.base not in _SIDES]
     data = [entry for entry in others if _DATA.fullmatch(entry.base)]
     maybe = [e for e in others if not _DATA.fullmatch(e.base) and _MAYBE_DATA.fullmatch(e.base)]
@@ -113,11 +117,28 @@ def _select(where: str, entries: list[Entry], allowance: Allowance) -> list[Entr
         data, maybe = maybe, data
     if maybe:
         warn(f"{maybe[0].name} is not read, beside files that are plainly data. Save it as .csv.")
+    # JSON beside other data describes it.
+    data = data or [e for e in others if _JSON.fullmatch(e.base) and e.base not in _NOTES]
     if not data:
-        raise DataError(f"{where} holds no DBN, CSV, Parquet or Excel file.")
+        raise DataError(f"{where} holds no DBN, CSV, Parquet, Feather, JSON or Excel file.")
     for manifest in (entry for entry in others if entry.base == "manifest.json"):
         _check_sizes(_read(manifest, allowance), data)
     return _sides(entries) + ([e for e in data if not _REFERENCE.fullmatch(e.base)] or data)
+
+
+def _outside_runs(where: str, entries: list[Entry], allowance: Allowance) -> list[Entry]:
+    """A run that is kept among the data has tables too, which are results and no bars."""
+    manifests = (entry for entry in entries if entry.base in _RUN_MANIFESTS)
+    ours = (entry for entry in manifests if _is_run_manifest(_read(entry, allowance)))
+    runs = {Path(entry.name).parent for entry in ours} - {Path(where)}
+    return [e for e in entries if runs.isdisjoint(Path(e.name).parents)] if runs else entries
+
+
+def _is_run_manifest(content: bytes) -> bool:
+    try:
+        return "liquidjax" in json.loads(content)["versions"]
+    except (ValueError, KeyError, TypeError):
+        return False
 
 
 def _check_sizes(manifest: bytes, data: list[Entry]) -> None:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import PRICES, Bars
+from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import TRADES, Rows
 from liquidjax.market.io.tables.zones import Times
 from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval
@@ -15,6 +16,9 @@ _MINUTE = 60 * SECOND
 _COMBINE = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
 _COMBINE |= {"contract": "last", "roll_gap": "first"}
 _ENOUGH = 100  # So many bars show their interval by themselves.
+_FEWEST_FOR_A_CLOCK = 10
+_SHORTEST_STEP = 0.8  # Of an interval. February, a holiday and a clock change each take less off.
+_WESTMOST_MIDNIGHT = 600 * _MINUTE  # Hawaii's. A later one begins the next day in the east.
 
 
 def recognise_ticks(rows: Rows) -> Rows:
@@ -46,6 +50,16 @@ def recognise_ticks(rows: Rows) -> Rows:
     return dataclasses.replace(rows, frame=frame.assign(**prices), interval=TRADES)
 
 
+def first_needed(times: Times, options: Options) -> np.datetime64 | None:
+    """The start; or the eastern midnight before it, where that day belongs to a longer bar."""
+    start = options.start
+    if start is None or options.interval is None or options.interval <= DAY:
+        return start
+    near = np.unique(times[np.abs(times - start) < DAY])
+    before = near[(near < start) & (near > start - DAY + _WESTMOST_MIDNIGHT)]
+    return before[0] if len(before) == 1 and len(near) <= 2 else start
+
+
 def with_own_interval(rows: Rows, earlier: Times, wanted: np.timedelta64 | None) -> Rows:
     """`rows` are in time order. Where they are too few to show it, `earlier` times help."""
     if rows.interval is not None:
@@ -56,11 +70,36 @@ def with_own_interval(rows: Rows, earlier: Times, wanted: np.timedelta64 | None)
     return dataclasses.replace(rows, interval=infer(times, wanted))
 
 
-def at_interval(rows: Rows, wanted: np.timedelta64 | None, end: np.datetime64 | None) -> Rows:
-    """Rows in time order, as bars of their own interval or of the `wanted` one."""
+def fold_last_row(rows: Rows) -> Rows:
+    """A download may end in the latest day or trade, on a row of its own inside the last bar."""
+    if rows.are_trades or len(rows.frame) < _FEWEST_FOR_A_CLOCK:
+        return rows
+    steps = np.diff(rows.frame["time"].to_numpy()) / rows.interval
+    shortest = steps[:-1].min()
+    if shortest < _SHORTEST_STEP or steps[-1] >= min(shortest, 1):
+        return rows
+    pair = rows.frame[-2:]
+    bar, last = pair.iloc[0], pair.iloc[1]
+    is_within = bar["low"] <= last["low"] and last["high"] <= bar["high"]
+    is_counted = is_within and last["close"] == bar["close"] and last["volume"] <= bar["volume"]
+    if bar["contract"] != last["contract"] or (steps[-1] >= _SHORTEST_STEP and not is_counted):
+        return rows
+    is_last = np.arange(len(rows.frame)) == len(rows.frame) - 1
+    rows = rows.drop(is_last, "a last row that is part of the bar before it")
+    if is_counted:
+        return rows
+    whole = pair.groupby("contract").agg({name: _COMBINE[name] for name in (*PRICES, "volume")})
+    is_bar = is_last[1:]
+    folded = {name: rows.frame[name].mask(is_bar, whole[name].item()) for name in whole}
+    return rows.replace(rows.frame.assign(**folded))
+
+
+def at_interval(rows: Rows, options: Options) -> Rows:
+    """Rows in time order, as bars of their own interval or of the one that is asked for."""
     assert rows.interval is not None
+    wanted = options.interval
     if rows.are_trades:
-        return _resample(rows, _MINUTE if wanted is None else wanted, end)
+        return _resample(rows, _MINUTE if wanted is None else wanted, options)
     if wanted is None or wanted == rows.interval:
         return rows
     if wanted % rows.interval:
@@ -69,7 +108,7 @@ def at_interval(rows: Rows, wanted: np.timedelta64 | None, end: np.datetime64 | 
             f" {describe_interval(rows.interval)} bars."
             " Choose an --interval that is a multiple of theirs."
         )
-    return _resample(rows, wanted, end)
+    return _resample(rows, wanted, options)
 
 
 def infer(times: Times, wanted: np.timedelta64 | None) -> np.timedelta64:
@@ -85,12 +124,45 @@ def infer(times: Times, wanted: np.timedelta64 | None) -> np.timedelta64:
     return steps[(usual % steps == np.timedelta64(0, "ns")) & (2 * counts >= counts.max())][0]
 
 
-def _resample(rows: Rows, interval: np.timedelta64, end: np.datetime64 | None) -> Rows:
-    """A bar that `end` cuts through is left out, since a part of it is not the same bar."""
-    if end is not None:
-        rows = rows.keep(rows.frame["time"].to_numpy() < end - (end - MONDAY) % interval)
-    time = rows.frame["time"].to_numpy()
-    frame = rows.frame.assign(time=time - (time - MONDAY) % interval)
+def _longer_starts(rows: Rows, interval: np.timedelta64) -> Times:
+    """For each row, the start of the longer bar in which it ends, and so is known.
+
+    Those follow the UTC clock unless that would cut a row in two. Then they follow the rows' own.
+    """
+    assert rows.interval is not None
+    times = rows.frame["time"].to_numpy()
+    if rows.are_trades:
+        return _floor(times, MONDAY, interval)
+    ends = times + rows.interval
+    ends[:-1] = np.minimum(ends[:-1], times[1:])  # A session may open with a short bar.
+    last_moments = ends - np.timedelta64(1, "ns")
+    is_cut = _floor(last_moments, MONDAY, interval) > times
+    origin = MONDAY + _usual_offset(times, rows.interval) if is_cut.any() else MONDAY
+    return _floor(last_moments, origin, interval)
+
+
+def _floor(times: Times, origin: np.datetime64, interval: np.timedelta64) -> Times:
+    return times - (times - origin) % interval
+
+
+def _usual_offset(times: Times, length: np.timedelta64) -> np.timedelta64:
+    """How long after the UTC clock bars of this length start. An eastern day is over before it."""
+    offsets = pd.Series((times - MONDAY) % length)
+    if length < DAY:
+        return offsets.mode()[0].to_timedelta64()
+    western = offsets.where(offsets <= _WESTMOST_MIDNIGHT, pd.Timedelta(0))
+    return western.quantile(0.9, "higher").to_timedelta64()  # Winter's, but not a stray row's.
+
+
+def _resample(rows: Rows, interval: np.timedelta64, options: Options) -> Rows:
+    """A bar that a cut passes through is left out, since a part of it is not the same bar."""
+    starts = _longer_starts(rows, interval)
+    is_whole = np.ones(len(starts), bool)
+    if options.start is not None:
+        is_whole &= starts >= options.start
+    if options.end is not None:
+        is_whole &= starts + interval <= options.end
+    frame = rows.frame.assign(time=starts)[is_whole]
     newest = frame.groupby("time")["contract"].transform("last")
     is_old = (frame["contract"] != newest).to_numpy()
     rows = rows.replace(frame).drop(is_old, "the old contract's part of a bar that spans a roll")

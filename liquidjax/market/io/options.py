@@ -12,7 +12,7 @@ from liquidjax.market.io.tables.dates import Calendar
 MAX_BARS = 30_000_000
 MAX_MB = 4_000
 # A command gives these options to other markets too.
-OF_EVERY_FILE = ("timezone", "date_order", "decimal", "max_bars", "max_mb")
+OF_EVERY_FILE = ("timezone", "date_order", "decimal", "encoding", "splits", "max_bars", "max_mb")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +27,30 @@ class Options:
     end: np.datetime64 | None = None
     interval: np.timedelta64 | None = None
     extra: tuple[str, ...] | None = None
+    encoding: str | None = None
+    splits: str | None = None
 
     def __post_init__(self) -> None:
         if self.decimal is not None:
             check_choice("The decimal mark", self.decimal, ("point", "comma"))
+        if self.splits is not None:
+            check_choice("splits", self.splits, ("adjust", "keep"))
+        if self.encoding is not None and not _is_encoding(self.encoding):
+            raise ConfigError(
+                f"Unknown encoding {self.encoding!r}. Name it as in cp1251, shift_jis or gbk."
+            )
         if self.timezone is not None and not is_zone(self.timezone):
             raise ConfigError(
                 f"Unknown time zone {self.timezone!r}. Name it as in America/New_York."
             )
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        "text".encode(name)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
 
 
 def is_zone(name: str) -> bool:

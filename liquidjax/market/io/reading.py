@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from liquidjax.errors import DataError, warn
-from liquidjax.market.bars import COLUMNS, Bars, as_markets
+from liquidjax.errors import DataError, keeping_warnings, warn
+from liquidjax.market.bars import COLUMNS, Bars, as_markets, replace_unchecked
 from liquidjax.market.io import adjusting, cleaning, intervals, outliers, rolls, sources, symbols
 from liquidjax.market.io.options import MAX_BARS, MAX_MB, Allowance, Options
 from liquidjax.market.io.rows import OWN, Rows
@@ -30,6 +30,8 @@ def read_bars(
     timezone: str | None = None,
     date_order: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    splits: str | None = None,
     columns: str | Mapping[str, str | int] | None = None,
     extra: Sequence[str] | None = None,
     also: Sequence[Bars] = (),
@@ -40,8 +42,8 @@ def read_bars(
     """Reads one instrument's bars. Rows that are left out are counted in a warning.
 
     Args:
-        source: A DBN, CSV, Parquet or Excel file, perhaps compressed; a folder or zip; or a
-            DataFrame.
+        source: A DBN, CSV, Parquet, Feather, JSON or Excel file, perhaps compressed; a folder or
+            zip; or a DataFrame.
         symbol: Which instrument, where there are several. A futures product ("ES" or "ES.FUT")
             gives one series that follows the most traded contract.
         start: Keep bars from this time on. Without a zone it is UTC.
@@ -50,9 +52,12 @@ def read_bars(
         timezone: The zone of the file's times that have none, such as "America/New_York".
         date_order: "dmy", "mdy" or "ymd", where the dates read more than one way.
         decimal: "point" or "comma", where the numbers read both ways.
+        encoding: Of text that is not UTF-8, such as "cp1251" or "shift_jis".
+        splits: For jumps that look like splits, and that no column explains: "adjust" takes them
+            out of the prices, and "keep" counts them as returns. Otherwise they are refused.
         columns: Names, or positions from 1, by role: `{"time": "Datum", "close": 5}`. The roles are
             time, clock (a separate time of day), open, high, low, close, price (a tick's), volume,
-            adjusted, symbol and contract.
+            adjusted, split, symbol and contract.
         extra: The further columns to keep, by name. By default, all that hold numbers, unless the
             rows are ticks. A longer bar takes each one's last known value.
         also: Other markets' bars, whose features are further inputs of a model.
@@ -69,18 +74,45 @@ def read_bars(
         None if extra is None else (extra,) if isinstance(extra, str) else tuple(map(str, extra))
     )
     also = as_markets(also)
-    options = Options(Calendar(date_order), timezone, decimal, columns, start, end, interval, named)
+    options = Options(
+        Calendar(date_order),
+        timezone,
+        decimal,
+        columns,
+        start,
+        end,
+        interval,
+        named,
+        encoding,
+        splits,
+    )
     allowance = Allowance(max_bars, max_mb)
+    symbol = None if symbol is None else str(symbol)
     given = {
-        "symbol": None if symbol is None else str(symbol),
+        "symbol": symbol,
         "interval": None if interval is None else abbreviate(interval),
         "timezone": timezone,
         "date_order": date_order,
         "decimal": decimal,
+        "encoding": encoding,
+        "splits": splits,
         "columns": ",".join(f"{role}={name}" for role, name in parse_choices(columns).items()),
         "max_bars": int(max_bars) if max_bars > MAX_BARS else None,
         "max_mb": float(max_mb) if max_mb > MAX_MB else None,
     }
+    with keeping_warnings() as heard:
+        bars = _read(source, symbol, options, allowance, progress)
+    recorded = {name: value for name, value in given.items() if value}
+    return replace_unchecked(bars, options=recorded, also=also, warnings=tuple(heard))
+
+
+def _read(
+    source: str | os.PathLike | pd.DataFrame,
+    symbol: str | None,
+    options: Options,
+    allowance: Allowance,
+    progress: bool,
+) -> Bars:
     if isinstance(source, pd.DataFrame):
         name, path = "the DataFrame", None
         allowance.spend_rows("The DataFrame", len(source))
@@ -94,10 +126,8 @@ def read_bars(
     if rows.frame.empty:
         raise DataError(f"There are no bars in {name}: it is empty after its header.")
 
-    fine, symbol = _one_series(name, rows, None if symbol is None else str(symbol), options)
-    rows = cleaning.drop_unpriced(intervals.at_interval(fine, interval, end))
-    if start is not None:
-        rows = rows.keep(rows.frame["time"].to_numpy() >= start)
+    fine, symbol = _one_series(name, rows, symbol, options)
+    rows = cleaning.drop_unpriced(intervals.at_interval(fine, options))
     if rows.frame.empty:
         raise _nothing_between(fine)
     if rows.dropped:
@@ -111,13 +141,10 @@ def read_bars(
         source=None if path is None else str(path.absolute()),
         dropped=dict(rows.dropped),
         columns="; ".join(rows.columns) or None,
-        options={name: value for name, value in given.items() if value},
         roll_gaps=rolls.known_gaps(rows.frame),
         may_end_unfinished=bool(last_row < last_bar),
-        extra=_own_columns(name, rows, named or ()),
-        also=also,
+        extra=_own_columns(name, rows, options.extra or ()),
     )
-    adjusting.warn_of_splits(fine.frame)
     intervals.warn_of_sunday_stubs(bars)
     outliers.warn_of_strays(bars)
     rolls.warn_of_lost_gaps(bars)
@@ -136,6 +163,7 @@ def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> 
         raise _nothing_between(whole)
     rows, symbol = symbols.choose(cleaning.drop_replayed_trades(rows), symbol, start)
     times = rows.frame["time"].to_numpy()
+    start = intervals.first_needed(times, options)
     earlier = times[:0] if start is None else times[times < start]
     if start is not None and (rows := rows.keep(times >= start)).frame.empty:
         raise _nothing_between(whole)
@@ -143,7 +171,9 @@ def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> 
         rows = cleaning.drop_replayed_trades(ticks)
     rows = _checked(name, cleaning.clean(rows))
     rows = outliers.drop_bad_ticks(rows.replace(adjusting.apply_adjusted_close(rows.frame)))
-    return intervals.with_own_interval(rows, earlier, options.interval), symbol
+    rows = rows.replace(adjusting.remove_splits(name, rows.frame, options.splits))
+    rows = intervals.with_own_interval(rows, earlier, options.interval)
+    return intervals.fold_last_row(rows), symbol
 
 
 def _own_columns(source: str, rows: Rows, named: Sequence[str]) -> dict[str, np.ndarray]:

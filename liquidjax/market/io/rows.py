@@ -23,8 +23,9 @@ class Rows:
     """
     Attributes:
         frame: Has the columns of `Bars`, a categorical `symbol` ("" if unnamed), a `publisher`,
-            and perhaps an `adjusted` close, a `roll_gap`, the `rank` of a share's series, and
-            the number of each row's `file`. The user's own columns follow.
+            and perhaps an `adjusted` close, a `split` ratio, a mark of a `real_jump`, a `roll_gap`,
+            the `rank` of a share's series, and the number of each row's `file`. The user's own
+            columns follow.
         interval: A bar's length, if the file states it.
         dropped: How many rows have been left out, by reason.
         states_rolls: Whether `contract` changes only at rolls, which a vendor's id may not.

@@ -1,5 +1,6 @@
 """The rows of a file, or of all the files in a folder or zip that are needed."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -133,30 +134,39 @@ class _Reader:
     def _read_batch(self, files: list[File]) -> Iterator[tuple[list[str], Rows | sheet.Sheet]]:
         names, shared = [file.name for file in files], (self._allowance, self._symbology)
         if dbn.is_dbn(files[0].content):
-            try:
+            with self._passing_over(dbn.OtherSchemaError):
                 yield names, dbn.read_dbn(files, *shared, self._options.interval)
-            except dbn.OtherSchemaError as error:
-                self._passed_over.append(error)
         elif files[0].content.startswith(ZIP):
             yield from self._read_workbook(files[0])
         elif files[1:] and (rows := joining.read_together(files, self._options, *shared)):
             yield names, rows
         else:
-            yield from (([file.name], self._read_table(file)) for file in files)
+            for file in files:
+                with self._passing_over(dbn.OtherSchemaError):
+                    yield [file.name], self._read_table(file)
 
     def _read_workbook(self, file: File) -> Iterator[tuple[list[str], Rows | sheet.Sheet]]:
         """A sheet of notes is passed over, and a sheet of faulty bars is not."""
         for each in workbook.sheets_of(file):
-            try:
+            with self._passing_over(NoTableError, dbn.OtherSchemaError):
                 yield [each.name], self._read_table(each)
-            except NoTableError as error:
-                self._passed_over.append(error)
+
+    @contextlib.contextmanager
+    def _passing_over(self, *kinds: type[DataError]) -> Iterator[None]:
+        """Such an error is raised only if no file has bars."""
+        try:
+            yield
+        except kinds as error:
+            self._passed_over.append(error)
 
     def _read_table(self, file: File) -> Rows | sheet.Sheet:
         if file.content.startswith(sheet.PARQUET):
             table = sheet.from_parquet([file], self._allowance)
+        elif file.content.startswith(sheet.FEATHER):
+            table = sheet.from_feather(file, self._allowance)
         else:
-            table = from_text(file, self._allowance, parse_choices(self._options.columns))
+            chosen = parse_choices(self._options.columns)
+            table = from_text(file, self._allowance, chosen, self._options.encoding)
         try:
             return read_table(table, self._options, self._symbology)
         except UnclearOrderError:  # It waits until all the files' dates have been seen.
@@ -179,7 +189,7 @@ def _batches(files: Iterable[File]) -> Iterator[list[File]]:
 
 def _layout(file: File) -> Hashable | None:
     """What files must share to be read together, or None for one that is read alone."""
-    if len(file.content) > _BATCH_BYTES // 4 or file.content.startswith(ZIP):
+    if len(file.content) > _BATCH_BYTES // 4 or file.content.startswith((ZIP, sheet.FEATHER)):
         return None
     if file.content.startswith(sheet.PARQUET):
         return sheet.PARQUET

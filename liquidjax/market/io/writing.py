@@ -13,9 +13,17 @@ import pandas as pd
 import zstandard
 
 from liquidjax.errors import ConfigError, DataError, warn
-from liquidjax.market.bars import COLUMNS, PRICES, Bars
+from liquidjax.market.bars import COLUMNS, PRICES, Bars, replace_unchecked
+from liquidjax.market.io.adjusting import find_suspects
 from liquidjax.market.io.csv_writer import write_csv
-from liquidjax.market.io.dbn import BAR, PRICE_SCALE, SCHEMAS, record_type
+from liquidjax.market.io.dbn import (
+    BAR,
+    DATASET,
+    DATASET_OF_REAL_JUMPS,
+    PRICE_SCALE,
+    SCHEMAS,
+    record_type,
+)
 from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.io.tables import columns
 from liquidjax.market.times import SECOND, describe_interval
@@ -42,6 +50,8 @@ def _as_table(bars: Bars) -> pd.DataFrame:
         table["symbol"] = bars.symbol
     if bars.roll_gaps:
         table["roll_gap_bps"] = pd.Series(bars.time.astype(np.int64)).map(bars.roll_gaps)
+    if (is_jump := find_suspects(vars(bars))).any():  # Reading has settled that it is no split.
+        table["real_jump"] = is_jump
     own = {name: column for name, column in bars.extra.items() if _is_free(name, list(table))}
     if lost := [repr(name) for name in bars.extra if name not in own]:
         warn(
@@ -65,7 +75,7 @@ def _to_csv(bars: Bars, path: Path) -> None:
 
 
 def _to_dbn(bars: Bars, path: Path) -> None:
-    write_dbn(bars, path)
+    write_dbn(replace_unchecked(bars, options={"splits": "keep"}), path)
     prices = np.array([getattr(bars, name) for name in PRICES])
     losses = {
         "fractions of volume": (bars.volume % 1).any(),
@@ -124,8 +134,9 @@ def _metadata(bars: Bars, schema: str) -> databento_dbn.Metadata:
         for id_, first, last in spans.itertuples()
     ]
     mappings: Any = [types.SimpleNamespace(raw_symbol=symbol, intervals=intervals)]
+    has_real_jumps = bars.options.get("splits") == "keep" and find_suspects(vars(bars)).any()
     return databento_dbn.Metadata(
-        dataset="LIQUIDJAX",
+        dataset=DATASET_OF_REAL_JUMPS if has_real_jumps else DATASET,
         start=int(bars.time[0].astype(np.int64)),
         end=int((bars.time[-1] + bars.interval).astype(np.int64)),
         stype_in=databento_dbn.SType("continuous" if is_continuous(symbol) else "raw_symbol"),

@@ -20,7 +20,10 @@ SOURCES = {
     "bars": (FRAME, None),
     "longer bars": (FRAME, "6h"),
     "two volumes": (FRAME.assign(tickvol=FRAME["volume"], volume=0), None),
-    "adjusted": (FRAME.assign(adj_close=FRAME["close"] / np.where(HOURS < 200, 4, 1)), "2h"),
+    "adjusted": (
+        FRAME.mul(np.where(HOURS < 200, 4, 1), axis=0).assign(adj_close=FRAME["close"]),
+        "2h",
+    ),
     "contracts": (pd.concat([OLD, NEW]).sort_index(kind="stable"), "2h"),
     "trades": (make_ticks()[["price", "size"]], None),
 }
@@ -90,7 +93,7 @@ def test_a_run_on_a_slice_of_longer_bars_finds_them_again(tmp_path):
 
 def test_a_bad_tick_is_not_known_by_what_follows_the_end():
     table = FRAME.mul(np.where(HOURS == 200, 100, 1), axis=0)
-    assert len(market.read_bars(table, end=TIMES[201])) == 201
+    assert len(market.read_bars(table, end=TIMES[201], splits="keep")) == 201
     assert len(market.read_bars(table, end=TIMES[202])) == 201
 
 

@@ -224,6 +224,18 @@ def test_databentos_exports_equal_their_dbn(data, tmp_path, schema, pretty):
         assert_same(market.read_bars(export, "LE.v.0"), expected)
 
 
+@pytest.mark.parametrize("name", ["instruments.csv", "instruments.parquet"])
+def test_definitions_in_a_table_beside_the_bars_are_passed_over(data, tmp_path, name):
+    databento = pytest.importorskip("databento")
+    definitions = databento.DBNStore.from_file(data / "dbn/official/definition.v3.dbn.zst")
+    (definitions.to_csv if name.endswith(".csv") else definitions.to_parquet)(tmp_path / name)
+    with pytest.raises(LiquidJaxError, match="holds no bars"):
+        market.read_bars(tmp_path)
+    source = data / "dbn/official/GLBX.MDP3.ohlcv-1m.dbn.zst"
+    databento.DBNStore.from_file(source).to_csv(tmp_path / "bars.csv")
+    assert_same(market.read_bars(tmp_path), market.read_bars(source))
+
+
 def test_the_official_live_recording_and_the_publishers_file(data):
     live = data / "dbn/official/live.dbn.zst"
     assert market.read_bars(live, interval="1m").close.tolist() == [4756, 4756]

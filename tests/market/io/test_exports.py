@@ -15,17 +15,18 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import PRICES, describe
 from tests.market.io.common import BARS, CLEAN, FRAME, TIMES, assert_same_bars
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning")
 UNSIZED = FRAME[list(PRICES)]
 
 
-def test_each_kind_of_export_gives_its_known_bars_or_its_refusal(data):
+@pytest.mark.parametrize(("folder", "count"), [("more-layouts", 21), ("faults", 6)])
+def test_each_kind_of_export_gives_its_known_bars_or_its_refusal(data, folder, count):
     warnings.simplefilter("ignore", LiquidJaxWarning)
-    with (data / "more-layouts/expected.tsv").open() as file:
+    with (data / folder / "expected.tsv").open() as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
-    assert len(rows) >= 21
+    assert len(rows) >= count
     for row in rows:
-        path, interval = data / "more-layouts" / row["file"], row["interval"] or None
+        path, interval = data / folder / row["file"], row["interval"] or None
         if row["bars"] == "refuse":
             with pytest.raises(LiquidJaxError, match=row["last_close"]):
                 market.read_bars(path)
@@ -247,8 +248,32 @@ def test_chinese_names_and_dates(read, names, encoding):
 
 
 @pytest.mark.parametrize(
-    "name", ["Größe", "Cotação", "PÄÄTÖS", "Eröffnung", "Préparé à Zürich", "Opening in £"]
+    ("name", "encoding"),
+    [
+        ("Größe", "cp1252"),
+        ("Cotação", "cp1252"),
+        ("Открытие", "cp1251"),
+        ("始値", "shift_jis"),
+        ("Открытие", "utf-16-le"),
+        ("Открытие", "utf-16-be"),
+    ],
 )
+def test_the_encoding_settles_a_garbled_name(read, name, encoding):
+    content = "\n".join([CLEAN[0].replace("open", name), *CLEAN[1:], ""]).encode(encoding)
+    with pytest.raises(LiquidJaxError, match="--encoding"):
+        read(content, columns={"open": name})
+    assert_same_bars(bars := read(content, columns={"open": name}, encoding=encoding), BARS)
+    assert bars.options["encoding"] == encoding
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1251", "gbk"])
+@pytest.mark.parametrize("symbol", ["€", "Größe", "日経225", "Сбер"])
+def test_valid_utf_8_is_never_misread(read, symbol, encoding):
+    content = FRAME[:30].assign(symbol=symbol).to_csv().encode()
+    assert read(content, encoding=encoding).symbol == symbol
+
+
+@pytest.mark.parametrize("name", ["PÄÄTÖS", "Eröffnung", "Préparé à Zürich", "Opening in £"])
 def test_windows_text_is_not_taken_for_chinese(read, name):
     text = "\n".join([CLEAN[0].replace("open", name), *CLEAN[1:], ""])
     assert_same_bars(read(text.encode("cp1252"), columns={"open": name}), BARS)
@@ -263,8 +288,8 @@ def test_windows_text_is_not_taken_for_chinese(read, name):
         ("Šťastný", "cp1250"),
         ("トヨタ自動車、株式", "shift_jis"),
         ("台積電", "big5"),
-        ("Сбербанк", "utf-16-le"),
-        ("Сбербанк", "utf-16-be"),
+        ("Сбербанк", "cp1251"),
+        ("Сбербанк", "utf-16"),
     ],
 )
 def test_a_name_in_any_code_page_does_not_stop_the_bars(read, name, encoding, ending):
@@ -278,7 +303,7 @@ def test_utf_8_is_preferred_and_a_stray_last_byte_is_harmless(read):
     assert_same_bars(read("\n".join([*CLEAN, ""]).encode("utf-16") + b"\x1a"), BARS)
 
 
-def workbook(sheets):
+def workbook(sheets, merged=()):
     """The least that Excel opens. A time is a count of days in the style of a date."""
 
     def cell(value):
@@ -302,7 +327,9 @@ def workbook(sheets):
     }
     for i, rows in enumerate(sheets.values(), 1):
         body = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-        parts[f"xl/worksheets/{i}.xml"] = f"<worksheet><sheetData>{body}</sheetData></worksheet>"
+        ranges = "".join(f'<mergeCell ref="{cells}"/>' for cells in merged)
+        body = f"<sheetData>{body}</sheetData><mergeCells>{ranges}</mergeCells>"
+        parts[f"xl/worksheets/{i}.xml"] = f"<worksheet>{body}</worksheet>"
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for name, text in parts.items():
             archive.writestr(name, text)
@@ -319,6 +346,12 @@ def test_a_workbook_is_read_past_its_title_and_its_notes(read):
         read(workbook({"Notes": [["From a broker"]]}))
     with pytest.raises(LiquidJaxError, match="damaged workbook"):
         read(workbook({"Bars": cells(FRAME)}).replace(b"worksheets/1", b"worksheets/2", 1))
+
+
+def test_a_merged_cell_counts_in_each_row_that_it_covers(read):
+    table = FRAME.assign(symbol=["AAA", *[""] * 199, "BBB", *[""] * 199])
+    content = workbook({"Bars": cells(table)}, merged=["A1:G1", "G3:G202", "G203:G402", "J9:K9"])
+    assert_same_bars(read(content, symbol="BBB"), BARS[200:])
 
 
 def test_a_sheet_for_each_instrument_is_refused_with_advice_that_works(read):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,11 @@ import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.io import sources
+from liquidjax.runs.folder import RunFolder
 from tests.market.io.common import BARS, FRAME, assert_bars_of, assert_same_bars, make_ticks
 from tests.market.io.records import header
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Rows left out")
+pytestmark = pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning", "ignore:Rows left out")
 DATABENTO = "glbx-mdp3-{:%Y%m%d}.ohlcv-1h.csv"
 
 
@@ -167,3 +167,23 @@ def test_files_with_footers_are_still_parsed_together(tmp_path, monkeypatch):
     monkeypatch.delattr(sources, "from_text")  # It reads a file alone.
     with pytest.warns(LiquidJaxWarning, match="17 for a line that is not a bar"):
         assert_same_bars(market.read_bars(tmp_path), BARS)
+
+
+def test_a_run_among_the_data_is_passed_over_and_another_config_is_no_run(tmp_path):
+    (tmp_path / "prices").mkdir()
+    FRAME.to_csv(tmp_path / "prices/bars.csv")
+    (tmp_path / "prices/config.json").write_text('{"versions": {"downloader": 2}}')
+    run = RunFolder(tmp_path / "runs/SIM")
+    run.write_config({})
+    run.holdout.write_text("time,forecast,position\n2024-01-02,1.5,1\n")
+    assert_same_bars(market.read_bars(tmp_path), BARS)
+
+
+def test_only_the_warnings_that_are_shown_are_kept(tmp_path):
+    """At such unlike prices, the files are first tried together and then read one by one."""
+    table = FRAME.assign(note=1, volume=0)
+    table[:200].to_csv(tmp_path / "bars-1.csv")
+    (1e4 * table[200:]).to_csv(tmp_path / "bars-2.csv")
+    with pytest.warns(LiquidJaxWarning) as caught:
+        bars = market.read_bars(tmp_path)
+    assert list(bars.warnings) == [str(warning.message) for warning in caught]

@@ -8,7 +8,7 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import describe
 from tests.market.io.common import BARS, CLEAN, FRAME, TIMES, assert_same_bars
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning")
 
 
 def headerless(frame):

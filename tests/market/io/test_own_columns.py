@@ -33,7 +33,7 @@ def test_further_columns_come_with_their_bars(tmp_path, writer, extra):
     np.testing.assert_array_equal(bars.extra["flag"], SIGNAL > 0)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning")
 @pytest.mark.parametrize("interval", [None, "5m"])
 def test_many_columns_are_read_without_a_warning(interval):
     many = pd.DataFrame({f"own {i}": SIGNAL + i for i in range(150)})

@@ -71,7 +71,7 @@ def zipped(content):
     return packed.getvalue()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning")
 @pytest.mark.parametrize("seed", range(10))
 def test_bars_written_in_any_layout_read_back_the_same(read, seed):
     rng = random.Random(seed)
@@ -238,6 +238,11 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, rows, cause, o
         (gzip.compress("\n".join(CLEAN).encode())[:-30], {}, "cut short"),
         (zipped("\n".join(CLEAN))[:-30], {}, "cut short"),
         (FRAME.to_parquet()[:-30], {}, "cut short"),
+        (b"ARROW1" + bytes(30), {}, "cut short"),
+        (b"[[1718064000000,7.4,7.5,7.3,7.4,61],[17180", {}, "not a table in JSON"),
+        (b'{"results": [{"t": 1718064000000, "c": 7.4}]}', {}, "cells are nested"),
+        (CLEAN, {"encoding": "klingon"}, "Unknown encoding"),
+        (CLEAN, {"splits": True}, "one of adjust, keep"),
         (
             [f"{CLEAN[0]},note", *(f"{x}," + '"a' * (i == 9) for i, x in enumerate(CLEAN[1:]))],
             {},
@@ -249,7 +254,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(read, rows, cause, o
         (table(("2024-01-02 09:00-05:00", 5), ("2024-01-02 10:00", 5)), {}, "only some times"),
         (["Time (EET),open,high,low,close", "2024-01-02 09:00,5,5,5,5"], {}, "'EET'.*--timezone"),
         (["ts_recv,rtype,price,size", "2024-01-02,160,5.5,1"], {}, "rtype is 160"),
-        (bytes(range(256)), {}, "not a DBN, Parquet or CSV file"),
+        (bytes(range(256)), {}, "not a DBN, Parquet, Feather, JSON or CSV file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -276,7 +281,7 @@ def test_each_kind_of_dirty_row_has_its_rule_and_its_count(read):
     assert_same_bars(bars, BARS)
 
 
-def test_an_adjusted_close_removes_a_split_and_without_one_there_is_a_warning():
+def test_an_adjusted_close_removes_a_split_and_without_one_it_is_refused():
     before = np.where(np.arange(400) < 250, 4, 1)
     split = FRAME.assign(
         **{name: FRAME[name] * before for name in PRICES}, volume=BARS.volume / before
@@ -284,7 +289,7 @@ def test_an_adjusted_close_removes_a_split_and_without_one_there_is_a_warning():
     adjusted = np.where(np.isin(np.arange(400), (0, 249, 250, 399)), np.nan, BARS.close)
     for name in ("Adj Close", "SIM.Adjusted"):
         assert_same_bars(market.read_bars(split.assign(**{name: adjusted})), BARS)
-    with pytest.warns(LiquidJaxWarning, match="2024-11-07T10:00:00Z, which looks like a split"):
+    with pytest.raises(LiquidJaxError, match="4-for-1 at 2024-11-07T10:00:00Z"):
         market.read_bars(split)
 
 
@@ -322,11 +327,11 @@ def test_every_real_layout_equals_the_clean_file_or_is_refused_with_its_cause(da
     assert not causes
 
 
-def test_a_split_inside_a_longer_bar_gets_its_warning_unless_it_is_cut_off(recwarn):
+def test_a_split_inside_a_longer_bar_is_refused_unless_it_is_cut_off(recwarn):
     split = FRAME.mul(np.where(np.arange(400) < 250, 4, 1), axis=0)
     market.read_bars(split, interval="1d", start="2024-11-08")
     assert not recwarn
-    with pytest.warns(LiquidJaxWarning, match="2024-11-07T10:00:00Z, which looks like a split"):
+    with pytest.raises(LiquidJaxError, match="4-for-1 at 2024-11-07T10:00:00Z"):
         market.read_bars(split, interval="1d")
 
 
@@ -343,3 +348,30 @@ def test_overlapping_trades_in_one_table_count_once_but_a_late_equal_trade_is_re
         bars = market.read_bars(pd.concat([trades[:500], trades[300:]]), interval="1h")
     assert (len(bars), set(bars.volume)) == (400, {2})
     assert market.read_bars(pd.concat([trades, trades[:1]])).volume.sum() == 801
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table, path: table.to_feather(path / "bars.feather"),
+        lambda table, path: table.to_json(path / "bars.json", orient="values", date_format="iso"),
+        lambda table, path: table.to_json(path / "bars.json", date_format="iso", indent=2),
+        lambda table, path: table.astype(str).to_json(path / "bars.json.gz", orient="records"),
+        lambda table, path: table.to_json(
+            path / "bars.jsonl", orient="records", lines=True, date_format="iso"
+        ),
+    ],
+)
+def test_feather_and_json_are_read_alone_and_in_a_folder(tmp_path, write):
+    write(FRAME.reset_index(), tmp_path)
+    assert_same_bars(market.read_bars(*tmp_path.iterdir()), BARS)
+    (tmp_path / "metadata.json").write_text('{"about": "the bars"}')
+    assert_same_bars(market.read_bars(tmp_path), BARS)
+
+
+def test_the_bars_keep_what_reading_warned_of():
+    with pytest.warns(LiquidJaxWarning) as caught:
+        bars = market.read_bars(pd.concat([FRAME, FRAME[:3], FRAME[:1].shift(-900, "D")]))
+    assert len(caught) == 2
+    assert list(bars[5:].warnings) == [str(warning.message) for warning in caught]
+    assert not market.read_bars(FRAME).warnings

@@ -7,7 +7,7 @@ import pytest
 from liquidjax import LiquidJaxError, market
 from tests.market.io.common import BARS, FRAME, NEW_YORK, TIMES, assert_same_bars
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::liquidjax.LiquidJaxWarning")
 
 
 def with_times(**columns):

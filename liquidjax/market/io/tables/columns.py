@@ -27,6 +27,8 @@ _NAMES = {
         " 成交量 成交股數 成交数量 交易量"
     ),
     "adjusted": "adjclose adjustedclose closeadj adjustedclosingprice",
+    "split": "split splits stocksplit stocksplits splitratio splitfactor splitcoefficient",
+    "real_jump": "realjump",
     "symbol": "symbol ticker sym pair instrument code tckrsymb chsymbol 代码 股票代码 证券代码",
     "series": "series sctysrs chseries",
     "zone": "timezone tz",
@@ -50,7 +52,7 @@ _SIDES = [("bid", "ask"), ("bid", "offer")]
 _SIDE_WORDS = {word for pair in _SIDES for word in pair}
 _HALVES = [("up", "down"), ("up", "dn"), ("buy", "sell")]
 _INITIALS = {name[0]: name for name in PRICES}
-_SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "symbol", "contract")
+_SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "split", "symbol", "contract")
 # In place of a column's name, it stands for the name of each row's file.
 FILE_NAME = "filename"
 # The role that is chosen in a table of forecasts, which has no prices.
@@ -68,6 +70,7 @@ REMEDY = (
     "Name the columns with --columns, as in --columns time=Date,close=Last or time=1,open=2."
     " The one price of a tick is named as in price=2."
 )
+_IF_GARBLED = "If the names are garbled, give the encoding, as in --encoding cp1252."
 
 # A header of two rows that was saved as one, such as ('Close', 'SPY').
 TUPLE = re.compile(r"""\s*\(\s*['"](.*?)['"]\s*,\s*['"](.*?)['"]\s*\)\s*""")
@@ -260,7 +263,8 @@ def check(source: str, names: Sequence[str], found: Found, may_be_ticks: bool) -
     if missing := [role for role in dict.fromkeys([*needed, *found]) if not found.get(role)]:
         present = ", ".join(repr(name) for name in names[:20])
         roles = ", ".join(dict.fromkeys(role.rstrip("+") for role in missing))
-        raise DataError(f"{source} has no column for {roles} among {present}. {REMEDY}")
+        remedy = REMEDY if present.isascii() else f"{REMEDY} {_IF_GARBLED}"
+        raise DataError(f"{source} has no column for {roles} among {present}. {remedy}")
     for role in PRICES:
         if len(found.get(role, ())) > 1:
             rivals = " and ".join(f"{names[i]!r} ({i + 1})" for i in found[role])

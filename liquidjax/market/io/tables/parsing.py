@@ -32,6 +32,7 @@ from liquidjax.market.times import DAY, MONDAY, SECOND
 # A figure, with no word in it longer than a currency's code.
 _PRICE = r"^\W*\d[^A-Za-z]*([A-Za-z]{1,3}[^A-Za-z]+)*[A-Za-z]{0,3}$"
 _EVENT = r"\d.*[A-Za-z]{4}|[A-Za-z]{4}.*\d"  # Such as "0.24 Dividend" or "4:1 Stock Split".
+_RATIO = r"(?i)^\s*(?P<new>\d*\.?\d+)(?:[- ]*(?:[:/]|for)[- ]*(?P<old>\d*\.?\d+))?\s*$"
 # India's NSE lists a share as EQ, or at times as one of the others, beside its blocks and bonds.
 _SERIES_RANKS = {"EQ": 0, "BE": 1, "BZ": 1, "SM": 1, "ST": 1}
 
@@ -65,6 +66,10 @@ def read_table(sheet: Sheet, options: Options, symbology: Sequence[Span]) -> Row
     cells = _cells(sheet, found)
     frame, found = _read_figures(sheet, found, options)
     frame["time"] = times
+    if "split" in cells:
+        frame["split"] = _split_ratios(cells["split"])
+    if "real_jump" in cells:
+        frame["real_jump"] = matches(cells["real_jump"].cast(pa.large_string()), "(?i)^(1|true)")
     if is_guess and not are_ticks:
         headerless.check_prices(sheet.source, frame)
         if "volume" in found and "volume" not in chosen:
@@ -101,6 +106,8 @@ def _find_columns(
     sheet: Sheet, names: list[str], chosen: Mapping[str, str | int], is_guess: bool
 ) -> Found:
     found = columns.candidates(names, chosen)
+    if "rtype" in found:
+        _check_record_types(sheet.source, sheet.columns[found["rtype"][0]])
     if "time" not in found:
         found["time"] = columns.likely_time(names, found)
     if is_guess and columns.has_range(found) and not set(PRICES) <= set(found):
@@ -110,6 +117,16 @@ def _find_columns(
     if quotes and "close+" not in found and not {"price", "close"} & set(chosen):
         return found if _holds_trades(_cells(sheet, found)) else quotes
     return found
+
+
+def _check_record_types(source: str, column: pa.Array) -> None:
+    """Definitions, statistics and the like have prices too, but state another type of record."""
+    labels = map(_plain, distinct(column)[0].to_pylist())
+    kinds = {int(label) for label in labels if label.isdecimal()}
+    if kinds and kinds.isdisjoint([*dbn.INTERVALS, dbn.OLD_BAR]):
+        raise dbn.OtherSchemaError(
+            f"{source} holds no bars, trades or quotes: its rtype is {min(kinds)}."
+        )
 
 
 def _holds_trades(cells: Mapping[str, pa.Array]) -> bool:
@@ -242,6 +259,14 @@ def _read_figures(sheet: Sheet, found: Found, options: Options) -> tuple[pd.Data
             filled.remove(place)
     place = (filled or list(amounts))[0]
     return frame.assign(volume=amounts[place]), found | {"volume": [place]}
+
+
+def _split_ratios(column: pa.Array) -> Series:
+    """From 4, 0,25, 4:1, 4/1 or 4-for-1. Other text, such as "train", is NaN."""
+    texts, which = distinct(column)
+    written = texts.to_pandas().str.replace(",", ".")
+    sides = written.str.extract(_RATIO).astype(float)
+    return (sides["new"] / sides["old"].fillna(1)).to_numpy()[which]
 
 
 def _is_turnover(amount: Series, others: list[Series], closes: Series) -> bool:

@@ -1,11 +1,14 @@
 """A table as named Arrow columns, whatever it came from."""
 
+import io
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.ipc
 import pyarrow.parquet
 from jaxtyping import Bool, Int32
 
@@ -14,7 +17,7 @@ from liquidjax.market.io.files import File
 from liquidjax.market.io.options import Allowance
 from liquidjax.market.io.tables.columns import TUPLE
 
-PARQUET = b"PAR1"
+PARQUET, FEATHER = b"PAR1", b"ARROW1"
 
 
 class Sheet(NamedTuple):
@@ -78,6 +81,34 @@ def from_parquet(files: Sequence[File], allowance: Allowance) -> Sheet:
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{name} is cut short or damaged ({error}).") from error
     return sheet.of_files(list(map(len, tables))) if files[1:] else sheet
+
+
+def from_feather(file: File, allowance: Allowance) -> Sheet:
+    batches, size = [], 0
+    try:
+        reader = pyarrow.ipc.open_file(file.content)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            allowance.spend_rows(file.name, len(batch))
+            allowance.check_bytes(file.name, size := size + batch.nbytes)
+            batches.append(batch)
+        return from_dataframe(file.name, pa.Table.from_batches(batches, reader.schema).to_pandas())
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{file.name} is cut short or damaged ({error}).") from error
+
+
+def from_json(source: str, content: bytes, allowance: Allowance) -> Sheet:
+    """A list of rows, an object of columns, or an object on each line."""
+    remedy = "Give a list of rows, such as [[time, open, high, low, close, volume], ...]."
+    has_lines = bool(re.match(rb"\s*\{.*\}\s*\n\s*\{", content))
+    as_written = {"dtype": False, "convert_axes": False, "convert_dates": False}
+    try:
+        frame = pd.read_json(io.BytesIO(content), lines=has_lines, precise_float=True, **as_written)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DataError(f"{source} is not a table in JSON ({error}). {remedy}") from error
+    if any(isinstance(cell, list | dict) for cell in frame[:1].to_numpy().flat):
+        raise DataError(f"{source} is not a table in JSON: its cells are nested. {remedy}")
+    allowance.spend_rows(source, len(frame))
+    return from_dataframe(source, frame)
 
 
 def from_dataframe(source: str, frame: pd.DataFrame) -> Sheet:

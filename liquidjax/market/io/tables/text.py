@@ -1,4 +1,4 @@
-"""Delimited text: from bytes in any usual encoding to columns of cells."""
+"""Text: from bytes in any usual encoding to columns of cells."""
 
 import io
 import itertools
@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
-import charset_normalizer
+import bs4
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,22 +16,24 @@ from liquidjax.errors import DataError
 from liquidjax.market.io.files import File
 from liquidjax.market.io.options import Allowance
 from liquidjax.market.io.tables.layout import Layout, figures, find_layout, split
-from liquidjax.market.io.tables.sheet import Sheet
+from liquidjax.market.io.tables.sheet import Sheet, from_json
 from liquidjax.market.io.tables.strings import matches
 
-# Encodings by preference: a table has too few words for the library's choice by language. Chinese
-# is GB2312 and not its superset GBK, as which most Windows-1252 text decodes too. Latin-1 takes any
-# bytes, so names in some other code page do not stop the numbers from being read.
-_RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "gb2312": 1, "latin_1": 1}
-_RANKS |= {"utf_16_le": 2, "utf_16_be": 2}
-_MOST_CHAOS = 3.5  # UTF-16 scores 4 when it is read a byte at a time.
+# Latin-1 takes any bytes, so a name in some other code page does not stop the numbers being read.
+_ENCODINGS = ("gb2312", "cp1252", "latin-1")
+JSON = re.compile(rb'\s*(\[\s*[\[{]|\{\s*")')
 _SAMPLE_LINES = 200
 _LONGEST_LINE = 2**16
 _SPACE = pa.scalar(" ", pa.large_string())
 
 
-def from_text(file: File, allowance: Allowance, chosen: Mapping[str, str | int]) -> Sheet:
-    content = _unwrapped(_as_utf8(file))
+def from_text(
+    file: File, allowance: Allowance, chosen: Mapping[str, str | int], encoding: str | None = None
+) -> Sheet:
+    content = _tidied(file.name, _decoded(file, encoding))
+    if JSON.match(content):
+        return from_json(file.name, content, allowance)
+    content = _unwrapped(content)
     line_count = content.count(b"\n") + (not content.endswith(b"\n"))
     allowance.spend_rows(file.name, line_count - 1)
     try:
@@ -66,26 +68,27 @@ def _as_sheet(name: str, content: bytes, line_count: int, chosen: Mapping[str, s
     return Sheet(name, layout.names, _join_parts(cells, layout), layout.tickers, layout.doubtful)
 
 
-def _as_utf8(file: File) -> bytes:
-    found = charset_normalizer.from_bytes(
-        file.content, steps=1, threshold=np.inf, cp_isolation=list(_RANKS)
-    )
-    # Under half a point of chaos is noise, and then Windows-1252 goes before Chinese.
-    match = min(
-        found, key=lambda m: (m.chaos > _MOST_CHAOS, _RANKS[m.encoding], m.chaos // 0.5, m.encoding)
-    )
-    # Full-width digits and the like become the plain ones. That is slow unless there are none, so
-    # the spaces that group thousands go first.
-    text = str(match).replace("\xa0", " ").replace("\u202f", " ")
+def _decoded(file: File, encoding: str | None) -> str:
+    """By a byte-order mark, or else as UTF-8 if it is valid, or else in the given encoding."""
+    tried = ["utf-8", *([encoding] if encoding else _ENCODINGS)]
+    if encoding and b"\0" in "text".encode(encoding):  # UTF-16 passes for UTF-8, by its zeros.
+        tried.reverse()
+    return bs4.UnicodeDammit(file.content, user_encodings=tried).unicode_markup or ""
+
+
+def _tidied(name: str, text: str) -> bytes:
+    """As UTF-8, with plain digits and spaces, and with line ends that Arrow knows."""
+    # Normalizing is slow unless there is nothing to do, so the spaces in numbers go first.
+    text = text.replace("\xa0", " ").replace("\u202f", " ")
     content = unicodedata.normalize("NFKC", text).encode()
-    if re.search(rb'[\x01-\x08]|^\s*\[?\s*\{\s*"', content[:4096]):
+    if re.search(rb"[\x01-\x08]", content[:4096]):
         raise DataError(
-            f"{file.name} is not a DBN, Parquet or CSV file, plain or in gzip, zstd or zip."
-            " Unpack it, or save it as CSV in UTF-8."
+            f"{name} is not a DBN, Parquet, Feather, JSON or CSV file, plain or in gzip, zstd or"
+            " zip. Unpack it; or if it is text, name its encoding, as in --encoding utf-16-le."
         )
     content = content.replace(b"\0", b"").rstrip(b"\x1a")
     if not content or content.isspace():
-        raise DataError(f"{file.name} is empty.")
+        raise DataError(f"{name} is empty.")
     return content if b"\n" in content[: 2**16] else content.replace(b"\r", b"\n")
 
 

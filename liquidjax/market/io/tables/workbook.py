@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterator
 
+import pandas as pd
 import python_calamine
 
 from liquidjax.errors import DataError
@@ -15,12 +16,26 @@ def sheets_of(file: File) -> Iterator[File]:
     try:
         book = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(file.content))
         for sheet in book.sheets_metadata:
-            is_visible = sheet.visible == python_calamine.SheetVisibleEnum.Visible
-            if is_visible and (rows := book.get_sheet_by_name(sheet.name).to_python()):
-                csv.writer(text := io.StringIO()).writerows(map(_text, row) for row in rows)
-                yield File(f"{file.name}/{sheet.name}", text.getvalue().encode())
+            if sheet.visible != python_calamine.SheetVisibleEnum.Visible:
+                continue
+            if rows := _rows(book.get_sheet_by_name(sheet.name, load_merged_cells=True)):
+                csv.writer(text := io.StringIO()).writerows(rows)
+                yield File(f"{file.name}/{sheet.name}", text.getvalue().encode("utf-8-sig"))
     except python_calamine.CalamineError as error:
         raise DataError(f"{file.name} is a damaged workbook ({error}). Save it again.") from error
+
+
+def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
+    """A merged cell's value is in each cell that it covers, but for a title across the page."""
+    cells = pd.DataFrame([map(_text, row) for row in sheet.to_python()], dtype=object)
+    first_row, first_column = sheet.start or (0, 0)
+    cells.index += first_row
+    cells.columns += first_column
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+        is_title = left == first_column < right
+        if top in cells.index and left in cells.columns and not is_title:
+            cells.loc[top:bottom, left:right] = cells.loc[top, left]
+    return cells.to_numpy().tolist()
 
 
 def _text(cell: object) -> str:
