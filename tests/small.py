@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import pandas as pd
+
 from liquidjax.report.charts import Chart
 
 # Every particle pads to one shape, so the whole search compiles one program.
@@ -35,6 +37,14 @@ def trials(folder):
     """The recorded trials, but for their timings."""
     lines = Path(folder, "trials.jsonl").read_text().splitlines()
     return [{**json.loads(line), "seconds": None} for line in lines]
+
+
+def assert_forecasts_as_stored(card, run):
+    """For a run of liquidjax 0.1, whose P&L is in log returns."""
+    rows, stored = (table.drop(columns="pnl_bps") for table in (card.rows, run.holdout))
+    pd.testing.assert_frame_equal(rows, stored, atol=1e-4, check_dtype=False)
+    is_traded = run.summary["holdout"]["trades"] is not None
+    assert ("stored as log returns" in str(run)) == is_traded
 
 
 def contents(folder):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from absl import app, flags
 from ml_collections import ConfigDict, config_flags
-from surrogates import without_signal
+from surrogates import volatile_fair_game, without_signal
 
 import liquidjax
 from liquidjax import market
@@ -28,7 +28,13 @@ _NULLS = flags.DEFINE_integer("nulls", 40, "Markets with no signal.", lower_boun
 _PLANTED = flags.DEFINE_integer("planted", 10, "Simulated markets with one.", lower_bound=0)
 _BARS = flags.DEFINE_integer("bars", 20_000, "In each simulated market.")
 
-_WALKS = {"plain walk": {}, "drifting walk": {"drift_bps": 0.5}, "bouncing walk": {"bounce_bps": 5}}
+_FAIR_GAME = "volatile fair game"
+_WALKS = {
+    "plain walk": {},
+    "drifting walk": {"drift_bps": 0.5},
+    "bouncing walk": {"bounce_bps": 5},
+    _FAIR_GAME: {},
+}
 
 
 def markets(target: str) -> Iterator[tuple[str, market.Bars]]:
@@ -40,6 +46,8 @@ def markets(target: str) -> Iterator[tuple[str, market.Bars]]:
     for seed in range(_NULLS.value):
         kind = list(_WALKS)[seed % len(_WALKS)]
         bars = market.simulate(_BARS.value, strength=0, seed=seed, **_WALKS[kind]).bars
+        if kind == _FAIR_GAME:
+            bars = volatile_fair_game(bars, seed)
         # A simulated walk's volatility clusters, which is a signal for that target.
         yield kind, bars if target == "return" else without_signal(bars, target, seed)
     for seed in range(_PLANTED.value if target == "return" else 0):
@@ -57,9 +65,9 @@ def main(_: list[str]) -> None:
         counts[kind].update(runs=1, skill=verdict["skill"], edge=verdict["edge"])
         print(f"{seed:3} {kind}: {verdict['text']}", file=sys.stderr, flush=True)
     counts["all nulls"] = sum((counts[k] for k in counts if k != "planted"), collections.Counter())
-    print(f"{'markets':18}runs  skill  edge")
+    print(f"{'markets':20}runs  skill  edge")
     for kind, count in sorted(counts.items(), key=lambda item: item[0] == "planted"):
-        print(f"{kind:18}{count['runs']:4}{count['skill']:7}{count['edge']:6}")
+        print(f"{kind:20}{count['runs']:4}{count['skill']:7}{count['edge']:6}")
 
 
 if __name__ == "__main__":

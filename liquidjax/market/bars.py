@@ -227,6 +227,16 @@ def fingerprint(bars: Bars, columns: Iterable[str] = ()) -> str:
     return digest.hexdigest()
 
 
+def reading_warnings(bars: Bars) -> list[str]:
+    """Those of the bars, and then those of each other market, which say whose they are."""
+    theirs = (
+        f"In the other market {other.symbol or other.source or 'without a name'}: {text}"
+        for other in bars.also
+        for text in other.warnings
+    )
+    return [*bars.warnings, *theirs]
+
+
 def describe(bars: Bars) -> dict[str, Any]:
     """What was read, ready for JSON."""
     seconds = float(bars.interval / SECOND)

@@ -1,74 +1,97 @@
-"""Looks for own columns and other markets that seem to know the future."""
+"""Looks for own columns and other markets that seem to know the future.
 
-from collections.abc import Callable, Mapping, Sequence
+An input is suspect if its ranks follow what came later more closely than an honest one's could.
+That is tested on every bar, against the next few bars' return. It is tested too on the first bar
+of each hour, day or other period, against the rest of that period: a figure of a whole period that
+was merged onto its bars says little of any one of them, but nearly all of their sum.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float64
+from jaxtyping import Float64, Int64
+from scipy import special
 
 from liquidjax.errors import warn
 from liquidjax.market import other_markets
 from liquidjax.market.bars import Bars, own_column
 from liquidjax.market.other_markets import Market
-from liquidjax.market.returns import Series, future_return, tradable_return
+from liquidjax.market.returns import Series, close_to_close, future_return, tradable_return
 from liquidjax.market.targets import Target
-from liquidjax.market.times import DAY, MONDAY, iso
+from liquidjax.market.times import DAY, MONDAY, describe_interval, iso, to_interval
 
 _SPANS = (1, 2, 5, 10, 22)
+_PERIODS = tuple(map(to_interval, ("1m", "5m", "15m", "30m", "1h", "2h", "4h", "1d", "1w")))
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _THEIR_MOVES = ("return", *(f"return_{window}" for window in (2, 5, 10, 22, 66)))
-_MOST_ROWS = 10_000
-# Bid-ask bounce alone can give a past return a correlation of almost a half with the next one.
-_WITH_RETURNS, _WITH_TARGET = 0.5, 0.99
+_MOST_ROWS, _MOST_PERIODS, _FEWEST = 10_000, 400, 10
+_WITH_RETURNS = 0.5
 _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
-_STANDARD_ERRORS = 5
+_WITH_SIZES = 0.99  # Volatility or volume may well be nearly known, but not entirely.
+_CHANCE = 2e-7  # So small, since each of a hundred columns takes some hundreds of tests.
+
+Rows = Int64[np.ndarray, " rows"]
+Forms = Mapping[str, np.ndarray]  # Ways to look at one input, by name.
 
 
 class Outcome(NamedTuple):
-    """What came after each bar, over how many bars, and how well an honest input may follow it."""
+    """What came after some rows, and how well an honest input may follow it.
 
-    values: Series
-    span: int
-    limit: float
-
-
-def warn_of_leaks(bars: Bars, train: slice, columns: Sequence[str], target: Target) -> None:
-    """Ranks each column, and each other market's latest returns, against what came after.
-
-    A column's change from the bar before finds a later price, whose level says little of any one
-    return.
+    `overlap` is the number of rows that share any one move.
     """
-    bars = bars[max(train.start, train.stop - _MOST_ROWS) : train.stop]
 
-    def returns(measure: Callable[[Bars, int], Series], limit: float) -> dict[str, Outcome]:
-        return {
-            f"the return over the next {span} bars" if span > 1 else "the next return": Outcome(
-                measure(bars, span), span, limit
-            )
-            for span in (*_SPANS, target.horizon)
-        }
+    name: str
+    values: Float64[np.ndarray, " rows"]
+    limit: float
+    overlap: int = 1
 
+
+class Period(NamedTuple):
+    """A unit of the calendar, and the first row of each one that has bars."""
+
+    name: str
+    starts: Rows
+
+
+def suspect_inputs(bars: Bars, columns: Sequence[str], target: Target) -> list[str]:
+    """For each own column and other market that seems to leak, a clause that says why."""
+    if not columns and not bars.also:
+        return []
+    past, signs = _past(bars), {}
+    recent = np.arange(len(bars))[-_MOST_ROWS:]
     if columns:
-        outcomes = returns(future_return, _WITH_RETURNS)
-        if not target.is_traded:  # Such a target may well be nearly known, but not entirely.
-            outcomes["the target"] = Outcome(target.actual(bars), 0, _WITH_TARGET)
-        find = _finder(outcomes)
+        outcomes = _returns(bars, recent, future_return, _WITH_RETURNS, target.horizon)
+        if not target.is_traded:
+            outcomes.append(Outcome("the target", target.actual(bars)[recent], _WITH_SIZES))
+        tests = [_Test(recent, outcomes, past), *_tests_by_period(bars, past)]
         for name in columns:
-            column = own_column(bars, name)
-            if sign := find({"it": column, "its change": np.diff(column, prepend=np.nan)}):
-                warn(
-                    f"The column {name!r} seems to know the future: {sign}. Each value must be"
-                    " known by its bar's close."
-                )
+            forms = _forms(own_column(bars, name), bars)
+            found = (test.sign_in(forms) for test in tests)
+            signs[f"the column {name!r}"] = next(filter(None, found), None)
+    for other in bars.also:
+        outcomes = _returns(bars, recent, tradable_return, _WITH_TRADABLE_RETURNS, target.horizon)
+        table = dict(zip(other_markets.NAMES, other_markets.features(other, bars).T, strict=True))
+        moves = {f"its {name}": table[name] for name in _THEIR_MOVES}
+        subject = f"the other market {Market.of(other).name!r}"
+        signs[subject] = _Test(recent, outcomes, past).sign_in(moves)
+    return [f"{name} seems to know the future: {sign}" for name, sign in signs.items() if sign]
+
+
+def warn_of_leaks(bars: Bars, rows: slice, columns: Sequence[str], target: Target) -> list[str]:
+    """Warns of the `suspect_inputs` of these rows, and returns them."""
+    suspects = suspect_inputs(bars[rows], columns, target)
+    for suspect in suspects:
+        remedy = (
+            "Each value must be known by its bar's close, which `market.find_leaks` can check."
+            if suspect.startswith("the column")
+            else "In both files, each time must be its bar's start, in the right zone."
+        )
+        warn(f"{suspect[0].upper()}{suspect[1:]}. {remedy}")
     for other in bars.also:
         _warn_of_early_days(other)
-        table = dict(zip(other_markets.NAMES, other_markets.features(other, bars).T, strict=True))
-        find = _finder(returns(tradable_return, _WITH_TRADABLE_RETURNS))
-        if sign := find({f"its {name}": table[name] for name in _THEIR_MOVES}):
-            warn(
-                f"The other market {Market.of(other).name!r} seems to know the future: {sign}."
-                " In both files, each time must be its bar's start, in the right zone."
-            )
+    return suspects
 
 
 def _warn_of_early_days(other: Bars) -> None:
@@ -82,29 +105,122 @@ def _warn_of_early_days(other: Bars) -> None:
         )
 
 
-def _finder(outcomes: Mapping[str, Outcome]) -> Callable[[Mapping[str, np.ndarray]], str | None]:
-    """For the forms of one input, it describes the strongest sign of a leak, if there is any."""
-    values, spans, limits = zip(*outcomes.values(), strict=True)
-    futures = _ranks(np.column_stack(values))
+def _forms(column: Series, bars: Bars) -> Forms:
+    """A later price shows only in its change, or beside the close. Its level says little."""
+    return {
+        "it": column,
+        "its change": np.diff(column, prepend=np.nan),
+        "its ratio to the close": column / bars.close,
+    }
 
-    def find(forms: Mapping[str, np.ndarray]) -> str | None:
-        correlations, counts = _correlate(_ranks(np.column_stack(list(forms.values()))), futures)
-        chance = _STANDARD_ERRORS * np.sqrt(np.maximum(spans, 1) / np.maximum(counts, 1))
-        suspects = np.abs(correlations) * (np.abs(correlations) > np.maximum(limits, chance))
-        if not suspects.any():
+
+def _past(bars: Bars) -> Float64[np.ndarray, "bars k"]:
+    """Inputs that are surely honest, and that foretell much in a market that bounces or reverts."""
+    level = np.cumsum(close_to_close(bars))
+    trends = (level - pd.Series(level).rolling(n, min_periods=1).mean() for n in (2, 22, 198, 1000))
+    return np.column_stack([level, *trends, bars.high / bars.low, bars.volume])
+
+
+def _returns(
+    bars: Bars, rows: Rows, measure: Callable[[Bars, int], Series], limit: float, horizon: int
+) -> list[Outcome]:
+    names = {n: f"the return over the next {n} bars" for n in (*_SPANS, horizon)}
+    names[1] = "the next return"
+    return [Outcome(name, measure(bars, span)[rows], limit, span) for span, name in names.items()]
+
+
+def _periods(bars: Bars) -> Iterator[Period]:
+    """Each comes at several offsets, since a user's hours and days may begin anywhere."""
+
+    def starts(numbers: np.ndarray) -> Rows:
+        return np.flatnonzero(np.diff(numbers)) + 1
+
+    for length in (length for length in _PERIODS if length > bars.interval):
+        parts, name = 24 if length == DAY else 4, f"{describe_interval(length)} period"
+        time = bars.time[bars.time.searchsorted(bars.time[-1] - 10 * _MOST_PERIODS * length) :]
+        for offset in np.arange(parts) * (length // parts):
+            yield Period(name, len(bars) - len(time) + starts((time - MONDAY - offset) // length))
+    months = bars.time.astype("datetime64[M]").astype(np.int64)
+    for name, count in _MONTHS.items():
+        yield Period(name, starts(months // count))
+
+
+def _tests_by_period(bars: Bars, past: Float64[np.ndarray, "bars k"]) -> Iterator["_Test"]:
+    level, seen = np.cumsum(close_to_close(bars)), set()
+    for name, starts in _periods(bars):
+        starts = starts[-_MOST_PERIODS - 1 :]
+        has_rest = np.diff(starts) > 1
+        if has_rest.sum() < _FEWEST or starts.tobytes() in seen:
+            continue
+        seen.add(starts.tobytes())
+        outcomes = [
+            Outcome(f"{what.format(name)}, at its first bar", values[has_rest], limit)
+            for what, values, limit, _ in _of_whole_periods(bars, level, starts)
+        ]
+        yield _Test(starts[:-1][has_rest], outcomes, past)
+
+
+def _of_whole_periods(bars: Bars, level: Series, starts: Rows) -> list[Outcome]:
+    """For each period but the last. `level` is the log price, without the steps at rolls."""
+    first, last = starts[:-1], starts[1:] - 1
+
+    def over_each(combine: np.ufunc, values: Series) -> Float64[np.ndarray, " periods"]:
+        return combine.reduceat(values[: starts[-1]], first)
+
+    mean = over_each(np.add, level) / np.diff(starts)
+    high, low = over_each(np.maximum, bars.high), over_each(np.minimum, bars.low)
+    return [
+        Outcome("the return over the rest of the {}", level[last] - level[first], _WITH_RETURNS),
+        Outcome("the move to the whole {}'s mean", mean - level[first], _WITH_RETURNS),
+        Outcome("the move to the whole {}'s high", high / bars.close[first], _WITH_SIZES),
+        Outcome("the move to the whole {}'s low", low / bars.close[first], _WITH_SIZES),
+        Outcome("the whole {}'s range", high / low, _WITH_SIZES),
+        Outcome("the whole {}'s range in points", high - low, _WITH_SIZES),
+        Outcome("the whole {}'s volume", over_each(np.add, bars.volume), _WITH_SIZES),
+    ]
+
+
+class _Test:
+    """Compares an input at some rows with their outcomes.
+
+    What the `past` alone foretells of an outcome raises its limit, by that share of the way to 1.
+    """
+
+    def __init__(
+        self, rows: Rows, outcomes: Sequence[Outcome], past: Float64[np.ndarray, "bars k"]
+    ) -> None:
+        self._rows, self._names = rows, [outcome.name for outcome in outcomes]
+        self._ranks = _ranks(np.column_stack([outcome.values for outcome in outcomes]))
+        self._overlaps = np.array([outcome.overlap for outcome in outcomes])
+        honest = np.abs(_correlate(_ranks(past[rows]), self._ranks)[0]).max(axis=0)
+        limits = np.array([outcome.limit for outcome in outcomes])
+        self._limits = limits + (1 - limits) * honest + 1e-9
+
+    def sign_in(self, forms: Forms) -> str | None:
+        """Describes the strongest sign of a leak, if there is any."""
+        table = np.column_stack([form[self._rows] for form in forms.values()])
+        correlations, counts = _correlate(_ranks(table), self._ranks)
+        limits = np.maximum(self._limits, _by_chance(counts / self._overlaps))
+        is_suspect = np.abs(correlations) > limits
+        if not is_suspect.any():
             return None
-        form, outcome = np.unravel_index(suspects.argmax(), suspects.shape)
+        form, outcome = np.unravel_index(np.argmax(np.abs(correlations) * is_suspect), counts.shape)
         return (
             f"{list(forms)[form]} has a rank correlation of {correlations[form, outcome]:.2f} with"
-            f" {list(outcomes)[outcome]}"
+            f" {self._names[outcome]}"
         )
 
-    return find
+
+def _by_chance(counts: Float64[np.ndarray, "j k"]) -> Float64[np.ndarray, "j k"]:
+    """The largest correlation that chance gives in so many independent rows, by Student's t."""
+    freedom = np.maximum(counts, _FEWEST) - 2
+    t = -special.stdtrit(freedom, _CHANCE)
+    return np.where(counts < _FEWEST, np.inf, t / np.sqrt(freedom + t**2))
 
 
 def _ranks(table: Float64[np.ndarray, "rows k"]) -> Float64[np.ndarray, "rows k"]:
-    ranks = pd.DataFrame(table).rank()
-    return (ranks - ranks.mean()).to_numpy()
+    ranks = pd.DataFrame(table).rank().to_numpy()
+    return ranks - (np.count_nonzero(~np.isnan(ranks), axis=0) + 1) / 2
 
 
 def _correlate(

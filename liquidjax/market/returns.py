@@ -15,6 +15,11 @@ BPS = 1e4
 Series = Float64[np.ndarray, " bars"]
 
 
+def as_simple(log_bps: Series) -> Series:
+    """A log return as the gain of a position of 1, in basis points too."""
+    return BPS * np.expm1(log_bps / BPS)
+
+
 def gaps(bars: Bars) -> Series:
     """From the previous close to each open."""
     return BPS * np.log(bars.open / previous_close(bars))

@@ -35,6 +35,7 @@ def adaptation_text(summary: Summary) -> str:
     return render(
         *(columns(parts), "", columns(_candidates(summary)), "", columns(figures), ""),
         *results.reasons(holdout["adapted"], summary["reasons"], {}),
+        *results.warnings(summary),
         f"With the adapter: {summary['verdict']['text']}",
         summary["text"],
     )

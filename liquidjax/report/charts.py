@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from liquidjax.hyperparameters import HYPERPARAMETERS
-from liquidjax.market.returns import BPS, Series
-from liquidjax.report.results import Summary
+from liquidjax.market.returns import Series, as_simple
+from liquidjax.market.scoring import statistics
+from liquidjax.report.results import Summary, has_log_profits
 from liquidjax.runs.folder import Record
 
 OURS, FAINT, BAD = "#1558b0", "#8a94a0", "#c0392b"
@@ -87,13 +88,11 @@ def holdout(summary: Summary, table: pd.DataFrame) -> list[Chart]:
         return []
     if summary["target"]["kind"] != "return":
         return _untraded(table, summary["target"]["kind"] == "volatility")
-    equity = {name: np.cumsum(pnl) / BPS for name, pnl in _contenders(table, "pnl_bps").items()}
-
-    def fall(log_equity: Series) -> Series:
-        return log_equity - np.maximum.accumulate(np.maximum(log_equity, 0))
-
-    growth = {name: 100 * np.expm1(path) for name, path in equity.items()}
-    drawdown = {name: 100 * np.expm1(fall(path)) for name, path in equity.items()}
+    profits = _contenders(table, "pnl_bps")
+    if has_log_profits(summary):
+        profits = {name: as_simple(pnl) for name, pnl in profits.items()}
+    growth = {name: 100 * statistics.gains(pnl) for name, pnl in profits.items()}
+    drawdown = {name: -100 * statistics.drawdowns(pnl) for name, pnl in profits.items()}
     drawn = [
         draw("Equity after costs", _lines(table["time"], growth, "gain, %")),
         draw("Drawdown", _lines(table["time"], drawdown, "below the peak, %")),

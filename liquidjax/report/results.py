@@ -18,9 +18,11 @@ _ABSENT_FROM_EARLIER_RUNS: Summary = {
     "ensemble": [],
     "rules": {},
     "importance": None,
+    "warnings": [],
 }
 _FIGURES = {
     "bars": ("bars", "{:,}"),
+    "judged_bars": ("of them, tradable", "{:,}"),
     "r2": ("R² against zero", "{:.4f}"),
     "ic": ("IC", "{:.4f}"),
     "rank_ic": ("rank IC", "{:.4f}"),
@@ -33,13 +35,14 @@ _FIGURES = {
     "trades": ("trades", "{:,}"),
     "max_drawdown": ("max drawdown", "{:.2%}"),
     "total_pnl_bps": ("total P&L, bps", "{:,.0f}"),
+    "total_return": ("compounded return", "{:,.2%}"),
     "cost_bps": ("cost to trade 1, bps", "{:g}"),
     "bars_per_year": ("bars a year", "{:,.0f}"),
 }
 _UNTRADED = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic", "p_value")} | {
     "r2": ("R² against the mean", "{:.4f}")
 }
-_SHARED = ("bars", "cost_bps", "bars_per_year")
+_SHARED = ("bars", "judged_bars", "cost_bps", "bars_per_year")
 _PLAUSIBLE_IC = 0.15
 _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
 
@@ -124,7 +127,23 @@ def notes(summary: Summary) -> list[str]:
         )
     if (times := summary.get("holdout_scored", 1)) > 1:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
-    return lines
+    if summary["holdout"].get("total_return") == -1:
+        lines.append("The whole equity was lost, and nothing was traded after that.")
+    if has_log_profits(summary):
+        lines.append(
+            "This P&L was stored as log returns, which pay a short for volatility. For the true"
+            " one, run `liquidjax score RUN/holdout.csv --data BARS` with its horizon and costs."
+        )
+    return lines + warnings(summary)
+
+
+def warnings(summary: Summary) -> list[str]:
+    return [f"Warning: {text}" for text in summary.get("warnings", ())]
+
+
+def has_log_profits(summary: Summary) -> bool:
+    """Whether it was written by liquidjax 0.1, whose `pnl_bps` add up to the log of equity."""
+    return summary["target"]["kind"] == "return" and "total_return" not in summary["holdout"]
 
 
 def _rules(rules: Summary) -> list[str]:
@@ -158,10 +177,7 @@ def _doubts(summary: Summary) -> list[str]:
         if figures[name] is not None and figures[name] >= holdout[name]
     ]
     if has_edge and "alpha_t" not in holdout:
-        lines.append(
-            "This edge was not tested against holding the market. `liquidjax score RUN/holdout.csv"
-            " --data BARS` does that."
-        )
+        lines.append("This edge was not tested against holding the market.")
     if has_edge and (summary["intervals"].get("sharpe") or [0])[0] < 0:
         lines.append("The edge is marginal: the Sharpe ratio's 95% interval reaches below zero.")
     if summary["target"]["kind"] == "return" and (holdout["ic"] or 0) > _PLAUSIBLE_IC:
@@ -182,7 +198,8 @@ def bars(description: Summary) -> list[Row]:
 
 def _labels(values: Summary) -> dict[str, tuple[str, str]]:
     labels = _UNTRADED if values["trades"] is None else _FIGURES
-    return {name: label for name, label in labels.items() if name in values}
+    hidden = {"judged_bars"} if values.get("judged_bars") == values["bars"] else set()
+    return {name: label for name, label in labels.items() if name in values.keys() - hidden}
 
 
 def _checks(summary: Summary) -> list[str]:

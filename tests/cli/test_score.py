@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import liquidjax
 from liquidjax import market
 from liquidjax.cli.main import main
 
@@ -28,7 +30,7 @@ def score(tmp_path, capsys):
 
 def test_the_true_signal_has_an_edge_and_its_figures_are_rebuilt_by_hand(score):
     found, _ = score(SIGNAL, "--config.backtest.cost_bps=0.5", "--config.backtest.long_only=true")
-    position, earned = (SIGNAL[:-2] > 0) * 1.0, 1e4 * np.diff(np.log(BARS.open))[1:]
+    position, earned = (SIGNAL[:-2] > 0) * 1.0, 1e4 * (BARS.open[2:] / BARS.open[1:-1] - 1)
     paid = 0.5 * np.abs(np.diff(position, prepend=0))
     assert found["total_pnl_bps"] == pytest.approx(np.sum(position * earned - paid))
     assert found["r2"] == pytest.approx(0.1, abs=0.03)
@@ -77,6 +79,50 @@ def test_thresholds_gaps_and_other_units_are_heeded_and_told(score):
     assert found["verdict"]["text"].startswith("No verdict")
     found, _ = score(SIGNAL, "--config.backtest.volatility_target=0.1", position=0.3)
     assert "already sized" in found["notes"][1]
+
+
+def test_rows_that_trained_the_model_are_left_out(score):
+    walk, is_seen = market.simulate(5000, strength=0).bars, np.arange(5000) < 4000
+    learnt = np.r_[1e3 * np.diff(np.log(walk.close)), 0]
+    forecast = np.where(is_seen, learnt, np.random.default_rng(0).normal(size=5000))
+    assert score(forecast, bars=walk)[0]["verdict"]["skill"]
+    found, _ = score(forecast, bars=walk, in_sample=is_seen)
+    assert (found["bars"], found["verdict"]["skill"]) == (998, False)
+    assert found["warnings"][0].startswith("4,000 forecasts are marked in_sample")
+    assert "All 5,000 forecasts are marked" in score(forecast, in_sample=True)[1]
+    assert score(SIGNAL, leak=True)[0]["verdict"]["text"].startswith("No verdict")
+
+
+def test_the_output_of_predict_scores_as_the_holdout_and_only_on_its_own_bars(run, bars, score):
+    with pytest.warns(liquidjax.LiquidJaxWarning, match="flatter"):
+        table = liquidjax.load(run).predict(bars)
+    found, _ = score(**table, bars=bars)
+    assert {n: found[n] for n in run.summary["holdout"]} == pytest.approx(run.summary["holdout"])
+    other = dataclasses.replace(market.simulate(len(bars), seed=5).bars, time=bars.time)
+    assert "`close` does not move as these bars'" in score(**table, bars=other)[1]
+    assert "`actual` is not these bars'" in score(**run.holdout, bars=other)[1]
+    forecast, others = run.holdout["forecast"], run.holdout.drop(columns="forecast")
+    assert "horizon of 5" in score(forecast, "--config.target.horizon=5", bars=bars, **others)[1]
+
+
+def test_only_the_bars_own_symbol_is_scored(score):
+    alone, _ = score(SIGNAL, close=0.98 * BARS.close)  # As if adjusted for a later dividend.
+    both = {"time": np.tile(BARS.time, 2), "Ticker": np.repeat(["TSLA", "sim"], 5000)}
+    assert score(np.r_[-SIGNAL, SIGNAL], **both)[0] == alone
+    assert "of 'TSLA', and the bars of 'SIM'" in score(SIGNAL, symbol="TSLA")[1]
+
+
+def test_a_blank_position_is_refused_and_one_without_a_forecast_is_held(score):
+    gappy = np.where(np.arange(5000) % 10 == 3, np.nan, SIGNAL)
+    found, error = score(SIGNAL, position=np.sign(gappy))
+    assert found is None
+    assert "500 forecasts have no position" in error
+    whole, _ = score(SIGNAL, position=np.sign(SIGNAL))
+    for found, _ in (
+        score(SIGNAL, error.split()[-1].removesuffix("."), position=np.sign(gappy)),
+        score(gappy, position=np.sign(SIGNAL)),
+    ):
+        assert found["total_pnl_bps"] == whole["total_pnl_bps"]
 
 
 @pytest.mark.parametrize(

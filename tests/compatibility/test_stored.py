@@ -27,6 +27,8 @@ def test_an_unfinished_search_resumes_to_the_trials_of_its_release(name, tmp_pat
     assert 0 < begun.count("\n") < len(expected)
     assert (folder / "trials.jsonl").read_text().startswith(begun)
     for trial, released in zip(lines(folder / "trials.jsonl"), expected, strict=True):
+        if name == "market-sharpe":  # That release's Sharpe ratios were of log returns.
+            del released["objective"]
         for key, value in released.items():
             # Processors round differently, which moves the losses and a swept threshold.
             is_rounded = key in (*_LOSSES, "hyperparameters")

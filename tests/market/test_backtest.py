@@ -2,6 +2,7 @@ import dataclasses
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from liquidjax import market
@@ -28,7 +29,7 @@ def plain_loop(bars, forecast, low, high, horizon, cost):
             paid = cost * (abs(held) + abs(position))
         same = bars.contract[t + 2] == bars.contract[t + 1]
         sold_at = bars.open[t + 2] if same else bars.close[t + 1]
-        pnl.append(position * 1e4 * math.log(sold_at / bars.open[t + 1]) - paid)
+        pnl.append(position * 1e4 * (sold_at / bars.open[t + 1] - 1) - paid)
         held = position
     return pnl
 
@@ -47,10 +48,111 @@ def test_profit_equals_a_plain_loop(horizon):
 def test_hand_worked_costs():
     fills = Fills.of(flat([5.0] * 6, [1] * 6), slice(4), Rules(1))
     assert fills.profit(np.array([0, 1, -1, 0.0])).sum() == -4
-    assert fills.count_trades(np.array([0, 1, -1, 0.0])) == 3
+    assert fills.count_trades(np.array([0, 1, -1, 0.0]), np.zeros(4)) == 3
     rolled = flat([5.0] * 3 + [9.0] * 3, [1, 1, 1, 2, 2, 2])
     assert Fills.of(rolled, slice(4), Rules(0)).profit(np.ones(4)).tolist() == [0, 0, 0, 0]
     assert Fills.of(rolled, slice(4), Rules(1)).profit(np.ones(4)).tolist() == [-1, 0, -2, 0]
+
+
+def holding(bars, position, cost=0):
+    rows, zero = slice(0, len(bars) - 2), np.zeros(len(bars) - 2)
+    return scorecard.score_returns(bars, rows, zero, zero + position, 1, Rules(cost))
+
+
+def test_equity_is_that_of_an_account_which_holds_shares_and_cash():
+    rng = np.random.default_rng(0)
+    bars = flat(100 * np.exp(rng.normal(0, 0.05, 300).cumsum()), [1] * 300)
+    position, cash, shares, equity = rng.uniform(-2, 2, 298), 1.0, 0.0, []
+    for price, wanted in zip(bars.open[1:], [*position, 0], strict=True):
+        equity.append(cash + shares * price)
+        shares = wanted * equity[-1] / price
+        cash = equity[-1] - shares * price
+    figures = holding(bars, position).figures
+    assert figures["total_return"] == pytest.approx(equity[-1] - 1)
+    assert figures["max_drawdown"] == pytest.approx(max(1 - equity / np.maximum.accumulate(equity)))
+
+
+def test_a_short_loses_what_the_price_gains_and_ruin_ends_the_trading():
+    short = holding(flat([100.0] * 3 + [190.0] * 3, [1] * 6), -1).figures
+    assert (short["total_pnl_bps"], short["max_drawdown"]) == pytest.approx((-9000, 0.9))
+    ruined = holding(flat([100, 100, 100, 250, 25, 250, 250.0], [1] * 7), [-1, -1, -1, 1, 0])
+    assert ruined.rows["pnl_bps"].tolist() == pytest.approx([0, -15_000, 0, 0, 0])
+    assert [ruined.figures[name] for name in ("total_return", "max_drawdown", "trades")] == [
+        -1,
+        1,
+        1,
+    ]
+
+
+def test_positions_too_large_to_compound_have_no_edge():
+    bars, signal = market.simulate(20_000, strength=0.1)
+    rows = slice(0, 19_998)
+    for leverage, has_edge in ((1, True), (400, False)):
+        position = leverage * np.sign(signal[rows])
+        card = scorecard.score_returns(bars, rows, signal[rows], position, 1, Rules(0))
+        assert (card.verdict["skill"], card.verdict["edge"]) == (True, has_edge)
+
+
+def test_always_short_a_volatile_share_loses_though_its_price_fell(data):
+    table = pd.read_parquet(data / "universes/shares_daily.parquet")
+    bars = market.read_bars(table, "OXY", start="2020-01-01")
+    assert bars.open[-1] < 0.6 * bars.open[1]
+    assert holding(bars, -1).figures["total_pnl_bps"] == pytest.approx(-1362, abs=1)
+
+
+def test_foreseeing_that_a_fair_games_log_price_falls_is_no_skill_and_no_edge():
+    rng, times, claims = np.random.default_rng(0), market.simulate(4000).bars, []
+    for _ in range(100):
+        spread = np.where(np.cumsum(rng.random(4000) < 0.01) % 2, 0.15, 0.01)
+        prices = np.exp(np.cumsum(spread * rng.normal(size=4000) - spread**2 / 2))
+        opens, forecast = np.r_[1, prices[:-1]], -1e4 * spread[1:-1] ** 2 / 2
+        ends = {"high": np.maximum(opens, prices), "low": np.minimum(opens, prices)}
+        bars = dataclasses.replace(times, open=opens, close=prices, **ends)
+        position = -1.0 * (spread[1:-1] > 0.1)
+        card = scorecard.score_returns(bars, slice(0, 3998), forecast, position, 1, Rules(0))
+        claims.append([card.figures["r2"] > 0, card.verdict["skill"], card.verdict["edge"]])
+    fits, skills, edges = np.mean(claims, axis=0)
+    assert fits > 0.8
+    assert skills <= 0.1
+    assert edges <= 0.03
+
+
+def halted(filling):
+    """Nothing trades in bars 5 to 8, and the price then reopens a fifth higher."""
+    bars = market.simulate(14).bars
+    table = pd.DataFrame({name: getattr(bars, name) for name in (*PRICES, "volume")})
+    table.loc[9:, PRICES] *= 1.2
+    table.loc[5:8] = filling(table.loc[4]).to_numpy()
+    return dataclasses.replace(bars, **table)
+
+
+@pytest.mark.parametrize(
+    "filling",
+    [
+        lambda last: pd.Series([last["close"]] * 4 + [0]),
+        lambda last: pd.Series([last["open"]] * 4 + [0]),
+        lambda last: last * [1, 1, 1, 1, 0],
+        lambda last: last,
+    ],
+    ids=["the last close", "another price", "the last prices", "the last row"],
+)
+def test_no_order_fills_in_a_halt(filling):
+    bars, rows = halted(filling), np.arange(12)
+    assert not holding(bars, (rows >= 4) & (rows < 8), cost=1).rows["pnl_bps"].any()
+    caught = holding(bars, rows < 4).figures  # The sale waits for the reopening.
+    assert caught["total_return"] == pytest.approx(bars.open[9] / bars.open[1] - 1)
+    assert (caught["bars"], caught["judged_bars"], caught["trades"]) == (12, 8, 2)
+
+
+def test_bars_trade_if_their_volume_is_only_missing():
+    bars, position = market.simulate(100).bars, np.random.default_rng(0).normal(size=98)
+    closes = dataclasses.replace(bars, **dict.fromkeys(PRICES, bars.close))
+    ticks = dataclasses.replace(bars, **dict.fromkeys(PRICES, bars.close.round(1)))
+    late = np.arange(100) > 50
+    for each, volume in ((bars, 0), (bars, late), (closes, late), (ticks, 0)):
+        card = holding(dataclasses.replace(each, volume=each.volume * volume), position)
+        expected = position * 1e4 * (each.open[2:] / each.open[1:-1] - 1)
+        np.testing.assert_allclose(card.rows["pnl_bps"], expected, atol=1e-9)
 
 
 def test_published_and_hand_worked_statistics():
@@ -58,7 +160,7 @@ def test_published_and_hand_worked_statistics():
     assert statistics.r_squared(y, f) == pytest.approx(11 / 56)
     assert statistics.information_coefficient(y, f) == pytest.approx(0.421927, abs=1e-6)
     assert statistics.probabilistic_sharpe(0.458, 24, -2.448, 10.164) == pytest.approx(0.913361)
-    assert statistics.max_drawdown(1e4 * np.log([0.5, 1.1])) == pytest.approx(0.5)
+    assert statistics.max_drawdown(np.array([-5000.0, 1000])) == pytest.approx(0.5)
     assert statistics.sharpe(np.array([1.0, 3.0]), 8) == pytest.approx(4)
     assert statistics.information_coefficient(y, np.full(4, 0.1)) is None
     assert statistics.sharpe(np.zeros(4)) is None

@@ -1,6 +1,5 @@
 import dataclasses
 import datetime
-import math
 import zoneinfo
 
 import numpy as np
@@ -29,7 +28,7 @@ def half_hours(count, first="2024-03-01"):
 
 
 def plain_loop(bars, asked, opening, closing, cost_bps, points):
-    """A trader with a wall clock, who closes out at the last price of each session."""
+    """A trader with a wall clock, who closes out when it says that the session has ended."""
 
     def session(start):
         local = start.replace(tzinfo=datetime.UTC).astimezone(zoneinfo.ZoneInfo(NEW_YORK))
@@ -43,14 +42,13 @@ def plain_loop(bars, asked, opening, closing, cost_bps, points):
     times, held, positions, pnl = bars.time.astype("M8[s]").tolist(), 0.0, [], []
     for t, wanted in enumerate(asked):
         positions.append(wanted if session(times[t] + STEP) else 0.0)
-        now, then, after = (session(times[t + k]) for k in range(3))
-        filled = positions[-1] if then else 0.0
-        carries = now == then and bars.contract[t] == bars.contract[t + 1]
+        filled = positions[-1]
+        carries = bars.contract[t] == bars.contract[t + 1]
         traded = abs(filled - held) if carries else abs(filled) + abs(held)
-        stays = then == after and bars.contract[t + 1] == bars.contract[t + 2]
+        stays = session(times[t + 1] + STEP) and bars.contract[t + 1] == bars.contract[t + 2]
         sold_at = bars.open[t + 2] if stays else bars.close[t + 1]
         cost = cost_bps + 1e4 * points / bars.open[t + 1]
-        pnl.append(filled * 1e4 * math.log(sold_at / bars.open[t + 1]) - cost * traded)
+        pnl.append(filled * 1e4 * (sold_at / bars.open[t + 1] - 1) - cost * traded)
         held = filled
     return positions, pnl
 
@@ -77,14 +75,39 @@ def test_the_session_opens_an_hour_earlier_in_utc_once_the_clocks_go_forward():
     assert ends.loc[[8, 11]].to_numpy().tolist() == [["14:30", "20:30"], ["13:30", "19:30"]]
 
 
-def test_nothing_is_earned_overnight_where_the_data_has_only_the_session():
+def test_nothing_is_held_overnight_unless_the_day_ends_before_its_session():
     days = np.arange("2024-01-01", "2024-01-11", dtype="M8[D]")
     time = (days[:, None] + np.arange(20, 32) * np.timedelta64(STEP)).ravel()
     prices = dict.fromkeys(PRICES, np.repeat(100 + np.arange(10), 12))  # They move only at night.
     bars = dataclasses.replace(half_hours(120), time=time, contract=np.zeros(120), **prices)
-    for rules, expected in ((Rules(0), 1e4 * np.log(1.09)), (Rules(0, session="10:00-16:00"), 0)):
-        fills = Fills.of(bars, slice(118), rules)
-        assert fills.profit(fills.sizes).sum() == pytest.approx(expected)
+    early = bars[np.delete(np.arange(120), range(6, 12))]
+    for given, session, gain in (
+        (bars, None, 0.09),
+        (bars, "00:00-24:00", 0.09),
+        (bars, "10:00-16:00", 0),
+        (early, "10:00-16:00", 0.01),
+    ):
+        fills = Fills.of(given, slice(len(given) - 2), Rules(0, session=session))
+        assert np.prod(1 + fills.profit(fills.sizes) / 1e4) == pytest.approx(1 + gain)
+
+
+@pytest.mark.parametrize("horizon", [1, 4])
+def test_skill_outside_the_session_is_no_skill(horizon):
+    bars, rules = half_hours(6000), Rules(0, session="09:30-16:00", timezone=NEW_YORK)
+    rows = slice(0, 5990)
+    is_open, actual = rules.sizes(bars, rows) > 0, returns.future_return(bars, horizon)[rows]
+
+    def score(is_informed, seed):
+        noise = np.random.default_rng(seed).normal(size=5990)
+        forecast = noise + 0.1 * actual * is_informed
+        return scorecard.score_returns(bars, rows, forecast, is_open * 1.0, horizon, rules)
+
+    assert sum(score(~is_open, seed).verdict["skill"] for seed in range(20)) <= 3
+    inside = score(is_open, 0)
+    assert inside.verdict["skill"]
+    assert (inside.figures["bars"], inside.figures["judged_bars"]) == (5990, is_open.sum())
+    traded = inside.rows[is_open]
+    assert inside.figures["ic"] == pytest.approx(traded["forecast"].corr(traded["actual"]))
 
 
 def test_a_volatility_target_is_met_and_resizing_is_no_trade():
@@ -94,7 +117,7 @@ def test_a_volatility_target_is_met_and_resizing_is_no_trade():
     position = rules.allowed(np.ones(19_798), fills.sizes)
     for part in np.split(fills.profit(position), 2):
         assert part.std() / 1e4 * rules.bars_per_year**0.5 == pytest.approx(0.1, rel=0.06)
-    assert fills.count_trades(position) == 1
+    assert fills.count_trades(position, fills.profit(position)) == 1
     assert not rules.allowed(-np.ones(19_798), fills.sizes).any()
     np.testing.assert_array_equal(rules.sizes(bars[:5000]), rules.sizes(bars)[:5000])
     still = dataclasses.replace(bars, **dict.fromkeys(PRICES, np.ones(20_000)))

@@ -52,9 +52,8 @@ def test_sharpe_and_drawdown_agree_with_empyrical():
     assert statistics.sharpe(pnl, 1700) == pytest.approx(
         empyrical.sharpe_ratio(pnl, annualization=1700)
     )
-    assert statistics.max_drawdown(pnl) == pytest.approx(
-        -empyrical.max_drawdown(np.expm1(pnl / 1e4))
-    )
+    assert statistics.max_drawdown(pnl) == pytest.approx(-empyrical.max_drawdown(pnl / 1e4))
+    np.testing.assert_allclose(statistics.gains(pnl), empyrical.cum_returns(pnl / 1e4), atol=1e-12)
 
 
 def test_indicators_agree_with_ta_lib():
@@ -98,7 +97,8 @@ def test_intervals_cover_the_truth_when_outcomes_overlap():
 def test_a_drawn_paths_drawdown_is_that_of_its_rows():
     rng = np.random.default_rng(0)
     blocks, drawn = list(rng.normal(0, 0.01, (12, 9))), rng.integers(12, size=(30, 12))
-    plain = [statistics.max_drawdown(1e4 * np.ravel([blocks[i] for i in row])) for row in drawn]
+    paths = (np.expm1(np.ravel([blocks[i] for i in row])) for row in drawn)
+    plain = [statistics.max_drawdown(1e4 * path) for path in paths]
     np.testing.assert_allclose(intervals._drawdowns(blocks, drawn), plain)
 
 

@@ -16,7 +16,7 @@ from liquidjax.storage import checkpoint
 from liquidjax.workflows.dataset import Dataset
 from liquidjax.workflows.forecasting.forecaster import load_model
 from liquidjax.workflows.settings import Settings
-from tests.small import SMALL, contents
+from tests.small import SMALL, assert_forecasts_as_stored, contents
 
 pytestmark = [
     pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints"),
@@ -205,7 +205,7 @@ def test_a_run_of_format_1_opens_forecasts_and_extends(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path, dirs_exist_ok=True)
     run, bars = liquidjax.Run(tmp_path / "run"), market.read_bars(tmp_path / "bars.dbn.zst")
     card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
-    pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
+    assert_forecasts_as_stored(card, run)
     assert run.summary["verdict"]["text"] in str(run).replace("\n", " ")
 
     assert run.summary["verdict"]["text"] in run.write_report().read_text()
@@ -227,7 +227,7 @@ def test_an_ensemble_of_format_2_opens_forecasts_and_extends(tmp_path, name):
     run = liquidjax.Run(shutil.copytree(fixtures / "format-2" / name, tmp_path / "run"))
     bars = market.read_bars(fixtures / "format-1/bars.dbn.zst")
     card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
-    pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
+    assert_forecasts_as_stored(card, run)
     assert "averaged with" in str(run)
     assert run.summary["verdict"]["text"] in run.write_report().read_text().replace("&#39;", "'")
 

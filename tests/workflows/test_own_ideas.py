@@ -32,7 +32,7 @@ from liquidjax.workflows.tuning.conclusion import command_line
 from liquidjax.workflows.tuning.manifest import identity, recorded_bars
 from liquidjax.workflows.tuning.study import Study
 from tests.market.io.records import ohlcv
-from tests.small import contents, flags, trials
+from tests.small import assert_forecasts_as_stored, contents, flags, trials
 
 pytestmark = [
     pytest.mark.usefixtures("blank_charts", "remembered_checkpoints"),
@@ -177,7 +177,7 @@ def test_changing_the_future_of_every_input_changes_nothing_earlier(own, tmp_pat
     np.testing.assert_array_equal(importance(other), importance(own))
 
 
-def test_an_hourly_copy_gives_no_skill_unless_it_is_shifted_to_leak(tmp_path):
+def test_an_hourly_copy_gives_no_skill_and_no_verdict_if_it_is_shifted_to_leak(tmp_path):
     walk = market.simulate(30_000, strength=0).bars
     frame = pd.DataFrame({name: getattr(walk, name) for name in COLUMNS})
     hourly = market.read_bars(frame, interval="1h")
@@ -186,7 +186,9 @@ def test_an_hourly_copy_gives_no_skill_unless_it_is_shifted_to_leak(tmp_path):
     honest = train(dataclasses.replace(walk, also=[hourly]), config, tmp_path / "honest")
     with pytest.warns(LiquidJaxWarning, match="seems to know the future"):
         leaky = train(dataclasses.replace(walk, also=[early]), config, tmp_path / "leaky")
-    assert [run.summary["verdict"]["skill"] for run in (honest, leaky)] == [False, True]
+    assert honest.summary["verdict"]["text"].startswith("No skill")
+    assert leaky.summary["holdout"]["p_value"] < 1e-6
+    assert leaky.summary["verdict"]["text"].startswith("No verdict: the other market")
 
 
 def test_every_command_takes_the_inputs_and_names_one_that_is_missing(own, files, tmp_path, capsys):
@@ -317,6 +319,34 @@ def test_a_better_constant_is_no_skill_at_an_own_target(tmp_path):
     assert not card.verdict["skill"]
 
 
+@pytest.mark.filterwarnings("ignore:.*know the future")
+def test_a_leak_means_no_verdict_anywhere_and_the_run_keeps_every_warning(tmp_path):
+    hours = FRAME.groupby(FRAME["time"].dt.floor("1h"))
+    table = FRAME.assign(body=hours["close"].transform("last") / hours["open"].transform("first"))
+    with pytest.warns(LiquidJaxWarning, match="exact duplicate"):
+        bars = market.read_bars(pd.concat([table, table[:1]]))
+    config = ONE | {"features.columns": ("body",), "features.builtin": False}
+    run = train(bars[:9000], config, tmp_path / "run")
+    kept = run.summary["warnings"]
+    assert "exact duplicate" in kept[0]
+    assert kept[-1].startswith("The column 'body' seems to know the future")
+    page = html.unescape((run.path / "report.html").read_text()).partition("<h2>")[0]
+    for shown in (page, html.unescape(run._repr_html_()), " ".join(str(run).split())):
+        assert all(warning in shown for warning in kept)
+
+    forecaster, later = liquidjax.load(run), bars.time[9000]
+    assert forecaster.predict(bars, later)["leak"].all()
+    search = config | {"search.particles": 1, "search.generations": 1, "space.hidden_size": (8, 8)}
+    when = {"first": later, "every": "1y", "progress": False}
+    walk = liquidjax.walk_forward(bars, search, tmp_path / "walk", **when)
+    adapter = liquidjax.adapt(run, bars, tmp_path / "a", {"adapter.epochs": 1}, progress=False)
+    assert walk.summary["warnings"][0] == adapter.summary["warnings"][0] == kept[0]
+    verdicts = [each.summary["verdict"] for each in (run, walk, adapter)]
+    for verdict in (*verdicts, forecaster.backtest(bars, later).verdict):
+        assert (verdict["skill"], verdict["edge"]) == (False, False)
+        assert verdict["text"].startswith("No verdict: the column 'body' seems to know the future")
+
+
 def test_a_leak_is_warned_of_and_absent_trees_are_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     bars = dataclasses.replace(BARS, extra={"next": returns.future_return(BARS, 1)})[:3000]
@@ -374,5 +404,5 @@ def test_a_model_of_format_3_opens_and_forecasts(tmp_path, name):
     extra = {"wave": np.where(rows % 7, np.sin(rows), np.nan), "label": np.sin(rows + 1)}
     bars, run = dataclasses.replace(bars, extra=extra, also=[bars[::2]]), liquidjax.Run(folder)
     card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
-    pd.testing.assert_frame_equal(card.rows, run.holdout, atol=1e-4, check_dtype=False)
+    assert_forecasts_as_stored(card, run)
     assert "wave" in run.write_report().read_text()

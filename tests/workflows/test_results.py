@@ -40,7 +40,7 @@ def test_profit_and_sharpe_are_rebuilt_in_pandas_from_the_manual(bars, tmp_path,
 
     rolls = b["contract"].shift(-1) != b["contract"]
     sold_at = b["open"].shift(-1).where(~rolls, b["close"])
-    earned = (1e4 * np.log(sold_at / b["open"])).shift(-1)[rows.index]
+    earned = (1e4 * (sold_at / b["open"] - 1)).shift(-1)[rows.index]
     years = (b.index[-1] - b.index[0] + pd.Timedelta("1min")) / pd.Timedelta(days=365.25)
 
     def rebuilt(position, cost):

@@ -132,7 +132,7 @@ def test_each_period_is_what_its_saved_model_predicts(adapted):
 def test_positions_and_costs_carry_across_the_joins(adapted):
     table, first = adapted.holdout, FLIPPED.time.searchsorted(np.datetime64(DAYS["first"]))
     assert table["time"].dt.tz_localize(None).tolist() == list(FLIPPED.time[first:-2])
-    earned = 1e4 * np.diff(np.log(FLIPPED.open[first + 1 :]))
+    earned = 1e4 * (FLIPPED.open[first + 2 :] / FLIPPED.open[first + 1 : -1] - 1)
     paid = np.abs(np.diff(table["position"], prepend=0))
     np.testing.assert_allclose(table["pnl_bps"], table["position"] * earned - paid, atol=1e-9)
     ends = np.cumsum(adapted.periods["bars"])[:-1]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float64, Int
 
-from liquidjax.market.returns import BPS, Series
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 
 LEVEL = 0.95
@@ -24,7 +24,10 @@ Draws = Float64[np.ndarray, " draws"]
 def bootstrap(
     rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: Series | float = 0.0
 ) -> dict[str, list[float] | None]:
-    """The low and high end for each of `FIGURES`, or None. R² is against `reference`."""
+    """The low and high end for each of `FIGURES`, or None.
+
+    R² is against `reference`. It and IC leave out the rows whose forecast is NaN.
+    """
     blocks = len(rows) // max(math.isqrt(len(rows)), 4 * horizon)
     if blocks < _FEWEST_BLOCKS:
         return dict.fromkeys(FIGURES)
@@ -34,23 +37,23 @@ def bootstrap(
     def total(values: Series) -> Draws:
         return np.add.reduceat(values, starts)[drawn].sum(axis=1)
 
-    count = total(np.ones(len(rows)))
-
-    def covariance(a: Series, b: Series) -> Draws:
+    def covariance(a: Series, b: Series, count: Draws) -> Draws:
         return (total(a * b) - total(a) * total(b) / count) / (count - 1)
 
-    def variance(values: Series) -> Draws:
+    def variance(values: Series, count: Draws) -> Draws:
         # Of a draw that is constant, the sums leave their rounding error and not zero.
-        found = covariance(values, values)
+        found = covariance(values, values, count)
         return np.where(found > 1e-12 * total(values**2) / count, found, np.nan)
 
-    y, f, pnl = (rows[name].to_numpy() for name in ("actual", "forecast", "pnl_bps"))
+    is_judged, pnl = rows["forecast"].notna().to_numpy(), rows["pnl_bps"].to_numpy()
+    y, f = (np.where(is_judged, rows[name], 0) for name in ("actual", "forecast"))
+    judged, count = total(1.0 * is_judged), total(np.ones(len(rows)))
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = {
             "r2": 1 - total((y - f) ** 2) / total((y - reference) ** 2),
-            "ic": covariance(y, f) / np.sqrt(variance(y) * variance(f)),
-            "sharpe": total(pnl) / count * np.sqrt(bars_per_year / variance(pnl)),
-            "max_drawdown": _drawdowns(np.split(pnl / BPS, starts[1:]), drawn),
+            "ic": covariance(y, f, judged) / np.sqrt(variance(y, judged) * variance(f, judged)),
+            "sharpe": total(pnl) / count * np.sqrt(bars_per_year / variance(pnl, count)),
+            "max_drawdown": _drawdowns(np.split(statistics.log_growth(pnl), starts[1:]), drawn),
             "total_pnl_bps": total(pnl),
         }
     ends = {name: _ends(draws[name]) for name in FIGURES}

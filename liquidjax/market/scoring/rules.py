@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int64, Shaped
+from jaxtyping import Bool, Int64, Shaped
 
 from liquidjax.errors import ConfigError, warn
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.returns import BPS, Series, close_to_close, root_mean_square
 from liquidjax.market.times import DAY, SECOND, describe_interval
 
-CLOSED = np.iinfo(np.int64).min  # In place of a session's number.
 MOST_LEVERAGE = 5.0
+_CLOSED = np.iinfo(np.int64).min  # In place of a session's number.
 _RECENT_BARS = 66
 _WINTER_TIMES = {"EST": "America/New_York", "MST": "America/Denver"}
 _CLOCK = r"\s*([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)\s*"
@@ -57,7 +57,7 @@ class Rules:
 
     def for_bars(self, bars: Bars) -> "Rules":
         """Refuses a session in which none of these bars could be traded."""
-        if (self.sessions(bars.time, bars.interval) == CLOSED).all():
+        if not self.in_session(bars.time, bars.interval).any():
             raise ConfigError(
                 f"None of these {describe_interval(bars.interval)} bars lies wholly within"
                 f" backtest.session, {self.session} {self.timezone}. Check backtest.timezone, or"
@@ -78,25 +78,23 @@ class Rules:
         usual = vars(Rules(self.cost_bps))
         return {name: value for name, value in vars(self).items() if value != usual[name]}
 
-    def sessions(self, starts: Times, interval: np.timedelta64) -> Int64[np.ndarray, " bars"]:
-        """The number of the day's session that each bar lies wholly within, or `CLOSED`."""
+    def in_session(self, starts: Times, interval: np.timedelta64) -> Bool[np.ndarray, " bars"]:
+        """Whether each bar lies wholly within one day's session."""
         if self.session is None:
-            return np.zeros(len(starts), np.int64)
+            return np.ones(len(starts), bool)
         opening, length = _parse_session(self.session)
 
         def number(times: Times) -> Int64[np.ndarray, " bars"]:
             local = pd.DatetimeIndex(times, tz="UTC").tz_convert(self.timezone).tz_localize(None)
             day, elapsed = np.divmod(local.to_numpy() - np.datetime64(0, "ns") - opening, DAY)
-            return np.where(elapsed < length, day, CLOSED)
+            return np.where(elapsed < length, day, _CLOSED)
 
         first, last = number(starts), number(starts + interval - np.timedelta64(1, "ns"))
-        return np.where(first == last, first, CLOSED)
+        return (first == last) & (first != _CLOSED)
 
     def sizes(self, bars: Bars, rows: slice = slice(None)) -> Series:
         """How large a whole position is at each close: zero if the next bar is not in session."""
-        sizes = np.ones(len(starts := bars.time[rows]))
-        if self.session is not None:
-            sizes[self.sessions(starts + bars.interval, bars.interval) == CLOSED] = 0
+        sizes = self.in_session(bars.time[rows] + bars.interval, bars.interval).astype(float)
         if self.volatility_target is None:
             return sizes
         assert self.bars_per_year is not None

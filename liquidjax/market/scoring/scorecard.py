@@ -8,7 +8,7 @@ import pandas as pd
 
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.linear import Har
-from liquidjax.market.returns import Series, future_return, hides_bounce, lead, tradable_return
+from liquidjax.market.returns import Series, future_return, hides_bounce, lead
 from liquidjax.market.scoring import statistics, verdict
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
@@ -18,7 +18,10 @@ Figures = dict[str, Any]
 
 OF_FORECASTS = ("r2", "ic", "rank_ic", "p_value", "hodrick_p_value")
 OF_ALPHA = ("alpha_t", "beta")
-OF_TRADING = ("sharpe", "psr", *OF_ALPHA, "trades", "max_drawdown", "total_pnl_bps", "cost_bps")
+OF_TRADING = (
+    *("sharpe", "psr", *OF_ALPHA, "trades"),
+    *("max_drawdown", "total_pnl_bps", "total_return", "cost_bps"),
+)
 NOT_TRADED = "this target is not traded"
 
 
@@ -35,31 +38,46 @@ class Scorecard(NamedTuple):
     figures: Figures
     verdict: dict[str, Any]
 
+    def without_verdict(self, reason: str) -> "Scorecard":
+        """The same figures, where they cannot be trusted."""
+        return self._replace(verdict=verdict.withheld(reason))
+
 
 def score_returns(
     bars: Bars, rows: slice, forecast: Series, position: Series, horizon: int, rules: Rules
 ) -> Scorecard:
-    """Scores the `forecast`, NaN where none was made, and the `position` at each of `rows`."""
-    actual, fills = future_return(bars, horizon)[rows], Fills.of(bars, rows, rules)
-    pnl, per_year, made = fills.profit(position), bars_per_year(bars), ~np.isnan(forecast)
-    # Skill is tested on what could be traded: bounce makes close-to-close returns predictable.
-    tradable, next_bar = tradable_return(bars, horizon)[rows], tradable_return(bars, 1)[: rows.stop]
-    figures = _accuracy(actual[made], forecast[made]) | {
-        "p_value": statistics.covariance_p_value(forecast[made], tradable[made], horizon),
-        "hodrick_p_value": statistics.hodrick_p_value(np.nan_to_num(forecast), next_bar, horizon),
+    """Scores the `forecast`, NaN where none was made, and the `position` at each of `rows`.
+
+    Skill is judged on the forecasts that can be acted on, and is tested on what acting earns.
+    Bounce makes close-to-close returns predictable, and volatility makes log returns so.
+    """
+    actual, per_year = future_return(bars, horizon)[rows], bars_per_year(bars)
+    fills, history = Fills.of(bars, rows, rules), Fills.of(bars, slice(None), rules)
+    pnl, holding = fills.profit(position), Fills.of(bars, rows, Rules()).earned_bps
+    is_made = ~np.isnan(forecast)
+    is_judged = is_made & fills.can_trade
+    judged, tradable = forecast[is_judged], history.earned_over(horizon)[rows]
+    next_bar = history.earned_bps[: rows.stop][history.can_trade[: rows.stop]]
+    figures = _accuracy(actual[is_judged], judged) | {
+        "bars": int(is_made.sum()),
+        "p_value": statistics.covariance_p_value(judged, tradable[is_judged], horizon),
+        "hodrick_p_value": statistics.hodrick_p_value(
+            np.nan_to_num(forecast[fills.can_trade]), next_bar, horizon
+        ),
         "sharpe": statistics.sharpe(pnl, per_year),
         "psr": statistics.chance_sharpe_exceeds(pnl),
-        **statistics.against_holding(pnl, next_bar[rows], horizon)._asdict(),
-        "trades": fills.count_trades(position),
+        **statistics.against_holding(pnl, holding, horizon)._asdict(),
+        "trades": fills.count_trades(position, pnl),
         "max_drawdown": statistics.max_drawdown(pnl),
         "total_pnl_bps": float(pnl.sum()),
+        "total_return": float(statistics.gains(pnl)[-1]),
         "cost_bps": rules.cost_bps,
         "bars_per_year": per_year,
     }
-    if made.sum() < verdict.fewest_bars(horizon):
+    if len(judged) < verdict.fewest_bars(horizon):
         figures |= dict.fromkeys(["p_value", "hodrick_p_value", "psr", *OF_ALPHA])
     may_be_bounce = hides_bounce(bars[rows]) and not verdict.is_significant(
-        statistics.covariance_p_value(forecast[made][:-1], lead(tradable, 1)[made][:-1], horizon)
+        statistics.covariance_p_value(judged[:-1], lead(tradable, 1)[is_judged][:-1], horizon)
     )
     table = _table(bars, rows, forecast=forecast, actual=actual, position=position, pnl_bps=pnl)
     return Scorecard(table, figures, verdict.judge_returns(figures, horizon, may_be_bounce))
@@ -117,8 +135,8 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
     def reason(name: str) -> str:
         if name in OF_TRADING and figures["trades"] is None:
             return NOT_TRADED
-        if figures["bars"] < (fewest := verdict.fewest_bars(horizon)):
-            return f"too few bars: {figures['bars']}, where {fewest} are needed"
+        if figures["judged_bars"] < (fewest := verdict.fewest_bars(horizon)):
+            return f"too few bars: {figures['judged_bars']}, where {fewest} are needed"
         if name in OF_ALPHA and figures["sharpe"] is not None:
             return "the P&L was the market's own, or the market never moved"
         if name in OF_TRADING:
@@ -149,6 +167,7 @@ def _untraded(
 def _accuracy(actual: Series, forecast: Series, reference: Series | float = 0.0) -> Figures:
     return {
         "bars": len(actual),
+        "judged_bars": len(actual),
         "r2": statistics.r_squared(actual, forecast, reference),
         "ic": statistics.information_coefficient(actual, forecast),
         "rank_ic": statistics.rank_information_coefficient(actual, forecast),

@@ -14,6 +14,7 @@ ByBlock = Float64[np.ndarray, "blocks trials"]
 
 # Values that differ by less than this share of their size differ by rounding alone.
 _ROUNDING = 1e-9
+_MOST_LOG = 700.0  # A float holds little more than its exponential.
 
 
 def r_squared(actual: Series, forecast: Series, reference: Series | float = 0.0) -> float | None:
@@ -43,10 +44,24 @@ def sharpe(pnl: Series, periods_per_year: float = 1.0) -> float | None:
     return float(pnl.mean() / pnl.std(ddof=1) * np.sqrt(periods_per_year))
 
 
+def log_growth(pnl_bps: Series) -> Series:
+    """What each row adds to the log of equity. Ruin takes so much that no equity is left."""
+    return np.log1p(pnl_bps / BPS, out=np.full(len(pnl_bps), -_MOST_LOG), where=pnl_bps > -BPS)
+
+
+def gains(pnl_bps: Series) -> Series:
+    """The compounded return so far, as a fraction, after each row."""
+    return np.expm1(np.minimum(np.cumsum(log_growth(pnl_bps)), _MOST_LOG))
+
+
+def drawdowns(pnl_bps: Series) -> Series:
+    """How far equity is below its peak after each row, as a fraction. The start is a peak."""
+    log_equity = np.cumsum(log_growth(pnl_bps))
+    return 1 - np.exp(log_equity - np.maximum.accumulate(np.maximum(log_equity, 0)))
+
+
 def max_drawdown(pnl_bps: Series) -> float:
-    """The deepest fall of equity from a peak, as a fraction. The starting equity is a peak."""
-    log_equity = np.r_[0.0, np.cumsum(pnl_bps)] / BPS
-    return float(1 - np.exp(np.min(log_equity - np.maximum.accumulate(log_equity))))
+    return float(drawdowns(pnl_bps).max(initial=0))
 
 
 def probabilistic_sharpe(

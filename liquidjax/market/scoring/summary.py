@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series
@@ -23,10 +24,12 @@ def summarise(
     card: Scorecard,
     baselines: Mapping[str, Scorecard],
     horizon: int,
+    is_judged: Bool[np.ndarray, " rows"],
     reference: Series | float = 0.0,
 ) -> dict[str, Any]:
-    """These keys of `summary.json`. R² is against `reference`."""
-    figures, rows = _credible(card.figures, horizon), card.rows
+    """These keys of `summary.json`. R² is against `reference`, on the rows that are judged."""
+    figures = _credible(card.figures, horizon)
+    rows = card.rows.assign(forecast=card.rows["forecast"].where(is_judged))
     ends = intervals.bootstrap(rows, horizon, figures["bars_per_year"], reference)
     reasons = explain_nulls(figures, horizon)
     if figures["r2"] is not None and ends["r2"] is None:
@@ -52,6 +55,6 @@ def passive_baselines(bars: Bars, rows: slice, horizon: int, rules: Rules) -> di
 
 def _credible(figures: Figures, horizon: int) -> Figures:
     """A ratio from a handful of bars would only mislead."""
-    if figures["bars"] >= fewest_bars(horizon):
+    if figures["judged_bars"] >= fewest_bars(horizon):
         return figures
     return figures | dict.fromkeys((*OF_FORECASTS, "sharpe"))

@@ -17,6 +17,10 @@ def verdict(skill: bool, edge: bool, text: str) -> dict[str, Any]:
     return {"skill": skill, "edge": edge, "text": text}
 
 
+def withheld(reason: str) -> dict[str, Any]:
+    return verdict(False, False, f"No verdict: {reason}.")
+
+
 def is_significant(p_value: float | None) -> bool:
     return p_value is not None and p_value < SIGNIFICANCE
 
@@ -24,10 +28,9 @@ def is_significant(p_value: float | None) -> bool:
 def judge_returns(
     figures: Mapping[str, Any], horizon: int, may_be_bounce: bool = False
 ) -> dict[str, Any]:
-    r2, psr, trades = (figures[name] for name in ("r2", "psr", "trades"))
-    if figures["bars"] < fewest_bars(horizon):
-        return _too_short(figures["bars"], horizon)
-    if r2 is None or r2 <= 0:
+    if figures["judged_bars"] < fewest_bars(horizon):
+        return _too_short(figures["judged_bars"], horizon)
+    if (r2 := figures["r2"]) is None or r2 <= 0:
         reason = "the forecasts were no better than always forecasting zero"
         return verdict(False, False, f"No skill and no edge: {reason}.")
     if not (is_significant(figures["p_value"]) and is_significant(figures["hodrick_p_value"])):
@@ -41,17 +44,22 @@ def judge_returns(
         )
         return verdict(True, False, text)
     skill = "the forecasts predicted tradable returns"
-    if trades < FEWEST_TRADES:
-        reason = f"{trades} trades are too few to judge a profit ({FEWEST_TRADES} are needed)"
-        return verdict(True, False, f"Skill, but no edge: {skill}, but {reason}.")
-    if psr is None or psr < 1 - SIGNIFICANCE:
-        reason = "trading them showed no reliable profit after costs"
-        return verdict(True, False, f"Skill, but no edge: {skill}, but {reason}.")
-    if (alpha_t := figures["alpha_t"]) is None or alpha_t < LEAST_ALPHA_T:
-        reason = "their profit was not reliably more than holding the market explains"
-        return verdict(True, False, f"Skill, but no edge: {skill}, but {reason}.")
+    if why_not := _why_no_edge(figures):
+        return verdict(True, False, f"Skill, but no edge: {skill}, but {why_not}.")
     paid = "trading them paid after costs, by more than holding the market explains"
     return verdict(True, True, f"Skill and an edge: {skill}, and {paid}.")
+
+
+def _why_no_edge(figures: Mapping[str, Any]) -> str | None:
+    if (trades := figures["trades"]) < FEWEST_TRADES:
+        return f"{trades} trades are too few to judge a profit ({FEWEST_TRADES} are needed)"
+    if (psr := figures["psr"]) is None or psr < 1 - SIGNIFICANCE:
+        return "trading them showed no reliable profit after costs"
+    if figures["total_return"] <= 0:
+        return "positions this large lost money once their swings had compounded"
+    if (alpha_t := figures["alpha_t"]) is None or alpha_t < LEAST_ALPHA_T:
+        return "their profit was not reliably more than holding the market explains"
+    return None
 
 
 def judge_untraded(
@@ -59,8 +67,8 @@ def judge_untraded(
 ) -> dict[str, Any]:
     """The forecasts called `subject` have been tested against those called `rival`."""
     r2, p_value = figures["r2"], figures["p_value"]
-    if figures["bars"] < fewest_bars(horizon):
-        return _too_short(figures["bars"], horizon)
+    if figures["judged_bars"] < fewest_bars(horizon):
+        return _too_short(figures["judged_bars"], horizon)
     if r2 is None or r2 <= 0:
         return verdict(False, False, f"No skill: {subject} were no better than the training mean.")
     if not is_significant(p_value):
@@ -70,7 +78,4 @@ def judge_untraded(
 
 
 def _too_short(bars: int, horizon: int) -> dict[str, Any]:
-    text = (
-        f"No verdict: judging takes {fewest_bars(horizon)} bars, and only {bars} could be scored."
-    )
-    return verdict(False, False, text)
+    return withheld(f"judging takes {fewest_bars(horizon)} bars, and only {bars} could be scored")

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from liquidjax import config as config_module
 from liquidjax import lora
 from liquidjax.config import AdapterSettings, Config
-from liquidjax.errors import ConfigError, DataError
+from liquidjax.errors import ConfigError, DataError, keeping_warnings
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing, select
 from liquidjax.market import Bars
+from liquidjax.market.bars import reading_warnings
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.scorecard import Scorecard, explain_nulls
@@ -108,8 +109,9 @@ def adapt(
     parts = split(bars, first, settings.adapter.holdout, model.horizon)
     model.target.check_known(bars, parts)
     data = AdapterData.cut(model, bars, settings, parts.train, parts.validation)
-    inference.warn_of_symbol(model, bars)
-    model.inputs.warn_of_gaps(bars, parts.train)
+    with keeping_warnings() as warned:
+        inference.warn_of_symbol(model, bars)
+        model.inputs.warn_of_gaps(bars, parts.train)
 
     with Display(1, visible=progress) as display:
         display.say(f"Adapting on {bars[parts.train.start :]}.")
@@ -122,6 +124,7 @@ def adapt(
         "last_seen": iso(bars.time[parts.holdout.start - 1]),
         "symbol": bars.symbol,
         "continues": continues,
+        "warnings": [*reading_warnings(bars), *warned],
         "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
         "best": _describe_candidate(winner),
         "candidates": list(map(_describe_candidate, candidates)),
@@ -218,7 +221,7 @@ def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dic
         "holdout": {name: card.figures for name, card in cards.items()},
         "reasons": explain_nulls(ours.figures, horizon),
         "p_values": p_values,
-        "verdict": ours.verdict,
+        "verdict": models["adapted"].unless_leaky(ours, bars).verdict,
         "helped": all(p < SIGNIFICANCE for p in p_values.values()),
         "text": judge(p_values),
     }

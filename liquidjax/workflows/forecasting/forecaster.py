@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import PyTree
+from jaxtyping import Bool, PyTree
 
 from liquidjax.errors import DataError, RunError, check_number, warn
-from liquidjax.market import Bars
+from liquidjax.market import Bars, leaks
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.scoring.scorecard import Scorecard
-from liquidjax.market.scoring.verdict import verdict
 from liquidjax.market.splits import decidable
+from liquidjax.market.targets import Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
@@ -102,16 +102,29 @@ class Forecaster:
             start: The time at which the rows begin. The bars before it only warm up.
 
         Returns:
-            A row for each bar: its `time`, the `forecast`, and the `position` to hold from the next
-            open, which is NaN if the target is not traded. A return is in basis points.
+            A row for each bar: its `time`; the `forecast`, which for a return is in basis points;
+            the `position` to hold from the next open, NaN if the target is not traded; whether the
+            bar is `in_sample`; and its `close`. If an input seems to know the future, a further
+            column `leak` is true.
         """
-        inference.check_bars(self._model, bars, fewest=WARM_UP + 1)
+        model = self._model
+        inference.check_bars(model, bars, fewest=WARM_UP + 1)
         rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
-        self._count_seen(bars, rows)
-        inference.warn_of_history(self._model, bars)
-        forecast, position = inference.decide(self._model, bars, rows)
-        time = pd.DatetimeIndex(bars.time[rows], tz="UTC")
-        return pd.DataFrame({"time": time, "forecast": forecast, "position": position})
+        is_seen = self._find_seen(bars, rows)
+        inference.warn_of_history(model, bars)
+        forecast, position = inference.decide(model, bars, rows)
+        table = pd.DataFrame(
+            {
+                "time": pd.DatetimeIndex(bars.time[rows], tz="UTC"),
+                "forecast": forecast,
+                "position": position,
+                "in_sample": is_seen,
+                "close": bars.close[rows],
+            }
+        )
+        returns = Target("return", model.horizon, 0)  # The bars need not have an own target.
+        is_leaky = leaks.warn_of_leaks(bars, slice(None), model.inputs.columns, returns)
+        return table.assign(leak=True) if is_leaky else table
 
     def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
         """Scores `predict`'s rows, as the holdout is scored.
@@ -122,7 +135,8 @@ class Forecaster:
 
         Returns:
             `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`. There is
-            no verdict if any row is as early as the last bar that trained or selected the model.
+            no verdict if any row is as early as the last bar that trained or selected the model,
+            or if an input seems to know the future.
         """
         model, horizon = self._model, self._model.horizon
         if cost_bps is not None:
@@ -132,12 +146,12 @@ class Forecaster:
             )
         inference.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
         rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
-        seen = self._count_seen(bars, rows)
+        seen = np.count_nonzero(self._find_seen(bars, rows))
         card = model.score(bars, rows, *inference.decide(model, bars, rows))
-        if not seen:
-            return card
-        text = f"No verdict: {seen:,} of these bars are no later than the model's training."
-        return card._replace(verdict=verdict(False, False, text))
+        if seen:
+            reason = f"{seen:,} of these bars are no later than the model's training"
+            return card.without_verdict(reason)
+        return model.unless_leaky(card, bars)
 
     def stream(self, history: Bars) -> Stream:
         """Starts live use.
@@ -171,16 +185,16 @@ class Forecaster:
             raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
         return slice(first, possible.stop)
 
-    def _count_seen(self, bars: Bars, rows: slice) -> int:
-        """Counts the rows that are not out of sample, and warns of those and of odd inputs."""
+    def _find_seen(self, bars: Bars, rows: slice) -> Bool[np.ndarray, " rows"]:
+        """Marks the rows that are not out of sample, and warns of those and of odd inputs."""
         model = self._model
         inference.warn_of_symbol(model, bars)
         model.inputs.warn_of_gaps(bars, rows)
-        seen = int(np.count_nonzero(bars.time[rows] <= model.last_seen))
-        if seen:
+        is_seen = bars.time[rows] <= model.last_seen
+        if seen := np.count_nonzero(is_seen):
             warn(
                 f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
                 f" trained or selected {self._subject}. Results on them flatter it; start after"
                 " that time."
             )
-        return seen
+        return is_seen

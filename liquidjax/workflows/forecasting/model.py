@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float32, PyTree
 
 from liquidjax.errors import RunError
-from liquidjax.market import Bars
+from liquidjax.market import Bars, leaks
 from liquidjax.market.inputs import BUILTIN, Inputs
 from liquidjax.market.linear import Har
 from liquidjax.market.returns import Series
@@ -117,6 +117,11 @@ class ForecastModel:
         if self.har is not None:
             return scorecard.score_volatility(bars, rows, forecast, self.target, self.har)
         return scorecard.score_returns(bars, rows, forecast, position, self.horizon, self.rules)
+
+    def unless_leaky(self, card: scorecard.Scorecard, bars: Bars) -> scorecard.Scorecard:
+        """The scorecard, but with no verdict if an input seems to know the future on these bars."""
+        suspects = leaks.suspect_inputs(bars, self.inputs.columns, self.target)
+        return card.without_verdict(suspects[0]) if suspects else card
 
     def save(self, path: Path) -> None:
         checkpoint.save(path, *self._parts())

@@ -30,10 +30,12 @@ from liquidjax.workflows.tuning import (
 from liquidjax.workflows.tuning.study import Study, score
 
 
-def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: Display) -> Record:
+def conclude(
+    folder: RunFolder, study: Study, bars: Bars, rows: slice, warnings: list[str], display: Display
+) -> Record:
     """Writes the model, the holdout's results and the report, unless they are there.
 
-    No leader may be lost. Returns the summary.
+    No leader may be lost. Returns the summary, which keeps the `warnings` about the data.
     """
     trials, summary = folder.read_trials(), folder.read_summary()
     if study.settings.monitor.tensorboard:
@@ -75,6 +77,7 @@ def conclude(folder: RunFolder, study: Study, bars: Bars, rows: slice, display: 
         "variants": sum(trial["variants"] for trial in trials),
         "ensemble": [trial["trial"] for trial in leaders],
         "best": leaders[0],
+        "warnings": warnings,
     }
     summary["reasons"] |= {name: check.reason for name, check in checks.items() if check.reason}
     folder.drop_report()

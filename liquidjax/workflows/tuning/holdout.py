@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from liquidjax.market import Bars
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
-from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.backtest import Fills, rows_traded
 from liquidjax.market.scoring.scorecard import Figures, Scorecard
 from liquidjax.market.scoring.summary import summarise
 from liquidjax.runs.folder import Record
@@ -45,7 +46,8 @@ def findings(
     reference: Series | float,
 ) -> Findings:
     """From scorecards of `rows`, under the model's target and rules. R² is against `reference`."""
-    summary = summarise(card, rivals, model.horizon, reference)
+    is_judged = judged_rows(model, bars, rows, card)
+    summary = summarise(card, rivals, model.horizon, is_judged, reference)
     figures, own = summary["holdout"], {"column": model.column.name} if model.column else {}
     summary |= {
         "target": {"kind": model.kind, "horizon": model.horizon, **own},
@@ -59,17 +61,29 @@ def findings(
     return Findings(card.rows, card.rows[["time"]].assign(**columns), summary)
 
 
+def judged_rows(
+    model: ForecastModel, bars: Bars, rows: slice, card: Scorecard
+) -> Bool[np.ndarray, " rows"]:
+    """Which of the scorecard's rows count towards skill."""
+    if model.target.is_traded:
+        return Fills.of(bars, rows, model.rules).can_trade
+    return np.ones(len(card.rows), bool)
+
+
 def _costs(table: pd.DataFrame, fills: Fills, figures: Figures) -> Record:
     """The same positions at other `cost_bps`, up to past the one at which they break even."""
-    turnover = fills.turnover(table["position"].to_numpy())
-    gross = table["pnl_bps"].to_numpy() + figures["cost_bps"] * turnover
-    break_even = float(gross.sum() / turnover.sum())
-    costs = np.linspace(0, max(2 * figures["cost_bps"], 1.5 * break_even) or 1, 13).tolist()
+    position, paid = table["position"].to_numpy(), figures["cost_bps"]
+
+    def profit(cost: float) -> Series:
+        return fills._replace(cost_bps=fills.cost_bps + (cost - paid)).profit(position)
+
+    gross = profit(0)
+    break_even = float(gross.sum() / fills.turnover(position)[: rows_traded(gross)].sum())
+    costs = np.linspace(0, max(2 * paid, 1.5 * break_even) or 1, 13).tolist()
+    profits = list(map(profit, costs))
     return {
         "break_even_bps": break_even if break_even > 0 else None,
         "cost_bps": costs,
-        "sharpe": [
-            statistics.sharpe(gross - c * turnover, figures["bars_per_year"]) for c in costs
-        ],
-        "total_pnl_bps": [float(np.sum(gross - cost * turnover)) for cost in costs],
+        "sharpe": [statistics.sharpe(pnl, figures["bars_per_year"]) for pnl in profits],
+        "total_pnl_bps": [float(pnl.sum()) for pnl in profits],
     }

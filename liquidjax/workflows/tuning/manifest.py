@@ -19,7 +19,6 @@ from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import Record, RunFolder
 from liquidjax.swarm import Sequences
 from liquidjax.swarm.training import Plan, machine
-from liquidjax.workflows.dataset import burn_in
 from liquidjax.workflows.settings import Settings
 
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
@@ -102,9 +101,6 @@ def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
             ranges[name] = (min(low, most), most)
             warn(f"{name} is limited to {most}, {why}.")
 
-    starts = np.asarray(train.table.starts)
-    if starts[1] < train.length - burn_in(train.length):
-        warn(f"The data is short, so its {len(train)} training windows overlap.")
     narrow("batch_size", max(1, len(train) // 4), f"a quarter of the {len(train)} training windows")
 
     megabytes = settings.swarm.memory_mb or machine.total_megabytes()

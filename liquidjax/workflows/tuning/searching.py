@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from liquidjax.config import Config, flatten
-from liquidjax.errors import DataError, RunError, warn
+from liquidjax.errors import DataError, RunError, keeping_warnings, warn
 from liquidjax.market import Bars, leaks
+from liquidjax.market.bars import reading_warnings
 from liquidjax.market.splits import Splits
 from liquidjax.report.progress import Display
 from liquidjax.runs.folder import Record, RunFolder
@@ -20,7 +21,7 @@ from liquidjax.search.space import Point
 from liquidjax.swarm.evaluation import warn_if_ignored
 from liquidjax.swarm.training import Hosts, MonitorOptions, Plan, Progress
 from liquidjax.swarm.training.hosts import connected_hosts
-from liquidjax.workflows.dataset import Dataset
+from liquidjax.workflows.dataset import Dataset, burn_in, training_stride
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.settings import THRESHOLDS, Settings, as_space
 from liquidjax.workflows.tuning import manifest, monitoring
@@ -92,8 +93,10 @@ def _run(
         identity = manifest.identity(command, bars, settings)
         monitoring.check(command, settings)
         warn_if_ignored([settings.particle({})], settings.train.optimizer)
-        study = Study(bars, splits, settings)
-        _check_inputs(study.dataset, bars, splits)
+        with keeping_warnings() as warned:
+            study = Study(bars, splits, settings)
+            _check_data(study.dataset, bars, splits)
+        warnings = [*reading_warnings(bars), *warned]
 
         def open_folder() -> tuple[Record, list[Record], int]:
             # All that can be refused is refused before the folder is touched.
@@ -131,21 +134,23 @@ def _run(
                 search = Search(study, record, folder, hosts, display, None)
                 search.retrain(lost, trials, particles)
             summary = hosts.from_first(
-                lambda: conclude(folder, study, bars, splits.holdout, display)
+                lambda: conclude(folder, study, bars, splits.holdout, warnings, display)
             )
     if command == "train":
         monitoring.warn_if_untracked(settings, summary)
     return Run._with_summary(folder.path, summary)
 
 
-def _check_inputs(data: Dataset, bars: Bars, splits: Splits) -> None:
+def _check_data(data: Dataset, bars: Bars, splits: Splits) -> None:
     """Says now what would otherwise show only once the search is over."""
-    trained = splits.folds[-1].train
+    shortest, trained = splits.folds[0].train, splits.folds[-1].train
+    if training_stride(shortest, data.length) < data.length - burn_in(data.length):
+        warn(f"The data is short, so its {len(data.training(shortest))} training windows overlap.")
     data.target.check_known(bars, [splits.holdout])
     for rows in (splits.folds[-1].validation, splits.holdout):
         data.inputs.warn_of_columns(bars[rows])
     data.inputs.warn_of_markets(bars[trained.start :])
-    leaks.warn_of_leaks(bars, trained, data.inputs.columns, data.target)
+    leaks.warn_of_leaks(bars, slice(None), data.inputs.columns, data.target)
     if data.target.column and (interval := bars.options.get("interval")):
         warn(
             f"Each {interval} bar takes the last known value of {data.target.column.name!r} within"

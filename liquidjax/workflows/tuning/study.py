@@ -44,8 +44,11 @@ class Outcome(NamedTuple):
 
     @property
     def objective(self) -> float:
-        """Lower is better. A good Sharpe ratio from few trades counts for less."""
-        if self.sharpe is None:
+        """Lower is better. A good Sharpe ratio from few trades counts for less.
+
+        One that ends in ruin counts for nothing.
+        """
+        if self.sharpe is None or (self.sharpe > 0 and backtest.is_ruined(self.pnl)):
             return 0.0
         return -self.sharpe * (min(1, self.trades / FEWEST_TRADES) if self.sharpe > 0 else 1)
 
@@ -66,7 +69,7 @@ class Backtester:
             asked = backtest.positions(part, thresholds, self.horizon)
             position = self.rules.allowed(asked, fills.sizes)
             profits.append(fills.profit(position))
-            trades += fills.count_trades(position)
+            trades += fills.count_trades(position, profits[-1])
         pnl = np.concatenate(profits)
         return Outcome(thresholds, pnl, statistics.sharpe(pnl, self.bars_per_year), trades)
 

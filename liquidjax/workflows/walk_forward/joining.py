@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from liquidjax.market import Bars, trees
 from liquidjax.market.returns import Series, mean
@@ -35,7 +36,8 @@ def join(
     rows = decidable(periods[0].rows.start, len(bars), first.horizon)
     cards = {name: _score(first, bars, rows, table, name) for name in _CONTENDERS if name in table}
     sides = {name: cards.pop(name) for name in _CONTENDERS[:2] if name in cards}
-    card, scored = sides["model"], sides["model"].rows["time"]
+    card = first.unless_leaky(sides["model"], bars[: rows.start])  # As the first search found.
+    card, scored = first.unless_leaky(card, bars), card.rows["time"]
     reference = np.zeros(len(scored))
     if first.target.is_traded:
         cards = passive_baselines(bars, rows, first.horizon, first.rules) | cards
@@ -49,7 +51,8 @@ def join(
 
     edges = scored.dt.tz_localize(None).to_numpy().searchsorted([p.start for p in periods])
     parts = map(slice, edges, [*edges[1:], len(scored)])
-    found.summary["periods"] = [_of_period(sides, reference, part, first) for part in parts]
+    is_judged = holdout.judged_rows(first, bars, rows, card)
+    found.summary["periods"] = [_of_period(sides, reference, is_judged, p, first) for p in parts]
     found.summary["against_frozen"] = _compare(sides, first.horizon) if frozen else None
     return found
 
@@ -74,18 +77,21 @@ def _score(
 
 
 def _of_period(
-    sides: Mapping[str, Scorecard], reference: Series, part: slice, first: ForecastModel
+    sides: Mapping[str, Scorecard],
+    reference: Series,
+    is_judged: Bool[np.ndarray, " rows"],
+    part: slice,
+    first: ForecastModel,
 ) -> Record:
     """Cut from the joined record, so the periods' P&L adds up to the whole's."""
-    count = int(part.stop - part.start)
+    count, judged = int(part.stop - part.start), part.start + np.flatnonzero(is_judged[part])
 
     def figures(card: Scorecard) -> Figures:
-        actual, forecast, pnl = (
-            card.rows[name].to_numpy()[part] for name in ("actual", "forecast", "pnl_bps")
-        )
+        actual, forecast = (card.rows[name].to_numpy()[judged] for name in ("actual", "forecast"))
+        pnl = card.rows["pnl_bps"].to_numpy()[part]
         found: Figures = dict.fromkeys(("r2", "ic", "sharpe", "total_pnl_bps"))
-        if is_credible := count >= verdict.fewest_bars(first.horizon):
-            found["r2"] = statistics.r_squared(actual, forecast, reference[part])
+        if is_credible := len(judged) >= verdict.fewest_bars(first.horizon):
+            found["r2"] = statistics.r_squared(actual, forecast, reference[judged])
             found["ic"] = statistics.information_coefficient(actual, forecast)
         if first.target.is_traded:
             found["total_pnl_bps"] = float(pnl.sum())

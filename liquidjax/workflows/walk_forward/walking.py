@@ -12,9 +12,17 @@ from typing import Any
 
 from liquidjax import config as config_module
 from liquidjax.config import Config
-from liquidjax.errors import ConfigError, DataError, DivergenceError, LiquidJaxError, RunError, warn
+from liquidjax.errors import (
+    ConfigError,
+    DataError,
+    DivergenceError,
+    LiquidJaxError,
+    RunError,
+    keeping_warnings,
+    warn,
+)
 from liquidjax.market import Bars
-from liquidjax.market.bars import fingerprint
+from liquidjax.market.bars import fingerprint, reading_warnings
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
@@ -173,7 +181,8 @@ class Walker:
         self._first = first = self._load(0, "tune")
         rows = decidable(periods[0].rows.start, len(self.bars), first.horizon)
         first.target.check_known(self.bars, [rows])
-        first.inputs.warn_of_gaps(self.bars, rows)
+        with keeping_warnings() as warned:
+            first.inputs.warn_of_gaps(self.bars, rows)
 
         if 0 not in done:  # Its time says nothing of the others', so the estimate leaves it out.
             self._forecast(periods[0], periods)
@@ -184,7 +193,7 @@ class Walker:
                 self._update(period, self.schedule.update)
             self._forecast(period, periods)
             display.finish_step(progress_text(self.records[period.number]))
-        self._conclude(periods)
+        self._conclude(periods, warned)
 
     def _update(self, period: Period, update: str) -> None:
         number, known = period.number, self._known(period)
@@ -241,7 +250,7 @@ class Walker:
         }
         self.folder.write_period(number, self.records[number])
 
-    def _conclude(self, periods: Sequence[Period]) -> None:
+    def _conclude(self, periods: Sequence[Period], warned: Sequence[str]) -> None:
         folder, data = self.folder, manifest.identity(_COMMAND, self.bars, self.settings)["data"]
         maker, walk = self._maker(len(periods) - 1), self.schedule._asdict()
         self._load(maker, self.records[maker]["update"])  # The result names it as ready for use.
@@ -256,6 +265,9 @@ class Walker:
         paths = self._paths(maker, self.records[maker]["update"])
         names = [path and path.relative_to(folder.path).as_posix() for path in paths]
         latest = dict(zip(("run", "adapter"), names, strict=True))
+        searched = RunFolder(folder.saved(0, "tune")).read_summary() or {}
+        kept = [*reading_warnings(self.bars), *searched.get("warnings", ()), *warned]
+        found.summary["warnings"] = list(dict.fromkeys(kept))
         folder.drop_report()
         write_csv(found.rows, folder.holdout)
         write_csv(found.baselines, folder.baselines)

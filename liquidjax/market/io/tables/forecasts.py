@@ -15,27 +15,33 @@ from liquidjax.market.io.tables.layout import NoTableError
 from liquidjax.market.io.tables.own_columns import as_numbers
 from liquidjax.market.io.tables.parsing import read_times
 from liquidjax.market.io.tables.sheet import PARQUET, Sheet, from_parquet
-from liquidjax.market.io.tables.strings import is_text, matches
+from liquidjax.market.io.tables.strings import distinct, is_text, matches
 from liquidjax.market.io.tables.text import from_text
 from liquidjax.market.times import iso
 
 _REMEDY = "Give it a header of time,forecast, and a row for each bar."
+_NUMBERS = ("position", "in_sample", "leak", "close")
 
 
 def read_forecasts(path: Path, options: Options) -> pd.DataFrame:
-    """`time`, `forecast` and any `position`, in time order, for the rows with a forecast."""
+    """The rows that have a forecast or a position, in time order.
+
+    Beside `time` and `forecast` are any of `_NUMBERS`, a `symbol`, and a holdout's `actual`.
+    """
     allowance = Allowance(MAX_BARS, MAX_MB)
     found = (
         f for entry in files.entries_at(path, allowance) for f in files.unpack(entry, allowance)
     )
     table = pd.concat([_read(_as_sheet(file, allowance), options) for file in found])
-    table = table[np.isfinite(table[FORECAST])].dropna(axis=1, how="all")
-    if table.empty or "time" not in table:
+    table[FORECAST] = table[FORECAST].where(np.isfinite(table[FORECAST]))
+    table = table[table.filter([FORECAST, "position"]).notna().any(axis=1)]
+    table = table.dropna(axis=1, how="all")
+    if FORECAST not in table or "time" not in table:
         raise DataError(f"No row of {path} has both a time and a forecast. {_REMEDY}")
     if untimed := table["time"].isna().sum():
         warn(f"Rows left out of {path}: {untimed:,} for no time.")
     table = table.dropna(subset="time").drop_duplicates().sort_values("time", ignore_index=True)
-    if (repeats := table["time"].duplicated()).any():
+    if (repeats := table.filter(["time", "symbol"]).duplicated()).any():
         raise DataError(
             f"{path} has different forecasts for one time, first"
             f" {iso(table['time'].to_numpy()[repeats][0])}. Give one instrument's and one model's."
@@ -56,9 +62,10 @@ def _as_sheet(file: files.File, allowance: Allowance) -> Sheet:
 
 def _read(sheet: Sheet, options: Options) -> pd.DataFrame:
     names = sheet.names or []
-    places = {FORECAST: find_name(names, FORECAST, sheet.source)}
-    if "position" in map(plain_name, names):
-        places["position"] = find_name(names, "position", sheet.source)
+    present = set(map(plain_name, names))
+    wanted = [FORECAST, *(name for name in _NUMBERS if name in present)]
+    wanted += ["actual"] if {"actual", "pnl_bps"} <= present else []
+    places = {name: find_name(names, name, sheet.source) for name in wanted}
     found = columns.candidates(names, {})
     found.setdefault("time", columns.likely_time(names, found))
     if not found["time"] or found["time"][0] in places.values():
@@ -70,4 +77,9 @@ def _read(sheet: Sheet, options: Options) -> pd.DataFrame:
         name: as_numbers(sheet.source, name, sheet.columns[place], options.decimal)
         for name, place in places.items()
     }
-    return pd.DataFrame({"time": read_times(sheet, names, found, options), **numbers})
+    table = pd.DataFrame({"time": read_times(sheet, names, found, options), **numbers})
+    if found.get("symbol"):
+        texts, which = distinct(sheet.columns[found["symbol"][0]])
+        symbols = pd.Series(texts.to_pylist()).str.strip().str.removeprefix("'")
+        table = table.assign(symbol=symbols.to_numpy()[which]) if any(symbols) else table
+    return table

@@ -1,0 +1,108 @@
+"""Lines anyone's table of forecasts up with the bars, and refuses one that is not of them."""
+
+import numpy as np
+import pandas as pd
+
+from liquidjax.errors import DataError, warn
+from liquidjax.market.bars import Bars
+from liquidjax.market.returns import Series, future_return
+from liquidjax.market.scoring.statistics import rank_information_coefficient
+from liquidjax.market.times import describe_interval, iso
+
+TIME = (
+    "A time is the start of the bar at whose close the forecast was made, and the order fills at"
+    " the next open."
+)
+_SAME_MARKET = 0.95  # Two vendors' returns of one instrument have a higher rank correlation.
+_FEWEST_TO_COMPARE = 10
+
+
+def of_instrument(forecasts: pd.DataFrame, bars: Bars) -> pd.DataFrame:
+    """The rows that a `symbol` column gives to these bars. A future's may name only its product."""
+    if "symbol" not in forecasts:
+        return forecasts
+    symbols = forecasts["symbol"].unique().tolist()
+    listed = ", ".join(map(repr, symbols[:5])) + (" and more" if symbols[5:] else "")
+    if bars.symbol is None:
+        if symbols[1:]:
+            raise DataError(
+                f"The forecasts are of {listed}. Say whose bars these are with --symbol."
+            )
+        return forecasts
+    for name in (bars.symbol, bars.symbol.partition(".")[0]):
+        if (is_ours := forecasts["symbol"].str.casefold() == name.casefold()).any():
+            return forecasts[is_ours]
+    raise DataError(
+        f"The forecasts are of {listed}, and the bars of {bars.symbol!r}. Give their own bars or,"
+        " if these are meant, remove the table's column of symbols."
+    )
+
+
+def out_of_sample(forecasts: pd.DataFrame) -> pd.DataFrame:
+    """Without the rows that are marked `in_sample`, as `predict` marks them."""
+    if "in_sample" not in forecasts or not (is_seen := forecasts["in_sample"] > 0).any():
+        return forecasts
+    fault = "are marked in_sample, since their bars trained or selected the model"
+    if is_seen.all():
+        raise DataError(f"All {len(forecasts):,} forecasts {fault}. Forecast later bars.")
+    warn(f"{is_seen.sum():,} forecasts {fault}, and are left out.")
+    return forecasts[~is_seen]
+
+
+def align(forecasts: pd.DataFrame, bars: Bars, horizon: int) -> tuple[slice, pd.DataFrame]:
+    """The bars from the first forecast to the last whose outcome is known, and a row for each."""
+    times, decidable = forecasts["time"].to_numpy(), bars.time[: max(0, len(bars) - horizon - 1)]
+    within = (
+        times[(times >= bars.time[0]) & (times <= decidable[-1])] if len(decidable) else times[:0]
+    )
+    if not len(within):
+        raise DataError(
+            f"No forecast has a known outcome. They run from {iso(times[0])} to {iso(times[-1])},"
+            f" and there are {bars}."
+        )
+    places = decidable.searchsorted(within)
+    strays = within[decidable[places] != within]
+    if len(strays):
+        fault = (
+            f"{len(strays):,} of {len(within):,} forecasts are at no"
+            f" {describe_interval(bars.interval)} bar's start, first {iso(strays[0])}"
+        )
+        if 2 * len(strays) >= len(within):
+            raise DataError(f"{fault}. {TIME} Check --timezone and --interval.")
+        warn(f"{fault}, and are left out. {TIME} Check --timezone.")
+    if outside := np.count_nonzero((times < bars.time[0]) | (times > bars.time[-1])):
+        warn(f"{outside:,} forecasts are before or after the bars, and are left out.")
+    rows = slice(int(places[0]), int(places[-1]) + 1)
+    table = forecasts.set_index("time").reindex(bars.time[rows])
+    _check_market(table, bars, rows, horizon)
+    if missing := table["forecast"].isna().sum():
+        warn(f"{missing:,} of the {len(table):,} bars have no forecast.")
+    return rows, table
+
+
+def _check_market(table: pd.DataFrame, bars: Bars, rows: slice, horizon: int) -> None:
+    """`predict` writes each bar's `close`, and a holdout its `actual`. Both show whose they are."""
+    if "close" in table:
+        is_known = (table["close"] > 0).to_numpy()
+        theirs, ours = table["close"].to_numpy()[is_known], bars.close[rows][is_known]
+        if _are_unlike(np.diff(np.log(theirs)), np.diff(np.log(ours))):
+            raise DataError(
+                "The table's `close` does not move as these bars' does, so its forecasts are of"
+                " other bars, or at other times. Give their own bars, and check --timezone. If"
+                " these are meant, remove that column."
+            )
+    if "actual" in table:
+        is_known = table["actual"].notna().to_numpy()
+        ours = future_return(bars, horizon)[rows][is_known]
+        if _are_unlike(table["actual"].to_numpy()[is_known], ours):
+            raise DataError(
+                f"The holdout's `actual` is not these bars' return at a horizon of {horizon}. Give"
+                " its run's own bars and --config.target.horizon."
+            )
+
+
+def _are_unlike(theirs: Series, ours: Series) -> bool:
+    """By ranks, so that prices may be in other units, or adjusted for other dividends."""
+    if len(ours) < _FEWEST_TO_COMPARE or np.allclose(theirs, ours):
+        return False
+    return (rank_information_coefficient(theirs, ours) or 0) < _SAME_MARKET
