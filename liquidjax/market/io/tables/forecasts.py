@@ -32,7 +32,9 @@ def read_forecasts(path: Path, options: Options) -> pd.DataFrame:
     found = (
         f for entry in files.entries_at(path, allowance) for f in files.unpack(entry, allowance)
     )
-    table = pd.concat([_read(_as_sheet(file, allowance), options) for file in found])
+    table = pd.concat(
+        [_read(_as_sheet(file, allowance, options.encoding), options) for file in found]
+    )
     table[FORECAST] = table[FORECAST].where(np.isfinite(table[FORECAST]))
     table = table[table.filter([FORECAST, "position"]).notna().any(axis=1)]
     table = table.dropna(axis=1, how="all")
@@ -49,12 +51,15 @@ def read_forecasts(path: Path, options: Options) -> pd.DataFrame:
     return table
 
 
-def _as_sheet(file: files.File, allowance: Allowance) -> Sheet:
+def _as_sheet(file: files.File, allowance: Allowance, encoding: str | None) -> Sheet:
     if file.content.startswith(PARQUET):
         return from_parquet([file], allowance)
-    for each in workbook.sheets_of(file) if file.content.startswith(files.ZIP) else [file]:
+    is_workbook = file.content.startswith(files.ZIP)
+    for each in workbook.sheets_of(file) if is_workbook else [file]:
         try:
-            return from_text(each, allowance, {FORECAST: FORECAST})
+            return from_text(
+                each, allowance, {FORECAST: FORECAST}, None if is_workbook else encoding
+            )
         except NoTableError:
             continue
     raise DataError(f"{file.name} has no column {FORECAST!r}. {_REMEDY}")
