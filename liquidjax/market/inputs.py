@@ -12,9 +12,11 @@ from liquidjax.market import other_markets
 from liquidjax.market.bars import Bars, count_closed, own_column
 from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, last_features
 from liquidjax.market.other_markets import Market
+from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import describe_interval, iso
 
 _SHORT_SHARE = 0.01  # A change of the clocks shortens fewer bars than this.
+_STALLED_SHARE = 0.01  # Files that were saved a little apart do no harm to training.
 _ROWS_AT_ONCE = 2**12  # Writing a column across more rows would miss the processor's cache.
 
 
@@ -52,6 +54,7 @@ class Inputs:
                     " bar. Give it an earlier start."
                 )
             _check_closes(other, bars)
+            _check_end(other, bars[: len(bars) - int(_STALLED_SHARE * len(bars))])
         return cls(builtin, tuple(columns), origins, tuple(map(Market.of, bars.also)))
 
     @classmethod
@@ -103,10 +106,12 @@ class Inputs:
             return np.concatenate([builtin, own, *theirs], dtype=np.float32)
 
     def check(self, bars: Bars) -> None:
-        """Names an input that these bars lack."""
+        """Names an input that these bars lack, or that is not the model's."""
         for name in self.columns:
             own_column(bars, name)
         self.check_markets(bars.also)
+        for other in bars.also:
+            _check_end(other, bars)
 
     def check_markets(self, others: Sequence[Bars]) -> None:
         wanted, given = [m.name for m in self.markets], [Market.of(o).name for o in others]
@@ -120,6 +125,12 @@ class Inputs:
                 raise DataError(
                     f"The model reads {describe_interval(interval)} bars of {market.name!r}, and"
                     f" was given {describe_interval(other.interval)} bars."
+                )
+            if not market.could_be(other):
+                raise DataError(
+                    f"The model was trained beside {market.name!r}, and was given {other.symbol!r}."
+                    " If that is the same market, give it the old name: in its table's column of"
+                    f" symbols, or by dataclasses.replace(bars, symbol={market.name!r})."
                 )
 
     def warn_of_gaps(self, bars: Bars, rows: slice) -> None:
@@ -136,18 +147,13 @@ class Inputs:
 
     def warn_of_markets(self, bars: Bars) -> None:
         for market, other in zip(self.markets, bars.also, strict=True):
-            if other.symbol and other.symbol != market.name:
-                warn(f"The model was trained beside {market.name!r}, not {other.symbol!r}.")
+            if other.symbol and other.symbol != market.name:  # `check` has found that it may be.
+                warn(f"{other.symbol!r} is taken for {market.name!r}, the model's other market.")
             closed = count_closed(other, bars)
             if cold := np.count_nonzero(closed <= WARM_UP):
                 warn(
                     f"At {cold:,} of these {len(bars):,} bars, {market.name!r} has not yet had the"
                     f" {WARM_UP} bars that warm its features up, so their training means stand in."
-                )
-            if len(other) > 1 and bars.time[-1] - other.time[-1] > 2 * np.diff(other.time).max():
-                warn(
-                    f"{market.name!r} ends at {iso(other.time[-1])}, long before these bars do."
-                    " Its last bar stands in from then on."
                 )
 
 
@@ -167,6 +173,16 @@ def _check_closes(other: Bars, bars: Bars) -> None:
     if len(short) > _SHORT_SHARE * len(bars):
         raise DataError(f"{fault} Give bars whose times are at least one interval apart.")
     warn(fault)
+
+
+def _check_end(other: Bars, bars: Bars) -> None:
+    if len(bars) and Pauses.of(other).has_stalled(other, bars):
+        end = iso(other.time[-1] + other.interval)
+        raise DataError(
+            f"The other market {Market.of(other).name!r} ends at {end}, long before these bars do."
+            f" Give its newer bars, or stop there with --end {end}. If it is only shut, add a row"
+            " to it, at its last price, for the time when it opens again."
+        )
 
 
 def known_values(bars: Bars, name: str, rows: slice) -> np.ndarray:

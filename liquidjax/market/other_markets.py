@@ -1,5 +1,6 @@
 """Another market's features, as they stood at each of our decisions."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,12 +8,15 @@ import numpy as np
 from jaxtyping import Float32
 
 from liquidjax.market.bars import Bars, count_closed
+from liquidjax.market.contracts import instrument_of
 from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, last_features
 
 # Its time of day is ours again, so the age of its last bar takes the place of its clock.
 _KEPT = FEATURE_NAMES.index("day_sin")
 NAMES = (*FEATURE_NAMES[:_KEPT], "age")
 _ROWS_AT_ONCE = 2**16
+# Bars with no symbol are named after their file, and are UNKNOWN once they are saved as DBN.
+_STAND_IN = re.compile(r"(?i)unnamed|unknown|.*\.([ct]sv|txt|dat|dbn|parquet|pq|xls.|zip|gz|zstd?)")
 
 
 class Market(NamedTuple):
@@ -25,6 +29,13 @@ class Market(NamedTuple):
     def of(cls, other: Bars) -> "Market":
         name = other.symbol or Path(other.source or "unnamed").name
         return cls(name, int(other.interval.astype(np.int64)))
+
+    def could_be(self, other: Bars) -> bool:
+        """False only if both have symbols, and those are of different instruments."""
+        if not other.symbol or other.symbol == self.name:
+            return True
+        names = self.name, other.symbol
+        return any(map(_STAND_IN.fullmatch, names)) or len(set(map(instrument_of, names))) == 1
 
 
 def features(other: Bars, bars: Bars) -> Float32[np.ndarray, "bars features"]:

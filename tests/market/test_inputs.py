@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import warnings
 
@@ -9,6 +10,7 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market import leaks, other_markets, returns
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
+from liquidjax.market.other_markets import Market
 from liquidjax.market.targets import Scaler, Target
 
 BARS, SIGNAL = market.simulate(20_000)
@@ -154,3 +156,66 @@ def test_bars_that_the_next_one_cuts_short_may_not_see_another_market_past_its_o
         fit(BARS, np.arange(len(HOURLY)) == 9)
     with warnings.catch_warnings(action="error"):
         fit(HOURLY, at_nine)  # None of its bars closes between 10:00 and 10:30.
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "is_taken"),
+    [
+        *(("SPY", "QQQ", False), ("BRK.B", "BRK.A", False), ("ESH4", "NQH4", False)),
+        *(("ES.v.0", "ES.v.1", False), ("ES.FUT", "MES.FUT", False)),
+        *(("ESH4", "ESM4", True), ("ES.FUT", "ES.v.0", True), ("ES.c.0", "ESZ25", True)),
+        *(("old.csv.gz", "SPY", True), ("SPY", None, True), ("SPY", "UNKNOWN", True)),
+    ],
+)
+def test_another_market_is_refused_if_its_symbol_is_another_instruments(trained, given, is_taken):
+    inputs = Inputs(markets=(Market(trained, 60 * 10**9),))
+    bars = dataclasses.replace(BARS, also=[dataclasses.replace(BARS, symbol=given)])
+    with contextlib.nullcontext() if is_taken else pytest.raises(LiquidJaxError, match=given):
+        inputs.check(bars)
+
+
+def new_york(start, end, hours=("09:30", "15:59")):
+    times = pd.date_range(start, end, freq="1min", tz="America/New_York")
+    times = times[times.indexer_between_time(*hours)]
+    times = times[times.day_of_week < 5].tz_convert(None)
+    return market.Bars(times, *np.ones((6, len(times))), np.timedelta64(1, "m"), "NY")
+
+
+@pytest.mark.parametrize(
+    ("ends", "now", "has_stalled"),
+    [
+        ("03-06 16:00", "03-07 09:00", False),  # The first night that it has seen was Monday's.
+        ("03-08 16:00", "03-11 09:00", False),  # Its first weekend.
+        ("03-11 16:00", "03-12 09:00", False),  # The clocks have changed.
+        ("03-28 16:00", "04-01 09:00", False),  # Good Friday.
+        ("03-20 11:00", "03-20 11:30", False),
+        ("03-20 11:00", "03-20 12:30", True),
+        ("03-20 16:00", "03-29 09:00", True),
+    ],
+)
+def test_another_market_may_be_shut_but_may_not_stall(ends, now, has_stalled):
+    other = new_york("2024-03-04", f"2024-{ends}")
+    ours = new_york("2024-03-04", f"2024-{now}", ("00:00", "23:59"))
+    refusal = pytest.raises(LiquidJaxError, match=r"'NY' ends at .* --end")
+    with refusal if has_stalled else contextlib.nullcontext():
+        Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+
+
+def test_a_row_at_the_reopening_shows_that_a_market_is_shut():
+    other = new_york("2024-03-04", "2024-04-01 09:30")
+    other = other[(other.time < np.datetime64("2024-03-09")) | (other.time == other.time[-1])]
+    ours = new_york("2024-03-04", "2024-03-28")
+    Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+
+
+def test_an_early_close_of_both_markets_is_no_stall():
+    other = new_york("2024-03-04", "2024-03-20 13:00")
+    ours = new_york("2024-03-04", "2024-03-21 09:45")
+    ours = ours[(ours.time <= other.time[-1]) | (ours.time > np.datetime64("2024-03-21"))]
+    Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+
+
+def test_training_refuses_another_market_that_misses_more_than_a_few_last_bars():
+    scaled(dataclasses.replace(BARS, also=[BARS[:-150]]))
+    with pytest.raises(LiquidJaxError, match="'SIM' ends at"):
+        scaled(dataclasses.replace(BARS, also=[BARS[:-1000]]))

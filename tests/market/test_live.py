@@ -186,3 +186,101 @@ def test_an_unusable_record_is_passed_over_with_one_warning(record, cause):
 def test_what_is_no_record_is_refused():
     with pytest.raises(LiquidJaxError, match="got tuple"):
         gather(history(), [(NOON, 100)])
+
+
+def ended(second, schema="ohlcv-1m"):
+    text, code = f"End of interval for {schema}", dbn.SystemCode.END_OF_INTERVAL
+    return dbn.SystemMsg(NOON + second * SECOND, text, code)
+
+
+def answers(records):
+    """By the place of the record that completes it, each bar's close and volume."""
+    recent = history()
+    gatherer, found = Gatherer(Subscription.of(recent, recent.symbol), 1), {}
+    for place, record in enumerate(records):
+        for bar in gatherer.push(record, recent):
+            found[place] = bar.close, bar.volume
+            recent = dataclasses.replace(recent, time=[bar.time])
+    return found
+
+
+def test_the_end_of_an_interval_completes_a_bar_with_every_publishers_volume():
+    feed = [dbn.SystemMsg(NOON, "Subscribed", dbn.SystemCode.SUBSCRIPTION_ACK)]
+    for index in (0, 1, 900):
+        feed += [minute(index, 101, 2), minute(index, 102, 5, publisher=2), ended(60 * index + 60)]
+    assert answers(feed) == {3: (102, 7), 6: (102, 7), 9: (102, 7)}
+
+
+def test_only_its_own_schemas_end_of_interval_completes_a_bar_with_a_quiet_last_second():
+    feed = [ohlcv(NOON, 1, [101] * 4, 5, rtype=32), ended(1, "ohlcv-1s")]
+    feed += [ended(60, "bbo-1s"), ended(60, "ohlcv-1m"), ended(60, "ohlcv-1s")]
+    assert answers(feed) == {4: (101, 5)}
+
+
+def test_an_error_that_leaves_the_session_open_is_refused_if_it_costs_our_records():
+    def error(text, code):
+        return [dbn.ErrorMsg(NOON, text, code=getattr(dbn.ErrorCode, code))]
+
+    assert not gather(history(), error("Failed to resolve: MES.v.0", "SYMBOL_RESOLUTION_FAILED"))
+    with pytest.raises(LiquidJaxError, match="does not know this series"):
+        gather(history(), error("Failed to resolve: ES.v.0", "SYMBOL_RESOLUTION_FAILED"))
+    with pytest.raises(LiquidJaxError, match="skipped records"):
+        gather(history(), error("Skipped", "SKIPPED_RECORDS_AFTER_SLOW_READING"))
+
+
+TRADES = [at(20 * step, 100 + step / 4, step + 1) for step in range(12)]
+
+
+@pytest.mark.parametrize("price", [1000, 10, 5000])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("place", [1, 3])
+def test_bad_ticks_are_left_out_as_they_are_from_a_file(tmp_path, price, count, place):
+    ticks = [at(20 * place - 1 - tick, price) for tick in reversed(range(count))]
+    feed = [mapping("ES.v.0", 1), at(-1, 100), *TRADES[:place], *ticks, *TRADES[place:]]
+    path = tmp_path / "recording.dbn"
+    path.write_bytes(header(schema=None, stype_in=None) + b"".join(map(bytes, feed)))
+    with pytest.warns(LiquidJaxWarning, match="bad ticks"):
+        assert gather(history(), feed) == rows(read(path))[1:] == gather(history(), TRADES)
+
+
+def test_a_price_that_stays_far_off_is_no_bad_tick_and_none_of_it_is_lost():
+    feed = [at(0, 100), *(at(second, 9) for second in (1, 2, 61, 62))]
+    with pytest.warns(LiquidJaxWarning, match="bad ticks"):
+        found = gather(history(), feed)
+    assert [bar[1:6] for bar in found] == [(100, 100, 9, 9, 3), (9, 9, 9, 9, 2)]
+
+
+@pytest.mark.parametrize("seconds", [600, 86_400, 10**9])
+@pytest.mark.parametrize("place", [0, 1, 3])
+def test_a_future_dated_trade_changes_no_bar(seconds, place):
+    feed = [*TRADES[:place], at(seconds, 107), *TRADES[place:]]
+    with pytest.warns(LiquidJaxWarning, match="dated ahead"):
+        assert gather(history(), feed) == gather(history(), TRADES)
+
+
+def test_a_trade_dated_a_day_ahead_changes_no_bar_though_there_has_been_a_weekend():
+    times = [NOON - 3 * 86_400 * SECOND, NOON - 60 * SECOND]
+    recent = market.Bars(times, *[[100] * 2] * 5, [1, 1], to_interval("1m"), "ES.v.0")
+    gatherer = Gatherer(Subscription.of(recent, recent.symbol), 1)
+    with pytest.warns(LiquidJaxWarning, match="dated ahead"):
+        found = [gatherer.push(each, recent) for each in (TRADES[0], at(86_400, 107), *TRADES[1:4])]
+    assert [[bar.volume for bar in bars] for bars in found] == [[], [], [], [], [1 + 2 + 3]]
+
+
+def test_trades_go_on_after_a_burst_of_future_dated_ones():
+    feed = [*TRADES[:3], *(at(10**6 + second, 107) for second in range(5)), *TRADES[3:]]
+    with pytest.warns(LiquidJaxWarning, match="dated ahead"):
+        assert gather(history(), feed) == gather(history(), TRADES)
+
+
+def test_a_future_dated_bar_is_left_out():
+    with pytest.warns(LiquidJaxWarning, match="dated ahead"):
+        assert answers([minute(10**5, 107), minute(0, 101)]) == {1: (101, 1)}
+    with pytest.warns(LiquidJaxWarning, match="dated ahead"):
+        found = answers([ended(0), minute(30, 107), minute(0, 101), ended(60)])
+    assert found == {3: (101, 1)}
+
+
+def test_a_real_pause_loses_no_trade():
+    feed = [at(0, 100), at(10**6, 101, 2), at(2 * 10**6, 102, 3), at(3 * 10**6, 103, 4)]
+    assert [bar[4:6] for bar in gather(history(), feed)] == [(100, 1), (101, 2), (102, 3), (103, 4)]

@@ -16,7 +16,9 @@ from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import load_model
 from tests.market.io.records import as_live
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|trained on|A history of)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(trained or selected|trained on|A history of|warm its)"
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BARS = market.read_bars(FIXTURES / "format-1/bars.dbn.zst")
@@ -89,6 +91,16 @@ def test_a_stored_stream_goes_on_from_the_middle_of_a_bar():
     decisions = follow(stream, as_live(BARS[500:520], "trades")[7:])
     assert list(decisions) == list(BARS.time[501:519])
     assert_as_predicted(decisions, forecaster, BARS)
+
+
+def test_a_stream_of_format_1_with_another_market_goes_on():
+    """It was saved after `BARS[:500]`, with zeros as its column and `BARS[:400]` beside it."""
+    forecaster = liquidjax.load(FIXTURES / "format-3/rules")
+    stream = forecaster.resume(FIXTURES / "stream-1/beside.npz")
+    bars = dataclasses.replace(BARS, extra={"wave": np.zeros(600)}, also=[BARS[np.r_[:400, 599]]])
+    bar = [getattr(BARS, name)[500] for name in COLUMNS]
+    decision = stream.update(*bar, extra={"wave": 0}, also=[BARS[:0]])
+    assert_as_predicted({BARS.time[500]: decision}, forecaster, bars[:501])
 
 
 def test_another_models_state_is_refused(model, tmp_path):

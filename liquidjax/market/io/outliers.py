@@ -1,5 +1,7 @@
 """Values that cannot belong to the series around them."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float64
@@ -9,7 +11,7 @@ from liquidjax.market.bars import Bars
 from liquidjax.market.io.rows import Rows
 from liquidjax.market.times import YEAR, iso
 
-_LONGEST_SPIKE = 3
+LONGEST_SPIKE = 3
 # A misplaced decimal point is ten times off. A real crash can leave a wick of that length.
 _BAD_TICK_RATIOS = {"open": 8, "close": 8, "high": 50, "low": 50}
 
@@ -20,7 +22,7 @@ def find_spikes(logs: Float64[np.ndarray, " rows"], ratio: float) -> Bool[np.nda
     jumps = np.flatnonzero(np.abs(steps) > np.log(ratio))
     out, back = jumps[:-1], jumps[1:]
     is_undone = np.abs(logs[back + 1] - logs[out]) < 0.2 * np.abs(steps[out])
-    is_pair = is_undone & (back - out <= _LONGEST_SPIKE)
+    is_pair = is_undone & (back - out <= LONGEST_SPIKE)
     ended = -1
     for first, last in zip(out[is_pair], back[is_pair], strict=True):
         if first != ended:  # The sound values between two spikes look like a spike too.
@@ -36,6 +38,14 @@ def drop_bad_ticks(rows: Rows) -> Rows:
         if np.nanmax(prices) > ratio * np.nanmin(prices):
             is_bad |= find_spikes(np.log(prices), ratio)
     return rows.drop(is_bad, "a bad tick, far from the prices on both sides")
+
+
+def could_be_bad_tick(row: Any, close: float) -> bool:
+    """Whether a bar jumps as far from the `close` before it as one that is dropped does."""
+    for name, ratio in _BAD_TICK_RATIOS.items():
+        if not close / ratio <= getattr(row, name) <= close * ratio:
+            return True
+    return False
 
 
 def check_positive(frame: pd.DataFrame) -> None:

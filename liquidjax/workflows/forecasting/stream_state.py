@@ -14,17 +14,20 @@ from jaxtyping import Float
 from liquidjax import lora
 from liquidjax.errors import ConfigError, RunError
 from liquidjax.market import Bars
-from liquidjax.market.bars import COLUMNS, closed, own_column, replace_unchecked
+from liquidjax.market.bars import COLUMNS, own_column
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.live import Gatherer, Subscription
+from liquidjax.market.live import Gatherer, Subscription, clock
+from liquidjax.market.live.recent import latest
 from liquidjax.market.returns import Series
+from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import nanoseconds
 from liquidjax.runs.folder import check_format
 from liquidjax.storage.atomic import explaining_failure, write_atomically
 from liquidjax.workflows.forecasting import adapted, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
 
-FORMAT = 1
+FORMAT = 2
+_OPTIONS = ("timezone", "splits")  # Those of `read_bars` that go on applying to live bars.
 _DESCRIPTION = "liquidjax_stream"
 _FIRST_NAME_AT = 30  # Where a zip file has its first member's name.
 
@@ -36,12 +39,16 @@ class StreamState(NamedTuple):
         networks: Their states, end to end.
         forecasts: The last `horizon`, of which a position is made.
         gatherer: What `push` knows of the symbol, and of the bar that is still open.
+        is_uneven: Whether the history's bars keep to no clock.
+        pauses: Of each other market.
     """
 
     bars: Bars
     networks: Float[np.ndarray, " state"]
     forecasts: Series
     gatherer: Gatherer
+    is_uneven: bool
+    pauses: tuple[Pauses, ...]
 
     @classmethod
     def after(cls, model: ForecastModel, history: Bars) -> "StreamState":
@@ -59,6 +66,8 @@ class StreamState(NamedTuple):
             np.concatenate(states),
             forecasts[-model.horizon :],
             Gatherer(subscription, subscription.instrument),
+            clock.are_uneven(history.time, history.interval),
+            tuple(map(Pauses.of, history.also)),
         )
 
     def save(self, model: ForecastModel, path: Path) -> None:
@@ -72,6 +81,9 @@ class StreamState(NamedTuple):
             "markets": [
                 {"symbol": m.symbol, "interval_ns": nanoseconds(m.interval)} for m in markets
             ],
+            "options": {k: v for k, v in self.bars.options.items() if k in _OPTIONS},
+            "is_uneven": self.is_uneven,
+            "pauses": [pauses.to_json() for pauses in self.pauses],
             "records": self.gatherer.to_json(),
         }
         arrays: dict[str, Any] = {
@@ -100,7 +112,7 @@ class StreamState(NamedTuple):
                     f"{path} is the state of another model or adapter: they differ in"
                     f" {', '.join(unlike)}. Load that one, or start a new stream from history."
                 )
-            return cls._from_parts(model, arrays, description)
+            return cls._from_parts(model, arrays, _upgraded(description, arrays))
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
             raise RunError(
                 f"The saved stream {path} is damaged: {error}. Start a new one from history."
@@ -119,14 +131,23 @@ class StreamState(NamedTuple):
             for i, market in enumerate(description["markets"])
         )
         extra = dict(zip(model.inputs.columns, arrays["extra"], strict=True))
-        bars = dataclasses.replace(ours, extra=extra, also=others)
+        bars = dataclasses.replace(ours, extra=extra, also=others, options=description["options"])
         gatherer = Gatherer.from_json(description["records"])
-        return cls(bars, arrays["networks"], arrays["forecasts"], gatherer)
+        is_uneven, pauses = description["is_uneven"], map(Pauses.from_json, description["pauses"])
+        return cls(bars, arrays["networks"], arrays["forecasts"], gatherer, is_uneven, (*pauses,))
 
 
-def latest(other: Bars, bars: Bars) -> Bars:
-    """All that the other market's features need at the last of `bars`."""
-    return replace_unchecked(closed(other, bars)[-WARM_UP - 1 :], extra={}, also=())
+def _upgraded(description: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 knew nothing of how its history was read, nor of any pauses before its last bars."""
+    if description["format"] > 1:
+        return description
+    interval_ns = description["model"]["interval_ns"]
+    return description | {
+        "options": {},
+        "is_uneven": clock.are_uneven(arrays["time_0"], np.timedelta64(interval_ns, "ns")),
+        "pauses": [Pauses.unknown().to_json() for _ in description["markets"][1:]],
+        "records": description["records"] | {"spike": [], "stray": None},
+    }
 
 
 def _identity(model: ForecastModel) -> dict[str, Any]:
