@@ -29,7 +29,7 @@ from liquidjax.errors import DataError, RunError
 from liquidjax.market.live.jumps import SETTLEMENTS
 from liquidjax.market.live.records import Priced
 from liquidjax.market.live.subscription import live_symbol
-from liquidjax.workflows.forecasting.stream import Stream
+from liquidjax.forecast.forecasting.stream import Stream
 
 _RUN = flags.DEFINE_string("run", None, "A finished run's folder.", required=True)
 _ADAPTER = flags.DEFINE_string("adapter", None, "An adapter from `liquidjax adapt`, to apply.")

@@ -9,17 +9,17 @@ from typing import Any
 __version__ = "0.2.0"
 
 _HOMES = {
-    "Forecaster": "workflows.forecasting.forecaster",
+    "Forecaster": "forecast.forecasting.forecaster",
     "LiquidJaxError": "errors",
     "LiquidJaxWarning": "errors",
-    "Run": "workflows.tuning.run",
-    "adapt": "workflows.adapters.adapting",
+    "Run": "forecast.tuning.run",
+    "adapt": "forecast.adapters.adapting",
     "default_config": "config",
-    "load": "workflows.forecasting.forecaster",
-    "refit": "workflows.tuning.refitting",
-    "train": "workflows.tuning.searching",
-    "tune": "workflows.tuning.searching",
-    "walk_forward": "workflows.walk_forward.walking",
+    "load": "forecast.forecasting.forecaster",
+    "refit": "forecast.tuning.refitting",
+    "train": "forecast.tuning.searching",
+    "tune": "forecast.tuning.searching",
+    "walk_forward": "forecast.walk_forward.walking",
 }
 _SUBPACKAGES = ("cells", "cfc", "lora", "market", "optim", "search", "swarm")
 

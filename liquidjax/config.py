@@ -186,7 +186,7 @@ class ModelSettings:
     cell: str = _row(
         "cfc",
         "The cell. Only the CfC has a backbone, time constants and a mode to set",
-        choices="swarm.models:BUILT_IN",
+        choices="networks:BUILT_IN",
     )
     mode: str = _row("tau", "Which of the CfC's equations is used", choices="cfc.spec:HEADS")
     activation: str = _row(

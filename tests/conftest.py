@@ -12,14 +12,14 @@ import liquidjax
 from liquidjax import market
 from liquidjax.market import trees
 from liquidjax.report import charts
-from liquidjax.storage import orbax_io
+from liquidjax.store import orbax_io
 from tests import compiling
 from tests.small import SMALL, blank_chart
 
 # These go first, and the short files of `market` last, so that the workers end together.
 _LONGEST_FILES = (
-    *("workflows/test_hosts.py", "swarm/test_cells.py", "workflows/test_resuming.py"),
-    *("swarm/test_invariant.py", "workflows/test_adapting.py", "swarm/test_hosts.py"),
+    *("forecast/test_hosts.py", "swarm/test_cells.py", "forecast/test_resuming.py"),
+    *("swarm/test_invariant.py", "forecast/test_adapting.py", "swarm/test_hosts.py"),
 )
 _TREES, _CHECKPOINTS = {}, {}
 

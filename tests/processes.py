@@ -29,7 +29,7 @@ with compiling.optimized():
 """
 
 _IMPORTS = (
-    *(__name__, "liquidjax.cli.commands", "liquidjax.workflows.tuning.searching"),
+    *(__name__, "liquidjax.cli.commands", "liquidjax.forecast.tuning.searching"),
     *("orbax.checkpoint", "lightgbm", "matplotlib.backends.backend_svg"),
 )
 _FORKS = multiprocessing.get_context("forkserver")

@@ -26,13 +26,13 @@ from liquidjax import lora, market
 from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.market.splits import decidable
 from liquidjax.report.results import shown
-from liquidjax.storage.atomic import write_atomically
+from liquidjax.store.atomic import write_atomically
 from liquidjax.swarm.training.history import History
-from liquidjax.workflows.adapters import training as training
-from liquidjax.workflows.forecasting import adapted, inference
-from liquidjax.workflows.forecasting.forecaster import load_model
-from liquidjax.workflows.forecasting.model import ForecastModel
-from liquidjax.workflows.settings import Settings
+from liquidjax.forecast.adapters import training as training
+from liquidjax.forecast.forecasting import adapted, inference
+from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.settings import Settings
 
 Clock = Callable[[], float]
 Record = dict[str, Any]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from liquidjax.errors import ConfigError
 from liquidjax.report import adapters as text
-from liquidjax.storage.paths import local_path
-from liquidjax.workflows.adapters import files
+from liquidjax.store.paths import local_path
+from liquidjax.forecast.adapters import files
 
 
 def inspect(flags: Namespace) -> str:

@@ -13,7 +13,7 @@ import jax
 import psutil
 
 from liquidjax.errors import ConfigError, RunError, check_number
-from liquidjax.swarm.training.hosts import RESUME
+from liquidjax.hosts import RESUME
 
 _LAUNCHERS = {
     "hosts": ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"),

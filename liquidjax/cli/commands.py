@@ -28,9 +28,9 @@ from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import DAY, iso
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
-from liquidjax.runs.folder import WALK_MANIFEST
-from liquidjax.storage.atomic import check_apart
-from liquidjax.storage.paths import local_path
+from liquidjax.store.folder import WALK_MANIFEST
+from liquidjax.store.atomic import check_apart
+from liquidjax.store.paths import local_path
 
 _FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample)?(,symbol)?\r?\n")
 
@@ -105,7 +105,7 @@ def export(flags: Namespace) -> str:
 
 
 def score(flags: Namespace) -> str:
-    from liquidjax.workflows import scoring  # SciPy is slow to import.
+    from liquidjax.forecast import scoring  # SciPy is slow to import.
 
     stated = stated_config(flags.config, flags.overrides)
     if unread := [key for key in stated if key not in scoring.KEYS]:

@@ -9,7 +9,7 @@ from typing import Any
 from liquidjax import market
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.io.options import OF_EVERY_FILE
-from liquidjax.storage.paths import local_path
+from liquidjax.store.paths import local_path
 
 
 def options(flags: Namespace) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def read_for_model(flags: Namespace, start: str | None = None, target: bool = Tr
     Unless `target`, that one may be absent. Where it is there, it must still be named, or `vol`
     would be read as the volume.
     """
-    from liquidjax.workflows.forecasting.forecaster import load_model  # It imports JAX.
+    from liquidjax.forecast.forecasting.forecaster import load_model  # It imports JAX.
 
     model = load_model(flags.run)
     if model.column:

@@ -8,10 +8,10 @@ from liquidjax import market
 from liquidjax.cli import data
 from liquidjax.cli.diagnostics_flags import NEEDS, SIZES
 from liquidjax.errors import ConfigError
-from liquidjax.runs.folder import Record, RunFolder
-from liquidjax.workflows.tuning.diagnostics import race_winner, race_without_run
-from liquidjax.workflows.tuning.manifest import recorded_bars
-from liquidjax.workflows.tuning.run import Run
+from liquidjax.store.folder import Record, RunFolder
+from liquidjax.forecast.tuning.diagnostics import race_winner, race_without_run
+from liquidjax.forecast.tuning.manifest import recorded_bars
+from liquidjax.forecast.tuning.run import Run
 
 
 def sensitivity(flags: Namespace) -> Record:

@@ -82,7 +82,7 @@ def _dispatch(arguments: Sequence[str]) -> str:
 def _check_paths(flags: Namespace) -> None:
     """Before any work is done."""
     from liquidjax.errors import ConfigError
-    from liquidjax.storage.paths import local_path
+    from liquidjax.store.paths import local_path
 
     for name in ("data", "run", "workdir", "out", "adapter", "base", "forecasts"):
         if (path := getattr(flags, name, None)) == "":

@@ -8,7 +8,7 @@ from typing import Any
 
 from liquidjax import config
 from liquidjax.errors import ConfigError
-from liquidjax.storage.paths import local_path
+from liquidjax.store.paths import local_path
 
 _PREFIX = "--config."
 

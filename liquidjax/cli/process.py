@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from liquidjax.errors import LiquidJaxError, LiquidJaxWarning, RunError
-from liquidjax.storage.atomic import cache_folder
+from liquidjax.store.atomic import cache_folder
 from liquidjax.terminal import printable
 
 _UNREADABLE_PROGRAM = re.compile("Error reading persistent compilation cache entry for '(.+?)'")

@@ -24,6 +24,6 @@ def run(flags: Namespace) -> str:
 
 
 def report(flags: Namespace) -> str:
-    from liquidjax.workflows.walk_forward.result import Walk  # It imports JAX.
+    from liquidjax.forecast.walk_forward.result import Walk  # It imports JAX.
 
     return f"Wrote {Walk(flags.run).write_report()}."

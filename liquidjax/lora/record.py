@@ -18,9 +18,9 @@ from liquidjax.lora import paths
 from liquidjax.lora.adapter import Adapter, Factors, check_fit, check_form, check_values
 from liquidjax.lora.paths import by_path, listing
 from liquidjax.lora.peft.config import CONFIG_FILE
-from liquidjax.storage import checkpoint
-from liquidjax.storage.atomic import explaining_failure, is_vacant
-from liquidjax.storage.paths import local_path
+from liquidjax.store import checkpoint
+from liquidjax.store.atomic import explaining_failure, is_vacant
+from liquidjax.store.paths import local_path
 
 FORMAT = 1
 _KIND = "liquidjax adapter"

@@ -19,7 +19,7 @@ from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.market.returns import Series, as_simple
 from liquidjax.market.scoring import statistics
 from liquidjax.report.results import Summary, has_log_profits
-from liquidjax.runs.folder import Record
+from liquidjax.store.folder import Record
 
 OURS, FAINT, BAD = "#1558b0", "#8a94a0", "#c0392b"
 RIVALS = {

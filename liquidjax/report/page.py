@@ -6,7 +6,7 @@ import jinja2
 
 from liquidjax.report import attribution, diagnostics, results
 from liquidjax.report.results import Summary
-from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.store.folder import Record, RunFolder
 
 
 def report_html(

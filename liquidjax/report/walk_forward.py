@@ -3,7 +3,7 @@
 from liquidjax.report import page, results
 from liquidjax.report.results import Row, Summary, shown
 from liquidjax.report.tables import columns, render
-from liquidjax.runs.folder import Record, RunFolder
+from liquidjax.store.folder import Record, RunFolder
 
 _FIGURES = {
     "r2": ("R²", "{:.4f}"),

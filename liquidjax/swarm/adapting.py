@@ -13,7 +13,7 @@ from liquidjax.hyperparameters import Table
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import Targets
 from liquidjax.swarm.evaluation import set_up, with_defaults
-from liquidjax.swarm.models import Family, Spec
+from liquidjax.networks import Family, Spec
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.trial import Trial

@@ -20,13 +20,13 @@ from liquidjax.search import pruning
 from liquidjax.swarm import forms, losses, metrics
 from liquidjax.swarm.forms import FORM, Parser
 from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.models import PaddedNetwork
+from liquidjax.networks import PaddedNetwork
 from liquidjax.swarm.optimizers import Factory, as_given
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences, padded
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
 from liquidjax.swarm.training.group import GroupRun
-from liquidjax.swarm.training.hosts import ALONE, Hosts
+from liquidjax.hosts import ALONE, Hosts
 from liquidjax.swarm.training.loop import Portion
 from liquidjax.swarm.training.native import unimplemented
 from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes

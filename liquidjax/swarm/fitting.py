@@ -12,8 +12,8 @@ from liquidjax import hyperparameters
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
 from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm import losses, optimizers
-from liquidjax.swarm.models import PaddedNetwork, Spec
-from liquidjax.swarm.models.cfc_unpadded import differentiable
+from liquidjax.networks import PaddedNetwork, Spec
+from liquidjax.networks.cfc_unpadded import differentiable
 from liquidjax.swarm.sequences import Table
 from liquidjax.swarm.training import loop
 

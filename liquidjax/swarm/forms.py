@@ -10,9 +10,9 @@ from liquidjax.cells.cell import digest
 from liquidjax.errors import ConfigError, check_number, unknown_name
 from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm import optimizers
-from liquidjax.swarm.models import CfC, Family, Recurrent, Stack, Wired
-from liquidjax.swarm.models.cfc_unpadded import Wiring
-from liquidjax.swarm.models.recurrent import check_padding
+from liquidjax.networks import CfC, Family, Recurrent, Stack, Wired
+from liquidjax.networks.cfc_unpadded import Wiring
+from liquidjax.networks.recurrent import check_padding
 from liquidjax.swarm.particle import Particle, as_mapping, plain
 
 _OF_CFC = ("mode", "activation", "mixed_memory", "wiring")

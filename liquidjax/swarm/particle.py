@@ -10,7 +10,7 @@ import numpy as np
 from liquidjax.errors import ConfigError, check_number, unknown_name
 from liquidjax.hyperparameters import HYPERPARAMETERS, Table, of
 from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm.models import Family, Spec
+from liquidjax.networks import Family, Spec
 from liquidjax.swarm.training import loop
 
 _SHARED = ("loss", "metric", "schedule", "epochs", "seed")

@@ -14,13 +14,13 @@ from jaxtyping import PyTree
 
 from liquidjax.cells import BUILT_IN, Cell
 from liquidjax.errors import RunError
-from liquidjax.runs.folder import Record, RunFolder, Schema
+from liquidjax.store.folder import Record, RunFolder, Schema
 from liquidjax.search.space import Choice, Dimension, MixedSpace
-from liquidjax.storage import checkpoint
+from liquidjax.store import checkpoint
 from liquidjax.swarm import losses, optimizers, trial_folder
 from liquidjax.swarm.forms import FORM, label
 from liquidjax.swarm.metrics import Metric
-from liquidjax.swarm.models.cfc_unpadded import Wiring
+from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Plan

@@ -17,11 +17,11 @@ from liquidjax.lora.adapter import Adapter, Factors
 from liquidjax.optim.monitoring.flags import FLAGS
 from liquidjax.optim.monitoring.reports import Convergence
 from liquidjax.optim.monitoring.tracker import Tracking
-from liquidjax.runs.folder import Record
+from liquidjax.store.folder import Record
 from liquidjax.swarm import losses, metrics, trial_folder
 from liquidjax.swarm.forms import Parser, label
-from liquidjax.swarm.models import CfC, Family, Spec
-from liquidjax.swarm.models.cfc_unpadded import Wiring
+from liquidjax.networks import CfC, Family, Spec
+from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.swarm.optimizers import Factory
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences, as_floats, scored_steps

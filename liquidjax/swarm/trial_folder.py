@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from liquidjax.errors import ConfigError, RunError
-from liquidjax.runs.folder import Record, check_format
-from liquidjax.storage import checkpoint
-from liquidjax.storage.atomic import explaining_failure, is_vacant
-from liquidjax.storage.paths import local_path
-from liquidjax.swarm.models import Family, Spec
+from liquidjax.store.folder import Record, check_format
+from liquidjax.store import checkpoint
+from liquidjax.store.atomic import explaining_failure, is_vacant
+from liquidjax.store.paths import local_path
+from liquidjax.networks import Family, Spec
 
 FORMAT = 1
 _KIND = "liquidjax trial"

@@ -14,11 +14,11 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, RunError, check_number, warn
 from liquidjax.report.progress import Display
-from liquidjax.runs.folder import Record
+from liquidjax.store.folder import Record
 from liquidjax.search import Choice, loop
 from liquidjax.search.pso import Score
 from liquidjax.search.space import Point
-from liquidjax.storage import packing
+from liquidjax.store import packing
 from liquidjax.swarm import search_folder, trial_folder
 from liquidjax.swarm.evaluation import Swarm, evaluate, set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
@@ -26,7 +26,7 @@ from liquidjax.swarm.search_folder import SearchFolder
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.spaces import SearchSpace
 from liquidjax.swarm.training import Budget, Hosts, Plan, Progress
-from liquidjax.swarm.training.hosts import connected_hosts
+from liquidjax.hosts import connected_hosts
 from liquidjax.swarm.trial import Trial, from_record, to_record
 
 _RESULTS = ("val_loss", "train_loss", "status", "epochs", "best_epoch", "seconds")

@@ -14,8 +14,8 @@ import liquidjax
 from liquidjax import lora, market
 from liquidjax.cli.main import main
 from liquidjax.market.times import to_time
-from liquidjax.workflows.forecasting import adapted
-from liquidjax.workflows.forecasting.forecaster import load_model
+from liquidjax.forecast.forecasting import adapted
+from liquidjax.forecast.forecasting.forecaster import load_model
 from tests.processes import COMMAND, Fork, finish
 from tests.small import contents
 
@@ -237,7 +237,7 @@ def test_refusals_name_the_cause_and_write_nothing(cli, command, cause):
 
 KILLED_WHILE_WRITING = """
 import os, signal
-from liquidjax.runs.folder import RunFolder
+from liquidjax.store.folder import RunFolder
 RunFolder.write_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 """
 

@@ -10,7 +10,7 @@ import liquidjax
 from liquidjax import config, market
 from liquidjax.cli.main import main
 from liquidjax.cli.overrides import split_overrides, stated_config
-from liquidjax.workflows.settings import Settings
+from liquidjax.forecast.settings import Settings
 from tests.small import SMALL, contents, flags
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")

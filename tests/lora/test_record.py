@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, lora
-from liquidjax.storage import checkpoint, packing
+from liquidjax.store import checkpoint, packing
 from tests.lora.common import bits, contents, network, trained, write_peft
 
 SETTINGS = {"rank": 2, "alpha": 3, "rslora": True, "dropout": 0.1, "targets": ["input", "readout"]}

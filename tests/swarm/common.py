@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from liquidjax import cells, swarm
-from liquidjax.swarm.models.cfc import CfC
+from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import programs
 

@@ -11,9 +11,9 @@ import pytest
 import liquidjax
 from liquidjax import swarm
 from liquidjax.errors import ConfigError
-from liquidjax.swarm.models.kernel import library
+from liquidjax.kernel import library
 from liquidjax.swarm.training import machine
-from liquidjax.workflows.settings import Settings
+from liquidjax.forecast.settings import Settings
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.processes import Fork, finish
 from tests.small import SMALL
@@ -22,7 +22,7 @@ from tests.swarm.common import NETWORK, task
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
 
 LOAD = (
-    "import numpy, liquidjax.swarm.models.kernel.library as k;"
+    "import numpy, liquidjax.kernel.library as k;"
     " print(k.load(numpy.dtype('float32')).vector_bytes())"
 )
 

@@ -12,8 +12,8 @@ from liquidjax import swarm
 from liquidjax.errors import COUNT, SHARE
 from liquidjax.hyperparameters import Hyperparameter
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.swarm.models.base import Family
-from liquidjax.swarm.models.cfc import CfC
+from liquidjax.networks.family import Family
+from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan

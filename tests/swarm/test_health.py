@@ -86,7 +86,7 @@ def test_a_users_thresholds_decide_and_a_setting_without_effect_gets_a_warning()
 
 
 def test_progress_counts_how_the_members_stand(monkeypatch):
-    monkeypatch.setattr("liquidjax.swarm.training.machine.lanes_per_device", lambda: 1)
+    monkeypatch.setattr("liquidjax.machine.lanes_per_device", lambda: 1)
     particles = [particle_of(**NETWORK, learning_rate=rate) for rate in (1e-3, 1e30, 1e-30)]
     seen = []
     Swarm(*task(), PLAN()).evaluate(particles, Budget(3, 1), seen.append)

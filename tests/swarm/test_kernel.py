@@ -10,7 +10,7 @@ from scipy.special import erf
 from liquidjax import cfc, swarm
 from liquidjax.optim import Monitor
 from liquidjax.swarm import losses
-from liquidjax.swarm.models import CfC, PaddedNetwork
+from liquidjax.networks import CfC, PaddedNetwork
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.native import NativeLoop

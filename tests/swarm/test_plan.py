@@ -4,7 +4,7 @@ import pytest
 
 from liquidjax import cfc, swarm
 from liquidjax.search.pruning import median_bar
-from liquidjax.swarm.models.cfc import CfC
+from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.training import group, machine, programs
 from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute
 

@@ -45,8 +45,8 @@ def race(settings: dict[str, Any], machine: dict[str, Any], seed: int) -> dict[s
 def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Data], dict, dict]:
     from liquidjax import market, search, swarm
     from liquidjax.swarm.sequences import scored_steps
-    from liquidjax.workflows.dataset import Dataset
-    from liquidjax.workflows.settings import Settings, as_space
+    from liquidjax.forecast.dataset import Dataset
+    from liquidjax.forecast.settings import Settings, as_space
 
     bars = market.simulate(settings["bars"], seed=seed).bars
     defaults = Settings.parse(None)

@@ -12,7 +12,7 @@ import optax
 from liquidjax import cfc, swarm
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.forms import Parser
-from liquidjax.swarm.models.cfc import CfC
+from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import machine
 from liquidjax.swarm.training.plan import Plan

@@ -14,8 +14,8 @@ from liquidjax.lora.peft import fitting, tensor_file
 from liquidjax.lora.peft.layout import PeftAdapter, read_peft
 from liquidjax.lora.peft.model_files import ModelFiles
 from liquidjax.lora.peft.tensor_file import FLOATS, Tensor
-from liquidjax.storage.atomic import check_apart, creating
-from liquidjax.storage.paths import local_path
+from liquidjax.store.atomic import check_apart, creating
+from liquidjax.store.paths import local_path
 
 _Path = str | os.PathLike
 

@@ -19,8 +19,8 @@ from liquidjax.lora.adapter import Adapter, Factors, check_values
 from liquidjax.lora.paths import listing
 from liquidjax.lora.peft.config import CONFIG_FILE, WEIGHTS_FILE, PeftConfig
 from liquidjax.lora.peft.tensor_file import FLOATS, Tensor, TensorFile
-from liquidjax.storage.atomic import creating
-from liquidjax.storage.paths import local_path
+from liquidjax.store.atomic import creating
+from liquidjax.store.paths import local_path
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB])")

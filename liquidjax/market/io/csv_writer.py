@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from liquidjax.market.times import iso
-from liquidjax.storage.atomic import write_atomically
+from liquidjax.store.atomic import write_atomically
 
 _ROWS_AT_ONCE = 2**16
 FORMULA = r"[-+=@\t\r]"  # A spreadsheet runs a cell that begins so, as the symbol @ES does.

@@ -17,7 +17,7 @@ from liquidjax.market.io.tables.columns import parse_choices
 from liquidjax.market.io.tables.dates import Calendar
 from liquidjax.market.io.tables.parsing import read_table
 from liquidjax.market.times import abbreviate, iso, to_interval, to_time
-from liquidjax.storage.paths import local_path
+from liquidjax.store.paths import local_path
 
 
 def read_bars(

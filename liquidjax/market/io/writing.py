@@ -27,8 +27,8 @@ from liquidjax.market.io.dbn import (
 from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.io.tables import columns
 from liquidjax.market.times import SECOND, describe_interval
-from liquidjax.storage.atomic import write_atomically
-from liquidjax.storage.paths import local_path
+from liquidjax.store.atomic import write_atomically
+from liquidjax.store.paths import local_path
 
 _LONGEST_SYMBOL = 70
 

@@ -14,7 +14,7 @@ from liquidjax.optim.monitoring.reports import Plain
 from liquidjax.optim.optimizers import OPTIMIZERS
 from liquidjax.swarm.evaluation import Swarm, check_sequences
 from liquidjax.swarm.forms import Parser
-from liquidjax.swarm.models import Spec
+from liquidjax.networks import Spec
 from liquidjax.swarm.particle import Particle, as_mapping
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, Observer, Plan, Progress

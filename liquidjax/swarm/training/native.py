@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from liquidjax import hyperparameters
 from liquidjax.swarm import losses
-from liquidjax.swarm.models import PaddedNetwork
-from liquidjax.swarm.models.kernel import structs
-from liquidjax.swarm.models.kernel.network import Flat
+from liquidjax.networks import PaddedNetwork
+from liquidjax.kernel import structs
+from liquidjax.kernel.network import Flat
 from liquidjax.swarm.sequences import Table
 from liquidjax.swarm.training import loop
 

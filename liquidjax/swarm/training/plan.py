@@ -15,8 +15,8 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, check_choice, check_number, warn
 from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm.models import Family, Spec
-from liquidjax.swarm.models.kernel import library
+from liquidjax.networks import Family, Spec
+from liquidjax.kernel import library
 from liquidjax.swarm.training import machine
 
 BACKENDS = ("auto", "native", "jax")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm.models import PaddedNetwork
+from liquidjax.networks import PaddedNetwork
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.loop import UpdateRule
 from liquidjax.swarm.training.native import NativeLoop

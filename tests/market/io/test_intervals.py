@@ -6,7 +6,7 @@ import pytest
 
 from liquidjax import LiquidJaxWarning, market
 from liquidjax.market.bars import describe, fingerprint
-from liquidjax.workflows.tuning.manifest import reading_options
+from liquidjax.forecast.tuning.manifest import reading_options
 from tests.market.io.common import FIGURES, FRAME
 
 RULES = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}

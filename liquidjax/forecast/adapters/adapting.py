@@ -1,0 +1,256 @@
+"""Adapts a run's model to the bars after its cut-off, and says whether that helped."""
+
+import bisect
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from liquidjax import config as config_module
+from liquidjax import lora
+from liquidjax.config import AdapterSettings, Config
+from liquidjax.errors import ConfigError, DataError, keeping_warnings
+from liquidjax.lora.adapter import Adapter
+from liquidjax.lora.paths import listing, select
+from liquidjax.market import Bars
+from liquidjax.market.bars import reading_warnings
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring.scorecard import Scorecard, explain_nulls
+from liquidjax.market.scoring.verdict import SIGNIFICANCE, fewest_bars
+from liquidjax.market.splits import decidable
+from liquidjax.market.times import iso, to_time
+from liquidjax.report.adapters import adaptation_text
+from liquidjax.report.progress import Display
+from liquidjax.store.atomic import check_apart, check_vacant, creating
+from liquidjax.forecast.adapters import training
+from liquidjax.forecast.adapters.training import AdapterData, Candidate
+from liquidjax.forecast.forecasting import adapted, inference
+from liquidjax.forecast.forecasting.forecaster import model_path
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.settings import Settings
+
+_VALIDATION_SHARE = 0.2  # Of the new bars that are not kept back.
+_FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS = 64, 16
+_RIVALS = {"frozen": "the frozen model", "earlier": "the earlier adapter"}
+
+
+class Adaptation:
+    """What `adapt` saved. Printed, it shows the comparison. It is path-like, for `load`.
+
+    Attributes:
+        path: The adapter's folder.
+        summary: The figures and the verdict, which the adapter's record keeps too.
+    """
+
+    def __init__(self, path: Path, summary: dict[str, Any]) -> None:
+        self.path: Path = path
+        self.summary: dict[str, Any] = summary
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return adaptation_text(self.summary)
+
+
+class Parts(NamedTuple):
+    """The new bars' rows. Each part's outcomes are known before the next part begins."""
+
+    train: slice
+    validation: slice
+    holdout: slice
+
+
+def adapt(
+    run: str | os.PathLike,
+    bars: Bars,
+    out: str | os.PathLike,
+    config: Config = None,
+    *,
+    adapter: str | os.PathLike | None = None,
+    start: Any = None,
+    progress: bool = True,
+) -> Adaptation:
+    """Trains a low-rank adapter on the bars after the run's cut-off, and saves it in `out`.
+
+    The last of those bars are kept back, and only compare the frozen model with the adapted one.
+
+    Args:
+        run: A finished run, which is left as it is.
+        bars: Those up to the cut-off only warm up.
+        out: A new folder.
+        config: Only `seed` and the `adapter` keys are read.
+        adapter: An earlier adapter to continue, on the bars after the last that it saw.
+        start: A later time from which to train.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The adapter's `.path` and `.summary`. Printed, it shows whether adapting helped.
+    """
+    settings = Settings.parse(config)
+    out, base = Path(out).expanduser(), model_path(run)
+    models = {"frozen": (model := ForecastModel.load(base))}
+    inference.check_bars(model, bars, fewest=0)
+    inputs = (Path(path).expanduser() for path in (base, adapter, bars.source) if path is not None)
+    check_apart(out, inputs)
+    check_vacant(out)
+
+    weights = adapted.weights(model)
+    identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
+    if adapter is None:
+        starts, latest, continues = training.new_adapters(model, settings), model, []
+    else:
+        earlier = adapted.restore(model, adapter)
+        _check_continuable(earlier.adapter, weights, settings.adapter, config_module.stated(config))
+        starts, latest = [earlier.adapter], adapted.merge(model, [earlier])[0]
+        models["earlier"], continues = latest, adapted.lineage(earlier)
+    first = _first_new_row(latest, bars, start)
+    parts = split(bars, first, settings.adapter.holdout, model.horizon)
+    model.target.check_known(bars, parts)
+    data = AdapterData.cut(model, bars, settings, parts.train, parts.validation)
+    with keeping_warnings() as warned:
+        inference.warn_of_symbol(model, bars)
+        model.inputs.warn_of_gaps(bars, parts.train)
+
+    with Display(1, visible=progress) as display:
+        display.say(f"Adapting on {bars[parts.train.start :]}.")
+        candidates = training.train_adapters(
+            model, starts, data, settings, lambda p: display.update(p.fraction, p.compiling)
+        )
+    winner = training.best(candidates)
+    models["adapted"] = adapted.with_weights(model, lora.merge(weights, winner.trained)[0])
+    summary = {
+        "last_seen": iso(bars.time[parts.holdout.start - 1]),
+        "symbol": bars.symbol,
+        "continues": continues,
+        "warnings": [*reading_warnings(bars), *warned],
+        "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
+        "best": _describe_candidate(winner),
+        "candidates": list(map(_describe_candidate, candidates)),
+        **compare(models, bars, parts.holdout),
+    }
+    record = lora.capture(winner.trained, weights, identity, summary)
+    with creating(out) as fresh:
+        lora.save(fresh, record)
+    return Adaptation(out, record.metadata)
+
+
+def split(bars: Bars, first: int, holdout: float, horizon: int) -> Parts:
+    """Splits the bars from the row `first` on."""
+
+    def cut(count: int) -> Parts:
+        sealed = first + count - round(count * holdout)
+        edge = sealed - round((sealed - first) * _VALIDATION_SHARE)
+        ends = ((first, edge), (edge, sealed), (sealed, first + count))
+        return Parts(*(decidable(start, stop, horizon) for start, stop in ends))
+
+    def is_enough(count: int) -> bool:
+        fewest = (_FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS, fewest_bars(horizon))
+        return all(p.stop - p.start >= n for p, n in zip(cut(count), fewest, strict=True))
+
+    if not is_enough(count := len(bars) - first):
+        needed = bisect.bisect_left(range(2**40), True, lo=count, key=is_enough)
+        raise DataError(
+            f"Too few new bars: {count} from {iso(bars.time[first])} on, and adapting needs at"
+            f" least {needed}. Give more, with {WARM_UP} before them to warm the features up."
+        )
+    return cut(count)
+
+
+def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
+    cut_off = max(model.cut_off, model.last_seen)
+    first = int(bars.time.searchsorted(cut_off, "right"))
+    if first == len(bars):
+        raise DataError(
+            f"No bar is after the cut-off, {iso(cut_off)}. There are {bars}. Give newer ones."
+        )
+    inference.check_bars(model, bars, fewest=WARM_UP + 1)
+    if start is not None:
+        first = max(first, int(bars.time.searchsorted(to_time(start))))
+        if first == len(bars):
+            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
+    return max(first, WARM_UP)
+
+
+def _check_continuable(
+    earlier: Adapter, weights: adapted.Weights, own: AdapterSettings, stated: Collection[str]
+) -> None:
+    """An adapter keeps its form, so a config that asks for another is refused, not ignored."""
+    forms: dict[str, tuple[set, set]] = {
+        "rank": ({f.rank for f in earlier.values()}, set(own.rank)),
+        "alpha": ({f.alpha for f in earlier.values()}, {own.alpha} - {None}),
+        "targets": (set(earlier), set(select(weights, own.patterns))),
+    }
+    for name, (has, asked) in forms.items():
+        fits = has <= asked if name == "rank" else has == asked  # It may have won among several.
+        if f"adapter.{name}" in stated and asked and not fits:
+            raise ConfigError(
+                f"The adapter to continue has {name} {listing(map(str, sorted(has)))}, not"
+                f" {listing(map(str, sorted(asked)))}. Leave adapter.{name} out, or start anew."
+            )
+
+
+def _describe_rows(bars: Bars, rows: slice) -> dict[str, Any]:
+    first, last = iso(bars.time[rows.start]), iso(bars.time[rows.stop - 1])
+    return {"bars": rows.stop - rows.start, "first_time": first, "last_time": last}
+
+
+def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
+    history = candidate.history
+    return {
+        "rank": max(factors.rank for factors in candidate.trained.values()),
+        "learning_rate": candidate.learning_rate,
+        "status": history.status,
+        "val_loss": candidate.val_loss,
+        "best_epoch": history.best_epoch or None,
+        "epochs": len(history.val_losses),
+        **{name: getattr(history, name) for name in ("steps", "sequences", "positions")},
+    }
+
+
+def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dict[str, Any]:
+    """`models` are "frozen", "adapted" and, if an adapter was continued, "earlier"."""
+    cards = {
+        name: model.score(bars, rows, *inference.decide(model, bars, rows))
+        for name, model in models.items()
+    }
+    ours, horizon = cards["adapted"], models["adapted"].horizon
+    p_values = {name: _p_value(ours, cards[name], horizon) for name in _RIVALS if name in cards}
+    return {
+        "holdout": {name: card.figures for name, card in cards.items()},
+        "reasons": explain_nulls(ours.figures, horizon),
+        "p_values": p_values,
+        "verdict": models["adapted"].unless_leaky(ours, bars).verdict,
+        "helped": all(p < SIGNIFICANCE for p in p_values.values()),
+        "text": judge(p_values),
+    }
+
+
+def judge(p_values: Mapping[str, float]) -> str:
+    """Says whether the adapted model beat the closer of its rivals."""
+    name = max(p_values, key=p_values.__getitem__)
+    rival, p = _RIVALS[name], p_values[name]
+    if p >= 0.5:
+        return (
+            f"Adapting did not help: on the bars kept back, {rival} forecast at least as well."
+            f" Keep {rival}."
+        )
+    if p >= SIGNIFICANCE:
+        return (
+            f"Adapting did not help reliably: on the bars kept back, its gain over {rival} could"
+            f" be chance (p = {p:.2g})."
+        )
+    rivals = " and ".join(_RIVALS[name] for name in p_values)
+    return (
+        f"Adapting helped: on the bars kept back, it forecast better than {rivals} (p = {p:.2g})."
+    )
+
+
+def _p_value(ours: Scorecard, theirs: Scorecard, horizon: int) -> float:
+    """Under a half if our squared errors are the lower."""
+    errors, rivals = (
+        (c.rows["actual"] - c.rows["forecast"]).to_numpy() ** 2 for c in (ours, theirs)
+    )
+    test = statistics.diebold_mariano(errors, rivals, horizon)
+    return 1.0 if test is None else test.p_value

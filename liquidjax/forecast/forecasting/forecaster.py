@@ -1,0 +1,200 @@
+"""A saved model, put to use on a whole history or a bar at a time."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, PyTree
+
+from liquidjax.errors import DataError, RunError, check_number, warn
+from liquidjax.market import Bars, leaks
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.scoring.scorecard import Scorecard
+from liquidjax.market.splits import decidable
+from liquidjax.market.targets import Target
+from liquidjax.market.times import iso, to_time
+from liquidjax.store.folder import RunFolder
+from liquidjax.store import checkpoint
+from liquidjax.networks import Spec
+from liquidjax.forecast.forecasting import adapted, exporting, inference
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.forecasting.stream import Stream
+from liquidjax.forecast.forecasting.stream_state import StreamState
+
+_CHECKPOINT = "_CHECKPOINT_METADATA"
+
+
+def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "Forecaster":
+    """Loads the model of a finished run.
+
+    Args:
+        run: The run's folder, or its `model` folder.
+        adapter: A folder that `adapt` wrote for this model. It is merged into the loaded weights,
+            so a forecast costs no more.
+
+    Returns:
+        The model, ready to forecast.
+    """
+    model = load_model(run)
+    if adapter is None:
+        return Forecaster(model)
+    return Forecaster(adapted.merge(model, [adapted.restore(model, adapter)])[0], is_adapted=True)
+
+
+def load_model(run: str | os.PathLike) -> ForecastModel:
+    return ForecastModel.load(model_path(run))
+
+
+def is_run(path: str | os.PathLike) -> bool:
+    """Whether `path` is a run's or a model's. Other libraries' folders have a config.json too."""
+    folder = RunFolder(path)
+    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.trials)
+    return any(mark.exists() for mark in marks)
+
+
+def model_path(run: str | os.PathLike) -> Path:
+    folder = RunFolder(run)
+    if checkpoint.exists(folder.model):
+        return folder.model
+    if (folder.path / _CHECKPOINT).exists():
+        return folder.path
+    folder.require_config()
+    if folder.read_summary() is not None:
+        raise RunError(f"{folder.model} is missing. Put it back, or run its command again.")
+    raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
+
+
+class Forecaster:
+    """Forecasts returns, with positions to match, or another target. `load` makes one."""
+
+    def __init__(self, model: ForecastModel, *, is_adapted: bool = False) -> None:
+        self._model = model
+        self._subject = "the model or its adapter" if is_adapted else "the model"
+
+    @property
+    def spec(self) -> Spec:
+        """The winning network's sizes and constants: for a CfC, a `cfc.Spec`."""
+        return self._model.networks[0].spec
+
+    @property
+    def params(self) -> PyTree:
+        """The winning network's weights, with any adapter merged in."""
+        return self._model.networks[0].params
+
+    @property
+    def horizon(self) -> int:
+        """How many bars ahead it forecasts."""
+        return self._model.horizon
+
+    @property
+    def cut_off(self) -> np.datetime64:
+        """The time of the last bar that the run was given or, if later, its adapter saw."""
+        return self._model.cut_off
+
+    def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
+        """Forecasts at the close of each bar after the 200 of warm-up.
+
+        Args:
+            bars: Of the model's interval, with any own columns and other markets that it takes.
+            start: The time at which the rows begin. The bars before it only warm up.
+
+        Returns:
+            A row for each bar: its `time`; the `forecast`, which for a return is in basis points;
+            the `position` to hold from the next open, NaN if the target is not traded; whether the
+            bar is `in_sample`; and its `close`. If an input seems to know the future, a further
+            column `leak` is true.
+        """
+        model = self._model
+        inference.check_bars(model, bars, fewest=WARM_UP + 1)
+        rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
+        is_seen = self._find_seen(bars, rows)
+        inference.warn_of_history(model, bars)
+        forecast, position = inference.decide(model, bars, rows)
+        table = pd.DataFrame(
+            {
+                "time": pd.DatetimeIndex(bars.time[rows], tz="UTC"),
+                "forecast": forecast,
+                "position": position,
+                "in_sample": is_seen,
+                "close": bars.close[rows],
+            }
+        )
+        returns = Target("return", model.horizon, 0)  # The bars need not have an own target.
+        is_leaky = leaks.warn_of_leaks(bars, slice(None), model.inputs.columns, returns)
+        return table.assign(leak=True) if is_leaky else table
+
+    def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
+        """Scores `predict`'s rows, as the holdout is scored.
+
+        Args:
+            bars, start: As for `predict`.
+            cost_bps: The cost of changing the position by 1, in basis points. Default: the run's.
+
+        Returns:
+            `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`. There is
+            no verdict if any row is as early as the last bar that trained or selected the model,
+            or if an input seems to know the future.
+        """
+        model, horizon = self._model, self._model.horizon
+        if cost_bps is not None:
+            check_number("cost_bps", cost_bps, at_least=0)
+            model = dataclasses.replace(
+                model, rules=dataclasses.replace(model.rules, cost_bps=cost_bps)
+            )
+        inference.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
+        rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
+        seen = np.count_nonzero(self._find_seen(bars, rows))
+        card = model.score(bars, rows, *inference.decide(model, bars, rows))
+        if seen:
+            reason = f"{seen:,} of these bars are no later than the model's training"
+            return card.without_verdict(reason)
+        return model.unless_leaky(card, bars)
+
+    def stream(self, history: Bars) -> Stream:
+        """Starts live use.
+
+        Args:
+            history: At least 200 bars. The network's memory takes more bars to fill, and a warning
+                says how many.
+
+        Returns:
+            A stream that waits for the bar after those.
+        """
+        return Stream(self._model, StreamState.after(self._model, history))
+
+    def resume(self, path: str | os.PathLike) -> Stream:
+        """Returns the stream that `stream.save` wrote to `path`, for this model and adapter."""
+        return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
+
+    def export(self, path: str | os.PathLike) -> None:
+        """Writes one step as ONNX, with the scaling, the average and any adapter merged in.
+
+        Args:
+            path: The file. Exporting replaces an earlier export, and refuses any other file.
+        """
+        exporting.export(self._model, path)
+
+    def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
+        first = possible.start
+        if start is not None:
+            first = max(first, int(bars.time.searchsorted(to_time(start))))
+        if first >= possible.stop:
+            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
+        return slice(first, possible.stop)
+
+    def _find_seen(self, bars: Bars, rows: slice) -> Bool[np.ndarray, " rows"]:
+        """Marks the rows that are not out of sample, and warns of those and of odd inputs."""
+        model = self._model
+        inference.warn_of_symbol(model, bars)
+        model.inputs.warn_of_gaps(bars, rows)
+        is_seen = bars.time[rows] <= model.last_seen
+        if seen := np.count_nonzero(is_seen):
+            warn(
+                f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
+                f" trained or selected {self._subject}. Results on them flatter it; start after"
+                " that time."
+            )
+        return is_seen

@@ -1,0 +1,43 @@
+"""How much a model leans on each of its inputs."""
+
+import numpy as np
+
+from liquidjax.store.folder import Record
+from liquidjax.forecast.dataset import Dataset
+from liquidjax.forecast.forecasting import inference
+from liquidjax.forecast.forecasting.model import ForecastModel
+
+_FEWEST_ROWS, _MOST_ROWS = 1024, 8192
+_ROWS_AT_ONCE = 2**14
+
+
+def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Record | None:
+    """The R² of the scaled target that is lost when one input is shuffled over the rows.
+
+    Every input costs a pass, so it takes only the last quarter of the `validation` rows, within
+    limits. None if the target does not vary there.
+    """
+    available = validation.stop - validation.start
+    count = min(available, int(np.clip(available // 4, _FEWEST_ROWS, _MOST_ROWS)))
+    rows = slice(validation.stop - count, validation.stop)
+    # The passes run end to end, so the first rows of each only clear the state of the one before.
+    x, dt, y = data.x[rows], data.dt[rows], data.y[rows].astype(np.float64)
+    y[: min(data.length - 1, count // 4)] = np.nan
+    scored = np.flatnonzero(~np.isnan(y))
+    if len(scored) < 2 or not (variance := y[scored].var()):
+        return None
+
+    order = np.random.default_rng(0).permutation(count)
+    passes, at_once = [None, *range(x.shape[1])], _ROWS_AT_ONCE // count
+    errors = []
+    for start in range(0, len(passes), at_once):
+        shuffled = passes[start : start + at_once]
+        copies = np.tile(x, (len(shuffled), 1, 1))
+        for copy, column in zip(copies, shuffled, strict=True):
+            if column is not None:
+                copy[:, column] = x[order, column]
+        outputs, _ = inference.outputs(model, np.concatenate(copies), np.tile(dt, len(copies)))
+        errors += np.mean((outputs.reshape(-1, count) - y)[:, scored] ** 2, axis=1).tolist()
+    pairs = zip(model.inputs.names, errors[1:], strict=True)
+    lost = [{"name": name, "r2_lost": (error - errors[0]) / variance} for name, error in pairs]
+    return {"bars": len(scored), "inputs": lost}

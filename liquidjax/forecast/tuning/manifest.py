@@ -1,0 +1,176 @@
+"""What `config.json` says of a run: how it is decided, who may continue it, and its very bars."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from liquidjax import config, market
+from liquidjax.errors import DataError, RunError, warn
+from liquidjax.market import Bars
+from liquidjax.market.bars import describe, fingerprint
+from liquidjax.market.other_markets import Market
+from liquidjax.market.times import iso, to_time
+from liquidjax.store.folder import Record, RunFolder
+from liquidjax.swarm import Sequences
+from liquidjax.swarm.training import Plan, machine
+from liquidjax.forecast.settings import Settings
+
+_WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
+Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
+
+_REMEDY = "Give the run's own data with --data (from Python, `data`)."
+
+
+def identity(command: str, bars: Bars, settings: Settings) -> Record:
+    extra = config.own_columns(settings.values)
+    data = {"path": bars.source, "fingerprint": fingerprint(bars, extra), **describe(bars)}
+    data["options"] = dict(bars.options)
+    if extra:
+        data["extra"] = list(extra)
+    if bars.also:
+        data["also"] = [
+            {"name": Market.of(other).name, "path": other.source, "options": dict(other.options)}
+            for other in bars.also
+        ]
+    return {"command": command, "config": config.nest(settings.values), "data": data}
+
+
+def reading_options(data: Record) -> Record:
+    """The arguments of `read_bars` that give a run's bars again, even if their file has grown."""
+    end = to_time(data["last_time"]) + np.timedelta64(round(data["interval_seconds"] * 1e9), "ns")
+    options = data.get("options", {"symbol": data["symbol"]} if data["symbol"] else {})
+    return options | {"start": data["first_time"], "end": iso(end)}
+
+
+def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
+    """The folder's `config.json`, if it has one. It must describe the `wanted` run."""
+    if (stored := folder.read_config()) is None:
+        return None
+
+    def refuse(difference: str) -> RunError:
+        return RunError(
+            f"{folder.path} holds a run {difference}. Choose another folder with --workdir."
+        )
+
+    if stored["command"] != wanted["command"]:
+        raise refuse(f"of `{stored['command']}`, not `{wanted['command']}`")
+    if stored["data"]["fingerprint"] != wanted["data"]["fingerprint"]:
+        data = stored["data"]
+        raise refuse(
+            f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
+            f" {data['first_time']} to {data['last_time']}{_besides(data)})"
+        )
+    old, new = config.flatten_stored(stored["config"]), config.flatten(wanted["config"])
+    changes = [
+        f"{k} was {old[k]}, not {new[k]}"
+        for k in new
+        if old[k] != new[k] and not config.ROWS[k].is_free
+    ]
+    if changes:
+        raise refuse(f"with other settings ({'; '.join(changes)})")
+    return stored
+
+
+def kept_defaults(folder: RunFolder, settings: Settings) -> Record:
+    """A run that began before a default changed goes on under the earlier one."""
+    stored = folder.read_config()
+    return {} if stored is None else config.kept_defaults(stored["config"], settings)
+
+
+def with_budget(record: Record, settings: Settings) -> Record:
+    """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
+    Plan(**record["plan"]).check_resumes(settings.swarm.backend)
+    if config.flatten_stored(record["config"])["swarm.memory_mb"] == settings.swarm.memory_mb:
+        return record
+    return record | {"plan": record["plan"] | {"memory_mb": settings.plan().memory_mb}}
+
+
+def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
+    """The plan, and the ranges as the data and this machine narrow them."""
+    ranges = settings.ranges(fixed)
+
+    def narrow(name: str, most: int, why: str) -> None:
+        low, high = ranges[name]
+        if high > most:
+            ranges[name] = (min(low, most), most)
+            warn(f"{name} is limited to {most}, {why}.")
+
+    narrow("batch_size", max(1, len(train) // 4), f"a quarter of the {len(train)} training windows")
+
+    megabytes = settings.swarm.memory_mb or machine.total_megabytes()
+    caps = [width for under, width in _WIDEST_UNDER_MEGABYTES.items() if megabytes < under]
+    if caps:  # Memory narrows a search, but does not overrule the least width that was asked for.
+        widest = max(min(caps), int(ranges["hidden_size"][0]))
+        narrow("hidden_size", widest, f"for {megabytes:,} MB of device memory")
+    settings.family.check_data([{name: ranges[name][1] for name in ranges}], train)
+    return {"plan": dataclasses.asdict(settings.plan()), "ranges": ranges}
+
+
+def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **options: Any) -> Bars:
+    """The bars that `recorded` describes, from `data` or else from where the run found them.
+
+    `data` may reach further either way. A file is read as it was then, but for `options`.
+    So are the other markets, unless `also` or `data` has them.
+    """
+    extra = recorded.get("extra", ())
+    options = {**reading_options(recorded), **options, "extra": extra}
+    is_guess = data is None and recorded["path"] is None
+    if is_guess:
+        data = market.simulate().bars  # What a command takes when it has no --data.
+    elif data is None and not Path(data := recorded["path"]).exists():
+        raise DataError(f"The run's data, {data}, is no longer there. {_REMEDY}")
+    start, end = to_time(options["start"]), to_time(options["end"])
+
+    def cut(bars: Bars) -> Bars:
+        return bars[(bars.time >= start) & (bars.time < end)]
+
+    bars = cut(data) if isinstance(data, Bars) else _read(data, options, recorded)
+    also = also or bars.also or [_read_other(other) for other in recorded.get("also", ())]
+    bars = dataclasses.replace(bars, also=also)
+    if fingerprint(bars, extra) == recorded["fingerprint"]:
+        return bars
+    if not isinstance(data, Bars):
+        # They may have been cut from longer bars, in which a later split had scaled their volume.
+        with contextlib.suppress(DataError):
+            whole = options | {"start": None, "end": None, "also": also}
+            sliced = cut(_read(data, whole, recorded))
+            if fingerprint(sliced, extra) == recorded["fingerprint"]:
+                return sliced
+    if is_guess:
+        raise DataError(f"The run's bars came from no file. {_REMEDY}")
+    found = f"{len(bars):,} in that span" if len(bars) != recorded["bars"] else "other values"
+    raise DataError(f"{_mismatch(recorded)} This data has {found}. {_REMEDY}")
+
+
+def _read(source: Any, options: Mapping[str, Any], recorded: Record) -> Bars:
+    try:
+        return market.read_bars(source, **options)
+    except DataError as error:
+        raise DataError(f"Cannot read the run's bars ({_span(recorded)}): {error}") from error
+
+
+def _read_other(recorded: Record) -> Bars:
+    if recorded["path"] is None or not Path(recorded["path"]).exists():
+        raise DataError(f"The run's other market {recorded['name']!r} is in no file. Give --also.")
+    return market.read_bars(recorded["path"], extra=(), **recorded["options"])
+
+
+def _besides(recorded: Record) -> str:
+    names = [*recorded.get("extra", ()), *(other["name"] for other in recorded.get("also", ()))]
+    return f", with {', '.join(map(repr, names))}" if names else ""
+
+
+def _mismatch(recorded: Record) -> str:
+    return f"The data does not match the fingerprint of the run's bars ({_span(recorded)})."
+
+
+def _span(recorded: Record) -> str:
+    symbol = f" of {recorded['symbol']}" if recorded["symbol"] else ""
+    times = f"{recorded['first_time']} to {recorded['last_time']}"
+    return f"{recorded['bars']:,}{symbol}, {times}{_besides(recorded)}"

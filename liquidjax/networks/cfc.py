@@ -1,0 +1,159 @@
+"""The CfC as a family, in which any network is padded into a wider and deeper one."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from liquidjax import cfc, hyperparameters
+from liquidjax.cfc import cell, layers, parameters, unrolling
+from liquidjax.cfc.cell import TracedSpec
+from liquidjax.cfc.layers import Size
+from liquidjax.cfc.parameters import Params
+from liquidjax.errors import warn
+from liquidjax.networks.family import Family, Steps
+from liquidjax.networks.cfc_gradient import Conditions, states
+from liquidjax.kernel.network import FusedNetwork
+from liquidjax.swarm.sequences import Sequences
+
+
+class MemberShape(NamedTuple):
+    """A member's true sizes and constants."""
+
+    hidden_size: Size
+    backbone_size: Size
+    traced: TracedSpec
+    input_size: Size | None = None  # Only a later layer of a stack has padded inputs.
+
+
+@dataclasses.dataclass(frozen=True)
+class CfC(Family):
+    mode: str = "tau"
+    activation: str = "lecun_tanh"
+    mixed_memory: bool = False
+
+    name = "cfc"
+    hyperparameters = hyperparameters.of("cfc")
+
+    def __post_init__(self) -> None:
+        self.spec({"hidden_size": 1}, 1, 1)  # The spec checks the form.
+
+    @property
+    def form(self) -> dict[str, Any]:
+        return {"cell": self.name, **vars(self)}
+
+    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> cfc.Spec:
+        return cfc.Spec(input_size=inputs, output_size=outputs, **values, **vars(self))
+
+    def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
+        hidden, width, traced, inputs = shape
+        return parameters.init_padded(key, spec, hidden, traced.backbone_depth, width, inputs)
+
+    def unroll(
+        self,
+        spec: cfc.Spec,
+        params: Params,
+        shape: MemberShape,
+        x: Float[Array, "time tile features"],
+        dt: Array | None,
+        mask: Array | None,
+        keys: Array | None,
+    ) -> Float[Array, "time tile state"]:
+        x, timings = cell.hide(x, jnp.ones(()) if dt is None else dt, mask)
+        draw = functools.partial(cell.dropout_gains, spec, shape.traced.dropout)
+        gains = draw(None)[:, None] if keys is None else jax.vmap(draw, out_axes=1)(keys)
+        recurrent = {name: params[name] for name in params if name != "readout"}
+        return states(spec, recurrent, x, Conditions(shape.traced, gains, timings))
+
+    def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:
+        return cfc.readout(spec, params, cell.output(spec, states))
+
+    def predict(self, spec: cfc.Spec, params: Params, x: Array, dt: Any, mask: Any) -> Array:
+        return unrolling.run(spec, params, x, dt, mask)[0]
+
+    def advance(
+        self, spec: cfc.Spec, params: Params, shape: MemberShape, state: Array, steps: Steps
+    ) -> tuple[Array, Array]:
+        state, (hidden, _) = unrolling.scan(spec, shape.traced, params, *steps, state)
+        return cfc.readout(spec, params, hidden), state
+
+    def time_constant(self, spec: cfc.Spec) -> float:
+        return spec.tau_max if spec.mode == "tau" else 0.0
+
+    def shapes(self, spec: cfc.Spec) -> dict[str, Any]:
+        dtype = jax.dtypes.canonicalize_dtype(float)
+        return {
+            name: {part: jax.ShapeDtypeStruct(shape, dtype) for part, shape in layer.items()}
+            for name, layer in layers.shapes(spec).items()
+        }
+
+    def from_json(self, record: Mapping[str, Any]) -> cfc.Spec:
+        return cfc.Spec(**record)
+
+    def kind(self, spec: cfc.Spec) -> Hashable:
+        # A network without a backbone has other layers, so it cannot be padded into one with.
+        return spec.backbone_depth > 0
+
+    def envelope(self, specs: Sequence[cfc.Spec], round_up: Callable[[int], int]) -> cfc.Spec:
+        hidden, width = map(round_up, np.max(list(map(self.widths, specs)), axis=0).tolist())
+        depth = max(spec.backbone_depth for spec in specs)
+        sizes = {"hidden_size": hidden, "backbone_depth": depth}
+        sizes |= {"backbone_width": width} if depth and width != hidden else {}
+        return self.spec(sizes, specs[0].input_size, specs[0].output_size or 0)
+
+    def traced(self, envelope: cfc.Spec, specs: Sequence[cfc.Spec]) -> list[MemberShape]:
+        skips_layers = any(spec.backbone_depth < envelope.backbone_depth for spec in specs)
+        pads_inputs = any(spec.input_size < envelope.input_size for spec in specs)
+
+        def shape(spec: cfc.Spec) -> MemberShape:
+            depth = spec.backbone_depth if skips_layers else None
+            traced = TracedSpec.of(spec)._replace(backbone_depth=depth)
+            return MemberShape(*self.widths(spec), traced, spec.input_size if pads_inputs else None)
+
+        return list(map(shape, specs))
+
+    def sizes(self, envelope: cfc.Spec, shape: MemberShape) -> dict[str, dict[str, Size]]:
+        true = layers.shapes(envelope, shape.hidden_size, shape.backbone_size, shape.input_size)
+        return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
+
+    def trim(self, params: Params, spec: cfc.Spec) -> Params:
+        return parameters.trim(params, spec)
+
+    def is_fused(self, spec: cfc.Spec) -> bool:
+        return spec.wiring is None
+
+    def fused(self, spec: cfc.Spec, dtype: np.dtype) -> FusedNetwork:
+        return FusedNetwork(spec, dtype)
+
+    def widths(self, spec: cfc.Spec) -> tuple[int, int]:
+        return spec.hidden_size, spec.backbone_size
+
+    def cost(self, spec: cfc.Spec) -> int:
+        return parameters.size(spec)
+
+    def step_floats(self, spec: cfc.Spec) -> int:
+        # Every layer's input, output and output gradient, and their transposes.
+        units = sum(int(layer.blocks * layer.outputs) for layer in layers.layouts(spec).values())
+        return 2 * spec.input_size + 4 * units
+
+    def unused(self, values: Mapping[str, Any]) -> Collection[str]:
+        names = [] if self.mode == "tau" else ["tau_min", "tau_max"]
+        return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
+
+    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:
+        if self.mode != "tau":
+            return
+        dt, mask, tau_max = train.table.dt, train.table.mask, min(v["tau_max"] for v in values)
+        typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
+        if typical > 10 * tau_max:
+            warn(
+                f"The median dt is {typical:g}, far above tau_max ({tau_max:g}), so the time"
+                " constants have no effect. Raise tau_max, or make dt about 1 (for bars, use longer"
+                " ones)."
+            )
