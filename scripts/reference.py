@@ -33,6 +33,7 @@ INTERNAL = {
     "MonitorState": ("steps", "rings"),
     "PeftAdapter": ("config", "replacements"),
     "Rows": ("of",),
+    "Scorecard": ("without_verdict",),
     "Sequences": ("table", "loss"),
     "Trial": (
         *("__init__", "outputs", "sensitivity", "family", "folds"),

@@ -7,24 +7,14 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError
+from liquidjax.market.contracts import MONTH_CODES, OUTRIGHT, product_of
 from liquidjax.market.io.naming import number_for
 from liquidjax.market.io.rolls import follow_volume
 from liquidjax.market.io.rows import Rows
 from liquidjax.market.times import YEAR
 
-_MONTH_CODES = "FGHJKMNQUVXZ"
-_MONTH_NAMES = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
-# What follows the product in the name of a contract.
-_EXPIRIES = (
-    rf"[/ ]?[{_MONTH_CODES}](?:\d\d?|20\d\d)",  # CME's ESZ5, ESZ25 and ESZ2025, and CFE's VX/Z5.
-    rf" *FM[{_MONTH_CODES}]00\d\d!?",  # ICE's BRN FMZ0025!.
-    r" +(?:SI +)?20\d{4}(?:\d\d)?(?: +[CP]S)?",  # Eurex's FGBL SI 20251208 PS, and FGBL 202512.
-    rf" +(?i:{_MONTH_NAMES}) ?(?:20)?\d\d",  # Brokers' FGBL DEC 25.
-    r" (?:0[1-9]|1[0-2])-\d\d",  # NinjaTrader's FGBL 12-25.
-)
-_OUTRIGHT = re.compile(rf"([@/]?[A-Z0-9]+?)(?:{'|'.join(_EXPIRIES)})")
 # As ESZ5-ESH6, VX/Z5:1:S - VX/F6:1:B, CL:BF F6-G6-H6 or FGBL.S.DEC25.MAR26.SPD.
-_SPREAD = re.compile(rf"{_OUTRIGHT.pattern} ?[-:].+|\w+:.+\d.*|\w+\.S\..*\d.*")
+_SPREAD = re.compile(rf"{OUTRIGHT.pattern} ?[-:].+|\w+:.+\d.*|\w+\.S\..*\d.*")
 _MOST_LISTED = 20
 
 
@@ -52,7 +42,7 @@ def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple
         return (rows if is_continuous(symbol) else _ignore_new_ids(rows)), symbol
 
     spreads = [name for name in present if _SPREAD.fullmatch(name)]
-    products = {name: _product(name) for name in present if name not in spreads}
+    products = {name: product_of(name) for name in present if name not in spreads}
     choices = set(products.values())
     product = (
         wanted.removesuffix(".FUT") if wanted else choices.pop() if len(choices) == 1 else None
@@ -68,7 +58,7 @@ def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple
         )
     own_spreads = [name for name in spreads if _product_of_spread(name) == product]
     rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
-    contracts = [name for name in names.cat.categories if _product(name) == product]
+    contracts = [name for name in names.cat.categories if product_of(name) == product]
     rows = rows.keep(rows.frame["symbol"].isin(contracts).to_numpy())
     return follow_volume(rows, "symbol", start), f"{product}.FUT"
 
@@ -80,14 +70,9 @@ def _choose_contracts(rows: Rows, symbol: str, start: np.datetime64 | None) -> R
     return rows.keep(is_named.to_numpy()) if is_one else follow_volume(rows, "contract", start)
 
 
-def _product(symbol: str) -> str | None:
-    match = _OUTRIGHT.fullmatch(symbol)
-    return match[1] if match else None
-
-
 def _product_of_spread(symbol: str) -> str | None:
     stem, is_named, _ = symbol.partition(".S.")
-    return stem if is_named else _product(re.split(" ?[-:]", symbol)[0])
+    return stem if is_named else product_of(re.split(" ?[-:]", symbol)[0])
 
 
 def _may_be_shares(rows: Rows, names: list[str]) -> bool:
@@ -102,13 +87,13 @@ def _may_be_shares(rows: Rows, names: list[str]) -> bool:
     ends = rows.frame.groupby("symbol", observed=True)["time"].max()
     name, end = ends.idxmin(), ends.min()
     year = name.removeprefix(stem)
-    expiry = 12 * int(year) + _MONTH_CODES.index(stem[-1]) + 1
+    expiry = 12 * int(year) + MONTH_CODES.index(stem[-1]) + 1
     months_left = (expiry - 12 * end.year - end.month) % (12 * 10 ** len(year))
     return not (months_left <= 1 and ends.max() - end > pd.Timedelta(days=7))
 
 
 def _listing(present: list[str]) -> str:
-    products = sorted({f"{product}.FUT" for name in present if (product := _product(name))})
+    products = sorted({f"{product}.FUT" for name in present if (product := product_of(name))})
     names = products + sorted(present, key=lambda name: bool(_SPREAD.fullmatch(name)))
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     shown = (name if name and name.isprintable() else repr(name) for name in names[:_MOST_LISTED])
