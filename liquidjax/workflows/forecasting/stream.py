@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from liquidjax.market.other_markets import Market
 from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import iso, nanoseconds
 from liquidjax.market.windows import LAST_BAR
+from liquidjax.storage.paths import local_path
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.step import Step
 from liquidjax.workflows.forecasting.stream_state import StreamState
@@ -155,7 +155,7 @@ class Stream:
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the file `path`, for `Forecaster.resume`. A crash leaves the old or the new."""
-        self._state.save(self._model, Path(path).expanduser())
+        self._state.save(self._model, local_path(path))
 
     def _check(self, bar: Bar, settle: str | None) -> None:
         clock.check_order(bar.time, self._state.bars)

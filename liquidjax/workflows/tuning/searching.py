@@ -146,6 +146,7 @@ def _check_data(data: Dataset, bars: Bars, splits: Splits) -> None:
     shortest, trained = splits.folds[0].train, splits.folds[-1].train
     if training_stride(shortest, data.length) < data.length - burn_in(data.length):
         warn(f"The data is short, so its {len(data.training(shortest))} training windows overlap.")
+    data.inputs.check(bars)
     data.target.check_known(bars, [splits.holdout])
     for rows in (splits.folds[-1].validation, splits.holdout):
         data.inputs.warn_of_columns(bars[rows])
