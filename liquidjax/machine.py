@@ -45,6 +45,15 @@ def free_megabytes() -> int:
     return min(free) // jax.local_device_count() // 10**6
 
 
+def usual_budget() -> int:
+    """The megabytes that training may use on a device, unless the user says.
+
+    It is rounded down to half octaves, so that a little more or less free memory changes nothing.
+    """
+    octaves = math.log2(max(1, 0.9 * free_megabytes()))
+    return round(2 ** (math.floor(2 * octaves) / 2))
+
+
 def _device_stats() -> list[dict[str, int]]:
     every = [device.memory_stats() for device in jax.local_devices()]
     return [stats for stats in every if stats and "bytes_limit" in stats]

@@ -1,9 +1,10 @@
-"""The families of models that the swarm can train."""
+"""Networks of any cell: their families, which say how each trains and scans, and trained ones."""
 
 from liquidjax import cells
-from liquidjax.networks.family import Family, PaddedNetwork, Spec
 from liquidjax.networks.cfc import CfC
 from liquidjax.networks.cfc_unpadded import Wired
+from liquidjax.networks.family import Family, Spec, Steps
+from liquidjax.networks.network import Network
 from liquidjax.networks.recurrent import Recurrent
 from liquidjax.networks.stack import Stack
 

@@ -19,8 +19,6 @@ from liquidjax.cfc.parameters import Params
 from liquidjax.errors import warn
 from liquidjax.networks.family import Family, Steps
 from liquidjax.networks.cfc_gradient import Conditions, states
-from liquidjax.kernel.network import FusedNetwork
-from liquidjax.swarm.sequences import Sequences
 
 
 class MemberShape(NamedTuple):
@@ -33,7 +31,9 @@ class MemberShape(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CfC(Family):
+class CfC(Family[cfc.Spec]):
+    """The dense CfCs of one mode and activation."""
+
     mode: str = "tau"
     activation: str = "lecun_tanh"
     mixed_memory: bool = False
@@ -74,10 +74,7 @@ class CfC(Family):
     def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:
         return cfc.readout(spec, params, cell.output(spec, states))
 
-    def predict(self, spec: cfc.Spec, params: Params, x: Array, dt: Any, mask: Any) -> Array:
-        return unrolling.run(spec, params, x, dt, mask)[0]
-
-    def advance(
+    def scan(
         self, spec: cfc.Spec, params: Params, shape: MemberShape, state: Array, steps: Steps
     ) -> tuple[Array, Array]:
         state, (hidden, _) = unrolling.scan(spec, shape.traced, params, *steps, state)
@@ -125,16 +122,10 @@ class CfC(Family):
     def trim(self, params: Params, spec: cfc.Spec) -> Params:
         return parameters.trim(params, spec)
 
-    def is_fused(self, spec: cfc.Spec) -> bool:
-        return spec.wiring is None
-
-    def fused(self, spec: cfc.Spec, dtype: np.dtype) -> FusedNetwork:
-        return FusedNetwork(spec, dtype)
-
     def widths(self, spec: cfc.Spec) -> tuple[int, int]:
         return spec.hidden_size, spec.backbone_size
 
-    def cost(self, spec: cfc.Spec) -> int:
+    def size(self, spec: cfc.Spec) -> int:
         return parameters.size(spec)
 
     def step_floats(self, spec: cfc.Spec) -> int:
@@ -146,12 +137,8 @@ class CfC(Family):
         names = [] if self.mode == "tau" else ["tau_min", "tau_max"]
         return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
 
-    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:
-        if self.mode != "tau":
-            return
-        dt, mask, tau_max = train.table.dt, train.table.mask, min(v["tau_max"] for v in values)
-        typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
-        if typical > 10 * tau_max:
+    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+        if self.mode == "tau" and typical > 10 * (tau_max := values["tau_max"]):
             warn(
                 f"The median dt is {typical:g}, far above tau_max ({tau_max:g}), so the time"
                 " constants have no effect. Raise tau_max, or make dt about 1 (for bars, use longer"

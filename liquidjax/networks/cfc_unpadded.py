@@ -12,16 +12,15 @@ from liquidjax import cfc, hyperparameters
 from liquidjax.cfc import parameters
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import ConfigError
-from liquidjax.networks.family import Family, Spec
+from liquidjax.networks.family import Family, Spec, Steps
 from liquidjax.networks.cfc import CfC, MemberShape
 from liquidjax.networks.recurrent import CellSpec, Recurrent
-from liquidjax.swarm.sequences import Sequences
 
 Wiring = cfc.Wiring
 
 
 @dataclasses.dataclass(frozen=True)
-class Wired(Family):
+class Wired(Family[cfc.Spec]):
     """Networks of one wiring, which fixes their sizes. `dense` is the CfC of the same form."""
 
     dense: CfC
@@ -49,6 +48,11 @@ class Wired(Family):
     def readout(self, spec: cfc.Spec, params: Params, states: Array) -> Array:
         return self.dense.readout(spec, params, states)
 
+    def scan(
+        self, spec: cfc.Spec, params: Params, shape: MemberShape, state: Array, steps: Steps
+    ) -> tuple[Array, Array]:
+        return self.dense.scan(spec, params, shape, state, steps)
+
     def to_json(self, spec: cfc.Spec) -> dict[str, Any]:
         return {name: getattr(spec, name) for name in (*self.hyperparameters, "output_size")}
 
@@ -71,13 +75,13 @@ class Wired(Family):
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
         return self.dense.unused({})
 
-    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:
-        self.dense.check_data(values, train)
+    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+        self.dense.check_dt(values, typical)
 
 
 @dataclasses.dataclass(frozen=True)
 class Differentiable(CfC):
-    """The hand-written gradient is right only once. This one can be differentiated again."""
+    """The CfC under plain autodiff, which unlike the hand-written gradient works twice over."""
 
     def unroll(
         self,

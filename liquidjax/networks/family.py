@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,36 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from liquidjax.hyperparameters import Table
-from liquidjax.swarm.losses import Loss, mse, weighted_sum
-from liquidjax.kernel.network import FusedNetwork
-from liquidjax.swarm.sequences import Batch, Sequences
-
-# One network's static description: a frozen dataclass with `input_size` and `hidden_size`.
-Spec = Any
-# One sequence's `x`, `dt` and `mask`.
-Steps = tuple[
-    Float[ArrayLike, "time features"], Float[ArrayLike, " time"], Bool[ArrayLike, " time"] | None
-]
 
 
-class Family(abc.ABC):
+class Spec(Protocol):
+    """One network's sizes and constants, as a frozen dataclass."""
+
+    @property
+    def input_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def output_size(self) -> int | None: ...
+
+    @property
+    def state_size(self) -> int: ...
+
+
+OwnSpec = TypeVar("OwnSpec", bound=Spec)
+
+
+class Steps(NamedTuple):
+    """The inputs of one sequence, or of several."""
+
+    x: Float[ArrayLike, "*n time features"]
+    dt: Float[ArrayLike, "*n time"] | None = None
+    mask: Bool[ArrayLike, "*n time"] | None = None
+
+
+class Family(abc.ABC, Generic[OwnSpec]):
     """Networks of one form, which differ by their hyperparameters. A family must be hashable.
 
     A batch is compiled for one spec, its *envelope*. By default only equal specs share a batch. A
@@ -42,16 +59,16 @@ class Family(abc.ABC):
         return {"cell": self.name}
 
     @abc.abstractmethod
-    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> Spec:
+    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> OwnSpec:
         """The network that has these values of `hyperparameters`."""
 
     @abc.abstractmethod
-    def init(self, key: PRNGKeyArray, spec: Spec, traced: PyTree) -> PyTree: ...
+    def init(self, key: PRNGKeyArray, spec: OwnSpec, traced: PyTree) -> PyTree: ...
 
     @abc.abstractmethod
     def unroll(
         self,
-        spec: Spec,
+        spec: OwnSpec,
         params: PyTree,
         traced: PyTree,
         x: Float[Array, "time tile features"],
@@ -59,47 +76,46 @@ class Family(abc.ABC):
         mask: Bool[Array, "time tile"] | None,
         keys: Array | None,
     ) -> Float[Array, "time tile state"]:
-        """The state after each step. A hidden step holds it. `keys` is None but in training."""
+        """For training: each step's state, from zero. Validation has no `keys` for dropout."""
 
     @abc.abstractmethod
     def readout(
-        self, spec: Spec, params: PyTree, states: Float[Array, "steps tile state"]
+        self, spec: OwnSpec, params: PyTree, states: Float[Array, "steps tile state"]
     ) -> Float[Array, "steps tile outputs"]: ...
 
     @abc.abstractmethod
-    def from_json(self, record: Mapping[str, Any]) -> Spec: ...
+    def scan(
+        self, spec: OwnSpec, params: PyTree, traced: PyTree, state: Array, steps: Steps
+    ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
+        """One sequence's outputs from `state` on, and its last state. Every forecast is this."""
 
-    def to_json(self, spec: Spec) -> dict[str, Any]:
-        return dataclasses.asdict(spec)
+    @abc.abstractmethod
+    def from_json(self, record: Mapping[str, Any]) -> OwnSpec: ...
 
-    def kind(self, spec: Spec) -> Hashable:
+    def to_json(self, spec: OwnSpec) -> dict[str, Any]:
+        return dataclasses.asdict(spec)  # type: ignore[call-overload]
+
+    def kind(self, spec: OwnSpec) -> Hashable:
         """Networks of one kind fit in one envelope."""
         return spec
 
-    def envelope(self, specs: Sequence[Spec], round_up: Callable[[int], int]) -> Spec:
+    def envelope(self, specs: Sequence[OwnSpec], round_up: Callable[[int], int]) -> OwnSpec:
         """The spec that holds them all, with each width rounded up to one that is compiled."""
         return specs[0]
 
-    def traced(self, envelope: Spec, specs: Sequence[Spec]) -> list[PyTree]:
+    def traced(self, envelope: OwnSpec, specs: Sequence[OwnSpec]) -> list[PyTree]:
         """What sets each member of a batch apart from its envelope."""
         return [None] * len(specs)
 
-    def sizes(self, envelope: Spec, traced: PyTree) -> PyTree | None:
+    def sizes(self, envelope: OwnSpec, traced: PyTree) -> PyTree | None:
         """How many elements of each tensor are not padding. None if all are."""
         return None
 
-    def trim(self, params: PyTree, spec: Spec) -> PyTree:
+    def trim(self, params: PyTree, spec: OwnSpec) -> PyTree:
         """Copies a network out of its envelope."""
         return params
 
-    def is_fused(self, spec: Spec) -> bool:
-        """Whether the CPU kernel can train this network."""
-        return False
-
-    def fused(self, spec: Spec, dtype: np.dtype) -> FusedNetwork:
-        raise NotImplementedError
-
-    def padded(self, params: PyTree, spec: Spec, envelope: Spec) -> PyTree:
+    def padded(self, params: PyTree, spec: OwnSpec, envelope: OwnSpec) -> PyTree:
         """The inverse of `trim`, in float64."""
         leaves, tree = jax.tree.flatten(self.shapes(envelope))
         ends = np.cumsum([leaf.size for leaf in leaves])
@@ -112,18 +128,18 @@ class Family(abc.ABC):
         jax.tree.map(vector.put, self.trim(shaped(np.arange(ends[-1])), spec), params)
         return shaped(vector)
 
-    def widths(self, spec: Spec) -> tuple[int, ...]:
+    def widths(self, spec: OwnSpec) -> tuple[int, ...]:
         return (spec.hidden_size,)
 
-    def shapes(self, spec: Spec) -> PyTree:
+    def shapes(self, spec: OwnSpec) -> PyTree:
         """Of the weights, without drawing them."""
         return _shapes(self, spec)
 
-    def cost(self, spec: Spec) -> int:
+    def size(self, spec: OwnSpec) -> int:
         """The number of weights, which stands for the multiply-adds in one step."""
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes(spec)))
 
-    def step_floats(self, spec: Spec) -> int:
+    def step_floats(self, spec: OwnSpec) -> int:
         """The floats that training keeps for each step of each sequence."""
         return _residuals(self, spec)
 
@@ -131,29 +147,10 @@ class Family(abc.ABC):
         """The hyperparameters that have no effect, given any of these `values`."""
         return ()
 
-    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:  # noqa: B027
-        """Warns if networks with these values cannot suit the data."""
+    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+        """Warns if a network with these values cannot suit steps that are `typical` apart."""
 
-    def predict(
-        self, spec: Spec, params: PyTree, x: Array, dt: Array | None, mask: Array | None
-    ) -> Float[Array, "n time outputs"]:
-        """For a network at its true size, with sequences first."""
-        x, dt, mask = jax.tree.map(lambda array: array.swapaxes(0, 1), (x, dt, mask))
-        states = self.unroll(spec, params, self.traced(spec, [spec])[0], x, dt, mask, None)
-        return self.readout(spec, params, states).swapaxes(0, 1)
-
-    def advance(
-        self,
-        spec: Spec,
-        params: PyTree,
-        traced: PyTree,
-        state: Float[Array, " state"],
-        steps: Steps,
-    ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
-        """One sequence's outputs from `state` on, and its last state. A forecaster needs this."""
-        raise NotImplementedError
-
-    def time_constant(self, spec: Spec) -> float:
+    def time_constant(self, spec: OwnSpec) -> float:
         """The longest that the network can have, or zero if its form sets no such bound."""
         return 0.0
 
@@ -179,29 +176,3 @@ def _residuals(family: Family, spec: Spec) -> int:
         return sum(math.prod(leaf.shape) for leaf in leaves)
 
     return 2 * (saved(3) - saved(2) + spec.input_size)
-
-
-@dataclasses.dataclass(frozen=True)
-class PaddedNetwork:
-    """For the training loop: any network that fits `envelope`. Each target has the loss `cost`."""
-
-    family: Family
-    envelope: Spec
-    keeps_outputs: bool = False
-    cost: Loss = mse
-
-    def init(self, key: PRNGKeyArray, traced: PyTree) -> PyTree:
-        return self.family.init(key, self.envelope, traced)
-
-    def sizes(self, traced: PyTree) -> PyTree | None:
-        return self.family.sizes(self.envelope, traced)
-
-    def loss(
-        self, params: PyTree, frozen: None, traced: PyTree, batch: Batch, keys: Array | None
-    ) -> tuple[Float[Array, ""], Float[Array, "tile labels outputs"] | None]:
-        family, spec = self.family, self.envelope
-        states = family.unroll(spec, params, traced, batch.x, batch.dt, batch.mask, keys)
-        # Hidden steps hold the state, so the last state is the last visible one.
-        outputs = family.readout(spec, params, states[-len(batch.y) :])
-        total = weighted_sum(self.cost, outputs, batch.y, batch.weight)
-        return total, outputs.swapaxes(0, 1) if self.keeps_outputs else None

@@ -48,8 +48,11 @@ class Traced(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recurrent(Family):
-    """`digest` keeps a cell whose outside values have changed from its old compiled programs."""
+class Recurrent(Family[CellSpec]):
+    """The networks of one `Cell`.
+
+    `digest` keeps a cell whose outside values have changed from its old compiled programs.
+    """
 
     cell: Cell
     digest: str = ""
@@ -96,14 +99,14 @@ class Recurrent(Family):
         keys: Array | None,
     ) -> Float[Array, "time tile hidden"]:
         start = jnp.zeros((x.shape[1], spec.state_size))
-        outputs, _ = self.scan(spec, params, traced.constants, start, x, dt, mask)
+        outputs, _ = self._run(spec, params, traced.constants, start, x, dt, mask)
         if keys is None:
             return outputs
         # One mask a sequence. The first values of a 1-D draw are the same however far it is padded.
         kept = jax.vmap(lambda key: uniform(key, (spec.hidden_size,)))(keys) >= traced.dropout
         return outputs * jnp.where(kept, 1 / (1 - traced.dropout), 0)[None]
 
-    def scan(
+    def _run(
         self,
         spec: CellSpec,
         params: PyTree,
@@ -132,11 +135,11 @@ class Recurrent(Family):
     def readout(self, spec: CellSpec, params: PyTree, states: Array) -> Array:
         return states if spec.output_size is None else dense("readout", params["readout"], states)
 
-    def advance(
+    def scan(
         self, spec: CellSpec, params: PyTree, traced: Traced, state: Array, steps: Steps
     ) -> tuple[Array, Array]:
         x, dt, mask = jax.tree.map(lambda array: array[:, None], steps)
-        hidden, last = self.scan(spec, params, traced.constants, state[None], x, dt, mask)
+        hidden, last = self._run(spec, params, traced.constants, state[None], x, dt, mask)
         return self.readout(spec, params, hidden[:, 0]), last[0]
 
     def to_json(self, spec: CellSpec) -> dict[str, Any]:

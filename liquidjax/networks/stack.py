@@ -5,18 +5,18 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from liquidjax.hyperparameters import Table
-from liquidjax.networks.family import Family, Spec
-from liquidjax.swarm.sequences import Sequences
+from liquidjax.networks.family import Family, Spec, Steps
 
 
 @dataclasses.dataclass(frozen=True)
 class StackSpec:
     """`depth` layers like `single`. Their weights are "layer_0", "layer_1" and so on."""
 
-    single: Spec
+    single: Any  # The spec of any family that is not a stack.
     depth: int
 
     @property
@@ -32,6 +32,11 @@ class StackSpec:
         return self.single.output_size
 
     @property
+    def state_size(self) -> int:
+        """The layers' states lie end to end."""
+        return sum(layer.state_size for layer in self.layers.values())
+
+    @property
     def layers(self) -> dict[str, Spec]:
         """Each layer's own spec. Only the last has a readout."""
         return {
@@ -45,7 +50,9 @@ class StackSpec:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stack(Family):
+class Stack(Family[StackSpec]):
+    """The networks that have `depth` layers of `base`."""
+
     base: Family
     depth: int
 
@@ -91,6 +98,17 @@ class Stack(Family):
         name, layer = spec.layers.popitem()
         return self.base.readout(layer, params[name], states)
 
+    def scan(
+        self, spec: StackSpec, params: PyTree, traced: PyTree, state: Array, steps: Steps
+    ) -> tuple[Array, Array]:
+        after = []
+        for name, layer in spec.layers.items():
+            own, state = jnp.split(state, [layer.state_size])
+            outputs, own = self.base.scan(layer, params[name], traced[name], own, steps)
+            steps = steps._replace(x=outputs)
+            after.append(own)
+        return outputs, jnp.concatenate(after)
+
     def to_json(self, spec: StackSpec) -> dict[str, Any]:
         return self.base.to_json(spec.single)
 
@@ -123,8 +141,8 @@ class Stack(Family):
     def shapes(self, spec: StackSpec) -> PyTree:
         return {name: self.base.shapes(layer) for name, layer in spec.layers.items()}
 
-    def cost(self, spec: StackSpec) -> int:
-        return sum(map(self.base.cost, spec.layers.values()))
+    def size(self, spec: StackSpec) -> int:
+        return sum(map(self.base.size, spec.layers.values()))
 
     def step_floats(self, spec: StackSpec) -> int:
         return sum(map(self.base.step_floats, spec.layers.values()))
@@ -132,5 +150,5 @@ class Stack(Family):
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
         return self.base.unused(values)
 
-    def check_data(self, values: Sequence[Mapping[str, Any]], train: Sequences) -> None:
-        self.base.check_data(values, train)
+    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+        self.base.check_dt(values, typical)

@@ -1,7 +1,7 @@
 """Rules that stop a trial early, judged against the trials of earlier generations.
 
-Each gives a bar for every epoch. A trial whose best validation loss so far is above the bar stops,
-and any other goes on from where it is. A bar depends on recorded curves alone, so a resumed search
+Each gives a limit for every epoch. A trial whose best validation loss so far is above the limit stops,
+and any other goes on from where it is. A limit depends on recorded curves alone, so a resumed search
 draws the same one, and trials need not wait for each other.
 """
 
@@ -25,16 +25,16 @@ class Curve(NamedTuple):
     losses: Sequence[float | None]
 
 
-def bar(
+def limits(
     curves: Sequence[Curve], epochs: int, median: bool, halving: bool, folds: int = 1
 ) -> tuple[float, ...]:
-    """The lower of the chosen rules' bars. It is empty where none has trials enough."""
+    """The lower of the chosen rules' limits. It is empty where none has trials enough."""
     finished = [curve.losses for curve in curves if curve.status == "ok"]
-    bars = [median and median_bar(finished, epochs), halving and halving_bar(curves, epochs, folds)]
-    return tuple(map(min, zip(*filter(None, bars), strict=True)))
+    chosen = [median and median_limits(finished, epochs), halving and halving_limits(curves, epochs, folds)]
+    return tuple(map(min, zip(*filter(None, chosen), strict=True)))
 
 
-def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[float, ...]:
+def median_limits(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[float, ...]:
     """The median of the `curves` of trials that finished.
 
     Nothing is pruned in the first quarter of the epochs, where slow learners trail and may yet win,
@@ -42,25 +42,25 @@ def median_bar(curves: Iterable[Sequence[float | None]], epochs: int) -> tuple[f
     """
     if len(best := _best_so_far(curves, epochs)) < _FEWEST_TRIALS:
         return ()
-    bar = np.median(best, axis=0)
-    bar[: epochs // 4] = bar[-1] = np.inf
-    return tuple(bar.tolist())
+    found = np.median(best, axis=0)
+    found[: epochs // 4] = found[-1] = np.inf
+    return tuple(found.tolist())
 
 
-def halving_bar(curves: Sequence[Curve], epochs: int, folds: int = 1) -> tuple[float, ...]:
+def halving_limits(curves: Sequence[Curve], epochs: int, folds: int = 1) -> tuple[float, ...]:
     """Asynchronous successive halving (Li et al., 2020).
 
     To pass a rung, a trial must be among the best third of those that came as far, itself included.
     Only the latest count, because PSO improves as it goes, and most would beat its first trials.
     A trial has to pass in each of its `folds`, so each fold lets more than a third through.
     """
-    bar = np.full(epochs, np.inf)
+    found = np.full(epochs, np.inf)
     for rung in rungs(epochs):
         came = [c.losses for c in curves if c.status == "ok" or len(c.losses) >= rung]
         if len(best := _best_so_far(came[-_RIVALS:], epochs)) >= _FEWEST_TRIALS:
             passing = int((len(best) + 1) / _REDUCTION ** (1 / folds))
-            bar[rung - 1] = np.sort(best[:, rung - 1])[passing - 1]
-    return tuple(bar.tolist()) if np.isfinite(bar).any() else ()
+            found[rung - 1] = np.sort(best[:, rung - 1])[passing - 1]
+    return tuple(found.tolist()) if np.isfinite(found).any() else ()
 
 
 def rungs(epochs: int) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from liquidjax.errors import ConfigError, check_choice, check_number
-from liquidjax.search.space import MixedSpace, Point, decode, first_positions
+from liquidjax.search.space import MixedSpace, Point, decode, first_positions, moved_to
 
 INERTIA = 0.72984
 ATTRACTION = 1.49618
@@ -58,15 +58,20 @@ class PSO:
         """Returns the points to score next: for each particle, a dictionary of values by name."""
         return decode(self._space, self._position)
 
-    def tell(self, scores: Sequence[Score]) -> None:
+    def tell(self, scores: Sequence[Score], points: Sequence[Point] | None = None) -> None:
         """Takes the scores of the points of `ask`, and moves the swarm.
 
         Args:
             scores: One for each point, in order. Lower is better, None or NaN marks a failure, and
                 a tuple's later entries break ties.
+            points: Those that were scored, if they are not the ones that `ask` gave, as when they
+                come from an earlier search. A name that one lacks stays as it was asked.
         """
-        if len(scores) != len(self._position):
-            raise ConfigError(f"Expected {len(self._position)} scores; got {len(scores)}.")
+        for name, given in {"scores": scores, "points": scores if points is None else points}.items():
+            if len(given) != len(self._position):
+                raise ConfigError(f"Expected {len(self._position)} {name}; got {len(given)}.")
+        if points is not None:
+            self._position = moved_to(self._space, self._position, points)
         for i, score in enumerate(map(_comparable, scores)):
             if score < self._best_score[i]:
                 self._best_score[i], self._best_position[i] = score, self._position[i]
@@ -119,8 +124,8 @@ class RandomSearch:
         """Returns the points to score next: for each particle, a dictionary of values by name."""
         return decode(self._space, self._position)
 
-    def tell(self, scores: Sequence[Score]) -> None:
-        """Draws the next points, whatever the `scores` are."""
+    def tell(self, scores: Sequence[Score], points: Sequence[Point] | None = None) -> None:
+        """Draws the next points, whatever the `scores` and the `points` are."""
         self._position = self._rng.random(self._position.shape)
 
 

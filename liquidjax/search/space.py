@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,18 @@ def decode(space: MixedSpace, positions: Float[np.ndarray, "points dimensions"])
         {name: space[name].decode(unit) for name, unit in zip(space, position, strict=True)}
         for position in positions.tolist()
     ]
+
+
+def moved_to(
+    space: MixedSpace, positions: Float[np.ndarray, "points dimensions"], points: Sequence[Point]
+) -> Float[np.ndarray, "points dimensions"]:
+    """The positions of `points`. One that already gives its point's value stays exactly there."""
+    moved = positions.copy()
+    for row, (asked, point) in enumerate(zip(decode(space, positions), points, strict=True)):
+        for column, name in enumerate(space):
+            if point.get(name, asked[name]) != asked[name]:
+                moved[row, column] = space[name].encode(point[name])
+    return moved
 
 
 def first_positions(

@@ -1,3 +1,3 @@
-"""Writes and checkpoints that a crash cannot leave half done. Internal."""
+"""All that is kept on disk: atomic writes, models, folders of trials, and their older formats."""
 
 __all__: list[str] = []

@@ -12,7 +12,8 @@ from liquidjax import hyperparameters
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
 from liquidjax.optim.optimizers import Entry
 from liquidjax.swarm import losses, optimizers
-from liquidjax.networks import PaddedNetwork, Spec
+from liquidjax.networks import Spec
+from liquidjax.swarm.training.network import PaddedNetwork
 from liquidjax.networks.cfc_unpadded import differentiable
 from liquidjax.swarm.sequences import Table
 from liquidjax.swarm.training import loop
@@ -68,7 +69,7 @@ def fit(
         The trained vectors, and each particle's training loss just before each step.
     """
     family, table = differentiable(spec), _table(spec, x, y, dt, mask)
-    vectors, count, weights = jnp.asarray(vectors, float), len(table.starts), family.cost(spec)
+    vectors, count, weights = jnp.asarray(vectors, float), len(table.starts), family.size(spec)
     if vectors.shape[1:] != (weights,):
         raise DataError(f"vectors must have shape [particles, {weights}]; got {vectors.shape}.")
     size = count if batch_size is None else batch_size
@@ -76,7 +77,7 @@ def fit(
     check_number("batch_size", size, whole=True, at_least=1, below=count + 1)
     cost, rows = loss if callable(loss) else losses.named(loss), table.y[None]
     losses.check_reduces(rows.shape, jax.eval_shape(cost, rows, rows).shape)
-    model = PaddedNetwork(family, spec, cost=cost)
+    model = PaddedNetwork(family, spec, target_loss=cost)
     rule, shapes = loop.UpdateRule(_optimizer(optimizer)), family.shapes(spec)
     [traced] = family.traced(spec, [spec])
     defaults = {name: row.default for name, row in hyperparameters.of("training").items()}

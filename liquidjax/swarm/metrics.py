@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,7 @@ class Metric:
     function: Callable[[Rows, Rows, Weights], float]
     y: Float[np.ndarray, "n labels outputs"]
     weight: Float[np.ndarray, "n labels"]
+    folds: Sequence[range] = ()  # The sequences that each fold validates on, if there are any.
 
     def __call__(self, outputs: Float[np.ndarray, "n labels outputs"]) -> float:
         counts = self.weight > 0
@@ -71,11 +72,18 @@ class Metric:
             outputs, self.y[counts].astype(float), self.weight[counts].astype(float)
         )
 
-    def as_cost(self, value: float) -> float:
+    def of_fold(self, fold: int, outputs: Float[np.ndarray, "n labels outputs"]) -> float:
+        """From the outputs for that fold's sequences, which padding may follow."""
+        if not self.folds:
+            return self(outputs)
+        own = self.folds[fold]
+        return dataclasses.replace(self, y=self.y[own], weight=self.weight[own])(outputs[: len(own)])
+
+    def to_minimize(self, value: float) -> float:
         """Lower is better."""
         return -value if self.maximize else value
 
-    def fingerprint(self) -> float:
+    def sample(self) -> float:
         """Its value for fixed outputs: what tells one function from another."""
         return self(np.nan_to_num(self.y) + np.random.RandomState(0).normal(size=self.y.shape))
 
@@ -91,7 +99,7 @@ def to_rank(
             raise ConfigError("maximize=True needs a metric=. The loss is always minimized.")
         return None
     chosen = choose(metric, data, loss)
-    chosen.fingerprint()
+    chosen.sample()
     if callable(metric):
         if maximize is None:
             warn(f"A lower {chosen.name} is taken to be better. Say so with maximize=False.")

@@ -138,7 +138,7 @@ class GroupRun:
             _, first, sequences = self._parts[i]
             salt[i], shuffled = draw(int(self._members[i].seed), epoch, sequences)
             count[i] = min(sequences, self._epoch_size)
-            order[i, : count[i]] = first + shuffled[: count[i]]
+            order[i, : count[i]] = (first + shuffled[: count[i]]) % len(self._shared.train.starts)
             if factors is not None:
                 steps = -(-count[i] // int(self._members[i].batch_size))
                 factors[i, :steps] = self._budget.factors(epoch, steps)

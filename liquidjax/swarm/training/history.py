@@ -96,7 +96,7 @@ class History:
         self.sequences += int(info.counts.sequences)
         self.positions += int(info.counts.positions)
         epochs = len(self.val_losses)
-        if info.improved if budget.metric is None else self._leads(budget.metric, info):
+        if info.improved if budget.metric is None else self._leads(budget.metric, info, fold):
             self.best_epoch = epochs
             self.outputs = None if info.outputs is None else np.array(info.outputs)
         self.stopped = (
@@ -104,15 +104,15 @@ class History:
             or epochs - self.best_epoch >= budget.patience
             or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
         )
-        bar = budget.prune_above[fold] if budget.prune_above else ()
-        if bar and self.best_epoch and not self.stopped:
+        limits = budget.prune_above[fold] if budget.prune_above else ()
+        if limits and self.best_epoch and not self.stopped:
             best, *_ = self._rank(self.best_epoch, budget.metric)
-            self.stopped = self.pruned = best > bar[epochs - 1]
+            self.stopped = self.pruned = best > limits[epochs - 1]
         self.stopped_early = self.stopped and epochs < budget.epochs
 
-    def _leads(self, metric: Metric, info: loop.Info) -> bool:
+    def _leads(self, metric: Metric, info: loop.Info, fold: int) -> bool:
         """Measures the latest epoch, and says whether it is the best yet."""
-        self.val_metrics.append(metric(np.asarray(info.outputs)))
+        self.val_metrics.append(metric.of_fold(fold, np.asarray(info.outputs)))
         rank = self._rank(len(self.val_losses), metric)
         is_finite = all(map(math.isfinite, rank))
         return is_finite and (not self.best_epoch or rank < self._rank(self.best_epoch, metric))
@@ -120,7 +120,7 @@ class History:
     def _rank(self, epoch: int, metric: Metric | None) -> tuple[float, ...]:
         """Lower is better. The loss breaks a metric's ties."""
         loss = self.val_losses[epoch - 1]
-        return (loss,) if metric is None else (metric.as_cost(self.val_metrics[epoch - 1]), loss)
+        return (loss,) if metric is None else (metric.to_minimize(self.val_metrics[epoch - 1]), loss)
 
     @property
     def status(self) -> str:

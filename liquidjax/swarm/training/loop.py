@@ -107,7 +107,7 @@ class Portion(NamedTuple):
     """The sequences of one fold."""
 
     fold: Int[Array, ""]
-    first: Int[Array, ""]  # It trains on so many `sequences`, from this one on.
+    first: Int[Array, ""]  # It trains on so many `sequences` from this one on, wrapping around.
     sequences: Int[Array, ""]
     held_out: Int[Array, " n"]  # The validation sequences that it scores, padded with -1.
 

@@ -7,7 +7,7 @@ import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from liquidjax import hyperparameters
 from liquidjax.swarm import losses
-from liquidjax.networks import PaddedNetwork
+from liquidjax.swarm.training.network import PaddedNetwork
 from liquidjax.kernel import structs
-from liquidjax.kernel.network import Flat
+from liquidjax.kernel.network import Flat, FusedNetwork
 from liquidjax.swarm.sequences import Table
 from liquidjax.swarm.training import loop
 
@@ -64,7 +64,7 @@ class NativeLoop:
     ) -> None:
         self._model, self._rule, self._tile, self._threads = model, rule, tile, threads
         self._dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
-        self._network = model.family.fused(model.envelope, self._dtype)
+        self._network = FusedNetwork(cast(Any, model.envelope), self._dtype)
         self._errors: list[BaseException] = []
         self.shapes = self._network.shapes
 
@@ -174,7 +174,7 @@ class NativeLoop:
         )
 
     def _loss(self, most: int, outputs: int) -> structs.Loss:
-        if (cost := self._model.cost) in _LOSSES:
+        if (cost := self._model.target_loss) in _LOSSES:
             return structs.Loss(kind=_LOSSES[cost])
 
         def score(count: int, *addresses: int) -> float:

@@ -15,9 +15,9 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, check_choice, check_number, warn
 from liquidjax.optim.optimizers import Entry
-from liquidjax.networks import Family, Spec
+from liquidjax.networks import CfC, Family, Spec
 from liquidjax.kernel import library
-from liquidjax.swarm.training import machine
+from liquidjax import machine
 
 BACKENDS = ("auto", "native", "jax")
 LAYOUTS = ("auto", "single", "grouped")
@@ -36,7 +36,7 @@ _COPIES_OF_WEIGHTS = 12
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """All about the machine that decides a swarm's batches. A run resumes with its stored plan.
+    """All about the machine that decides a swarm's batches.
 
     Attributes:
         layout: "single", "grouped", or "auto" to choose for each swarm.
@@ -66,28 +66,9 @@ class Plan:
         precision: str = "default",
         backend: str = "auto",
     ) -> "Plan":
-        if memory_mb is None:
-            # Rounded down to half octaves, so that a little more or less free changes nothing.
-            octaves = math.log2(max(1, 0.9 * machine.free_megabytes()))
-            memory_mb = round(2 ** (math.floor(2 * octaves) / 2))
+        memory_mb = machine.usual_budget() if memory_mb is None else memory_mb
         plan = cls(layout, machine.has_accelerator(), memory_mb, precision)
         return dataclasses.replace(plan, backend=_backend(backend, layout))
-
-    def check_resumes(self, backend: str) -> None:
-        """Refuses to go on with this stored plan on another `backend`, since they round apart."""
-        if backend not in ("auto", self.backend):
-            raise ConfigError(
-                f"This search began on the {self.backend} backend, and cannot go on with {backend}."
-                " Leave the backend at auto, or start again in another folder."
-            )
-
-    def check_can_train(self) -> None:
-        """A finished search opens anywhere, but one that goes on needs the backend it began on."""
-        if self.backend == "native":
-            try:
-                _backend("native", self.layout)
-            except ConfigError as error:
-                raise ConfigError(f"This search began on the native backend. {error}") from error
 
 
 def _backend(wanted: str, layout: str) -> str:
@@ -117,11 +98,11 @@ class Demand(NamedTuple):
 
     @property
     def suits_kernel(self) -> bool:
-        return self.family.is_fused(self.spec) and not self.unimplemented
+        return isinstance(self.family, CfC) and not self.unimplemented
 
     def check_backend(self, wanted: str) -> None:
         """Refuses to leave a network of the kernel's to JAX, if the user asked for the kernel."""
-        if wanted == "native" and self.unimplemented and self.family.is_fused(self.spec):
+        if wanted == "native" and self.unimplemented and isinstance(self.family, CfC):
             raise ConfigError(
                 f"The CPU kernel does not implement {' or '.join(self.unimplemented)}. Leave the"
                 " backend at auto, and JAX will train this network."
@@ -155,7 +136,7 @@ class Group(NamedTuple):
     @property
     def cost(self) -> int:
         """Multiply-adds for one step of one sequence."""
-        return len(self.indices) * self.family.cost(self.envelope)
+        return len(self.indices) * self.family.size(self.envelope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,7 +204,7 @@ class Planner:
     def padding_factor(self, groups: Sequence[Group]) -> float:
         """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
         done = sum(g.cost * (1 if g.native else g.tile * self._tiles_a_sequence(g)) for g in groups)
-        return done / sum(g.family.cost(self.demands[i].spec) for g in groups for i in g.indices)
+        return done / sum(g.family.size(self.demands[i].spec) for g in groups for i in g.indices)
 
     def _suits_one_batch(self, whole: Group) -> bool:
         is_cheap = (

@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from liquidjax.optim.optimizers import Entry
-from liquidjax.networks import PaddedNetwork
-from liquidjax.swarm.training import loop, machine
+from liquidjax.swarm.training.network import PaddedNetwork
+from liquidjax import machine
+from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.loop import UpdateRule
 from liquidjax.swarm.training.native import NativeLoop
 

@@ -14,7 +14,8 @@ from jaxtyping import PyTree
 from liquidjax.errors import DataError
 from liquidjax.optim import Monitor
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import loop, machine, plan
+from liquidjax import machine
+from liquidjax.swarm.training import loop, plan
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.history import Budget, History
 from liquidjax.swarm.training.monitoring import MonitorOptions
