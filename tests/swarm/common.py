@@ -10,7 +10,7 @@ import pytest
 from liquidjax import cells, swarm
 from liquidjax.swarm.models.cfc import CfC
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training import programs
+from liquidjax.swarm.training import machine, programs
 
 
 @functools.cache
@@ -24,7 +24,12 @@ def quick_jit(function, **keywords):
     return jax.jit(function, compiler_options=quick_options(), **keywords)
 
 
-on_both_backends = pytest.mark.parametrize("backend", ["native", "jax"])
+needs_kernel = pytest.mark.skipif(
+    machine.has_accelerator(), reason="the kernel trains only under JAX_PLATFORMS=cpu"
+)
+on_both_backends = pytest.mark.parametrize(
+    "backend", [pytest.param("native", marks=needs_kernel), "jax"]
+)
 
 NETWORK = {"hidden_size": 16, "backbone_depth": 1, "batch_size": 16, "dropout": 0.0}
 

@@ -17,7 +17,7 @@ from liquidjax.workflows.settings import Settings
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.processes import Fork, finish
 from tests.small import SMALL
-from tests.swarm.common import NETWORK, task
+from tests.swarm.common import NETWORK, needs_kernel, task
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
 
@@ -43,6 +43,7 @@ def search(folder, generations, **settings):
     )
 
 
+@needs_kernel
 @pytest.mark.parametrize(
     ("compiler", "cause"), [("no-such-compiler", "is missing"), ("false", "cannot build")]
 )
@@ -62,6 +63,7 @@ def test_without_a_compiler_auto_says_so_once_and_native_is_an_error(
         search(tmp_path / "begun", 2)
 
 
+@needs_kernel
 def test_a_finished_search_opens_where_the_kernel_cannot_run(run, bars, tmp_path, monkeypatch):
     best = search(tmp_path / "arrays", 1).best
     folder = shutil.copytree(run.path, tmp_path / "run")
@@ -125,6 +127,7 @@ def test_native_is_refused_on_an_accelerator(monkeypatch):
         swarm.evaluate([NETWORK], *task(), backend="native")
 
 
+@needs_kernel
 @pytest.mark.parametrize(("backend", "other"), [("native", "jax"), ("jax", "native")])
 def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, backend, other):
     search(tmp_path, 1, backend=backend)
@@ -135,6 +138,7 @@ def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, back
     assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in whole.trials]
 
 
+@needs_kernel
 def test_a_run_stores_its_backend_and_keeps_to_it(run, bars, tmp_path):
     assert json.loads((run.path / "config.json").read_text())["plan"]["backend"] == "native"
     folder = shutil.copytree(run.path, tmp_path / "run")

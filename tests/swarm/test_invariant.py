@@ -7,11 +7,13 @@ import optax
 import pytest
 
 from liquidjax import cfc, optim, swarm
+from liquidjax.swarm.training import machine
 from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import quick_jit
 
 SINGLE, GROUPED = ({"layout": layout, "backend": "jax"} for layout in ("single", "grouped"))
 NATIVE = {"backend": "native"}
+KERNEL = [] if machine.has_accelerator() else [NATIVE]  # The kernel trains on a CPU alone.
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
 MIXED = [
     dict(zip(NAMES, (5, 1, 3, 3e-2, 0.0, 0.1), strict=True), tau_min=0.3, tau_max=0.6),
@@ -121,7 +123,7 @@ def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
     data = swarm.Sequences(*train), swarm.Sequences(*validation)
     swarms = [
         swarm.evaluate(MIXED, *data, mode=mode, epochs=4, **way)
-        for way in (SINGLE, GROUPED, NATIVE)
+        for way in (SINGLE, GROUPED, *KERNEL)
     ]
     for particle, *trials in zip(MIXED, *swarms, strict=True):
         history, steps = train_alone(trials[0], train, validation, epochs=4)
@@ -151,7 +153,7 @@ def test_every_optimizer_keeps_the_invariant(float64, optimizer):
     particles = [padded, MIXED[2]]
     trials = [
         swarm.evaluate(particles, *data, epochs=3, optimizer=optimizer, **way)[0]
-        for way in (SINGLE, NATIVE)
+        for way in (SINGLE, *KERNEL)
     ]
     assert_trained_as(trials, train_alone(trials[0], train, validation, 3, optimizer)[0])
 
@@ -184,16 +186,16 @@ def test_every_form_loss_and_schedule_keeps_the_invariant(float64, form, depths,
         )
     ]
     data, schedule = (sequences(*train), sequences(*validation)), lambda done: 0.5**done
-    trials, native = (
+    trials, *native = (
         swarm.evaluate(particles, *data, epochs=3, schedule=schedule, **form, **way)
-        for way in (SINGLE, NATIVE)
+        for way in (SINGLE, *KERNEL)
     )
     assert [trial.spec.backbone_depth for trial in trials] == list(depths)
     history, _ = train_alone(trials[0], train, validation, 3, cost=cost, decay=0.5)
-    assert_trained_as([trials[0], native[0]], history)
+    assert_trained_as([each[0] for each in (trials, *native)], history)
 
 
-@pytest.mark.parametrize("way", [SINGLE, NATIVE], ids=["jax", "native"])
+@pytest.mark.parametrize("way", [SINGLE, *KERNEL], ids=lambda way: way["backend"])
 def test_a_member_that_diverges_or_stops_changes_no_other(float64, way):
     data = swarm.Sequences(*arrays(0, 27, True)), swarm.Sequences(*arrays(1, 13, True))
 

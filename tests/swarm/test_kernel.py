@@ -14,6 +14,7 @@ from liquidjax.swarm.models import CfC, PaddedNetwork
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.native import NativeLoop
+from tests.swarm.common import needs_kernel
 
 WIDEST, SALT = 110, 3_000_000_019
 
@@ -221,6 +222,7 @@ def long_task():
     return [swarm.Sequences(x, np.tanh(x[..., :2])) for x in rng.normal(size=(2, 75, 24, 9))]
 
 
+@needs_kernel
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "hn_adam", "loss": quartic}])
 def test_the_result_is_the_same_to_the_bit_on_any_number_of_threads(monkeypatch, settings):
     particle = {"hidden_size": 70, "backbone_depth": 2, "batch_size": 37}
@@ -250,6 +252,7 @@ def test_one_weight_that_is_nan_shows_in_the_loss(mode, activation):
         assert not info.improved[0]
 
 
+@needs_kernel
 def test_a_member_that_diverges_is_seen_and_harms_no_other():
     calm = {"hidden_size": 9}
     [alone] = swarm.evaluate([calm], *long_task(), epochs=2, backend="native")
@@ -259,6 +262,7 @@ def test_a_member_that_diverges_is_seen_and_harms_no_other():
     assert beside.val_losses == alone.val_losses
 
 
+@needs_kernel
 def test_the_monitor_sees_what_it_does_under_jax():
     particle, monitor = {"hidden_size": 9, "batch_size": 8, "gradient_clip": 0.1}, Monitor()
     ours, theirs = (

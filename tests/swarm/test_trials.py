@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from liquidjax import LiquidJaxError, cells, cfc, lora, search, swarm
-from tests.swarm.common import DECAY, NETWORK, arrays, on_both_backends, task
+from tests.swarm.common import DECAY, NETWORK, arrays, needs_kernel, on_both_backends, task
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 X = arrays(2)[0]
@@ -85,6 +85,7 @@ def test_optimizers_are_a_choice_and_each_function_is_told_from_the_others(tmp_p
         tune(tmp_path, space(0.5), 1)
 
 
+@needs_kernel
 def test_a_search_of_format_2_opens_and_extends(tmp_path):
     shutil.copytree(FIXTURES / "search-2", tmp_path, dirs_exist_ok=True)
     stored = [json.loads(line) for line in (tmp_path / "trials.jsonl").read_text().splitlines()]
