@@ -117,7 +117,7 @@ def ncps(workload: Workload, machine: dict[str, Any]) -> dict[str, Any]:
             peaks.update({process: peak for _, process, peak in results})
             return [loss for loss, _, _ in results]
 
-        figures = workload.time(train_all)
+        figures = workload.time(train_all, compiles=False)
     return figures | {"programs": 0, "padding": 1.0, "megabytes": sum(peaks.values())}
 
 

@@ -82,10 +82,13 @@ class Workload:
         weights = sum(width * (FEATURES + (depth + 4) * width + 1) for width, depth in sizes)
         return 6.0 * weights * self.sequences * self.length * self.epochs
 
-    def time(self, train_all: Callable[[], list[float]]) -> dict[str, Any]:
-        """Times a first call, and then more. `train_all` returns the validation losses."""
+    def time(self, train_all: Callable[[], list[float]], compiles: bool = True) -> dict[str, Any]:
+        """Times a first call, and then more. `train_all` returns the validation losses.
+
+        If the first call `compiles`, there is a second however long it took.
+        """
         seconds: list[float] = []
-        while len(seconds) < 2 or (
+        while len(seconds) < 1 + compiles or (
             len(seconds) <= self.repeats and seconds[-1] < self.patience_seconds
         ):
             began = time.perf_counter()
@@ -94,7 +97,7 @@ class Workload:
         return {
             "first_seconds": seconds[0],
             "seconds": min(seconds),  # Other tenants of a machine only ever add time.
-            "slowest_seconds": max(seconds[1:]),
+            "slowest_seconds": max(seconds[1:] or seconds),
             "val_loss": statistics.median(losses),
         }
 
