@@ -1,7 +1,4 @@
-"""The searches in `fixtures/unfinished/`, which the release 05fc6d6 began and was stopped in.
-
-Beside each folder, `NAME.jsonl` has the trials that the same release reached when left to finish.
-"""
+"""The searches in `fixtures/unfinished/`, which the release 05fc6d6 began and was stopped in."""
 
 from pathlib import Path
 
@@ -14,7 +11,6 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 _SMALL = {
     "search.particles": 4,
-    "search.generations": 3,
     "space.hidden_size": (3, 6),
     "space.backbone_depth": (1, 1),
     "space.batch_size": (9, 16),
@@ -26,19 +22,21 @@ MARKETS = {
 }
 
 
-def tune_market(name, workdir):
+def tune_market(name, workdir, generations=3):
     bars = market.read_bars(FIXTURES / "format-1/bars.dbn.zst")
-    return liquidjax.tune(bars, MARKETS[name], workdir, progress=False)
+    config = MARKETS[name] | {"search.generations": generations}
+    return liquidjax.tune(bars, config, workdir, progress=False)
+
+
+def sequences(seed):
+    rng = np.random.RandomState(seed)  # Its draws are the same in every version of NumPy.
+    x, dt = rng.normal(size=(64, 8, 2)), rng.exponential(size=(64, 8))
+    arrays = x, x[..., :1] * np.exp(-dt[..., None]), dt
+    # The folder has a digest of them, and processors differ in the last bit of `exp`.
+    return swarm.Sequences(*(np.round(256 * array) / 256 for array in arrays))
 
 
 def tune_arrays(workdir, **more):
-    def sequences(seed):
-        rng = np.random.RandomState(seed)  # Its draws are the same in every version of NumPy.
-        x, dt = rng.normal(size=(64, 8, 2)), rng.exponential(size=(64, 8))
-        arrays = x, x[..., :1] * np.exp(-dt[..., None]), dt
-        # The folder has a digest of them, and processors differ in the last bit of `exp`.
-        return swarm.Sequences(*(np.round(256 * array) / 256 for array in arrays))
-
     space = {
         "tau_max": (0.5, 4),
         "learning_rate": (1e-3, 3e-2),
@@ -49,4 +47,4 @@ def tune_arrays(workdir, **more):
     }
     settings = {"particles": 4, "generations": 3, "epochs": 4, "prune": True, "seed": 3}
     settings["schedule"] = lambda done: 0.8**done
-    return swarm.tune(space, sequences(0), sequences(1), workdir, **settings, **more)
+    return swarm.tune(space, sequences(0), sequences(1), workdir, **settings | more)
