@@ -1,78 +1,29 @@
-"""Runs the README's and the manual's examples, as a reader would, in one folder.
+"""Runs the README's and the manual's examples, and checks its links and its reference."""
 
-A page's Python blocks are one program. Each `liquidjax tune` is cut to one short generation, and a
-block after a comment `<!-- not run: why -->` is left out.
-"""
-
-import dataclasses
-import os
 import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 from liquidjax import market
+from tests.examples.manual import PAGES, ROOT, assert_examples_run, furnish, listed
 
 pytestmark = pytest.mark.examples
 
-ROOT = Path(__file__).parents[2]
-
-
-def listed(index):
-    """The pages that start the rows of a page's tables."""
-    names = re.findall(r"^\| \[.*?\]\(([\w/.-]+\.md)\)", (ROOT / index).read_text(), re.M)
-    return [(Path(index).parent / name).as_posix() for name in names]
-
-
-# In the order of the README's table, since later pages use the runs of earlier ones.
-PAGES = ["README.md", *listed("README.md")]
 # Their code blocks are signatures and synopses, which are not run.
 REFERENCE = listed("docs/reference/README.md")
-COMMAND = f"""#!/bin/sh
-[ $# = 0 ] && set -- tune
-[ "$1" = tune ] && set -- "$@" --config.search.generations=1 --config.train.epochs=2 \\
-  --config.space.hidden_size=17,32 --config.space.backbone_depth=1,1
-[ "$1" = walk-forward ] && set -- "$@" --config.search.generations=1 --config.search.ensemble=1
-exec "{sys.executable}" -m liquidjax "$@"
-"""
-
-
-def blocks(page, language):
-    pattern = rf"(<!-- not run: .*? -->\n)?```{language}\n((?s:.*?))```"
-    return [code for skip, code in re.findall(pattern, (ROOT / page).read_text()) if not skip]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """It holds the reader's own files, and stand-ins for the scripts that install or write."""
-    folder = tmp_path_factory.mktemp("manual")
-    bars = market.simulate(16_000).bars
-    shift = np.datetime64("2025-01-01") - bars.time[14_000].astype("M8[D]")
-    bars = dataclasses.replace(bars, time=bars.time + shift, symbol="NQ.v.0")
-    for name in ("bars", "newer", "nq"):
-        market.write_dbn(bars, folder / f"{name}.dbn.zst")
-    (folder / "configs").symlink_to(ROOT / "configs")
-    (folder / "scripts").mkdir()
-    for name, text in {"liquidjax": COMMAND, "run.sh": COMMAND, "test.sh": "#!/bin/sh\n"}.items():
-        (folder / "scripts" / name).write_text(text)
-        (folder / "scripts" / name).chmod(0o755)
-    (folder / "scripts/reference.py").touch()  # CI runs the real one, with --check.
-    return folder
+    return furnish(tmp_path_factory.mktemp("manual"))
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_its_examples_run(page, folder):
-    environment = os.environ | {"PATH": f"{folder / 'scripts'}{os.pathsep}{os.environ['PATH']}"}
-    for language, program in {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}.items():
-        if code := "\n".join(blocks(page, language)):
-            done = subprocess.run(
-                [*program, code], cwd=folder, env=environment, capture_output=True, text=True
-            )
-            assert done.returncode == 0, done.stderr[-3000:]
+    assert_examples_run((ROOT / page).read_text(), folder)
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
