@@ -1,6 +1,7 @@
 """How long a bar is, and longer bars from shorter ones or from trades."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from liquidjax.market.bars import PRICES, Bars
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import TRADES, Rows
 from liquidjax.market.io.tables.zones import Times
-from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval
+from liquidjax.market.times import DAY, MONDAY, SECOND, describe_interval, iso
 
 _MINUTE = 60 * SECOND
 _COMBINE = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
@@ -170,6 +171,22 @@ def _resample(rows: Rows, interval: np.timedelta64, options: Options) -> Rows:
     rules |= dict.fromkeys(rows.own_columns, "last")  # The last that is known.
     bars: pd.DataFrame = rows.frame.groupby("time").agg(rules).copy()  # A copy is not in fragments.
     return dataclasses.replace(rows, frame=bars.reset_index(), interval=interval)
+
+
+def check_others_close_first(rows: Rows, interval: np.timedelta64, also: Sequence[Bars]) -> None:
+    """A longer bar that opens before its time must not trade on what others did in between."""
+    if not also or rows.are_trades or rows.interval is None or rows.interval >= min(interval, DAY):
+        return
+    times, starts = rows.frame["time"].to_numpy(), _longer_starts(rows, interval)
+    for other in also:
+        closes = other.time + other.interval
+        is_seen = closes.searchsorted(starts, "right") > closes.searchsorted(times, "right")
+        if 100 * is_seen.sum() > len(np.unique(starts)):
+            raise DataError(
+                f"The rows keep no one clock, so the bar of {iso(starts[is_seen][0])} opens at"
+                f" {iso(times[is_seen][0])}, before a bar of another market that it would see."
+                " Leave out --interval, or give shorter bars."
+            )
 
 
 def warn_of_sunday_stubs(bars: Bars) -> None:

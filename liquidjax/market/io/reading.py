@@ -101,15 +101,16 @@ def read_bars(
         "max_mb": float(max_mb) if max_mb > MAX_MB else None,
     }
     with keeping_warnings() as heard:
-        bars = _read(source, symbol, options, allowance, progress)
+        bars = _read(source, symbol, options, also, allowance, progress)
     recorded = {name: value for name, value in given.items() if value}
-    return replace_unchecked(bars, options=recorded, also=also, warnings=tuple(heard))
+    return replace_unchecked(bars, options=recorded, warnings=tuple(heard))
 
 
 def _read(
     source: str | os.PathLike | pd.DataFrame,
     symbol: str | None,
     options: Options,
+    also: Sequence[Bars],
     allowance: Allowance,
     progress: bool,
 ) -> Bars:
@@ -133,6 +134,7 @@ def _read(
     if rows.dropped:
         warn(f"Rows left out of {name}: {_counts(rows)}.")
     assert rows.interval is not None
+    intervals.check_others_close_first(fine, rows.interval, also)
     last_row, last_bar = (each.frame["time"].iloc[-1] + each.interval for each in (fine, rows))
     bars = Bars(
         **{column: rows.frame[column].to_numpy(copy=True) for column in COLUMNS},
@@ -144,6 +146,7 @@ def _read(
         roll_gaps=rolls.known_gaps(rows.frame),
         may_end_unfinished=bool(last_row < last_bar),
         extra=_own_columns(name, rows, options.extra or ()),
+        also=also,
     )
     intervals.warn_of_sunday_stubs(bars)
     outliers.warn_of_strays(bars)

@@ -354,6 +354,15 @@ def test_a_merged_cell_counts_in_each_row_that_it_covers(read):
     assert_same_bars(read(content, symbol="BBB"), BARS[200:])
 
 
+def test_names_that_are_merged_across_their_tickers(read):
+    names = [cell for name in FRAME for cell in (name, "")]
+    rows = pd.concat([FRAME, 2 * FRAME], axis=1)[list(FRAME)].itertuples()
+    sheet = [["Price", *names], ["Ticker", *["AAA", "BBB"] * 5], *rows]
+    content = workbook({"Bars": sheet}, merged=["B1:C1", "D1:E1", "F1:G1", "H1:I1", "J1:K1"])
+    assert_same_bars(read(content, symbol="AAA"), BARS)
+    assert read(content, symbol="BBB").close.tolist() == (2 * BARS.close).tolist()
+
+
 def test_a_sheet_for_each_instrument_is_refused_with_advice_that_works(read):
     content = workbook({"AAA": cells(FRAME), "BBB": cells(2 * FRAME)})
     with pytest.raises(LiquidJaxError, match="--columns symbol=filename"):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from liquidjax import LiquidJaxWarning, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.bars import describe, fingerprint
 from liquidjax.workflows.tuning.manifest import reading_options
 from tests.market.io.common import FIGURES, FRAME
@@ -47,6 +47,14 @@ def test_longer_bars_follow_the_rows_clock_only_if_utc_would_cut_a_row(hours, in
     assert_figures(bars := market.read_bars(table, interval=interval), expected)
     np.testing.assert_array_equal(bars.time, expected.index)
     assert_read_again(table, bars)
+
+
+def test_a_bar_that_opens_before_its_time_does_not_trade_on_another_market():
+    table = sessions(10, 11, 12, 13, 13.5, 14.5, 15.5, 16.5, 17, 18)
+    days, hours = (market.read_bars(table, interval=length) for length in ("1d", "1h"))
+    assert market.read_bars(table, interval="2h", also=days).also == (days,)
+    with pytest.raises(LiquidJaxError, match=r"14:00:00Z opens at 2024-01-08T13:30"):
+        market.read_bars(table, interval="2h", also=hours)
 
 
 def test_no_bar_holds_a_row_that_ends_after_it_when_the_clocks_change():

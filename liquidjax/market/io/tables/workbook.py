@@ -1,5 +1,6 @@
 """An Excel workbook's sheets as delimited text, so that they are read as their CSV would be."""
 
+import collections
 import csv
 import io
 from collections.abc import Iterator
@@ -26,13 +27,15 @@ def sheets_of(file: File) -> Iterator[File]:
 
 
 def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
-    """A merged cell's value is in each cell that it covers, but for a title across the page."""
+    """A merged cell's value is in each cell that it covers, but for a lone title across a row."""
     cells = pd.DataFrame([map(_text, row) for row in sheet.to_python()], dtype=object)
     first_row, first_column = sheet.start or (0, 0)
     cells.index += first_row
     cells.columns += first_column
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges:
-        is_title = left == first_column < right
+    ranges = sheet.merged_cell_ranges
+    across = collections.Counter(top for (top, left), (_, right) in ranges if left < right)
+    for (top, left), (bottom, right) in ranges:
+        is_title = left < right and across[top] == 1
         if top in cells.index and left in cells.columns and not is_title:
             cells.loc[top:bottom, left:right] = cells.loc[top, left]
     return cells.to_numpy().tolist()
