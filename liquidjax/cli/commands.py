@@ -32,7 +32,7 @@ from liquidjax.runs.folder import WALK_MANIFEST
 from liquidjax.storage.atomic import check_apart
 from liquidjax.storage.paths import local_path
 
-_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample)?(,symbol)?\r?\n")
+_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n")
 
 
 def search(flags: Namespace) -> str:

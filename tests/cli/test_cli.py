@@ -57,7 +57,8 @@ def test_from_simulating_to_deploying(cli):
     cli("refit", "runs/SIM", "--data", "sim.dbn.zst", "--out", "live")
     assert "warning:" in cli("predict", "live", "--data", "sim.dbn.zst", "--out", "f.csv").err
     table = pd.read_csv("f.csv")
-    assert (list(table), len(table)) == (["time", "forecast", "position"], 9800)
+    assert list(table) == ["time", "forecast", "position", "in_sample", "close"]
+    assert len(table) == 9800
     assert table["time"].iloc[-1] == found["last_time"]
 
 

@@ -30,12 +30,13 @@ def files():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
-@pytest.mark.parametrize("out", ["both.csv", "link.csv", "copy.csv", "notes.csv"])
+@pytest.mark.parametrize("out", ["both.csv", "link.csv", "copy.csv", "notes.csv", "closes.csv"])
 def test_predict_loses_no_prices_and_no_other_column(cli, out):
     both = FRAME.assign(forecast=1, position=0)[["forecast", "position", *FRAME]]
     for name in ("both.csv", "copy.csv"):
         both.to_csv(name)
     both[["forecast", "position"]].assign(in_sample=0, note="mine").to_csv("notes.csv")
+    both[["forecast", "position", "close"]].to_csv("closes.csv")
     Path("link.csv").symlink_to("both.csv")
     before = files()
     assert "would overwrite" in cli("predict", "run", "--data=both.csv", "--out", out, status=2)
@@ -49,11 +50,12 @@ def test_predict_does_not_write_among_the_files_that_it_reads(cli, inputs):
     assert "lie in the input" in said
 
 
-@pytest.mark.parametrize("further", ["", ",in_sample", ",in_sample,symbol"])
+@pytest.mark.parametrize("further", ["", ",in_sample", ",in_sample,close,symbol,leak"])
 def test_predict_replaces_its_earlier_table(cli, run, bars, further):
     market.write_dbn(bars[-500:], "bars.dbn")
     Path("out.csv").write_text(f"time,forecast,position{further}\n")
-    cli("predict", run.path, "--data=bars.dbn", "--out=out.csv")
+    for _ in range(2):
+        cli("predict", run.path, "--data=bars.dbn", "--out=out.csv")
     assert len(pd.read_csv("out.csv")) == 300
 
 
