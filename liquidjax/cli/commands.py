@@ -32,7 +32,7 @@ from liquidjax.store.folder import WALK_MANIFEST
 from liquidjax.store.atomic import check_apart
 from liquidjax.store.paths import local_path
 
-_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample)?(,symbol)?\r?\n")
+_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n")
 
 
 def search(flags: Namespace) -> str:
