@@ -25,6 +25,8 @@ _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
 
 _REMEDY = "Give the run's own data with --data (from Python, `data`)."
+# A run's fingerprint vouches for its jumps in price, which liquidjax 0.1 kept without asking.
+_SETTLED = {"splits": "keep"}
 
 
 def identity(command: str, bars: Bars, settings: Settings) -> Record:
@@ -119,7 +121,7 @@ def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **opt
     So are the other markets, unless `also` or `data` has them.
     """
     extra = recorded.get("extra", ())
-    options = {**reading_options(recorded), **options, "extra": extra}
+    options = {**_SETTLED, **reading_options(recorded), **options, "extra": extra}
     is_guess = data is None and recorded["path"] is None
     if is_guess:
         data = market.simulate().bars  # What a command takes when it has no --data.
@@ -158,7 +160,7 @@ def _read(source: Any, options: Mapping[str, Any], recorded: Record) -> Bars:
 def _read_other(recorded: Record) -> Bars:
     if recorded["path"] is None or not Path(recorded["path"]).exists():
         raise DataError(f"The run's other market {recorded['name']!r} is in no file. Give --also.")
-    return market.read_bars(recorded["path"], extra=(), **recorded["options"])
+    return market.read_bars(recorded["path"], extra=(), **(_SETTLED | recorded["options"]))
 
 
 def _besides(recorded: Record) -> str:

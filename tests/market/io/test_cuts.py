@@ -138,3 +138,15 @@ def test_a_roll_whose_overnight_move_cannot_be_known_gets_a_warning(recwarn):
     assert not recwarn
     with pytest.warns(LiquidJaxWarning, match="first 2024-11-07T14:00:00Z.* counts as zero"):
         market.read_bars(continuous.between_time("14:00", "19:00"))
+
+
+def test_a_run_from_before_splits_were_refused_finds_its_bars_again(tmp_path):
+    frame = pd.DataFrame({"close": np.where(np.arange(len(TIMES)) < 100, 200.0, 100.0)}, TIMES)
+    frame.assign(**dict.fromkeys(("open", "high", "low"), frame["close"])).to_csv(
+        path := tmp_path / "halved.csv", index_label="time"
+    )
+    other = market.read_bars(path, splits="keep")
+    bars = dataclasses.replace(other, also=[dataclasses.replace(other)])
+    file = {"path": str(path), "options": {}}
+    recorded = describe(bars) | file | {"fingerprint": fingerprint(bars), "also": [file]}
+    assert fingerprint(recorded_bars(recorded, None)) == fingerprint(bars)
