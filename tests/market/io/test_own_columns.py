@@ -8,6 +8,7 @@ from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.tables.dates import Calendar
 from liquidjax.market.io.tables.forecasts import read_forecasts
+from tests.market.io.test_exports import workbook
 
 BARS, SIGNAL = market.simulate(300)
 GAPPY = np.where(np.arange(300) % 4 == 3, np.nan, SIGNAL.round(3))
@@ -127,6 +128,15 @@ def test_forecasts_are_read_as_bars_are(tmp_path, writer):
     table = read_forecasts(tmp_path / "f", Options(Calendar(None)))
     np.testing.assert_array_equal(table["time"], BARS.time[~np.isnan(GAPPY)])
     np.testing.assert_array_equal(table["forecast"], GAPPY[~np.isnan(GAPPY)])
+
+
+def test_forecasts_in_feather_or_a_workbook_need_no_encoding(tmp_path):
+    day = pd.Timestamp("2024-07-01")
+    pd.DataFrame({"time": [day], "forecast": [-1.5]}).to_feather(tmp_path / "feather")
+    (tmp_path / "workbook").write_bytes(workbook({"Mine": [["time", "forecast"], [day, -1.5]]}))
+    for path in tmp_path.iterdir():
+        table = read_forecasts(path, Options(Calendar(None), "UTC", encoding="utf-16"))
+        assert table.to_numpy().tolist() == [[day, -1.5]]
 
 
 def test_forecasts_under_a_title_or_beside_an_unnamed_index_are_read_in_their_zone(tmp_path):

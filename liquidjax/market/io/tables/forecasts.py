@@ -14,7 +14,7 @@ from liquidjax.market.io.tables.columns import FORECAST
 from liquidjax.market.io.tables.layout import NoTableError
 from liquidjax.market.io.tables.own_columns import as_numbers
 from liquidjax.market.io.tables.parsing import read_times
-from liquidjax.market.io.tables.sheet import PARQUET, Sheet, from_parquet
+from liquidjax.market.io.tables.sheet import FEATHER, PARQUET, Sheet, from_feather, from_parquet
 from liquidjax.market.io.tables.strings import distinct, is_text, matches
 from liquidjax.market.io.tables.text import from_text
 from liquidjax.market.times import iso
@@ -54,12 +54,11 @@ def read_forecasts(path: Path, options: Options) -> pd.DataFrame:
 def _as_sheet(file: files.File, allowance: Allowance, encoding: str | None) -> Sheet:
     if file.content.startswith(PARQUET):
         return from_parquet([file], allowance)
-    is_workbook = file.content.startswith(files.ZIP)
-    for each in workbook.sheets_of(file) if is_workbook else [file]:
+    if file.content.startswith(FEATHER):
+        return from_feather(file, allowance)
+    for each in workbook.sheets_of(file) if file.content.startswith(files.ZIP) else [file]:
         try:
-            return from_text(
-                each, allowance, {FORECAST: FORECAST}, None if is_workbook else encoding
-            )
+            return from_text(each, allowance, {FORECAST: FORECAST}, encoding)
         except NoTableError:
             continue
     raise DataError(f"{file.name} has no column {FORECAST!r}. {_REMEDY}")
