@@ -16,8 +16,8 @@ from liquidjax import market
 from liquidjax.cli import data, walk_forward
 from liquidjax.cli.overrides import stated_config
 from liquidjax.config import own_columns
-from liquidjax.errors import ConfigError, DataError, RunError, warn
-from liquidjax.market.bars import describe
+from liquidjax.errors import ConfigError, DataError, RunError, keeping_warnings, warn
+from liquidjax.market.bars import describe, reading_warnings
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import between
@@ -92,11 +92,16 @@ def predict(flags: Namespace) -> str:
 
 def backtest(flags: Namespace) -> str:
     forecaster = liquidjax.load(flags.run, flags.adapter)
-    card = forecaster.backtest(data.read_for_model(flags), flags.start, flags.cost_bps)
+    bars = data.read_for_model(flags)
+    with keeping_warnings() as warned:
+        card = forecaster.backtest(bars, flags.start, flags.cost_bps)
     reasons = explain_nulls(card.figures, forecaster.horizon)
-    if flags.json:
-        return _json(card.figures | {"verdict": card.verdict, "reasons": reasons})
-    return tables.backtest_text(card.figures, card.verdict, reasons)
+    said = {
+        "verdict": card.verdict,
+        "reasons": reasons,
+        "warnings": reading_warnings(bars) + warned,
+    }
+    return _json(card.figures | said) if flags.json else tables.backtest_text(card.figures, said)
 
 
 def export(flags: Namespace) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -33,9 +33,10 @@ def score_text(summary: Summary) -> str:
     return render(columns(results.comparison(summary, "Forecasts")), "", *closing)
 
 
-def backtest_text(figures: Summary, verdict: Summary, reasons: Mapping[str, str]) -> str:
-    notes = results.reasons(figures, reasons, {})
-    return render(pairs("Backtest", results.figures(figures)), "", *notes, verdict["text"])
+def backtest_text(figures: Summary, said: Summary) -> str:
+    """`said` has the `verdict`, the `reasons` for missing figures, and the `warnings`."""
+    notes = results.reasons(figures, said["reasons"], {}) + results.warnings(said)
+    return render(pairs("Backtest", results.figures(figures)), "", *notes, said["verdict"]["text"])
 
 
 def bars_text(description: Summary) -> str:

@@ -50,6 +50,7 @@ def test_from_simulating_to_deploying(cli):
     assert json.loads(scored.out) == run.summary["holdout"] | {
         "verdict": run.summary["verdict"],
         "reasons": {},
+        "warnings": [],
     }
     assert scored.err == ""
     assert "No verdict" in cli("backtest", "runs/SIM", "--data", "sim.dbn.zst").out
@@ -166,3 +167,17 @@ assert before == (dict(jax.config.values), dict(os.environ))
 """
     result = subprocess.run([sys.executable, "-c", script, "--no-such-flag"], capture_output=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_backtest_shows_warnings_beside_its_verdict(cli, run, bars):
+    market.write_dbn(bars[:1000], "bars.dbn")
+    cli("convert", "bars.dbn", "--out", "bars.csv")
+    table = pd.read_csv("bars.csv")
+    table.loc[500, ["open", "high", "low", "close"]] *= 10
+    table.to_csv("bars.csv", index=False)
+    command = ("backtest", run.path, "--data", "bars.csv")
+    warnings = json.loads(cli(*command, "--json").out)["warnings"]
+    assert "1 for a bad tick" in warnings[0]
+    assert "trained or selected the model" in warnings[1]
+    shown = " ".join(cli(*command).out.split())
+    assert all(f"Warning: {text[:20]}" in shown for text in warnings)
