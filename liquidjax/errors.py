@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from liquidjax.terminal import printable
+
 Limits = dict[str, Any]  # Keywords of `check_number`.
 COUNT: Limits = {"whole": True, "at_least": 1}
 PARTICLES: Limits = COUNT | {"below": 2**16}
@@ -44,6 +46,7 @@ class LiquidJaxWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    message = printable(message)
     for heard in _LISTENERS.get():
         if message not in heard:
             heard.append(message)

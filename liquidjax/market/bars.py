@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float64, Int64, Shaped
 
 from liquidjax.errors import DataError
 from liquidjax.market.times import SECOND, YEAR, describe_interval, iso, nanoseconds
+from liquidjax.terminal import printable
 
 PRICES = ("open", "high", "low", "close")
 COLUMNS = ("time", *PRICES, "volume", "contract")
@@ -111,7 +112,7 @@ class Bars:
 
     def __repr__(self) -> str:
         what = f"{len(self):,} {describe_interval(self.interval)} bars"
-        what += f" of {self.symbol}" if self.symbol else ""
+        what += f" of {printable(self.symbol)}" if self.symbol else ""
         return f"{what}, {iso(self.time[0])} to {iso(self.time[-1])}" if len(self) else what
 
     @property

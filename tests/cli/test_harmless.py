@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 
 import liquidjax
-from liquidjax import market
+from liquidjax import market, optim
 from liquidjax.cli.main import main
+from liquidjax.errors import warn
 from liquidjax.report.progress import Display
+from liquidjax.workflows.adapters import files as adapter_files
 from tests.market.io.common import BARS, FRAME
 
 CLEAR = "\x1b[2J\x9b31m"
@@ -87,12 +89,17 @@ def test_an_address_does_not_become_a_folder(cli, command):
 
 
 @pytest.mark.parametrize("address", ["gs://bucket/run", Path("gs://bucket/run")])
-def test_nor_does_it_from_python(cli, bars, address):
+def test_nor_does_it_from_python(cli, bars, run, address):
     for use in (
         lambda: liquidjax.train(bars, workdir=address),
         lambda: liquidjax.load(address),
         lambda: market.write_dbn(bars, address),
         lambda: market.read_bars(address),
+        lambda: liquidjax.load(run.path).export(address),
+        lambda: liquidjax.load(run.path).resume(address),
+        lambda: liquidjax.adapt(run.path, bars, address),
+        lambda: adapter_files.export("adapter", address),
+        lambda: optim.Logbook(tensorboard=address),
     ):
         with pytest.raises(liquidjax.LiquidJaxError, match="only local paths"):
             use()
@@ -111,3 +118,10 @@ def test_escape_codes_in_a_file_are_spelled_out(cli, capsys):
     ):
         assert r"\x1b[2J\x9b31m" in said
         assert said.replace("\n", "").isprintable()
+
+
+def test_they_are_spelled_out_in_python_too():
+    with pytest.warns(liquidjax.LiquidJaxWarning) as heard:
+        warn(f"A{CLEAR}")
+    for said in (str(heard[0].message), repr(dataclasses.replace(BARS, symbol=f"A{CLEAR}"))):
+        assert r"A\x1b[2J\x9b31m" in said

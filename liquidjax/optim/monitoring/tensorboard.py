@@ -3,19 +3,19 @@
 import math
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from liquidjax.errors import ConfigError, RunError
+from liquidjax.storage.paths import local_path
 
 
 class Board:
     """One folder of curves. Close it, or the last points may not reach the disk."""
 
     def __init__(self, folder: str | os.PathLike) -> None:
-        writer = writer_class()
+        path, writer = local_path(folder), writer_class()
         try:
             # A path, made absolute, cannot be taken for the address of a cloud bucket.
-            self._writer = writer(str(Path(folder).absolute()))
+            self._writer = writer(str(path.absolute()))
         except OSError as error:
             raise RunError(f"Cannot write curves to {folder}: {error.strerror}.") from error
 

@@ -23,6 +23,7 @@ from liquidjax.market.times import iso, to_time
 from liquidjax.report.adapters import adaptation_text
 from liquidjax.report.progress import Display
 from liquidjax.storage.atomic import check_apart, check_vacant, creating
+from liquidjax.storage.paths import local_path
 from liquidjax.workflows.adapters import training
 from liquidjax.workflows.adapters.training import AdapterData, Candidate
 from liquidjax.workflows.forecasting import adapted, inference
@@ -89,15 +90,15 @@ def adapt(
         The adapter's `.path` and `.summary`. Printed, it shows whether adapting helped.
     """
     settings = Settings.parse(config)
-    out, base = Path(out).expanduser(), model_path(run)
+    out, base = local_path(out), model_path(run)
     models = {"frozen": (model := ForecastModel.load(base))}
     inference.check_bars(model, bars, fewest=0)
-    inputs = (Path(path).expanduser() for path in (base, adapter, bars.source) if path is not None)
+    inputs = (local_path(path) for path in (base, adapter, bars.source) if path is not None)
     check_apart(out, inputs)
     check_vacant(out)
 
     weights = adapted.weights(model)
-    identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
+    identity = lora.fingerprint(weights, local_path(run).resolve().name or "run")
     if adapter is None:
         starts, latest, continues = training.new_adapters(model, settings), model, []
     else:

@@ -17,6 +17,7 @@ from liquidjax.lora.record import Record
 from liquidjax.market.times import iso
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage.atomic import check_apart, check_vacant, creating
+from liquidjax.storage.paths import local_path
 from liquidjax.workflows.forecasting import adapted
 from liquidjax.workflows.forecasting.forecaster import is_run, load_model, model_path
 
@@ -143,8 +144,8 @@ def _warn_of_overlap(
 
 
 def _destination(out: _Path, inputs: Sequence[_Path]) -> Path:
-    out = Path(out).expanduser()
-    check_apart(out, (Path(path).expanduser() for path in inputs))
+    out = local_path(out)
+    check_apart(out, (local_path(path) for path in inputs))
     check_vacant(out)
     return out
 

@@ -13,6 +13,7 @@ from liquidjax.errors import ConfigError
 from liquidjax.market.targets import CLIP
 from liquidjax.market.times import iso, nanoseconds
 from liquidjax.storage.atomic import explaining_failure, write_atomically
+from liquidjax.storage.paths import local_path
 from liquidjax.workflows.forecasting.model import ForecastModel
 from liquidjax.workflows.forecasting.step import Step
 
@@ -30,7 +31,7 @@ def export(model: ForecastModel, path: str | os.PathLike) -> None:
     except ModuleNotFoundError as error:
         raise ConfigError("Exporting needs the extra `onnx`. Run: pip install onnx") from error
 
-    out = Path(path).expanduser()
+    out = local_path(path)
     with explaining_failure(out):
         if out.is_file() and out.stat().st_size and not _is_export(out):
             raise ConfigError(f"{out} is not an exported model, and would be lost. Name another.")

@@ -18,6 +18,7 @@ from liquidjax.market.targets import Target
 from liquidjax.market.times import iso, to_time
 from liquidjax.runs.folder import RunFolder
 from liquidjax.storage import checkpoint
+from liquidjax.storage.paths import local_path
 from liquidjax.swarm.models import Spec
 from liquidjax.workflows.forecasting import adapted, exporting, inference
 from liquidjax.workflows.forecasting.model import ForecastModel
@@ -167,7 +168,7 @@ class Forecaster:
 
     def resume(self, path: str | os.PathLike) -> Stream:
         """Returns the stream that `stream.save` wrote to `path`, for this model and adapter."""
-        return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
+        return Stream(self._model, StreamState.load(self._model, local_path(path)))
 
     def export(self, path: str | os.PathLike) -> None:
         """Writes one step as ONNX, with the scaling, the average and any adapter merged in.
