@@ -29,6 +29,7 @@ from liquidjax.forecast.forecasting import adapted, inference
 from liquidjax.forecast.forecasting.forecaster import model_path
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings
+from liquidjax.store.paths import local_path
 
 _VALIDATION_SHARE = 0.2  # Of the new bars that are not kept back.
 _FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS = 64, 16
@@ -89,15 +90,15 @@ def adapt(
         The adapter's `.path` and `.summary`. Printed, it shows whether adapting helped.
     """
     settings = Settings.parse(config)
-    out, base = Path(out).expanduser(), model_path(run)
+    out, base = local_path(out), model_path(run)
     models = {"frozen": (model := ForecastModel.load(base))}
     inference.check_bars(model, bars, fewest=0)
-    inputs = (Path(path).expanduser() for path in (base, adapter, bars.source) if path is not None)
+    inputs = (local_path(path) for path in (base, adapter, bars.source) if path is not None)
     check_apart(out, inputs)
     check_vacant(out)
 
     weights = adapted.weights(model)
-    identity = lora.fingerprint(weights, Path(run).expanduser().resolve().name or "run")
+    identity = lora.fingerprint(weights, local_path(run).resolve().name or "run")
     if adapter is None:
         starts, latest, continues = training.new_adapters(model, settings), model, []
     else:

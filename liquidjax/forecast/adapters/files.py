@@ -19,6 +19,7 @@ from liquidjax.store.folder import RunFolder
 from liquidjax.store.atomic import check_apart, check_vacant, creating
 from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import is_run, load_model, model_path
+from liquidjax.store.paths import local_path
 
 _Path = str | os.PathLike
 _PEFT_LABELS = ("base_model_name_or_path", "task_type", "auto_mapping")
@@ -143,8 +144,8 @@ def _warn_of_overlap(
 
 
 def _destination(out: _Path, inputs: Sequence[_Path]) -> Path:
-    out = Path(out).expanduser()
-    check_apart(out, (Path(path).expanduser() for path in inputs))
+    out = local_path(out)
+    check_apart(out, (local_path(path) for path in inputs))
     check_vacant(out)
     return out
 

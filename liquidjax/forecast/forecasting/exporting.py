@@ -15,6 +15,7 @@ from liquidjax.market.times import iso, nanoseconds
 from liquidjax.store.atomic import explaining_failure, write_atomically
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.forecasting.step import Step
+from liquidjax.store.paths import local_path
 
 _FORMATS = {np.float32: 1, np.float64: 2}  # By the precision of `features`.
 _MOST_SPREADS = 2**14  # This far from zero, float32 rounds a column by a thousandth of its spread.
@@ -30,7 +31,7 @@ def export(model: ForecastModel, path: str | os.PathLike) -> None:
     except ModuleNotFoundError as error:
         raise ConfigError("Exporting needs the extra `onnx`. Run: pip install onnx") from error
 
-    out = Path(path).expanduser()
+    out = local_path(path)
     with explaining_failure(out):
         if out.is_file() and out.stat().st_size and not _is_export(out):
             raise ConfigError(f"{out} is not an exported model, and would be lost. Name another.")

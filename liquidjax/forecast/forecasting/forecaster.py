@@ -23,6 +23,7 @@ from liquidjax.forecast.forecasting import adapted, exporting, inference
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.forecasting.stream import Stream
 from liquidjax.forecast.forecasting.stream_state import StreamState
+from liquidjax.store.paths import local_path
 
 _CHECKPOINT = "_CHECKPOINT_METADATA"
 
@@ -167,7 +168,7 @@ class Forecaster:
 
     def resume(self, path: str | os.PathLike) -> Stream:
         """Returns the stream that `stream.save` wrote to `path`, for this model and adapter."""
-        return Stream(self._model, StreamState.load(self._model, Path(path).expanduser()))
+        return Stream(self._model, StreamState.load(self._model, local_path(path)))
 
     def export(self, path: str | os.PathLike) -> None:
         """Writes one step as ONNX, with the scaling, the average and any adapter merged in.
