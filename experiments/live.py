@@ -26,10 +26,10 @@ from absl import app, flags
 import liquidjax
 from liquidjax.cli import as_script
 from liquidjax.errors import DataError, RunError
+from liquidjax.forecast.forecasting.stream import Stream
 from liquidjax.market.live.jumps import SETTLEMENTS
 from liquidjax.market.live.records import Priced
 from liquidjax.market.live.subscription import live_symbol
-from liquidjax.forecast.forecasting.stream import Stream
 
 _RUN = flags.DEFINE_string("run", None, "A finished run's folder.", required=True)
 _ADAPTER = flags.DEFINE_string("adapter", None, "An adapter from `liquidjax adapt`, to apply.")

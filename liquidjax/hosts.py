@@ -21,15 +21,16 @@ SILENCE_SECONDS = 20.0
 RESUME = "Run the same command again, on any number of hosts, to resume."
 _CHUNK = 2**26
 _connections = itertools.count()
+_connected: list["_SeveralHosts"] = []  # A search inside a run shares the run's connection.
 
 
 @contextlib.contextmanager
 def connected_hosts() -> Iterator["Hosts"]:
     """Every host must enter this together. If one leaves it by an error, all the others do."""
-    if jax.process_count() == 1:
-        yield ALONE
+    if jax.process_count() == 1 or _connected:
+        yield _connected[-1] if _connected else ALONE
         return
-    hosts = _SeveralHosts()
+    _connected.append(hosts := _SeveralHosts())
     try:
         yield hosts
         hosts.gather(b"")  # Host 0 holds the store, so it waits for all to have read it.
@@ -37,7 +38,7 @@ def connected_hosts() -> Iterator["Hosts"]:
         hosts.leave(str(error) or f"it was interrupted. {RESUME}")
         raise
     finally:
-        hosts.closed.set()
+        _connected.pop().closed.set()
 
 
 class Hosts:
@@ -48,7 +49,7 @@ class Hosts:
     def check(self) -> None:
         """Raises if another host is lost."""
 
-    def gather(self, message: bytes, only_to_first: bool = False) -> list[bytes]:
+    def gather(self, message: bytes) -> list[bytes]:
         """Each host's message, in host order."""
         return [message]
 
@@ -88,13 +89,11 @@ class _SeveralHosts(Hosts):
         if self._lost is not None:
             raise RunError(self._lost)
 
-    def gather(self, message: bytes, only_to_first: bool = False) -> list[bytes]:
+    def gather(self, message: bytes) -> list[bytes]:
         round_ = next(self._rounds)
         chunks = [message[i : i + _CHUNK] for i in range(0, len(message), _CHUNK)]
         for part, chunk in enumerate([str(len(chunks)).encode(), *chunks]):
             self._store.key_value_set_bytes(f"{self._prefix}/{round_}/{self.index}/{part}", chunk)
-        if only_to_first and self.index:
-            return []
 
         def read(host: int) -> bytes:
             key = f"{self._prefix}/{round_}/{host}"
@@ -102,8 +101,8 @@ class _SeveralHosts(Hosts):
             return b"".join(self._wait_for(f"{key}/{part}") for part in parts)
 
         messages = [read(host) for host in range(self.count)]
-        if only_to_first:
-            self._store.key_value_delete(f"{self._prefix}/{round_}")
+        if round_ and self.index == 0:  # A host that has sent this round has read the last.
+            self._store.key_value_delete(f"{self._prefix}/{round_ - 1}/")
         return messages
 
     def leave(self, reason: str) -> None:

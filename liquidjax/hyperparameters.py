@@ -103,23 +103,23 @@ HYPERPARAMETERS = {
 }
 # fmt: on
 
-Table = Mapping[str, Hyperparameter]
+Catalogue = Mapping[str, Hyperparameter]
 
 
 def of(*parts: str) -> dict[str, Hyperparameter]:
     return {name: row for name, row in HYPERPARAMETERS.items() if row.part in parts}
 
 
-def ordered_pairs(table: Table) -> list[tuple[str, str]]:
+def ordered_pairs(catalogue: Catalogue) -> list[tuple[str, str]]:
     """Each hyperparameter that must not exceed another, with that other."""
-    return [(name, row.at_most) for name, row in table.items() if row.at_most]
+    return [(name, row.at_most) for name, row in catalogue.items() if row.at_most]
 
 
-def in_order(point: Mapping[str, Any], table: Table = HYPERPARAMETERS) -> dict[str, Any]:
+def in_order(point: Mapping[str, Any], catalogue: Catalogue = HYPERPARAMETERS) -> dict[str, Any]:
     """Where the ranges of such a pair overlap, the lower of a point's values goes to the first."""
     point = dict(point)
-    for low, high in ordered_pairs(table):
-        least, most = (point.get(name, table[name].default) for name in (low, high))
+    for low, high in ordered_pairs(catalogue):
+        least, most = (point.get(name, catalogue[name].default) for name in (low, high))
         if least > most:
             point[low], point[high] = most, least
     return point

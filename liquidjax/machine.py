@@ -6,6 +6,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 import jax
+import numpy as np
 import psutil
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -16,6 +17,20 @@ _LIMIT_FILES = {"memory": "memory.limit_in_bytes", "": "memory.max"}
 
 def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def host_device() -> jax.Device:
+    """This process's CPU, unless JAX was told to do without one."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
+
+
+def in_precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
+    """Turns JAX's 64-bit mode on for float64, and otherwise off. The mode is local to a thread."""
+    enable = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64  # type: ignore[attr-defined]
+    return enable(dtype == np.float64)
 
 
 def cores() -> int:

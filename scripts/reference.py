@@ -346,7 +346,7 @@ def limits(row: config.Row) -> str:
 
 def config_page() -> str:
     """The page as it is, with a new table between each `<!-- keys: SECTIONS -->` and its end."""
-    left = dict(config.ROWS)
+    left = dict(config.KEYS)
 
     def fill(match: re.Match) -> str:
         keys = [key for key in left if key.partition(".")[0] in match[1].split()]
@@ -381,7 +381,7 @@ def config_page() -> str:
     text = (FOLDER / "config.md").read_text(encoding="utf-8")
     text = re.sub(r"<!-- keys: (.*?) -->.*?<!-- end -->", fill, text, flags=re.S)
     faults.extend(f"config.md has no `<!-- keys: ... -->` for {key}." for key in left)
-    faults.extend(f"The key {key} has no help." for key, row in config.ROWS.items() if not row.help)
+    faults.extend(f"The key {key} has no help." for key, row in config.KEYS.items() if not row.help)
     return text
 
 

@@ -8,9 +8,9 @@ from unittest import mock
 import jax
 from jax._src.interpreters import mlir
 
+from liquidjax.forecast.forecasting import inference
 from liquidjax.store.atomic import cache_folder
 from liquidjax.swarm.training import group, monitoring, programs
-from liquidjax.forecast.forecasting import inference
 
 _QUICKLY = ["--xla_cpu_parallel_codegen_split_count=1"]
 _FULLY = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}

@@ -24,15 +24,15 @@ from ml_collections import ConfigDict, config_flags
 import liquidjax
 from liquidjax import lora, market
 from liquidjax.errors import ConfigError, DataError, check_number
-from liquidjax.market.splits import decidable
-from liquidjax.report.results import shown
-from liquidjax.store.atomic import write_atomically
-from liquidjax.swarm.training.history import History
 from liquidjax.forecast.adapters import training as training
 from liquidjax.forecast.forecasting import adapted, inference
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings
+from liquidjax.market.splits import decidable
+from liquidjax.report.results import shown
+from liquidjax.store.atomic import write_atomically
+from liquidjax.swarm.training.history import History
 
 Clock = Callable[[], float]
 Record = dict[str, Any]

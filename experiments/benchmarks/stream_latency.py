@@ -20,8 +20,8 @@ from absl import app, flags
 import liquidjax
 from liquidjax import market
 from liquidjax.cli import as_script
-from liquidjax.market.bars import COLUMNS
 from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.market.bars import COLUMNS
 
 RUN = flags.DEFINE_string("run", None, "A finished run on 1-minute bars. Default: a new one.")
 BARS = flags.DEFINE_integer("bars", 10_000, "How many bars to time.", lower_bound=100)

@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 
 from liquidjax.errors import ConfigError
+from liquidjax.forecast.adapters import files
 from liquidjax.report import adapters as text
 from liquidjax.store.paths import local_path
-from liquidjax.forecast.adapters import files
 
 
 def inspect(flags: Namespace) -> str:

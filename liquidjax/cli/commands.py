@@ -28,9 +28,9 @@ from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import DAY, iso
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
-from liquidjax.store.folder import WALK_MANIFEST
 from liquidjax.store.atomic import check_apart
 from liquidjax.store.paths import local_path
+from liquidjax.store.runs import WALK_MANIFEST
 
 _FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n")
 
@@ -113,7 +113,7 @@ def score(flags: Namespace) -> str:
     from liquidjax.forecast import scoring  # SciPy is slow to import.
 
     stated = stated_config(flags.config, flags.overrides)
-    if unread := [key for key in stated if key not in scoring.KEYS]:
+    if unread := [key for key in stated if key not in scoring.READ_KEYS]:
         fault = f"`score` judges forecasts of returns. It reads {scoring.READS}, not {unread[0]}."
         if {"target.kind", "target.column"} & set(unread):
             raise ConfigError(fault)

@@ -9,6 +9,7 @@ from typing import Any
 from liquidjax import market
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.io.options import OF_EVERY_FILE
+from liquidjax.market.targets import Column
 from liquidjax.store.paths import local_path
 
 
@@ -37,9 +38,9 @@ def read_for_model(flags: Namespace, start: str | None = None, target: bool = Tr
     from liquidjax.forecast.forecasting.forecaster import load_model  # It imports JAX.
 
     model = load_model(flags.run)
-    if model.column:
+    if isinstance(model.target, Column):
         with contextlib.nullcontext() if target else contextlib.suppress(DataError):
-            return read(flags, start, [*model.inputs.columns, model.column.name])
+            return read(flags, start, [*model.inputs.columns, model.target.name])
     return read(flags, start, model.inputs.columns)
 
 

@@ -8,18 +8,19 @@ from liquidjax import market
 from liquidjax.cli import data
 from liquidjax.cli.diagnostics_flags import NEEDS, SIZES
 from liquidjax.errors import ConfigError
-from liquidjax.store.folder import Record, RunFolder
 from liquidjax.forecast.tuning.diagnostics import race_winner, race_without_run
 from liquidjax.forecast.tuning.manifest import recorded_bars
 from liquidjax.forecast.tuning.run import Run
+from liquidjax.store.records import Json
+from liquidjax.store.runs import RunFolder
 
 
-def sensitivity(flags: Namespace) -> Record:
+def sensitivity(flags: Namespace) -> Json:
     design = _given(flags, ("leave_out", "seeds", "points", "change", "epochs"))
     return Run(flags.run).sensitivity(_bars_of_run(flags), **design).to_json()
 
 
-def optimizers(flags: Namespace) -> Record:
+def optimizers(flags: Namespace) -> Json:
     race = _given(flags, SIZES), _given(flags, NEEDS) or None, flags.steps
     if flags.run is not None:
         folder = RunFolder(flags.run)
@@ -34,7 +35,7 @@ def optimizers(flags: Namespace) -> Record:
 
 
 def _bars_of_run(flags: Namespace) -> market.Bars:
-    recorded = RunFolder(flags.run).require_config()["data"]
+    recorded = RunFolder(flags.run).require_manifest()["data"]
     options = data.options(flags) | _given(flags, ("start", "end"))
     return recorded_bars(recorded, flags.data, data.other_markets(flags), **options)
 

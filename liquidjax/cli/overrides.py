@@ -54,7 +54,7 @@ def _load(file: str) -> Any:
 
 def _is_digits_for_text(key: str, text: str) -> bool:
     """A date may be 2020, and columns may be named 1,2."""
-    row = config.ROWS.get(key)
+    row = config.KEYS.get(key)
     takes_text = row is not None and row.choices is None and row.type in (str, tuple[str, ...])
     return takes_text and re.match(r"[-+.]?\d", text) is not None
 

@@ -6,7 +6,6 @@ import textwrap
 from typing import Any, NoReturn
 
 import liquidjax
-from liquidjax import config
 from liquidjax.cli import diagnostics_flags, process
 from liquidjax.errors import ConfigError
 
@@ -18,9 +17,11 @@ class _Parser(argparse.ArgumentParser):
 
 class _ListConfigKeys(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
+        from liquidjax import config  # `--help` does without pandas, which this imports.
+
         width, indent = max(40, shutil.get_terminal_size().columns - 2), " " * 4
         lines = ["Each key is shown with its default. Quote a value that has brackets.", ""]
-        for key, row in config.ROWS.items():
+        for key, row in config.KEYS.items():
             lines.append(f"--config.{key}={row.default_text}")
             lines += (indent + line for line in textwrap.wrap(row.meaning, width - len(indent)))
         process.write_result("\n".join(lines))

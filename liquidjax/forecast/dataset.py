@@ -3,36 +3,32 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Float32
 
-from liquidjax.config import ROWS, Sections
-from liquidjax.market import Bars
+from liquidjax.config import Sections
+from liquidjax.market import Bars, targets
 from liquidjax.market.bars import elapsed
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.returns import Series
+from liquidjax.market.scales import CLIP, fit_scales
 from liquidjax.market.splits import Split
-from liquidjax.market.targets import Column, Frame, Scaler, Target
-from liquidjax.swarm import Sequences
-from liquidjax.swarm.sequences import scored_steps, windows_by_part
-from liquidjax.swarm.trial import Fold
+from liquidjax.market.targets import Frame, Target
+from liquidjax.swarm import Fold, Scaling, Sequences
 
 _FEWEST_WINDOWS = 256
-_USUAL_CLIP = ROWS["target.clip"].default
+_ROWS_AT_ONCE = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Scaled features and targets for every bar, to be cut into windows of `length`.
 
-    A target is divided by recent volatility, so a gap after a flat spell would outweigh all other
-    bars together. `clip` bounds its size, unless it is zero. The user's own target is left as it
-    stands, and where it has a gap, `y` is NaN and the row is not learnt from.
+    Where the user's own target has a gap, `y` is NaN and the row is not learnt from.
     """
 
     inputs: Inputs
-    scaler: Scaler
+    scaling: Scaling
     target: Target
     x: Float32[np.ndarray, "bars features"]
     y: Float32[np.ndarray, " bars"]
@@ -42,16 +38,19 @@ class Dataset:
 
     @classmethod
     def build(cls, bars: Bars, train: slice, settings: Sections) -> "Dataset":
-        """Only the `train` rows fit the scaler."""
+        """Only the `train` rows fit the scales."""
         wanted, chosen = settings.target, settings.features
         inputs = Inputs.fit(bars, train, chosen.columns, chosen.builtin)
-        column = None if wanted.column is None else Column.fit(bars, train, wanted.column)
+        floor = targets.volatility_floor(bars, train, wanted.horizon)
+        target: Target = (
+            targets.TARGETS[wanted.kind](horizon=wanted.horizon)
+            if wanted.column is None
+            else targets.Column(horizon=wanted.horizon, name=wanted.column)
+        )
+        target = dataclasses.replace(target, floor_bps=floor, clip=wanted.clip).fit(bars, train)
         features = inputs.compute(bars)
-        scaler = Scaler.fit(bars, features, train, wanted.horizon, inputs)
-        kind = wanted.kind if column is None else "column"
-        target = Target(kind, wanted.horizon, scaler.volatility_floor, column)
-        length = settings.train.sequence_length
-        return cls.scaled(bars, inputs, features, scaler, target, length, wanted.clip)
+        scaling = Scaling(*fit_scales(inputs, features[train]), CLIP)
+        return cls.scaled(bars, inputs, features, scaling, target, settings.train.sequence_length)
 
     @classmethod
     def scaled(
@@ -59,18 +58,15 @@ class Dataset:
         bars: Bars,
         inputs: Inputs,
         features: Float32[np.ndarray, "bars features"],
-        scaler: Scaler,
+        scaling: Scaling,
         target: Target,
         length: int,
-        clip: float = _USUAL_CLIP,
     ) -> "Dataset":
-        """With a scaler that is already fitted. It overwrites `features`."""
-        frame = target.frame(bars)
-        y = frame.scale(target.actual(bars)).astype(np.float32)
-        if clip and target.column is None:
-            np.clip(y, -clip, clip, out=y)
-        dt = elapsed(bars).astype(np.float32)
-        return cls(inputs, scaler, target, scaler.apply_in_place(features), y, dt, frame, length)
+        """With scales that are already fitted. It overwrites `features`, which may be large."""
+        for part in np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE)):
+            part[:] = scaling.apply(part)
+        y, dt = target.learnt(bars).astype(np.float32), elapsed(bars).astype(np.float32)
+        return cls(inputs, scaling, target, features, y, dt, target.frame(bars), length)
 
     def training(self, rows: slice) -> Sequences:
         return self._training([rows])[0]
@@ -89,7 +85,7 @@ class Dataset:
         self, windows: Sequences, outputs: Float[np.ndarray, "n time 1"], rows: slice | np.ndarray
     ) -> Series:
         """A network's outputs on the validation windows of `rows`, as a forecast for each row."""
-        return self.frame.restore(outputs[scored_steps(windows), 0], rows)
+        return self.frame.restore(outputs[windows.is_scored, 0], rows)
 
     def _training(self, parts: Sequence[slice]) -> tuple[Sequences, list[range]]:
         return self._windows([(rows, training_stride(rows, self.length)) for rows in parts])
@@ -99,13 +95,11 @@ class Dataset:
         return self._windows([(slice(p.start - warm, p.stop), self.length - warm) for p in parts])
 
     def _windows(self, parts: Sequence[tuple[slice, int]]) -> tuple[Sequences, list[range]]:
-        y, warm = np.nan_to_num(self.y)[:, None], burn_in(self.length)
-        windows, ranges = windows_by_part(self.x, y, self.dt, parts, self.length, warm)
-        if self.target.column is not None:
-            span = slice(min(p.start for p, _ in parts), max(p.stop for p, _ in parts))
-            if (gaps := np.isnan(self.y[span])).any():
-                windows.table = windows.table._replace(weight=jnp.asarray(~gaps, np.float32))
-        return windows, ranges
+        is_known = ~np.isnan(self.y)
+        has_gaps = not all(is_known[rows].all() for rows, _ in parts)
+        series = self.x, np.nan_to_num(self.y)[:, None], self.dt
+        weight = is_known.astype(np.float32) if has_gaps else None
+        return Sequences.windows_by_part(*series, parts, self.length, burn_in(self.length), weight)
 
 
 def burn_in(length: int) -> int:

@@ -20,8 +20,8 @@ from liquidjax.market.times import iso, to_time
 from liquidjax.report import results
 
 _THRESHOLDS = ("hyperparameters.signal_low_bps", "hyperparameters.signal_high_bps")
-_RULES = tuple(key for key in config.ROWS if key.startswith("backtest."))
-KEYS = ("target.horizon", *_RULES, *_THRESHOLDS)
+_RULES = tuple(key for key in config.KEYS if key.startswith("backtest."))
+READ_KEYS = ("target.horizon", *_RULES, *_THRESHOLDS)
 READS = "target.horizon, the backtest keys and the two thresholds"
 
 _OWN_POSITIONS = "The positions are the table's own."
@@ -36,12 +36,12 @@ _UNCHECKED = (
 def score(
     forecasts: pd.DataFrame, bars: Bars, stated: Mapping[str, Any], start: Any = None
 ) -> dict[str, Any]:
-    """A summary of `read_forecasts`'s table. `stated` has those of `KEYS` that the user set.
+    """A summary of `read_forecasts`'s table. `stated` has those of `READ_KEYS` that the user set.
 
     With `start`, earlier forecasts are left out, and the bars before it only set the volatility.
     """
     given = config.flatten(stated)
-    values = {key: config.ROWS[key].parse(key, given[key]) for key in KEYS}
+    values = {key: config.KEYS[key].parse(key, given[key]) for key in READ_KEYS}
     rules = Rules(**{key.removeprefix("backtest."): values[key] for key in _RULES})
     horizon = values["target.horizon"]
     if start is not None and (forecasts := forecasts[forecasts["time"] >= to_time(start)]).empty:
@@ -70,7 +70,7 @@ def score(
         "warnings": [*bars.warnings, *warned],
     }
     notes = [alignment.TIME, how, *_of_units(card), _UNCHECKED]
-    notes += results.notes(results.complete(summary))
+    notes += results.notes(summary)
     return summary | {"notes": notes}
 
 

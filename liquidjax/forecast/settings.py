@@ -9,18 +9,16 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float
 
-from liquidjax import config, optim
+from liquidjax import config, hyperparameters, optim, swarm
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Range, ordered_pairs
 from liquidjax.market import Bars
 from liquidjax.market.bars import plain_name
-from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import Splits, purged_splits
+from liquidjax.market.targets import TARGETS
 from liquidjax.market.times import to_time
 from liquidjax.search import Dimension
-from liquidjax.networks import BUILT_IN, CfC, Family
-from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training import Budget, Plan
+from liquidjax.store.records import Manifest
 
 THRESHOLDS = ("signal_low_bps", "signal_high_bps")
 BARS_PER_EPOCH = 2**16
@@ -28,11 +26,14 @@ BARS_PER_EPOCH = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class Settings(config.Sections):
+    """A whole config, in the terms of the swarm and of the market."""
+
     def __post_init__(self) -> None:
         """Each key has been checked by itself. These are the rules between keys."""
         self.monitor_of(())
         self._check_target()
-        for low, high in ordered_pairs(self.family.hyperparameters):
+        self._check_model()
+        for low, high in ordered_pairs(hyperparameters.of("cfc") if self._is_cfc else {}):
             for section, least, most in (
                 ("space", self.space[low][0], self.space[high][1]),
                 ("hyperparameters", self.hyperparameters[low], self.hyperparameters[high]),
@@ -48,49 +49,69 @@ class Settings(config.Sections):
             raise ConfigError(f"Set target.column or target.kind={self.target.kind}, not both.")
         if column is not None and plain_name(column) in map(plain_name, self.features.columns):
             raise ConfigError(f"{column!r} is target.column, so it cannot be in features.columns.")
-        trading = [f"backtest.{name}" for name in self.rules.beyond_cost()]
+        trading = [f"backtest.{name}" for name in self.backtest.beyond_cost()]
         trading += ["search.objective=sharpe"] * (self.search.objective == "sharpe")
         if trading and not self.is_traded:
             subject = "volatility" if column is None else "target.column"
             raise ConfigError(f"{trading[0]} needs a forecast of returns: {subject} is not traded.")
 
+    def _check_model(self) -> None:
+        for name, value in vars(self.model).items():
+            if (
+                not self._is_cfc
+                and name != "cell"
+                and value != config.KEYS[f"model.{name}"].default
+            ):
+                raise ConfigError(f"model.{name} is the CfC's; the {self.model.cell} has none.")
+
     @classmethod
-    def of_run(cls, stored: Mapping[str, Any]) -> Self:
-        """From the content of a run's `config.json`."""
-        return cls.parse(config.flatten_stored(stored["config"]))
+    def of_run(cls, stored: Manifest) -> Self:
+        return cls.parse(stored["config"])
+
+    def continuing(self, stored: Manifest | None) -> Self:
+        """For going on with a run. A key that neither states keeps the value that it began with."""
+        if stored is None:
+            return self
+        first, stated = config.flatten(stored["config"]), {*self.stated, *stored["stated"]}
+        kept = {key: value for key, value in first.items() if key not in stated}
+        return dataclasses.replace(self.parse({**self.values, **kept}), stated=self.stated)
 
     @property
-    def family(self) -> Family:
-        form = {name: value for name, value in vars(self.model).items() if name != "cell"}
-        if self.model.cell == CfC.name:
-            return CfC(**form)
-        for name, value in form.items():
-            row = config.ROWS[f"model.{name}"]
-            if value not in (row.default, row.before):
-                raise ConfigError(f"model.{name} is the CfC's; the {self.model.cell} has none.")
-        return BUILT_IN[self.model.cell]
+    def _is_cfc(self) -> bool:
+        return self.model.cell == "cfc"
 
     @property
     def is_traded(self) -> bool:
-        return self.target.kind == "return" and self.target.column is None
+        return self.target.column is None and TARGETS[self.target.kind].is_traded
 
     @property
-    def rules(self) -> Rules:
-        return Rules(**vars(self.backtest))
-
-    @property
-    def budget(self) -> Budget:
+    def keywords(self) -> dict[str, Any]:
+        """Those of `swarm.evaluate`."""
         train = self.train
         windows = train.windows_per_epoch or max(1, BARS_PER_EPOCH // train.sequence_length)
         decay = functools.partial(_cosine, train.epochs) if train.schedule == "cosine" else None
-        return Budget(train.epochs, train.patience, windows, schedule=decay)
+        found = vars(self.swarm) | {
+            "seed": self.seed,
+            "windows_per_epoch": windows,
+            "schedule": decay,
+        }
+        if self.swarm.backend == "auto" and not self._is_cfc:
+            found["backend"] = "jax"  # The kernel has no other cell, so it need not be built.
+        return found | {name: getattr(train, name) for name in ("epochs", "patience", "optimizer")}
 
-    def particle(self, point: Mapping[str, float], trial: int = 0) -> Particle:
-        """The network at a point of the space, with the hyperparameters that every trial shares."""
+    @property
+    def shared(self) -> dict[str, Any]:
+        """What every trial's particle has alike."""
+        train, form = (
+            vars(self.train),
+            vars(self.model) if self._is_cfc else {"cell": self.model.cell},
+        )
+        return form | {n: train[n] for n in train if n in HYPERPARAMETERS and train[n] is not None}
+
+    def particle(self, point: Mapping[str, Any], trial: int = 0) -> dict[str, Any]:
+        """The network at a point of the space, on that trial's seed."""
         own = {name: point[name] for name in point if name not in THRESHOLDS}
-        shared = {name: v for name, v in vars(self.train).items() if name in HYPERPARAMETERS}
-        seed = (self.seed + trial * self.search.own_seeds) % 2**31
-        return Particle.parse(shared | own, self.family, seed)
+        return self.shared | own | {"seed": (self.seed + trial) % 2**31}
 
     def monitor_of(self, usual_metrics: Collection[str]) -> optim.Monitor:
         own, names = self.monitor, [field.name for field in dataclasses.fields(optim.Thresholds)]
@@ -119,16 +140,10 @@ class Settings(config.Sections):
             f" {first:,} are earlier and {count - first:,} are not. There are {bars}."
         )
 
-    def plan(self, **changes: Any) -> Plan:
-        if self.swarm.backend == "auto" and self.model.cell != CfC.name:
-            changes = {"backend": "jax"} | changes  # The kernel has no other cell.
-        return Plan.for_this_machine(**vars(self.swarm) | changes)
-
     def ranges(self, fixed: bool) -> dict[str, Range]:
         """`config.space`, or if `fixed` the one point `config.hyperparameters`."""
-        used = {*Particle.table(self.family), *(THRESHOLDS if self.is_traded else ())}
-        used -= {*self.family.unused({})}
-        if not self.search.tune_decay or self.train.optimizer != "adamw":
+        used = {*swarm.hyperparameters_of(self.shared), *(THRESHOLDS if self.is_traded else ())}
+        if self.train.weight_decay is not None or self.train.optimizer != "adamw":
             used.remove("weight_decay")
         return {
             name: (value, value) if fixed else self.space[name]

@@ -1,4 +1,4 @@
-// A tile of sequences, gathered from a `sequences.Table`, and what its outputs cost.
+// A tile of sequences, gathered from a `sequences.Arrays`, and its outputs' loss.
 #pragma once
 
 #include "matrix.h"
@@ -6,7 +6,7 @@
 namespace cfc {
 
 // `dt`, `mask` and `weight` may be null. `labels` is the length, or 1 for one target a sequence.
-struct Table {
+struct Arrays {
   Size length, labels, features, outputs;
   const Real *x, *dt;
   const bool* mask;
@@ -71,12 +71,12 @@ class Batch {
   std::vector<Real> dt;
   std::vector<char> hidden;
 
-  Batch(const Table& table, Size tile)
-      : dt(table.length * tile),
+  Batch(const Arrays& arrays, Size tile)
+      : dt(arrays.length * tile),
         hidden(dt.size()),
-        table_(table),
-        weight_(table.labels * tile),
-        y_(weight_.size() * table.outputs),
+        arrays_(arrays),
+        weight_(arrays.labels * tile),
+        y_(weight_.size() * arrays.outputs),
         outputs_(y_.size()) {}
 
   // Takes the `count` sequences at `index`, and writes their inputs to `x`.
@@ -84,30 +84,30 @@ class Batch {
     rows = count;
     for (Size r = 0; r < rows; ++r) {
       bool has_target = false;
-      for (Size t = 0; t < table_.length; ++t) {
-        Size from = table_.starts[index[r]] + t, to = t * rows + r;
+      for (Size t = 0; t < arrays_.length; ++t) {
+        Size from = arrays_.starts[index[r]] + t, to = t * rows + r;
         gather_step(from, to, x[to]);
-        bool is_scored = !hidden[to] && t >= table_.unscored[index[r]];
-        if (table_.labels == table_.length) gather_target(from, to, is_scored);
+        bool is_scored = !hidden[to] && t >= arrays_.unscored[index[r]];
+        if (arrays_.labels == arrays_.length) gather_target(from, to, is_scored);
         has_target |= is_scored;
       }
-      if (table_.labels != table_.length) gather_target(index[r], r, has_target);
+      if (arrays_.labels != arrays_.length) gather_target(index[r], r, has_target);
     }
   }
 
   // Adds up the loss, and replaces `outputs` by its gradient.
   Totals score(const Loss& loss, Matrix outputs) {
     Totals totals;
-    Size targets = table_.labels * rows, count = table_.outputs;
+    Size targets = arrays_.labels * rows, count = arrays_.outputs;
     bool is_own = loss.kind != Loss::kCallback;
     if (!is_own) totals.loss = call_back(loss.callback, targets, outputs);
     for (Size i = 0; i < targets; ++i) {
       if (Real weight = weight_[i]; weight > 0) {
         const Real* y = &y_[i * count];
-        Real cost = !is_own                   ? 0
+        Real each = !is_own                   ? 0
                     : loss.kind == Loss::kMse ? mse(outputs[i], y, count, weight)
                                               : cross_entropy(outputs[i], y, count, weight);
-        totals += {weight * cost, weight, 1};
+        totals += {weight * each, weight, 1};
       } else {
         std::fill_n(outputs[i], count, 0);
       }
@@ -116,30 +116,30 @@ class Batch {
   }
 
  private:
-  const Table& table_;
+  const Arrays& arrays_;
   std::vector<Real> weight_, y_, outputs_;
 
   // What is hidden may be NaN, so it is never read.
   void gather_step(Size from, Size to, Real* x) {
-    hidden[to] = table_.mask && !table_.mask[from];
-    dt[to] = hidden[to] ? 0 : table_.dt ? table_.dt[from] : 1;
+    hidden[to] = arrays_.mask && !arrays_.mask[from];
+    dt[to] = hidden[to] ? 0 : arrays_.dt ? arrays_.dt[from] : 1;
     if (hidden[to]) {
-      std::fill_n(x, table_.features, 0);
+      std::fill_n(x, arrays_.features, 0);
     } else {
-      std::copy_n(table_.x + from * table_.features, table_.features, x);
+      std::copy_n(arrays_.x + from * arrays_.features, arrays_.features, x);
     }
   }
 
   void gather_target(Size from, Size to, bool is_scored) {
-    Size count = table_.outputs;
-    Real weight = weight_[to] = !is_scored ? 0 : table_.weight ? table_.weight[from] : 1;
+    Size count = arrays_.outputs;
+    Real weight = weight_[to] = !is_scored ? 0 : arrays_.weight ? arrays_.weight[from] : 1;
     for (Size k = 0; k < count; ++k) {
-      y_[to * count + k] = weight > 0 ? table_.y[from * count + k] : 0;
+      y_[to * count + k] = weight > 0 ? arrays_.y[from * count + k] : 0;
     }
   }
 
   double call_back(LossCallback callback, Size targets, Matrix outputs) {
-    Size count = table_.outputs;
+    Size count = arrays_.outputs;
     for (Size i = 0; i < targets; ++i) std::copy_n(outputs[i], count, &outputs_[i * count]);
     double total = callback(targets, outputs_.data(), y_.data(), weight_.data());
     for (Size i = 0; i < targets; ++i) std::copy_n(&outputs_[i * count], count, outputs[i]);

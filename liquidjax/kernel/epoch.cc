@@ -13,7 +13,7 @@ namespace cfc {
 // The `count` sequences at `index`, a `tile` at a time. Python changes `*threads` as cores come
 // free, and sets it to zero to stop the work.
 struct Work {
-  Table table;
+  Arrays arrays;
   Loss loss;
   const std::int32_t* index;
   Size count, tile;
@@ -68,10 +68,10 @@ class Pass {
   Size prepare(Size sequences) {
     // With fewer multiply-adds a tile than this, threads lose more in meeting than they gain.
     constexpr Size kWorthSharing = 1 << 19;
-    bool is_shared = net_.size * work_.tile * work_.table.length >= kWorthSharing;
+    bool is_shared = net_.size * work_.tile * work_.arrays.length >= kWorthSharing;
     team.resize(is_shared ? std::max<Size>(1, threads()) : 1);
     Size tiles = std::min(team.size(), (sequences + work_.tile - 1) / work_.tile);
-    while (Size(tapes_.size()) < tiles) tapes_.emplace_back(net_, work_.table, work_.tile);
+    while (Size(tapes_.size()) < tiles) tapes_.emplace_back(net_, work_.arrays, work_.tile);
     totals_.resize(tiles);
     return tiles;
   }
@@ -150,7 +150,7 @@ class Training {
 // `outputs`, unless null, gets `[sequences, labels, outputs]`.
 inline Totals validation(const Spec& spec, const Work& work, Real* params, Real* outputs) {
   Network network(spec, params);
-  Size labels = work.table.labels, width = work.table.outputs;
+  Size labels = work.arrays.labels, width = work.arrays.outputs;
   auto score = [&](Tape& tape, Size first, Size count) {
     tape.forward(work.index + first, count, nullptr);
     for (Size r = 0; outputs && r < count; ++r) {

@@ -31,7 +31,7 @@ class Spec(_Struct):
     )
 
 
-class Table(_Struct):
+class Arrays(_Struct):
     _fields_ = (
         *_fields(Size, "length labels features outputs"),
         *_fields(Address, "x dt mask y weight starts unscored"),
@@ -45,7 +45,7 @@ class Loss(_Struct):
 
 class Work(_Struct):
     _fields_ = (
-        ("table", Table),
+        ("arrays", Arrays),
         ("loss", Loss),
         ("index", Address),
         *_fields(Size, "count tile"),

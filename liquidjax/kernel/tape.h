@@ -45,8 +45,8 @@ struct Dropout {
 
 class Tape {
  public:
-  Tape(const Network& network, const Table& table, Size tile)
-      : net_(network), length_(table.length), labels_(table.labels), batch_(table, tile) {
+  Tape(const Network& network, const Arrays& arrays, Size tile)
+      : net_(network), length_(arrays.length), labels_(arrays.labels), batch_(arrays, tile) {
     Size steps = length_ * tile, widest = 0;
     states_ = Buffer(steps + tile, net_.features + net_.hidden);
     for (Size i = 0; i < net_.layer_count; ++i) {
@@ -94,8 +94,8 @@ class Tape {
         net_.pull_back(net_.readout(), outputs().from(label * rows_), rows_, d_h_, true);
       }
       exchange_hidden(t, true);
-      retreat_state(t);
-      if (net_.has_memory) retreat_memory(t);
+      back_through_state(t);
+      if (net_.has_memory) back_through_memory(t);
       exchange_hidden(t, false);
     }
   }
@@ -299,7 +299,7 @@ class Tape {
   }
 
   // Turns d_h from the gradient by the next state into that by the first layer's h.
-  void retreat_state(Size t) {
+  void back_through_state(Size t) {
     Size units = net_.hidden;
     for (Size layer = net_.heads(); layer < net_.readout(); ++layer) {
       for (Size j = 0; j < net_.all[layer].outputs; j += units) {
@@ -316,7 +316,7 @@ class Tape {
     net_.pull_back(net_.first(), at(t, slopes_[net_.first()]), rows_, d_h_, reads_h);
   }
 
-  void retreat_memory(Size t) {
+  void back_through_memory(Size t) {
     Size units = net_.hidden;
     Matrix slopes = at(t, slopes_[0]), h_by_c = at(t, h_by_c_);
     for_units([&](Size r, Size j) {

@@ -1,16 +1,12 @@
-"""The linear forecasters that a network has to beat."""
+"""Ridge regression, which a network has to beat."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Float64
 
-from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series
-from liquidjax.market.targets import Target
 
-_HAR_WINDOWS = (5, 22, 66)
 _ROWS_AT_ONCE = 2**16
 
 Features = Float[np.ndarray, "rows features"]
@@ -38,26 +34,3 @@ def _designs(x: Features) -> Iterator[tuple[slice, Float64[np.ndarray, "chunk fe
     for start in range(0, len(x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         yield rows, np.column_stack([np.ones(len(x[rows])), x[rows]])
-
-
-class Har(NamedTuple):
-    """Least squares on the log volatility of the last 5, 22 and 66 returns.
-
-    `mean` is the target's mean over the rows that it was fitted on.
-    """
-
-    weights: Sequence[float]
-    mean: float
-
-    @classmethod
-    def fit(cls, bars: Bars, rows: slice, target: Target) -> "Har":
-        actual = target.actual(bars)[rows]
-        weights = fit_ridge(_memories(bars, target)[rows], actual, [0.0])[:, 0]
-        return cls(weights.tolist(), float(actual.mean()))
-
-    def forecast(self, bars: Bars, rows: slice, target: Target) -> Series:
-        return predict(_memories(bars, target)[rows], np.asarray(self.weights))
-
-
-def _memories(bars: Bars, target: Target) -> Float64[np.ndarray, "bars 3"]:
-    return np.log(np.column_stack([target.volatility(bars, window) for window in _HAR_WINDOWS]))

@@ -1,23 +1,26 @@
-"""What a forecaster predicts, and the scales on which a network learns it from its features."""
+"""The kinds of target: what each forecasts, on what scale it is learnt, and how it is scored."""
 
+import abc
 import dataclasses
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float64
 
-from liquidjax.errors import DataError, warn
+from liquidjax.errors import DataError
+from liquidjax.market import linear
 from liquidjax.market.bars import Bars, own_column
-from liquidjax.market.inputs import BUILTIN, Inputs, known_values
+from liquidjax.market.inputs import known_values
 from liquidjax.market.returns import Series, close_to_close, future_return, lead
+from liquidjax.market.scoring import scorecard
+from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.windows import EVERY_BAR, EveryBar, Value
 
-KINDS = ("return", "volatility")
 _RECENT_BARS = 66
-CLIP = 6.0
-_WILD_SHARE = 0.005
+_HAR_WINDOWS = (5, 22, 66)
 
 
 class Frame(NamedTuple):
@@ -33,61 +36,69 @@ class Frame(NamedTuple):
         return self.origin[rows] + outputs * self.unit[rows]
 
 
-class Column(NamedTuple):
-    """A target of the user's own, with its mean and spread in training."""
+class Claim(NamedTuple):
+    """What is to be scored at some rows, with the target's `references` at the same rows."""
 
-    name: str
-    mean: float
-    spread: float
-
-    @classmethod
-    def fit(cls, bars: Bars, rows: slice, name: str) -> "Column":
-        values = known_values(bars, name, rows)
-        if values.min() == values.max():
-            raise DataError(f"target.column, {name!r}, never varies in the training bars.")
-        return cls(name, float(values.mean()), float(values.std()))
+    forecast: Series
+    position: Series
+    references: Mapping[str, Series]
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    """The return over `horizon` bars, in basis points; the log of those bars' volatility; or, of
-    the kind "column", the user's own `column` as it stands.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target(abc.ABC):
+    """What is forecast, `horizon` bars ahead. A model's file keeps every field, as JSON.
 
-    Thin markets often do not move at all, so no volatility counts as less than `floor_bps`.
+    Attributes:
+        floor_bps: Thin markets often do not move at all, so no volatility counts as less.
+        clip: Bounds the scaled target that is learnt, unless it is zero. A target is divided by
+            recent volatility, so a gap after a flat spell would outweigh all other bars together.
     """
 
-    kind: str
+    kind: ClassVar[str]
+    is_traded: ClassVar[bool] = False
+
     horizon: int
-    floor_bps: float
-    column: Column | None = None
+    floor_bps: float = 0.0
+    clip: float = 0.0
 
-    @property
-    def is_traded(self) -> bool:
-        return self.kind == "return"
-
+    @abc.abstractmethod
     def actual(self, bars: Bars) -> Series:
         """What came true after each bar; NaN where that is not yet known."""
-        if self.column is not None:
-            return own_column(bars, self.column.name)
-        if self.is_traded:
-            return future_return(bars, self.horizon)
-        return lead(np.log(self.volatility(bars, self.horizon)), self.horizon)
 
-    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:
-        """Refuses an own target that leaves any of the `parts` nothing to learn from or score."""
-        if self.column is not None:
-            for rows in parts:
-                known_values(bars, self.column.name, rows)
+    @abc.abstractmethod
+    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
+        """A `Frame`'s, from `recent` volatility, against which any two markets are alike."""
+
+    @abc.abstractmethod
+    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard: ...
+
+    def fit(self, bars: Bars, rows: slice) -> Self:
+        """With all that it takes from the training rows."""
+        return self.fit_references(bars, rows)
+
+    def fit_references(self, bars: Bars, rows: slice) -> Self:
+        """With its `references` fitted on these rows, and its scale left as it is."""
+        return self
+
+    def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        """The simple forecasts that it is judged against. R² is against "mean", or else zero."""
+        return {}
+
+    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:  # noqa: B027
+        """Refuses bars that leave any of the `parts` nothing to learn from or score."""
+
+    def describe(self) -> dict[str, Any]:
+        """As a summary has it."""
+        return {"kind": self.kind, "horizon": self.horizon}
+
+    def learnt(self, bars: Bars) -> Series:
+        """`actual`, as a network is trained on it."""
+        scaled = self.frame(bars).scale(self.actual(bars))
+        return scaled.clip(-self.clip, self.clip) if self.clip else scaled
 
     def frame(self, bars: Bars) -> Frame:
         parts = self.origin_and_unit(self.volatility(bars))
         return Frame(*(np.broadcast_to(part, len(bars)) for part in parts))
-
-    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
-        """Our two targets are learnt against `recent` volatility, which makes any market alike."""
-        if self.column is not None:
-            return self.column[1:]
-        return (0.0, recent * math.sqrt(self.horizon)) if self.is_traded else (np.log(recent), 1.0)
 
     def volatility(self, bars: Bars, window: int = _RECENT_BARS, at: EveryBar = EVERY_BAR) -> Value:
         """The root mean square of the last `window` returns, in basis points."""
@@ -95,62 +106,110 @@ class Target:
         return at.maximum(at.math.sqrt(mean_square), self.floor_bps)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Scaler:
-    """Each feature's mean and spread, and the least volatility that a target is divided by."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Return(Target):
+    """The log return over the horizon, in basis points."""
 
-    mean: Float32[np.ndarray, " features"]
-    spread: Float32[np.ndarray, " features"]
-    volatility_floor: float
+    kind, is_traded = "return", True
 
-    @classmethod
-    def fit(
-        cls,
-        bars: Bars,
-        features: Float32[np.ndarray, "bars features"],
-        rows: slice,
-        horizon: int,
-        inputs: Inputs = BUILTIN,
-    ) -> "Scaler":
-        moves = np.abs(close_to_close(bars)[rows])
-        if not moves.any():
-            raise DataError(
-                "The price never moves in the training bars: there is nothing to learn."
-            )
-        # Thin markets often do not move at all, so the floor comes from the moves they do make.
-        smallest_typical = np.quantile(moves[moves > 0], 0.1)
-        builtin, others = np.split(features[rows], [inputs.builtin_count], axis=1)
-        spread = np.array([column.std(dtype=np.float64) for column in builtin.T])
-        scales = np.array(list(map(_robust_scale, others.T))).reshape(-1, 2)
-        for name, (_, own_spread) in zip(inputs.columns, scales, strict=False):
-            if np.isinf(own_spread):
-                warn(f"The column {name!r} never varies in the training bars, so it is ignored.")
-        return cls(
-            np.r_[builtin.mean(axis=0, dtype=np.float64), scales[:, 0]].astype(np.float32),
-            np.r_[np.where(spread > 1e-6, spread, 1), scales[:, 1]].astype(np.float32),
-            float(smallest_typical / 2 / np.sqrt(horizon)),
-        )
+    def actual(self, bars: Bars) -> Series:
+        return future_return(bars, self.horizon)
 
-    def apply_in_place(
-        self, features: Float32[np.ndarray, "bars features"]
-    ) -> Float32[np.ndarray, "bars features"]:
-        """A gap becomes zero, which is the training mean."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            features -= self.mean
-            features /= self.spread
-        features[np.isnan(features)] = 0
-        return np.minimum(np.maximum(features, -CLIP, out=features), CLIP, out=features)
+    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
+        return 0.0, recent * math.sqrt(self.horizon)
+
+    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
+        return scorecard.score_returns(bars, rows, *claim[:2], self.horizon, rules)
 
 
-def _robust_scale(column: Float32[np.ndarray, " rows"]) -> tuple[float, float]:
-    """The mean and spread of a column in any units, with its wildest values drawn in.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Volatility(Target):
+    """The log of the volatility of the horizon's bars.
 
-    One that never varies gets an infinite spread, since no network has learnt what to make of it.
+    Attributes:
+        weights: Of HAR: least squares on the log volatility of the last 5, 22 and 66 returns.
+        mean: The target's, over the rows that HAR was fitted on.
     """
-    values = column.astype(np.float64)
-    values = values[np.isfinite(values)]
-    if not len(values) or values.min() == values.max():
-        return 0.0, np.inf
-    low, high = np.quantile(values, [_WILD_SHARE, 1 - _WILD_SHARE], method="nearest")
-    values = values.clip(low, high) if low < high else values  # Else it marks a rare event.
-    return values.mean(), values.std()
+
+    kind = "volatility"
+
+    weights: Sequence[float] = ()
+    mean: float = 0.0
+
+    def actual(self, bars: Bars) -> Series:
+        return lead(np.log(self.volatility(bars, self.horizon)), self.horizon)
+
+    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
+        # Exporting gives it a traced array, which NumPy's own functions would refuse.
+        library = recent.__array_namespace__() if hasattr(recent, "at") else np
+        return library.log(recent), 1.0
+
+    def fit_references(self, bars: Bars, rows: slice) -> Self:
+        actual = self.actual(bars)[rows]
+        weights = linear.fit_ridge(self._memories(bars)[rows], actual, [0.0])[:, 0]
+        return dataclasses.replace(self, weights=weights.tolist(), mean=float(actual.mean()))
+
+    def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        har = linear.predict(self._memories(bars)[rows], np.asarray(self.weights))
+        return {"mean": np.full(len(har), self.mean), "har": har}
+
+    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
+        actual, (forecast, _, references) = self.actual(bars)[rows], claim
+        rivals = references["har"], references["mean"]
+        return scorecard.score_volatility(bars, rows, forecast, actual, self.horizon, *rivals)
+
+    def _memories(self, bars: Bars) -> Float64[np.ndarray, "bars 3"]:
+        return np.log(np.column_stack([self.volatility(bars, window) for window in _HAR_WINDOWS]))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Column(Target):
+    """A column of the user's own, as it stands, with its mean and spread in training."""
+
+    kind = "column"
+
+    name: str
+    mean: float = 0.0
+    spread: float = 1.0
+
+    def actual(self, bars: Bars) -> Series:
+        return own_column(bars, self.name)
+
+    def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
+        return self.mean, self.spread
+
+    def learnt(self, bars: Bars) -> Series:
+        return self.frame(bars).scale(self.actual(bars))
+
+    def fit(self, bars: Bars, rows: slice) -> Self:
+        values = known_values(bars, self.name, rows)
+        if values.min() == values.max():
+            raise DataError(f"target.column, {self.name!r}, never varies in the training bars.")
+        return dataclasses.replace(self, mean=float(values.mean()), spread=float(values.std()))
+
+    def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        return {"mean": np.full(rows.stop - rows.start, self.mean)}
+
+    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:
+        for rows in parts:
+            known_values(bars, self.name, rows)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"column": self.name}
+
+    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
+        self.check_known(bars, [rows])
+        given = claim.forecast, self.actual(bars)[rows], self.horizon, claim.references["mean"]
+        return scorecard.score_column(bars, rows, *given, self.name)
+
+
+TARGETS: dict[str, type[Target]] = {target.kind: target for target in (Return, Volatility, Column)}
+KINDS = [kind for kind in TARGETS if kind != Column.kind]  # That one is asked for by its name.
+
+
+def volatility_floor(bars: Bars, rows: slice, horizon: int) -> float:
+    """A target's `floor_bps`. It comes from the moves that even a thin market does make."""
+    moves = np.abs(close_to_close(bars)[rows])
+    if not moves.any():
+        raise DataError("The price never moves in the training bars: there is nothing to learn.")
+    return float(np.quantile(moves[moves > 0], 0.1) / 2 / np.sqrt(horizon))

@@ -17,8 +17,8 @@ from liquidjax.cfc.cell import TracedSpec
 from liquidjax.cfc.layers import Size
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import warn
-from liquidjax.networks.family import Family, Steps
 from liquidjax.networks.cfc_gradient import Conditions, states
+from liquidjax.networks.family import Family, Steps
 
 
 class MemberShape(NamedTuple):
@@ -137,8 +137,8 @@ class CfC(Family[cfc.Spec]):
         names = [] if self.mode == "tau" else ["tau_min", "tau_max"]
         return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
 
-    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
-        if self.mode == "tau" and typical > 10 * (tau_max := values["tau_max"]):
+    def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:
+        if self.mode == "tau" and typical > 10 * (tau_max := min(v["tau_max"] for v in values)):
             warn(
                 f"The median dt is {typical:g}, far above tau_max ({tau_max:g}), so the time"
                 " constants have no effect. Raise tau_max, or make dt about 1 (for bars, use longer"

@@ -16,7 +16,7 @@ from liquidjax import cfc
 from liquidjax.cfc import cell
 from liquidjax.cfc.parameters import Params
 
-Steps = Float[Array, "time tile width"]
+Unrolled = Float[Array, "time tile width"]
 
 
 class Conditions(NamedTuple):
@@ -30,17 +30,19 @@ class Conditions(NamedTuple):
 class _Tape(NamedTuple):
     """What went into, and came out of, each layer's affine map."""
 
-    inputs: dict[str, Steps]
-    outputs: dict[str, Steps]
+    inputs: dict[str, Unrolled]
+    outputs: dict[str, Unrolled]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def states(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -> Steps:
+def states(spec: cfc.Spec, layers: Params, x: Unrolled, conditions: Conditions) -> Unrolled:
     """The state after each step, from zero. `conditions` get no gradient."""
     return _forward(spec, layers, x, conditions)[0]
 
 
-def _forward(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -> tuple[Steps, Any]:
+def _forward(
+    spec: cfc.Spec, layers: Params, x: Unrolled, conditions: Conditions
+) -> tuple[Unrolled, Any]:
     def advance(
         state: Array, inputs: tuple[dict[str, Array], cell.StepTiming]
     ) -> tuple[Array, Any]:
@@ -67,13 +69,13 @@ def _forward(spec: cfc.Spec, layers: Params, x: Steps, conditions: Conditions) -
 
 
 def _backward(
-    spec: cfc.Spec, saved: tuple[Params, Conditions, Steps, Steps, _Tape], d_after: Steps
-) -> tuple[Params, Steps, None]:
+    spec: cfc.Spec, saved: tuple[Params, Conditions, Unrolled, Unrolled, _Tape], d_after: Unrolled
+) -> tuple[Params, Unrolled, None]:
     layers, conditions, x, before, tape = saved
     mapping = [name for name in tape.outputs if "kernel" in layers[name]]
     transposed = {name: _transposed(layers[name]["kernel"]) for name in mapping}
 
-    def retreat(d_state: Array, inputs: tuple) -> tuple[Array, dict[str, Array]]:
+    def step_back(d_state: Array, inputs: tuple) -> tuple[Array, dict[str, Array]]:
         d_output, state, outputs, timing = inputs
 
         def replayed(state: Array, outputs: dict[str, Array]) -> Array:
@@ -86,7 +88,7 @@ def _backward(
         return jax.vjp(replayed, state, outputs)[1](d_state + d_output)
 
     steps = (d_after, before, tape.outputs, conditions.timings)
-    _, d_outputs = jax.lax.scan(retreat, jnp.zeros_like(d_after[0]), steps, reverse=True)
+    _, d_outputs = jax.lax.scan(step_back, jnp.zeros_like(d_after[0]), steps, reverse=True)
 
     inputs = dict(tape.inputs)
     for recurrent in cell.INPUT_LAYERS.keys() & layers.keys():

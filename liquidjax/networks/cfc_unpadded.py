@@ -12,8 +12,8 @@ from liquidjax import cfc, hyperparameters
 from liquidjax.cfc import parameters
 from liquidjax.cfc.parameters import Params
 from liquidjax.errors import ConfigError
-from liquidjax.networks.family import Family, Spec, Steps
 from liquidjax.networks.cfc import CfC, MemberShape
+from liquidjax.networks.family import Family, Spec, Steps
 from liquidjax.networks.recurrent import CellSpec, Recurrent
 
 Wiring = cfc.Wiring
@@ -75,7 +75,7 @@ class Wired(Family[cfc.Spec]):
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
         return self.dense.unused({})
 
-    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+    def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:
         self.dense.check_dt(values, typical)
 
 

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from liquidjax.hyperparameters import Table
+from liquidjax.hyperparameters import Catalogue
 
 
 class Spec(Protocol):
     """One network's sizes and constants, as a frozen dataclass."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def input_size(self) -> int: ...
@@ -41,6 +43,9 @@ class Steps(NamedTuple):
     dt: Float[ArrayLike, "*n time"] | None = None
     mask: Bool[ArrayLike, "*n time"] | None = None
 
+    def of(self, sequences: slice) -> "Steps":
+        return jax.tree.map(lambda array: array[sequences], self)
+
 
 class Family(abc.ABC, Generic[OwnSpec]):
     """Networks of one form, which differ by their hyperparameters. A family must be hashable.
@@ -51,7 +56,7 @@ class Family(abc.ABC, Generic[OwnSpec]):
     """
 
     name: str
-    hyperparameters: Table
+    hyperparameters: Catalogue
 
     @property
     def form(self) -> dict[str, Any]:
@@ -83,14 +88,14 @@ class Family(abc.ABC, Generic[OwnSpec]):
         self, spec: OwnSpec, params: PyTree, states: Float[Array, "steps tile state"]
     ) -> Float[Array, "steps tile outputs"]: ...
 
-    @abc.abstractmethod
     def scan(
         self, spec: OwnSpec, params: PyTree, traced: PyTree, state: Array, steps: Steps
     ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
         """One sequence's outputs from `state` on, and its last state. Every forecast is this."""
+        raise NotImplementedError(f"A network of {self.name!r} is only ever trained.")
 
-    @abc.abstractmethod
-    def from_json(self, record: Mapping[str, Any]) -> OwnSpec: ...
+    def from_json(self, record: Mapping[str, Any]) -> OwnSpec:
+        raise NotImplementedError(f"A network of {self.name!r} is only ever trained.")
 
     def to_json(self, spec: OwnSpec) -> dict[str, Any]:
         return dataclasses.asdict(spec)  # type: ignore[call-overload]
@@ -147,8 +152,8 @@ class Family(abc.ABC, Generic[OwnSpec]):
         """The hyperparameters that have no effect, given any of these `values`."""
         return ()
 
-    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
-        """Warns if a network with these values cannot suit steps that are `typical` apart."""
+    def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:
+        """Warns if any of these values cannot suit steps that are `typical` apart."""
 
     def time_constant(self, spec: OwnSpec) -> float:
         """The longest that the network can have, or zero if its form sets no such bound."""

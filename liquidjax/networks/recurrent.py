@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from liquidjax.cells.cell import Cell, first_weights, next_state, state_size, uniform
 from liquidjax.cfc.cell import dense
 from liquidjax.errors import ConfigError
-from liquidjax.hyperparameters import HYPERPARAMETERS, Hyperparameter, Table
+from liquidjax.hyperparameters import HYPERPARAMETERS, Catalogue, Hyperparameter
 from liquidjax.networks.family import Family, Steps
 
 _COMMON = {
@@ -62,7 +62,7 @@ class Recurrent(Family[CellSpec]):
         return self.cell.name
 
     @property
-    def hyperparameters(self) -> Table:  # type: ignore[override]
+    def hyperparameters(self) -> Catalogue:  # type: ignore[override]
         return _COMMON | {
             name: Hyperparameter(default, "log", {}, "cell", sweep=_around)
             for name, default in self.cell.hyperparameters.items()

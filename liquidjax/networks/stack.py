@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from liquidjax.hyperparameters import Table
+from liquidjax.hyperparameters import Catalogue
 from liquidjax.networks.family import Family, Spec, Steps
 
 
@@ -61,7 +61,7 @@ class Stack(Family[StackSpec]):
         return self.base.name
 
     @property
-    def hyperparameters(self) -> Table:  # type: ignore[override]
+    def hyperparameters(self) -> Catalogue:  # type: ignore[override]
         return self.base.hyperparameters
 
     @property
@@ -150,5 +150,5 @@ class Stack(Family[StackSpec]):
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
         return self.base.unused(values)
 
-    def check_dt(self, values: Mapping[str, Any], typical: float) -> None:
+    def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:
         self.base.check_dt(values, typical)

@@ -197,7 +197,7 @@ def _check_range(name: str, ends: Any) -> None:
         raise ConfigError(f"{name} {ends!r} ends below where it starts.")
 
 
-class Entry(NamedTuple):
+class Recipe(NamedTuple):
     """One optimizer.
 
     Attributes:
@@ -221,31 +221,31 @@ def _adamw(h: Any) -> optax.GradientTransformation:
 
 
 OPTIMIZERS = {
-    "adamw": Entry(
+    "adamw": Recipe(
         _adamw,
         ignores=(),
         adapts=("each weight's step size",),
         good_for="A first choice; its weight decay restrains a network that overfits.",
     ),
-    "adam": Entry(
+    "adam": Recipe(
         lambda h: optax.adam(h.learning_rate, b1=h.momentum, eps=h.epsilon),
         ignores=("weight_decay",),
         adapts=("each weight's step size",),
         good_for="Gradients of very different sizes, where no weight decay is wanted.",
     ),
-    "sgd": Entry(
+    "sgd": Recipe(
         lambda h: optax.sgd(h.learning_rate, momentum=h.momentum),
         ignores=("weight_decay", "epsilon"),
         adapts=(),
         good_for="Tight memory, where there is time to tune the learning rate.",
     ),
-    "hn_adam": Entry(
+    "hn_adam": Recipe(
         lambda h: hn_adam(h.learning_rate, b1=h.momentum, eps=h.epsilon),
         ignores=("weight_decay",),
         adapts=("each weight's step size", "the norm that scales it"),
         good_for="Gradients with rare large values, which its higher norm damps.",
     ),
-    "bge_adam": Entry(
+    "bge_adam": Recipe(
         lambda h, sizes=None: bge_adam(h.learning_rate, eps=h.epsilon, seed=h.seed, sizes=sizes),
         ignores=("momentum", "weight_decay"),
         adapts=("each weight's step size", "how long each tensor remembers"),
@@ -255,9 +255,9 @@ OPTIMIZERS = {
 }
 
 
-def entry(name: str | Entry) -> Entry:
+def recipe(name: str | Recipe) -> Recipe:
     """An optimizer that has no name is its own entry."""
-    if isinstance(name, Entry):
+    if isinstance(name, Recipe):
         return name
     check_choice("optimizer", name, OPTIMIZERS)
     return OPTIMIZERS[name]

@@ -48,7 +48,7 @@ def flags(trials: Sequence[Result]) -> list[Row]:
 
 def convergence(trial: Result) -> list[Row]:
     """Nothing for a trial that never trained, or that an earlier release recorded."""
-    if not (report := trial.get("convergence")):
+    if not (report := trial["convergence"]):
         return []
     norms = [
         (f"mean {name.replace('_', ' ')}", shown(report["metrics"][name]["mean"], "{:.3g}"))
@@ -192,7 +192,7 @@ def training_text(trial: Result) -> str:
     """One model's convergence report, what its flags mean, and its sensitivity as it trained."""
     if not (rows := convergence(trial)):
         return ""
-    fold = ", in the last fold" if trial.get("folds") else ""
+    fold = ", in the last fold" if trial["folds"] else ""
     parts: list[Table | str] = [f"Convergence{fold}", pairs(None, rows)]
     if raised := flags([trial]):
         parts += ["", pairs(None, raised, "left")]

@@ -9,17 +9,6 @@ from liquidjax import hyperparameters
 Summary = Mapping[str, Any]
 Row = tuple[str, ...]
 
-_ABSENT_FROM_EARLIER_RUNS: Summary = {
-    "target": {"kind": "return"},
-    "intervals": {},
-    "baselines": {},
-    "costs": None,
-    "reasons": {},
-    "ensemble": [],
-    "rules": {},
-    "importance": None,
-    "warnings": [],
-}
 _FIGURES = {
     "bars": ("bars", "{:,}"),
     "judged_bars": ("of them, tradable", "{:,}"),
@@ -47,10 +36,6 @@ _PLAUSIBLE_IC = 0.15
 _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
 
 
-def complete(summary: Summary) -> Summary:
-    return {**_ABSENT_FROM_EARLIER_RUNS, **summary}
-
-
 def shown(value: Any, form: str = "{}") -> str:
     return "n/a" if value is None else form.format(value)
 
@@ -66,7 +51,14 @@ def title(summary: Summary) -> str:
 
 def winner(summary: Summary) -> list[Row]:
     values = {**summary["best"]["hyperparameters"], "validation loss": summary["best"]["val_loss"]}
-    return [(name, shown(value, "{:.4g}")) for name, value in values.items()]
+    if (metric := summary["best"].get("val_metric")) is not None:
+        values["validation metric"] = metric
+    return [(name, _value(value)) for name, value in values.items()]
+
+
+def _value(value: Any) -> str:
+    """A hyperparameter may be a name or a switch, and one cell may lack another's."""
+    return shown(value, "{:.4g}" if isinstance(value, float) else "{}")
 
 
 def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
@@ -77,7 +69,7 @@ def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
     names = [name for name in summary["best"]["hyperparameters"] if name not in thresholds]
     rows: list[Row] = [("trial", "validation loss", "best epoch", *names)]
     for trial in (trials[number] for number in summary["ensemble"]):
-        values = (f"{trial['hyperparameters'][name]:.4g}" for name in names)
+        values = (_value(trial["hyperparameters"].get(name)) for name in names)
         loss, epochs = f"{trial['val_loss']:.4f}", str(trial["best_epoch"])
         rows.append((str(trial["trial"]), loss, epochs, *values))
     return rows
@@ -120,7 +112,7 @@ def notes(summary: Summary) -> list[str]:
     for name in ("ridge", "trees"):
         if summary["baselines"].get(name, {}).get("trades") == 0:
             lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
-    if summary["ensemble"][1:] and (thresholds := summary.get("thresholds_bps")):
+    if summary.get("ensemble", [])[1:] and (thresholds := summary.get("thresholds_bps")):
         lines.append(
             "The model averages several networks, so it has thresholds of its own:"
             f" {thresholds['low']:.3g} and {thresholds['high']:.3g} bps."
@@ -129,7 +121,7 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
     if summary["holdout"].get("total_return") == -1:
         lines.append("The whole equity was lost, and nothing was traded after that.")
-    if has_log_profits(summary):
+    if summary.get("has_log_profits"):
         lines.append(
             "This P&L was stored as log returns, which pay a short for volatility. For the true"
             " one, run `liquidjax score RUN/holdout.csv --data BARS` with its horizon and costs."
@@ -139,11 +131,6 @@ def notes(summary: Summary) -> list[str]:
 
 def warnings(summary: Summary) -> list[str]:
     return [f"Warning: {text}" for text in summary.get("warnings", ())]
-
-
-def has_log_profits(summary: Summary) -> bool:
-    """Whether it was written by liquidjax 0.1, whose `pnl_bps` add up to the log of equity."""
-    return summary["target"]["kind"] == "return" and "total_return" not in summary["holdout"]
 
 
 def _rules(rules: Summary) -> list[str]:
@@ -176,8 +163,6 @@ def _doubts(summary: Summary) -> list[str]:
         for rival, figures in summary["baselines"].items()
         if figures[name] is not None and figures[name] >= holdout[name]
     ]
-    if has_edge and "alpha_t" not in holdout:
-        lines.append("This edge was not tested against holding the market.")
     if has_edge and (summary["intervals"].get("sharpe") or [0])[0] < 0:
         lines.append("The edge is marginal: the Sharpe ratio's 95% interval reaches below zero.")
     if summary["target"]["kind"] == "return" and (holdout["ic"] or 0) > _PLAUSIBLE_IC:

@@ -18,7 +18,6 @@ _WIDTH, _WITH_BASELINES = 88, 104
 
 def summary_text(summary: Summary) -> str:
     """The closing table: the winner, its holdout figures beside the baselines', and the verdict."""
-    summary = results.complete(summary)
     sides = Table.grid(padding=(0, 6))
     sides.add_row(pairs(None, results.winner(summary)), pairs(None, results.checks(summary)))
     comparison = columns(results.comparison(summary))

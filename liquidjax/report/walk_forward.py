@@ -1,9 +1,10 @@
 """A walk-forward's periods, as text and in `report.html`."""
 
-from liquidjax.report import page, results
+from liquidjax.report import page, results, search_page
 from liquidjax.report.results import Row, Summary, shown
 from liquidjax.report.tables import columns, render
-from liquidjax.store.folder import Record, RunFolder
+from liquidjax.store.records import Json
+from liquidjax.store.runs import RunFolder
 
 _FIGURES = {
     "r2": ("R²", "{:.4f}"),
@@ -14,7 +15,7 @@ _DONE = {"adapt": "adapted", "refit": "refitted", "tune": "tuned"}
 _MOST_PRINTED, _WIDTH = 24, 120
 
 
-def progress_text(period: Record) -> str:
+def progress_text(period: Json) -> str:
     if period["update"] == "none":
         return f"from {_start(period)}"
     took = "" if period["seconds"] is None else f" in {period['seconds']:.1f} s"
@@ -23,7 +24,6 @@ def progress_text(period: Record) -> str:
 
 def walk_text(summary: Summary) -> str:
     """The periods, the joined figures beside the baselines', and the verdict."""
-    summary = results.complete(summary)
     heading, *rows = periods(summary)
     if (hidden := len(rows) - _MOST_PRINTED) > 1:
         gap = (f"{hidden:,} more in the report", *[""] * (len(heading) - 1))
@@ -40,9 +40,8 @@ def walk_html(folder: RunFolder, summary: Summary, command: str) -> str:
     """`command` reproduces the walk."""
     from liquidjax.report import charts  # Matplotlib is slow to import.
 
-    summary = results.complete(summary)
-    return page.template("walk_forward.html").render(
-        **page.holdout_parts(folder, summary, folder.require_config()),
+    return search_page.template("walk_forward.html").render(
+        **page.holdout_parts(folder, summary, folder.require_manifest()),
         summary=summary,
         notes=_notes(summary),
         comparison=results.comparison(summary, "All periods"),
@@ -86,5 +85,5 @@ def _notes(summary: Summary) -> list[str]:
     return lines
 
 
-def _start(period: Record) -> str:
+def _start(period: Json) -> str:
     return period["start"].removesuffix("T00:00:00Z")

@@ -1,8 +1,8 @@
 """Rules that stop a trial early, judged against the trials of earlier generations.
 
-Each gives a limit for every epoch. A trial whose best validation loss so far is above the limit stops,
-and any other goes on from where it is. A limit depends on recorded curves alone, so a resumed search
-draws the same one, and trials need not wait for each other.
+Each gives a limit for every epoch. A trial whose best validation loss so far is above the limit
+stops, and any other goes on from where it is. A limit depends on recorded curves alone, so a
+resumed search draws the same one, and trials need not wait for each other.
 """
 
 import math
@@ -30,7 +30,10 @@ def limits(
 ) -> tuple[float, ...]:
     """The lower of the chosen rules' limits. It is empty where none has trials enough."""
     finished = [curve.losses for curve in curves if curve.status == "ok"]
-    chosen = [median and median_limits(finished, epochs), halving and halving_limits(curves, epochs, folds)]
+    chosen = [
+        median and median_limits(finished, epochs),
+        halving and halving_limits(curves, epochs, folds),
+    ]
     return tuple(map(min, zip(*filter(None, chosen), strict=True)))
 
 

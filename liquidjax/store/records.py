@@ -15,7 +15,7 @@ Json = dict[str, Any]
 Figure = float | int | None
 
 
-class Curves(TypedDict):
+class EpochCurves(TypedDict):
     """A figure for each epoch, or None where it was not finite."""
 
     train_loss: list
@@ -32,7 +32,7 @@ class Learning(TypedDict):
     epochs: int
     best_epoch: int | None
     health: list
-    curves: Curves
+    curves: EpochCurves
 
 
 class TrialRecord(Learning):
@@ -42,7 +42,6 @@ class TrialRecord(Learning):
     generation: int
     hyperparameters: dict
     options: NotRequired[dict]
-    spec: dict | None
     status: str
     objective: Figure
     seconds: Figure

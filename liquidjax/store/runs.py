@@ -3,6 +3,7 @@
 `summary.json` is written after all that it sums up.
 """
 
+import contextlib
 import hashlib
 import io
 import os
@@ -77,14 +78,13 @@ class RunFolder(TrialFolder):
 
     def read_leader(self, trial: int) -> list[np.ndarray]:
         """One that led when the run last finished has moved into its model."""
-        if not models.exists(self.leader(trial)) and models.exists(self.model):
+        if weights := super().read_leader(trial):
+            return weights
+        with contextlib.suppress(RunError):
             stored = models.read(self.model)
-            for place, network in enumerate(stored.description["networks"]):
-                if network["trial"] == trial:
-                    return models.weights_of(stored, place)
-        elif not self.leader(trial).exists() and self.count_concluded() > trial:
-            raise RunError(f"{self.model} is missing. Put it back, or start again in another folder.")
-        return super().read_leader(trial)
+            numbers = [network["trial"] for network in stored.description["networks"]]
+            return models.weights_of(stored, numbers.index(trial)) if trial in numbers else []
+        return []
 
     def count_concluded(self) -> int:
         """How many trials the run had when it last finished."""

@@ -44,7 +44,9 @@ class TrialFolder:
         """What `write_manifest` wrote, or None where a search may start."""
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.path} is a file, not a run folder.")
-        record = self.read(self.manifest, self.manifest_shape, type(self).upgrade_manifest, self.format)
+        record = self.read(
+            self.manifest, self.manifest_shape, type(self).upgrade_manifest, self.format
+        )
         names = [] if record else [entry.name for entry in self.path.glob("*")]
         if any(name != _LOCK and not name.endswith(SCRATCH_SUFFIX) for name in names):
             raise RunError(
@@ -55,7 +57,10 @@ class TrialFolder:
 
     def write_manifest(self, record: Mapping[str, Any]) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        header = {"format": self.format, "versions": {"liquidjax": liquidjax.__version__} | versions}
+        header = {
+            "format": self.format,
+            "versions": {"liquidjax": liquidjax.__version__} | versions,
+        }
         self.write(self.manifest, {**header, **record, **header})
 
     def read_trials(self) -> list[TrialRecord]:
@@ -91,13 +96,11 @@ class TrialFolder:
         return self.path / f"leader-{trial}"
 
     def read_leader(self, trial: int) -> list[np.ndarray]:
-        """A leader's weights, as `models.weights_of` gives them."""
-        if not models.exists(path := self.leader(trial)):
-            raise RunError(
-                f"The weights of trial {trial} are missing, in {path}. Put them back, or start"
-                " again in another folder."
-            )
-        return models.weights_of(models.read(path), 0)
+        """A leader's weights, as `models.weights_of` gives them. Any that are lost are left out."""
+        try:
+            return models.weights_of(models.read(self.leader(trial)), 0)
+        except RunError:
+            return []
 
     def drop_leaders(self, keep: Collection[int]) -> None:
         for path in self.path.glob("leader-*"):
@@ -166,6 +169,21 @@ class SearchFolder(TrialFolder):
 
     manifest, format, upgrade_manifest = "search.json", 3, upgrade.array_search
     manifest_shape: ClassVar = {"search": dict, "memory_mb": float | int, "ensemble": int | None}
+
+    @contextlib.contextmanager
+    def opened(self, wanted: Json) -> Iterator[Json]:
+        """Starts the `wanted` search, or takes up the same one. Yields its manifest."""
+        self.read_manifest()  # A folder of other things is refused before a lock is put in it.
+        with self.locked():
+            if (first := self.read_manifest()) is None or not self.read_trials():
+                self.write_manifest(first := wanted)
+            asked = wanted["search"]
+            if changed := [key for key in asked if first["search"].get(key) != asked[key]]:
+                raise RunError(
+                    f"{self.path} holds a search that differs in: {', '.join(changed)}."
+                    " Give the same arguments to resume it, or choose another workdir."
+                )
+            yield first
 
 
 def read_bytes(path: Path) -> bytes | None:

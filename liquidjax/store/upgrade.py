@@ -54,6 +54,8 @@ def manifest(record: Json) -> Json:
     }
     search, train = config["search"], config["train"]
     search.pop("own_seeds", None)
+    if config["model"].get("cell", "cfc") != "cfc":
+        del config["model"]["activation"]
     if search.pop("tune_decay"):
         train["weight_decay"] = None
     if search.pop("drop_trailing"):
@@ -69,13 +71,21 @@ def manifest(record: Json) -> Json:
 
 def array_search(record: Json) -> Json:
     """A `search.json` of formats 1 and 2, which kept the weights of one trial."""
-    return {"ensemble": 1} | {key: value for key, value in record.items() if key != "backend"}
+    if "ensemble" in record:
+        return record
+    unwritten = {
+        "neighbourhood": "star",
+        "start": {},
+        "halving": bool(record["search"].get("halving")),
+    }
+    kept = {key: value for key, value in record.items() if key != "backend"}
+    return kept | {"search": record["search"] | unwritten, "ensemble": 1}
 
 
 def trial(record: Json, number: int) -> Json:
     """A line of `trials.jsonl`, or the record in a saved trial."""
     absent = {"trial": number, "generation": 0, "folds": []}
-    record = absent | dict.fromkeys(("spec", "convergence", "sensitivity")) | record
+    record = absent | dict.fromkeys(("convergence", "sensitivity")) | record
     if "val_losses" in record:  # On arrays. The search works its objective out again.
         plurals = dict(zip(_LEARNING, ("val_losses", "train_losses", "val_metrics"), strict=True))
         record["curves"] = {name: record.pop(key) for name, key in plurals.items() if key in record}

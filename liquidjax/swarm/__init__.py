@@ -1,20 +1,37 @@
 """Trains many different networks at once, of any cell, on any arrays."""
 
+from liquidjax.networks import Network
 from liquidjax.swarm.adapting import adapt
-from liquidjax.swarm.diagnostics.race import rank_optimizers
+from liquidjax.swarm.diagnostics.influence import Sensitivity
+from liquidjax.swarm.diagnostics.race import Race, rank_optimizers
 from liquidjax.swarm.diagnostics.sweeps import sensitivity
 from liquidjax.swarm.evaluation import evaluate
 from liquidjax.swarm.fitting import fit
+from liquidjax.swarm.folds import Fold
+from liquidjax.swarm.forms import hyperparameters_of
+from liquidjax.swarm.model import Model, Scaling
+from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.training import MonitorOptions
 from liquidjax.swarm.trial import Trial, load
-from liquidjax.swarm.tuning import tune
+from liquidjax.swarm.tuning import Search, tune
 
 __all__ = [
+    "Fold",
+    "Model",
+    "MonitorOptions",
+    "Network",
+    "Objective",
+    "Race",
+    "Scaling",
+    "Search",
+    "Sensitivity",
     "Sequences",
     "Trial",
     "adapt",
     "evaluate",
     "fit",
+    "hyperparameters_of",
     "load",
     "rank_optimizers",
     "sensitivity",

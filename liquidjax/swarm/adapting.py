@@ -1,107 +1,234 @@
-"""A low-rank adapter for a trained trial, on any sequences."""
+"""The adapter trainer: a low-rank update of a trained model, on any sequences."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from liquidjax import lora
-from liquidjax.errors import ConfigError
-from liquidjax.hyperparameters import Table
-from liquidjax.lora.adapter import Adapter
+from liquidjax.errors import COUNT, ConfigError, check_number
+from liquidjax.hyperparameters import Hyperparameter
+from liquidjax.lora.adapter import Adapter, pad, trim
 from liquidjax.lora.paths import Targets
-from liquidjax.swarm.evaluation import set_up, with_defaults
 from liquidjax.networks import Family, Spec
+from liquidjax.swarm.evaluation import set_up, with_defaults
+from liquidjax.swarm.model import Model, by_network
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.training import Observer
 from liquidjax.swarm.trial import Trial
 
 
 def adapt(
-    trial: Trial,
+    trial: Trial | Model,
     train: Sequences,
-    validation: Sequences,
+    validation: Sequences | None,
     *,
-    rank: int = 4,
+    rank: int | Sequence[int] = 4,
     alpha: float | None = None,
     targets: Targets = None,
+    start: Adapter | None = None,
+    observe: Observer | None = None,
     **settings: Any,
 ) -> Trial:
-    """Trains a low-rank update of `trial`'s weights, which themselves stay as they are.
+    """Trains a low-rank update of a model's weights, which themselves stay as they are.
+
+    Each rank is tried at each learning rate, all in one batch, and validation picks the best.
 
     Args:
-        trial: A trial with weights, of any cell.
+        trial: A trial with weights, or a model of any cells. An average is adapted as a whole.
         train: The sequences to adapt to.
-        validation: The sequences that pick the best epoch.
-        rank, alpha, targets: As for `lora.init`. By default every matrix is adapted.
-        **settings: Keywords of `evaluate`, and hyperparameters such as `learning_rate`. The latter
-            default to the trial's own.
+        validation: The sequences that pick the best epoch, rank and rate. Without any, the last
+            epoch is kept.
+        rank: As for `lora.init`, or several to choose from.
+        alpha, targets: As for `lora.init`. By default every matrix is adapted.
+        start: An adapter to train further, which keeps its own rank, alpha and targets.
+        observe: As for `evaluate`.
+        **settings: Keywords of `evaluate`, and hyperparameters such as `batch_size`. The latter
+            default to a trial's own. There may be several of `learning_rate`.
 
     Returns:
-        A trial whose `adapter` is the update, and whose `params` have it merged in.
+        A trial whose `adapter` is the update, and whose `model` has it merged in.
     """
-    if not isinstance(trial, Trial) or "init" in settings:
-        raise ConfigError("adapt takes a trial, as evaluate returns it, as its first argument.")
-    names = Particle.table(trial.family).keys() - {"seed"}
-    own = {name: settings.pop(name) for name in list(settings) if name in names}
-    parser, swarm, budget = set_up(train, validation, with_defaults(settings) | {"init": trial})
-    particle = parser.particle(own)
-    swarm.warn_of_slips([particle], budget)
-    swarm.check_init([particle])
+    if not isinstance(trial, Trial | Model) or "init" in settings:
+        raise ConfigError("adapt takes a trial or a model as its first argument.")
+    model = trial.require_model() if isinstance(trial, Trial) else trial
+    model.check_sizes(train)
+    if model.scaling is not None:
+        train = train.scaled(model.scaling.apply)
+        validation = validation and validation.scaled(model.scaling.apply)
 
-    weights = jax.tree.map(lambda leaf: leaf.astype(float), jax.device_put(trial.params))
-    first = lora.init(jax.random.key(particle["seed"]), weights, rank, alpha=alpha, targets=targets)
-    swarm.init = None  # The trial's weights are frozen beside the adapter, and are not its start.
-    family = Adapted(particle.family, weights, first)
-    found = swarm.evaluate([dataclasses.replace(particle, family=family)], budget)[0]
-    merged = found.params and jax.device_get(lora.apply(weights, found.params))
-    return dataclasses.replace(found, family=particle.family, params=merged, adapter=found.params)
+    is_one = isinstance(trial, Trial) and len(model.networks) == 1
+    names = Particle.catalogue(model.networks[0].family if is_one else Adapted(())).keys() - {
+        "seed"
+    }
+    own = {name: settings.pop(name) for name in list(settings) if name in names - {"start"}}
+    rates = [{"learning_rate": rate} for rate in _several(own.pop("learning_rate", ()))] or [{}]
+    if settings.get("loss") is None:
+        settings = {"output_weights": model.output_weights} | settings | {"loss": model.loss}
+    settings = with_defaults({"layout": "single"} | settings) | {"init": trial if is_one else None}
+    parser, swarm, budget = set_up(train, validation, settings, frozen=model.params)
+    particles = [parser.particle(own | rate) for rate in rates]
+    if is_one:  # Its dropout or its time constants may have been changed.
+        swarm.warn_of_slips(particles, budget)
+        swarm.check_init(particles)
+        network = dataclasses.replace(model.networks[0], spec=particles[0].spec(*swarm.sizes))
+        model = dataclasses.replace(model, networks=(network,))
+
+    starts = [start] if start else _draw(model.params, rank, alpha, targets, particles[0]["seed"])
+    family = Adapted(tuple((n.family, n.spec) for n in model.networks), tuple(starts))
+    members = [(number, particle) for number in range(len(starts)) for particle in particles]
+    adapting = [_adapting(particle, family, number) for number, particle in members]
+
+    def merged(found: Trial, particle: Particle) -> Trial:
+        first, adapter = model.networks[0], found.params
+        return dataclasses.replace(
+            found,
+            hyperparameters=particle.hyperparameters if is_one else _training(particle),
+            family=first.family,
+            spec=first.spec,
+            adapter=adapter,
+            model=adapter
+            and model.with_params(jax.device_get(lora.merge(model.params, adapter)[0])),
+            folds=(),
+        )
+
+    found = swarm.evaluate(adapting, budget, observe).values()
+    candidates = tuple(map(merged, found, (particle for _, particle in members)))
+    return dataclasses.replace(min(candidates, key=budget.rank), candidates=candidates)
+
+
+class Start(NamedTuple):
+    """What sets one member apart: its first factors, padded, and each target's scale."""
+
+    factors: Adapter
+    scales: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapted(Family):
-    """`base`'s networks, in which only an adapter is trained.
+class AdapterSpec:
+    """One of a family's `starts`, by its place. Their envelope has none."""
 
-    The arrays reach a program as traced values, so like networks share one whatever they hold.
+    start: int | None
+    rank: int
+    input_size: int
+    output_size: int
+    hidden_size = state_size = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted(Family[AdapterSpec]):
+    """The adapters of an average of `networks`, whose own weights are frozen.
+
+    Every array reaches a program as a traced value, so like models share one whatever they hold.
     """
 
-    base: Family
-    weights: PyTree = dataclasses.field(compare=False)
-    first: Adapter = dataclasses.field(compare=False)
+    networks: tuple[tuple[Family, Spec], ...]
+    starts: tuple[Adapter, ...] = dataclasses.field(default=(), compare=False)
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.base.name
+    name = "adapter"
+    hyperparameters = {"start": Hyperparameter(0, None, COUNT | {"at_least": 0})}  # noqa: RUF012
 
-    @property
-    def hyperparameters(self) -> Table:  # type: ignore[override]
-        return self.base.hyperparameters
+    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> AdapterSpec:
+        rank = max(factors.rank for factors in self.starts[values["start"]].values())
+        return AdapterSpec(values["start"], rank, inputs, outputs)
 
-    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> Spec:
-        return self.base.spec(values, inputs, outputs)
+    def kind(self, spec: AdapterSpec) -> Hashable:
+        return None
 
-    def traced(self, envelope: Spec, specs: Sequence[Spec]) -> list[PyTree]:
-        return [(self.first, self.weights, own) for own in self.base.traced(envelope, specs)]
+    def envelope(self, specs: Sequence[AdapterSpec], round_up: Callable) -> AdapterSpec:
+        return dataclasses.replace(specs[0], start=None, rank=max(spec.rank for spec in specs))
 
-    def init(self, key: PRNGKeyArray, spec: Spec, traced: PyTree) -> Adapter:
-        return traced[0]
+    def traced(self, envelope: AdapterSpec, specs: Sequence[AdapterSpec]) -> list[Start]:
+        starts = (self.starts[spec.start or 0] for spec in specs)
+        return [
+            Start(pad(start, envelope.rank), {path: f.scale for path, f in start.items()})
+            for start in starts
+        ]
 
-    def unroll(self, spec: Spec, adapter: Adapter, traced: PyTree, *steps: Any) -> Array:
-        """It gives the outputs, since the readout is adapted too."""
-        _, weights, own = traced
-        params = lora.apply(weights, adapter)
-        return self.base.readout(spec, params, self.base.unroll(spec, params, own, *steps))
+    def init(self, key: PRNGKeyArray, spec: AdapterSpec, start: Start) -> Adapter:
+        return _widened(start.factors)
 
-    def readout(self, spec: Spec, params: PyTree, states: Array) -> Array:
+    def unroll(self, spec: AdapterSpec, adapter: Adapter, traced: PyTree, *steps: Any) -> Array:
+        """The networks' mean outputs, since their readouts are adapted too.
+
+        `W + s A B` is formed once for a tile, which costs less than two more products at each step.
+        """
+        frozen, start = traced
+        weights = _widened(frozen)
+        for path, scale in start.scales.items():
+            weights = lora.apply(weights, {path: adapter[path]}, scale)
+        outputs = [
+            family.readout(
+                own, params, family.unroll(own, params, family.traced(own, [own])[0], *steps)
+            )
+            for (family, own), params in zip(self.networks, by_network(weights), strict=True)
+        ]
+        return jnp.stack(outputs).mean(axis=0)
+
+    def readout(self, spec: AdapterSpec, params: PyTree, states: Array) -> Array:
         return states
 
-    def from_json(self, record: Mapping[str, Any]) -> Spec:
-        return self.base.from_json(record)
+    def trim(self, params: Adapter, spec: AdapterSpec) -> Adapter:
+        """Each target at its own rank, and with its own settings."""
+        return {
+            path: dataclasses.replace(
+                first,
+                a=params[path].a[:, : first.rank].astype(first.a.dtype),
+                b=params[path].b[: first.rank].astype(first.b.dtype),
+            )
+            for path, first in self.starts[spec.start or 0].items()
+        }
 
-    def cost(self, spec: Spec) -> int:
-        return self.base.cost(spec)
+    def widths(self, spec: AdapterSpec) -> tuple[int, ...]:
+        return (max(max(family.widths(own)) for family, own in self.networks),)
 
-    def step_floats(self, spec: Spec) -> int:
-        return self.base.step_floats(spec)
+    def size(self, spec: AdapterSpec) -> int:
+        return sum(family.size(own) for family, own in self.networks)
+
+    def step_floats(self, spec: AdapterSpec) -> int:
+        return sum(family.step_floats(own) for family, own in self.networks)
+
+
+def _adapting(particle: Particle, family: Adapted, start: int) -> Particle:
+    return Particle(family, _training(particle) | {"start": start}, particle.optimizer)
+
+
+def _training(particle: Particle) -> dict[str, Any]:
+    own = particle.family.hyperparameters
+    return {name: value for name, value in particle.values.items() if name not in own}
+
+
+def _several(given: Any) -> list:
+    return list(given) if isinstance(given, list | tuple) or np.ndim(given) else [given]
+
+
+def _draw(
+    weights: PyTree, rank: int | Sequence[int], alpha: float | None, targets: Targets, seed: int
+) -> list[Adapter]:
+    """A new adapter of each rank."""
+    for each in (ranks := _several(rank)) or [None]:
+        check_number("rank", each, whole=True, at_least=1)
+    if alpha is not None:
+        check_number("alpha", alpha, above=0)
+    leaves, tree = jax.tree.flatten(weights)
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    targets = tuple(targets) if isinstance(targets, list) else targets
+    widest = jax.device_get(_first_factors(seed, tree, shapes, max(ranks), targets))
+    return [trim(widest, each, alpha or each) for each in ranks]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _first_factors(seed: int, tree: Any, shapes: tuple, rank: int, targets: Targets) -> Adapter:
+    """One program, where `lora.init` alone would compile a dozen."""
+    return lora.init(jax.random.key(seed), jax.tree.unflatten(tree, shapes), rank, targets=targets)
+
+
+def _widened(tree: PyTree) -> PyTree:
+    """The loop works in JAX's default float, which need not be the one that was stored."""
+    return jax.tree.map(lambda leaf: leaf.astype(float), tree)

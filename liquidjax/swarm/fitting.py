@@ -10,13 +10,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from liquidjax import hyperparameters
 from liquidjax.errors import ConfigError, DataError, check_choice, check_number
-from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm import losses, optimizers
 from liquidjax.networks import Spec
-from liquidjax.swarm.training.network import PaddedNetwork
 from liquidjax.networks.cfc_unpadded import differentiable
-from liquidjax.swarm.sequences import Table
+from liquidjax.optim.optimizers import Recipe
+from liquidjax.swarm import losses, optimizers
+from liquidjax.swarm.sequences import Arrays
 from liquidjax.swarm.training import loop
+from liquidjax.swarm.training.network import PaddedNetwork
 
 Rates = Float[ArrayLike, "#particles"]
 
@@ -28,9 +28,9 @@ def _adam(h: Any, weight_decay: Any) -> optax.GradientTransformation:
     )
 
 
-_OPTIMIZERS: dict[str, str | Entry] = {
-    "adamw": Entry(lambda h: _adam(h, h.weight_decay), (), (), ""),
-    "adam": Entry(lambda h: _adam(h, 0.0), (), (), ""),
+_OPTIMIZERS: dict[str, str | Recipe] = {
+    "adamw": Recipe(lambda h: _adam(h, h.weight_decay), (), (), ""),
+    "adam": Recipe(lambda h: _adam(h, 0.0), (), (), ""),
     "sgd": "sgd",
 }
 
@@ -68,16 +68,16 @@ def fit(
     Returns:
         The trained vectors, and each particle's training loss just before each step.
     """
-    family, table = differentiable(spec), _table(spec, x, y, dt, mask)
-    vectors, count, weights = jnp.asarray(vectors, float), len(table.starts), family.size(spec)
+    family, arrays = differentiable(spec), _arrays(spec, x, y, dt, mask)
+    vectors, count, weights = jnp.asarray(vectors, float), len(arrays.starts), family.size(spec)
     if vectors.shape[1:] != (weights,):
         raise DataError(f"vectors must have shape [particles, {weights}]; got {vectors.shape}.")
     size = count if batch_size is None else batch_size
     check_number("steps", steps, whole=True, at_least=1)
     check_number("batch_size", size, whole=True, at_least=1, below=count + 1)
-    cost, rows = loss if callable(loss) else losses.named(loss), table.y[None]
-    losses.check_reduces(rows.shape, jax.eval_shape(cost, rows, rows).shape)
-    model = PaddedNetwork(family, spec, target_loss=cost)
+    target_loss, rows = loss if callable(loss) else losses.named(loss), arrays.y[None]
+    losses.check_reduces(rows.shape, jax.eval_shape(target_loss, rows, rows).shape)
+    model = PaddedNetwork(family, spec, target_loss=target_loss)
     rule, shapes = loop.UpdateRule(_optimizer(optimizer)), family.shapes(spec)
     [traced] = family.traced(spec, [spec])
     defaults = {name: row.default for name, row in hyperparameters.of("training").items()}
@@ -100,7 +100,7 @@ def fit(
 
         def step(state: loop.State, key: PRNGKeyArray) -> tuple[loop.State, Array]:
             # Each step is an epoch of one tile. A count that is not traced lets `grad` through.
-            state, info = run(state, member, draw(key), 1, loop.Shared(table, None))
+            state, info = run(state, member, draw(key), 1, loop.Shared(arrays, None))
             return state, info.train_loss
 
         state = loop.start_from(rule, shapes, member, vector)
@@ -110,9 +110,9 @@ def fit(
     return jax.vmap(train)(vectors, rates)
 
 
-def _optimizer(given: str | optimizers.Factory) -> str | Entry:
+def _optimizer(given: str | optimizers.Factory) -> str | Recipe:
     if callable(given):
-        return Entry(lambda h, _: given(h.learning_rate), (), (), "", by_tensor=True)
+        return Recipe(lambda h, _: given(h.learning_rate), (), (), "", by_tensor=True)
     check_choice("optimizer", given, _OPTIMIZERS)
     return _OPTIMIZERS[given]
 
@@ -123,7 +123,7 @@ def _for_each(name: str, value: Rates, particles: int) -> Float[Array, " particl
     return jnp.broadcast_to(value, (particles,))
 
 
-def _table(spec: Spec, x: Any, y: Any, dt: Any, mask: Any) -> Table:
+def _arrays(spec: Spec, x: Any, y: Any, dt: Any, mask: Any) -> Arrays:
     """Only shapes are checked, since the values may be traced."""
     x, y = jnp.asarray(x, float), jnp.asarray(y, float)
     if x.ndim != 3 or x.shape[2] != spec.input_size or not x.size:
@@ -137,7 +137,7 @@ def _table(spec: Spec, x: Any, y: Any, dt: Any, mask: Any) -> Table:
             raise DataError(f"{name} must have shape {steps}; got {jnp.shape(values)}.")
         return None if values is None else jnp.asarray(values, dtype).ravel()
 
-    return Table(
+    return Arrays(
         x=x.reshape(-1, spec.input_size),
         dt=column("dt", dt, float),
         mask=column("mask", mask, bool),

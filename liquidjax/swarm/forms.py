@@ -8,11 +8,11 @@ from typing import Any
 from liquidjax import cells, hyperparameters
 from liquidjax.cells.cell import digest
 from liquidjax.errors import ConfigError, check_number, unknown_name
-from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm import optimizers
 from liquidjax.networks import CfC, Family, Recurrent, Stack, Wired
 from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.networks.recurrent import check_padding
+from liquidjax.optim.optimizers import Recipe
+from liquidjax.swarm import optimizers
 from liquidjax.swarm.particle import Particle, as_mapping, plain
 
 _OF_CFC = ("mode", "activation", "mixed_memory", "wiring")
@@ -40,14 +40,14 @@ class Parser:
     ) -> None:
         self.base = dict(base or {})
         self._inputs, self._cfc, self._seed = inputs, CfC(mode, activation, mixed_memory), seed
-        self._digest, self._optimizers = functools.cache(digest), dict[int, str | Entry]()
+        self._digest, self._optimizers = functools.cache(digest), dict[int, str | Recipe]()
         self.optimizer = self._optimizer(optimizer)
 
     def particle(self, given: Mapping[str, Any]) -> Particle:
         """Any name may be left out."""
         given = {**self.base, **as_mapping(given)}
         form = {name: plain(name, given[name]) for name in given if name in FORM}
-        family, known = self._family(form), self.names(form)
+        family, known = self.family(form), self.names(form)
         for name in given:
             if name in (*FORM, *CfC.hyperparameters) and name not in known:
                 whose = "A wired CfC" if isinstance(family, Wired) else f"The cell {family.name!r}"
@@ -64,16 +64,16 @@ class Parser:
             form=form,
         )
 
-    def table(self, form: Mapping[str, Any]) -> hyperparameters.Table:
-        return Particle.table(self._family(form))
+    def catalogue(self, form: Mapping[str, Any]) -> hyperparameters.Catalogue:
+        return Particle.catalogue(self.family(form))
 
     def names(self, form: Mapping[str, Any]) -> list[str]:
         """All that a particle of this form may set."""
-        family = self._family(form)
+        family = self.family(form)
         lacks = {CfC: (), Wired: ("layers",)}.get(type(family), _OF_CFC)
-        return [*(name for name in FORM if name not in lacks), *Particle.table(family)]
+        return [*(name for name in FORM if name not in lacks), *Particle.catalogue(family)]
 
-    def _family(self, form: Mapping[str, Any]) -> Family:
+    def family(self, form: Mapping[str, Any]) -> Family:
         form = {**self.base, **form}
         cell = form.get("cell", "cfc")
         if isinstance(cell, str) and cell == "cfc":
@@ -106,12 +106,18 @@ class Parser:
             check_padding(family, self._inputs)
         return family
 
-    def _optimizer(self, given: Any) -> str | Entry:
+    def _optimizer(self, given: Any) -> str | Recipe:
         if not callable(given):
             return optimizers.choose(given)
         if id(given) not in self._optimizers:
             self._optimizers[id(given)] = optimizers.choose(given)
         return self._optimizers[id(given)]
+
+
+def hyperparameters_of(particle: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the numbers that have an effect on a network of this cell and mode."""
+    family = Parser(inputs=1).family(particle)
+    return [name for name in Particle.catalogue(family) if name not in family.unused({})]
 
 
 def label(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What one target costs."""
+"""The losses: each gives a figure for every target."""
 
 import dataclasses
 from collections.abc import Callable
@@ -28,14 +28,17 @@ def cross_entropy(logits: Float[Array, "*steps classes"], y: Array) -> Float[Arr
 
 
 def weighted_sum(
-    cost: Loss, outputs: Float[Array, "*steps outputs"], y: Array, weight: Float[Array, "*steps"]
+    target_loss: Loss,
+    outputs: Float[Array, "*steps outputs"],
+    y: Array,
+    weight: Float[Array, "*steps"],
 ) -> Float[Array, ""]:
-    if cost is mse:
+    if target_loss is mse:
         return (weight * mse(outputs, y)).sum()
     # Another loss may be NaN at a target that does not count, and zero times NaN is NaN.
     counts = weight > 0
-    costs = cost(jnp.where(counts[..., None], outputs, 0), y)
-    return (weight * jnp.where(counts, costs, 0)).sum()
+    each = target_loss(jnp.where(counts[..., None], outputs, 0), y)
+    return (weight * jnp.where(counts, each, 0)).sum()
 
 
 NAMES: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
@@ -63,27 +66,27 @@ class _Own:
 
     function: Loss = dataclasses.field(compare=False)  # It need not be hashable.
     identity: int
-    fingerprint: tuple[float, ...]
+    sample: tuple[float, ...]
 
     def __call__(self, outputs: Array, y: Array) -> Array:
         return self.function(outputs, y)
 
 
-def fingerprint(loss: Loss, data: Sequences) -> tuple[float, ...]:
+def sample(loss: Loss, data: Sequences) -> tuple[float, ...]:
     """The loss of fixed outputs of four magnitudes: what tells one lambda from another."""
     index = np.linspace(0, len(data) - 1, 64).astype(int)
-    batch = data.table.gather(index, np.ones(len(index), bool))  # type: ignore[arg-type]
+    batch = data.arrays.gather(index, np.ones(len(index), bool))  # type: ignore[arg-type]
     scales = np.resize([0.1, 1, 10, 100], (len(index), 1))
     outputs = scales * np.random.RandomState(0).normal(size=batch.y.shape)
     try:
-        costs = jax.jit(lambda *arrays: loss(*arrays))(outputs, batch.y)
+        each = jax.jit(lambda *arrays: loss(*arrays))(outputs, batch.y)
     except TypeError as error:
         raise ConfigError(
             "loss(outputs, y) must be written in jax.numpy, for two arrays of floats [...,"
             f" outputs]; for classes, y is one-hot. It raised: {error}"
         ) from error
-    check_reduces(outputs.shape, np.shape(costs))
-    counted = np.where((batch.weight > 0) & np.isfinite(costs), np.asarray(costs, float), 0)
+    check_reduces(outputs.shape, np.shape(each))
+    counted = np.where((batch.weight > 0) & np.isfinite(each), np.asarray(each, float), 0)
     return tuple(counted.reshape(-1, 4).sum(axis=0).tolist())
 
 
@@ -109,7 +112,7 @@ def choose(
     if callable(loss):
         if output_weights is not None:
             raise ConfigError("output_weights are for the named losses. Put them in your function.")
-        own = _Own(loss, id(loss), fingerprint(loss, given[0]))
+        own = _Own(loss, id(loss), sample(loss, given[0]))
         for y in with_gaps:
             _check_skips_missing(loss, y[np.isnan(y).any(axis=1)][:64])
         return own

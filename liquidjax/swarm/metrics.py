@@ -12,16 +12,16 @@ from liquidjax.errors import ConfigError, DataError, check_choice, warn
 from liquidjax.swarm import losses
 from liquidjax.swarm.sequences import Sequences, scored_targets
 
-Rows = Float[np.ndarray, "targets outputs"]
-Weights = Float[np.ndarray, " targets"]
-Function = Callable[[Any, Any], Any]  # Of the outputs and the targets, both `Rows`.
+Outputs = Float[np.ndarray, "targets outputs"]
+PerTarget = Float[np.ndarray, " targets"]
+Function = Callable[[Any, Any], Any]  # Of the outputs and the targets, both `Outputs`.
 
 
-def accuracy(logits: Rows, y: Rows, weight: Weights) -> float:
+def accuracy(logits: Outputs, y: Outputs, weight: PerTarget) -> float:
     return float(np.average(_both(logits).argmax(axis=1) == _classes(y), weights=weight))
 
 
-def auroc(logits: Rows, y: Rows, weight: Weights) -> float:
+def auroc(logits: Outputs, y: Outputs, weight: PerTarget) -> float:
     """With more than two classes, the mean over each that occurs against all the others."""
     logits, classes = _both(logits), _classes(y)
 
@@ -33,19 +33,19 @@ def auroc(logits: Rows, y: Rows, weight: Weights) -> float:
     return float(np.mean([area(k) for k in np.unique(classes)]))
 
 
-def _area(scores: Weights, is_positive: Bool[np.ndarray, " targets"], weight: Weights) -> float:
+def _area(scores: PerTarget, is_positive: Bool[np.ndarray, " targets"], weight: PerTarget) -> float:
     """The chance that a positive outscores a negative, counting a tie as half."""
     ranks = np.unique(scores, return_inverse=True)[1]
     positive, negative = (np.bincount(ranks, weight * own) for own in (is_positive, ~is_positive))
     return positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum())
 
 
-def _both(logits: Rows) -> Rows:
+def _both(logits: Outputs) -> Outputs:
     """One output is the logit of the class 1."""
     return logits if logits.shape[1] > 1 else np.hstack([np.zeros_like(logits), logits])
 
 
-def _classes(y: Rows) -> np.ndarray:
+def _classes(y: Outputs) -> np.ndarray:
     return _both(y - 0.5).argmax(axis=1)
 
 
@@ -58,7 +58,7 @@ class Metric:
 
     name: str
     maximize: bool
-    function: Callable[[Rows, Rows, Weights], float]
+    function: Callable[[Outputs, Outputs, PerTarget], float]
     y: Float[np.ndarray, "n labels outputs"]
     weight: Float[np.ndarray, "n labels"]
     folds: Sequence[range] = ()  # The sequences that each fold validates on, if there are any.
@@ -77,7 +77,9 @@ class Metric:
         if not self.folds:
             return self(outputs)
         own = self.folds[fold]
-        return dataclasses.replace(self, y=self.y[own], weight=self.weight[own])(outputs[: len(own)])
+        return dataclasses.replace(self, y=self.y[own], weight=self.weight[own])(
+            outputs[: len(own)]
+        )
 
     def to_minimize(self, value: float) -> float:
         """Lower is better."""
@@ -89,7 +91,11 @@ class Metric:
 
 
 def to_rank(
-    metric: str | Function | None, maximize: bool | None, data: Sequences, loss: Any
+    metric: str | Function | None,
+    maximize: bool | None,
+    data: Sequences,
+    loss: Any,
+    folds: Sequence[range] = (),
 ) -> Metric | None:
     """What `evaluate`'s arguments ask trials to be ranked by. It is tried once, to fail early."""
     if maximize not in (None, True, False):
@@ -98,8 +104,10 @@ def to_rank(
         if maximize:
             raise ConfigError("maximize=True needs a metric=. The loss is always minimized.")
         return None
-    chosen = choose(metric, data, loss)
+    chosen = dataclasses.replace(choose(metric, data, loss), folds=folds)
     chosen.sample()
+    for own in folds if metric in tuple(_OF_CLASSES) else ():
+        _check_classes(str(metric), chosen.y[own][chosen.weight[own] > 0], loss)
     if callable(metric):
         if maximize is None:
             warn(f"A lower {chosen.name} is taken to be better. Say so with maximize=False.")
@@ -121,8 +129,8 @@ def choose(metric: str | Function, data: Sequences, loss: Any) -> Metric:
     return Metric(metric, True, _OF_CLASSES[metric], y, weight)
 
 
-def _mean_of(function: Function) -> Callable[[Rows, Rows, Weights], float]:
-    def mean(outputs: Rows, y: Rows, weight: Weights) -> float:
+def _mean_of(function: Function) -> Callable[[Outputs, Outputs, PerTarget], float]:
+    def mean(outputs: Outputs, y: Outputs, weight: PerTarget) -> float:
         try:
             values = np.asarray(function(outputs, y), float)
         except (TypeError, ValueError, IndexError) as error:
@@ -140,7 +148,7 @@ def _mean_of(function: Function) -> Callable[[Rows, Rows, Weights], float]:
     return mean
 
 
-def _check_classes(name: str, y: Rows, loss: Any) -> None:
+def _check_classes(name: str, y: Outputs, loss: Any) -> None:
     is_one_hot = np.isin(y, (0, 1)).all() and (y.shape[1] == 1 or (y.sum(axis=1) == 1).all())
     if not is_one_hot or (name == "accuracy" and y.shape[1] == 1 and loss == "mse"):
         raise DataError(f"{name} is for classes. Make the data with Sequences.classes(x, labels).")

@@ -10,7 +10,7 @@ import optax
 
 from liquidjax.errors import ConfigError
 from liquidjax.optim import optimizers
-from liquidjax.optim.optimizers import Entry
+from liquidjax.optim.optimizers import Recipe
 
 Factory = Callable[[Any], optax.GradientTransformation]
 
@@ -21,32 +21,32 @@ class Own:
 
     function: Factory = dataclasses.field(compare=False)  # It need not be hashable.
     identity: int
-    fingerprint: tuple[float, ...]
+    sample: tuple[float, ...]
 
     def __call__(self, member: Any, sizes: Any = None) -> optax.GradientTransformation:
         return self.function(member.learning_rate)
 
 
-def choose(optimizer: str | Factory) -> str | Entry:
-    """What `optimizers.entry` takes."""
+def choose(optimizer: str | Factory) -> str | Recipe:
+    """What `optimizers.recipe` takes."""
     if isinstance(optimizer, optax.GradientTransformation):
         raise ConfigError(
             "optimizer is a function of the learning rate, so that each particle can have its own:"
             " give optax.lion, or lambda rate: optax.lion(rate, b1=0.8)."
         )
     if not callable(optimizer):
-        optimizers.entry(optimizer)
+        optimizers.recipe(optimizer)
         return optimizer
-    own = Own(optimizer, id(optimizer), fingerprint(optimizer))
-    return Entry(own, optimizers.DIMENSIONS[1:], adapts=(), good_for="", by_tensor=True)
+    own = Own(optimizer, id(optimizer), sample(optimizer))
+    return Recipe(own, optimizers.DIMENSIONS[1:], adapts=(), good_for="", by_tensor=True)
 
 
-def as_given(optimizer: str | Entry) -> str | Factory:
+def as_given(optimizer: str | Recipe) -> str | Factory:
     """The inverse of `choose`."""
     return optimizer if isinstance(optimizer, str) else optimizer.build.function  # type: ignore[attr-defined]
 
 
-def fingerprint(factory: Factory) -> tuple[float, ...]:
+def sample(factory: Factory) -> tuple[float, ...]:
     """Each weight's movement in a few fixed steps: what tells one lambda from another."""
     start, *gradients = np.random.RandomState(0).normal(size=(5, 2, 2))
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from liquidjax.errors import ConfigError, check_number, unknown_name
-from liquidjax.hyperparameters import HYPERPARAMETERS, Table, of
-from liquidjax.optim.optimizers import Entry
+from liquidjax.hyperparameters import HYPERPARAMETERS, Catalogue, of
 from liquidjax.networks import Family, Spec
+from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm.training import loop
 
 _SHARED = ("loss", "metric", "schedule", "epochs", "seed")
@@ -44,7 +44,8 @@ def plain(name: str, value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Particle:
-    """
+    """One network to train.
+
     Attributes:
         values: Each hyperparameter of the family and of training, but for any left unset.
         optimizer: None leaves it to the swarm.
@@ -53,13 +54,13 @@ class Particle:
 
     family: Family
     values: Mapping[str, Any]
-    optimizer: str | Entry | None = None
+    optimizer: str | Recipe | None = None
     form: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
-        table = self.table(self.family)
+        rows = self.rows
         for name, value in self.values.items():
-            check_number(name, value, **table[name].limits)
+            check_number(name, value, **rows[name].limits)
         self.spec(1, 1)  # The spec checks what holds between them.
 
     def __hash__(self) -> int:
@@ -72,8 +73,13 @@ class Particle:
     def hyperparameters(self) -> dict[str, Any]:
         return {**self.form, **self.values}
 
+    @property
+    def rows(self) -> Catalogue:
+        """Of the hyperparameters that it may have."""
+        return self.catalogue(self.family)
+
     @classmethod
-    def table(cls, family: Family) -> Table:
+    def catalogue(cls, family: Family) -> Catalogue:
         own, rows = dict(family.hyperparameters), HYPERPARAMETERS.items()
         return {name: row for name, row in rows if row.part == "training" or name in own} | own
 
@@ -82,13 +88,13 @@ class Particle:
         cls, given: Mapping[str, Any], family: Family, seed: int = 0, others: Collection[str] = ()
     ) -> Self:
         """Any name may be left out. A mistyped one may have meant one of the `others`."""
-        table = cls.table(family)
-        values = {name: row.default for name, row in table.items()}
+        catalogue = cls.catalogue(family)
+        values = {name: row.default for name, row in catalogue.items()}
         for name, value in {"seed": seed, **as_mapping(given)}.items():
             check_name(name, [*values, *others])
             values[name] = plain(name, value)
-        unset = [name for name in table if values[name] is None is table[name].default]
-        return cls(family, {name: values[name] for name in table if name not in unset})
+        unset = [name for name in catalogue if values[name] is None is catalogue[name].default]
+        return cls(family, {name: values[name] for name in catalogue if name not in unset})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, values={**self.values, **changes})

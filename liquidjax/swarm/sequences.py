@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from liquidjax.errors import DataError, check_number
+from liquidjax.networks import Steps
 
 MOST_CLASSES = 100_000
 _MOST_PADDING = 2**18
@@ -29,7 +30,7 @@ class Batch(NamedTuple):
     weight: Float[Array, "labels tile"]
 
 
-class Table(NamedTuple):
+class Arrays(NamedTuple):
     """The arrays behind `Sequences`: rows, and the windows over them. A pytree."""
 
     x: Float[Array, "rows features"]
@@ -70,8 +71,9 @@ class Sequences:
             excludes a target, which may then be NaN.
     """
 
-    table: Table
+    arrays: Arrays
     loss = "mse"  # The loss that these targets call for.
+    is_one_series = False  # Whether the sequences are windows of it, in order.
 
     def __init__(
         self,
@@ -130,8 +132,8 @@ class Sequences:
             raise DataError(f"labels must have shape [n] or [n, time]; got {labels.shape}.")
         numbered = cls(x, labels[..., None], dt, mask, weight)
         used = numbered.targets()
-        if numbered.table.weight is not None:  # A missing label has none.
-            weight = numbered.table.weight.reshape(labels.shape)
+        if numbered.arrays.weight is not None:  # A missing label has none.
+            weight = numbered.arrays.weight.reshape(labels.shape)
         if used.max() >= MOST_CLASSES:
             raise DataError(
                 f"A label is {used.max():g}, and there can be at most {MOST_CLASSES:,} classes."
@@ -187,34 +189,50 @@ class Sequences:
             )
         if len(x) < length:
             raise DataError(f"A window of {length} steps needs {length} rows; got {len(x)}.")
-
-        return cls._over(x, y, dt, length, *window_starts(range(len(x)), length, stride, burn_in))
+        dt = _column("dt", dt, (len(x),))
+        return cls.windows_by_part(x, y, dt, [(slice(0, len(x)), stride)], length, burn_in)[0]
 
     @classmethod
-    def _over(
+    def windows_by_part(
         cls,
         x: Float[np.ndarray, "rows features"],
         y: Float[np.ndarray, "rows outputs"],
-        dt: ArrayLike | None,
+        dt: Float[np.ndarray, " rows"] | None,
+        parts: Sequence[tuple[slice, int]],
         length: int,
-        starts: Int[np.ndarray, " n"],
-        unscored: Int[np.ndarray, " n"],
-    ) -> "Sequences":
+        burn_in: int,
+        weight: Float[np.ndarray, " rows"] | None = None,
+    ) -> tuple["Sequences", list[range]]:
+        """Cuts several parts of one series into windows, which share one copy of it.
+
+        Args:
+            x, y, dt, length, burn_in: As for `windows`.
+            parts: For each, its rows and its stride.
+            weight: Each row's weight in the loss.
+
+        Returns:
+            All the windows, and which of them are each part's, as a `Fold` takes them.
+        """
+        first, stop = min(rows.start for rows, _ in parts), max(rows.stop for rows, _ in parts)
+        cuts = [
+            window_starts(range(rows.start - first, rows.stop - first), length, stride, burn_in)
+            for rows, stride in parts
+        ]
+        ends = itertools.accumulate((len(starts) for starts, _ in cuts), initial=0)
+        starts, unscored = map(np.concatenate, zip(*cuts, strict=True))
+        rows = {"x": x, "y": y, "dt": dt, "weight": weight, "mask": None}
         self = cls.__new__(cls)
+        self.is_one_series = True
         self._keep(
-            x=x,
-            dt=_column("dt", dt, (len(x),)),
-            mask=None,
-            y=y,
-            weight=None,
+            **{name: array if array is None else array[first:stop] for name, array in rows.items()},
             starts=starts.astype(np.int32),
             unscored=unscored.astype(np.int32),
             steps=np.arange(length, dtype=np.int32),
         )
-        return self
+        return self, [range(*pair) for pair in itertools.pairwise(ends)]
 
     def __len__(self) -> int:
-        return len(self.table.starts)
+        return len(self.arrays.starts)
 
     def __repr__(self) -> str:
         return (
@@ -225,41 +243,72 @@ class Sequences:
     @property
     def length(self) -> int:
         """The steps in each sequence. `len(sequences)` is how many sequences there are."""
-        return len(self.table.steps)
+        return len(self.arrays.steps)
 
     @property
     def input_size(self) -> int:
         """The features in each step."""
-        return self.table.x.shape[1]
+        return self.arrays.x.shape[1]
 
     @property
     def output_size(self) -> int:
         """The values in each target, or the number of classes."""
-        return self.table.y.shape[1]
+        return self.arrays.y.shape[1]
+
+    @property
+    def has_target_at_each_step(self) -> bool:
+        """If not, each sequence has one."""
+        return len(self.arrays.y) == len(self.arrays.x)
+
+    @property
+    def is_scored(self) -> Bool[np.ndarray, "n time"]:
+        """Which steps of each sequence are past its burn-in."""
+        return np.asarray(self.arrays.steps[None, :] >= self.arrays.unscored[:, None])
+
+    def steps(self, sequences: slice) -> Steps:
+        """The inputs of some of the sequences."""
+        arrays = self.arrays
+        rows = arrays.starts[sequences, None] + arrays.steps
+        return jax.tree.map(lambda column: column[rows], Steps(arrays.x, arrays.dt, arrays.mask))
+
+    def reordered(self, order: Int[np.ndarray, " n"]) -> "Sequences":
+        """The same sequences, in another order."""
+        other, names = copy.copy(self), ["starts", "unscored"]
+        if not self.has_target_at_each_step:
+            names += ["y"] if self.arrays.weight is None else ["y", "weight"]
+            other._scored = self._scored[order]
+        other.arrays = self.arrays._replace(**{n: getattr(self.arrays, n)[order] for n in names})
+        return other
+
+    def scaled(self, scale: Callable[[Any], Any]) -> "Sequences":
+        """The same sequences, with `scale` applied to their inputs."""
+        other = copy.copy(self)
+        other.arrays = self.arrays._replace(x=scale(self.arrays.x))
+        return other
 
     def targets(self) -> Float[np.ndarray, "targets outputs"]:
         """Returns the rows of `y` that are not hidden, wholly missing or without weight."""
-        return np.asarray(self.table.y)[self._scored]
+        return np.asarray(self.arrays.y)[self._scored]
 
-    def _keep(self, **arrays: np.ndarray | None) -> None:
-        """Stores the table, after checking every value that training would read."""
-        table = self.table = Table._make(arrays[name] for name in Table._fields)
-        visible = np.ones(len(table.x), bool) if table.mask is None else np.asarray(table.mask)
+    def _keep(self, **given: np.ndarray | None) -> None:
+        """Stores the arrays, after checking every value that training would read."""
+        arrays = self.arrays = Arrays._make(given[name] for name in Arrays._fields)
+        visible = np.ones(len(arrays.x), bool) if arrays.mask is None else np.asarray(arrays.mask)
         scored: Any = visible
-        if len(table.y) != len(table.x):
-            scored = visible.reshape(len(table.y), -1).any(axis=1)
-        if table.weight is not None:
-            self._refuse("weight", "negative or not finite", scored & ~_is_amount(table.weight))
-            scored = scored & (table.weight > 0)
-        if table.dt is not None:
-            self._refuse("dt", "negative or not finite", visible & ~_is_amount(table.dt))
-        self._refuse("x", "not finite", visible & ~np.isfinite(table.x).all(axis=1))
-        self._refuse("y", "not finite", scored & np.isinf(table.y).any(axis=1))
-        if (scored & np.isnan(table.y).any(axis=1)).any():
+        if not self.has_target_at_each_step:
+            scored = visible.reshape(len(arrays.y), -1).any(axis=1)
+        if arrays.weight is not None:
+            self._refuse("weight", "negative or not finite", scored & ~_is_amount(arrays.weight))
+            scored = scored & (arrays.weight > 0)
+        if arrays.dt is not None:
+            self._refuse("dt", "negative or not finite", visible & ~_is_amount(arrays.dt))
+        self._refuse("x", "not finite", visible & ~np.isfinite(arrays.x).all(axis=1))
+        self._refuse("y", "not finite", scored & np.isinf(arrays.y).any(axis=1))
+        if (scored & np.isnan(arrays.y).any(axis=1)).any():
             # A target counts by its share of values that are present, so each value counts alike.
-            share = 1 - np.isnan(table.y).mean(axis=1)
-            self.table = table._replace(
-                weight=share * (1 if table.weight is None else table.weight)
+            share = 1 - np.isnan(arrays.y).mean(axis=1)
+            self.arrays = arrays._replace(
+                weight=share * (1 if arrays.weight is None else arrays.weight)
             )
             scored = scored & (share > 0)
         self._scored = scored
@@ -298,32 +347,6 @@ def window_starts(
     return starts, unscored
 
 
-def windows_by_part(
-    x: Float[np.ndarray, "rows features"],
-    y: Float[np.ndarray, "rows outputs"],
-    dt: Float[np.ndarray, " rows"] | None,
-    parts: Sequence[tuple[slice, int]],
-    length: int,
-    burn_in: int,
-) -> tuple[Sequences, list[range]]:
-    """The windows of each part, given as rows and a stride, over one copy of the series.
-
-    Returns them all, and which of them are each part's.
-    """
-    first, stop = min(rows.start for rows, _ in parts), max(rows.stop for rows, _ in parts)
-    cuts = [
-        window_starts(range(rows.start - first, rows.stop - first), length, stride, burn_in)
-        for rows, stride in parts
-    ]
-    ends = itertools.accumulate((len(starts) for starts, _ in cuts), initial=0)
-    starts, unscored = map(np.concatenate, zip(*cuts, strict=True))
-    span = slice(first, stop)
-    windows = Sequences._over(
-        x[span], y[span], None if dt is None else dt[span], length, starts, unscored
-    )
-    return windows, [range(*pair) for pair in itertools.pairwise(ends)]
-
-
 def padded(windows: Sequences) -> Sequences:
     """With rows and windows of zeros up to a round number. A `Portion` must leave those out."""
 
@@ -332,32 +355,52 @@ def padded(windows: Sequences) -> Sequences:
         return np.pad(array, [(0, -len(array) % unit), (0, 0)][: array.ndim])
 
     longer = copy.copy(windows)
-    longer.table = jax.tree.map(pad, windows.table)._replace(steps=windows.table.steps)
+    longer.arrays = jax.tree.map(pad, windows.arrays)._replace(steps=windows.arrays.steps)
     longer._scored = pad(windows._scored)
     return longer
-
-
-def scored_steps(windows: Sequences) -> Bool[np.ndarray, "n time"]:
-    """Which steps of each window are past its burn-in."""
-    return np.asarray(windows.table.steps[None, :] >= windows.table.unscored[:, None])
 
 
 def scored_targets(
     sequences: Sequences,
 ) -> tuple[Float[np.ndarray, "n labels outputs"], Float[np.ndarray, "n labels"]]:
     """Each sequence's targets, and their weights, as the loss takes them."""
-    y, weight = jax.device_get(_targets(sequences.table))
+    y, weight = jax.device_get(_targets(sequences.arrays))
     return y.swapaxes(0, 1), weight.T
 
 
 @jax.jit
-def _targets(table: Table) -> tuple[Array, Array]:
-    batch = table.gather(jnp.arange(len(table.starts)), jnp.ones(len(table.starts), bool))
+def _targets(arrays: Arrays) -> tuple[Array, Array]:
+    batch = arrays.gather(jnp.arange(len(arrays.starts)), jnp.ones(len(arrays.starts), bool))
     return batch.y, batch.weight
 
 
 def _is_amount(values: Float[Array, " rows"]) -> Bool[np.ndarray, " rows"]:
     return np.isfinite(values) & (values >= 0)
+
+
+def as_steps(
+    x: Float[np.ndarray, "n time features"],
+    dt: ArrayLike | None,
+    mask: ArrayLike | None = None,
+    may_have_gaps: bool = False,
+) -> Steps:
+    """Inputs without targets, after checking every value that a network would read."""
+    shape = x.shape[:2]
+    dt, mask = (_column(name, given, shape) for name, given in {"dt": dt, "mask": mask}.items())
+    dt = None if dt is None else dt.reshape(shape)
+    visible = np.ones(shape, bool) if mask is None else mask.reshape(shape) != 0
+    faults = {"x": not may_have_gaps and ~np.isfinite(x).all(axis=2)}
+    faults["dt"] = dt is not None and ~np.isfinite(dt)
+    for name, is_bad in faults.items():
+        if (is_bad := visible & is_bad).any():
+            sequence, step = np.argwhere(is_bad)[0]
+            raise DataError(
+                f"{name} is not finite at step {step} of sequence {sequence}, which would spoil"
+                " every output from there on. Fill it in, or hide the step with mask=."
+            )
+    if dt is not None and np.any(dt < 0, where=visible):
+        raise DataError("dt is negative at a visible step. It is the time since the last one.")
+    return Steps(x, dt, None if mask is None else visible)
 
 
 def as_floats(name: str, values: ArrayLike) -> np.ndarray:

@@ -7,7 +7,13 @@ from typing import Any
 import optax
 
 from liquidjax.errors import COUNT, ConfigError, check_number, warn
-from liquidjax.hyperparameters import Hyperparameter, Table, in_order, ordered_pairs
+from liquidjax.hyperparameters import (
+    HYPERPARAMETERS,
+    Catalogue,
+    Hyperparameter,
+    in_order,
+    ordered_pairs,
+)
 from liquidjax.search.space import Choice, Dimension, Point
 from liquidjax.swarm.forms import FORM, Parser, label
 from liquidjax.swarm.particle import Particle, as_mapping, check_name, plain
@@ -19,17 +25,21 @@ class SearchSpace:
     """A name need suit only some of the cells to choose from. The others go without it.
 
     Attributes:
-        dimensions: In the order of their names.
+        dimensions: In the order of `HYPERPARAMETERS`, and then of their names.
         start: The first particle's values.
-        examples: The least and the greatest particle of each form.
+        least, greatest: Those particles of each form.
     """
 
-    def __init__(self, given: Mapping[str, Any], parser: Parser) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], parser: Parser, start: Mapping[str, Any], judged: Catalogue
+    ) -> None:
+        """`start` has values for the first particle. The `judged` names are an objective's."""
         if not (given := as_mapping(given, "space")):
             raise ConfigError(
                 f'space is a dictionary, such as {{"dropout": (0, 0.5)}}; got {given}.'
             )
         self._parser = parser
+        parser.base |= {name: start[name] for name in start if name not in judged}
         choices = {n: _choice(n, given[n]) for n in given if n in FORM and n != "layers"}
         if "cell" in choices:
             _check_named_apart(choices["cell"])
@@ -37,30 +47,34 @@ class SearchSpace:
             dict(zip(choices, options, strict=True))
             for options in itertools.product(*(choice.options for choice in choices.values()))
         ]
-        table = {"layers": _LAYERS}
+        catalogue = {"layers": _LAYERS, **judged}
         for form in reversed(forms):
-            table |= {name: row for name, row in parser.table(form).items() if row.scale}
-        known = {name for form in forms for name in parser.names(form)} - {"seed"}
+            catalogue |= {name: row for name, row in parser.catalogue(form).items() if row.scale}
+        known = {name for form in forms for name in (*parser.names(form), *judged)} - {"seed"}
         for name in given:
             check_name(name, sorted(known))
-        ranges = {n: _range(n, given[n], table[n]) for n in given if n not in choices}
+        ranges = {n: _range(n, given[n], catalogue[n]) for n in given if n not in choices}
         lows, highs = ({n: end(_ends(d)) for n, d in ranges.items()} for end in (min, max))
-        self.examples = [self.particle(form | ends) for form in forms for ends in (lows, highs)]
+        self.least = [self.particle(form | lows) for form in forms]
+        self.greatest = [self.particle(form | highs) for form in forms]
 
-        used = {name for p in self.examples for name in p.values if name not in p.family.unused({})}
-        if idle := sorted(ranges.keys() - used - {"layers"}):
+        examples = self.least + self.greatest
+        used = {name for p in examples for name in p.values if name not in p.family.unused({})}
+        if idle := sorted(ranges.keys() - used - {"layers", *judged}):
             warn(f"This network has no use for {' or '.join(idle)}, so the search leaves it out.")
         else:
-            _check_order(table, parser.base | lows, parser.base | highs)
+            own = {name: row for name, row in catalogue.items() if name not in judged}
+            _check_order(own, parser.base | lows, parser.base | highs)
         every: dict[str, Dimension | Choice] = {**choices, **ranges}
-        self.dimensions = {name: every[name] for name in sorted(every) if name not in idle}
-        self.start = {n: row.default for n, row in table.items() if row.default is not None}
-        self.start |= parser.base
+        names = (name for name in (*HYPERPARAMETERS, *sorted(every)) if name in every)
+        self.dimensions = {name: every[name] for name in names if name not in idle}
+        self.start = {n: row.default for n, row in catalogue.items() if row.default is not None}
+        self.start |= parser.base | dict(start)
 
     def particle(self, point: Point) -> Particle:
         names = self._parser.names(point)
         own = self._parser.base | {name: point[name] for name in point if name in names}
-        return self._parser.particle(in_order(own, self._parser.table(point)))
+        return self._parser.particle(in_order(own, self._parser.catalogue(point)))
 
 
 def _choice(name: str, given: Any) -> Choice:
@@ -106,8 +120,11 @@ def _ends(dimension: Dimension | Choice) -> tuple[float, ...]:
     return dimension.options if isinstance(dimension, Choice) else (dimension.low, dimension.high)
 
 
-def _check_order(table: Table, lows: Point, highs: Point) -> None:
-    for low, high in ordered_pairs(table):
-        least, most = lows.get(low, table[low].default), highs.get(high, table[high].default)
+def _check_order(catalogue: Catalogue, lows: Point, highs: Point) -> None:
+    for low, high in ordered_pairs(catalogue):
+        least, most = (
+            lows.get(low, catalogue[low].default),
+            highs.get(high, catalogue[high].default),
+        )
         if least > most:
             raise ConfigError(f"{low} ({least:g}) must not exceed {high} ({most:g}). Give both.")

@@ -1,35 +1,41 @@
-"""A particle swarm search for a network, on any sequences."""
+"""The search driver: it asks for points, trains them as a swarm, and tells of their scores."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pandas as pd
 from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, RunError, check_number, warn
+from liquidjax.hosts import Hosts, connected_hosts
+from liquidjax.report import search_page
 from liquidjax.report.progress import Display
-from liquidjax.store.folder import Record
-from liquidjax.search import Choice, loop
-from liquidjax.search.pso import Score
+from liquidjax.search import Choice, methods
 from liquidjax.search.space import Point
-from liquidjax.store import packing
-from liquidjax.swarm import search_folder, trial_folder
-from liquidjax.swarm.evaluation import Swarm, evaluate, set_up, with_defaults, with_pruning
+from liquidjax.store import arrays, models
+from liquidjax.store.paths import local_path
+from liquidjax.store.records import TrialRecord
+from liquidjax.store.trials import SearchFolder, TrialFolder
+from liquidjax.swarm import descriptions, identity
+from liquidjax.swarm.evaluation import evaluate, set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
-from liquidjax.swarm.search_folder import SearchFolder
+from liquidjax.swarm.model import Model
+from liquidjax.swarm.objective import Objective
+from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.spaces import SearchSpace
-from liquidjax.swarm.training import Budget, Hosts, Plan, Progress
-from liquidjax.hosts import connected_hosts
+from liquidjax.swarm.training import Observer, Progress
 from liquidjax.swarm.trial import Trial, from_record, to_record
 
+MOST_MEMBERS = 8
 _RESULTS = ("val_loss", "train_loss", "status", "epochs", "best_epoch", "seconds")
+_ROUNDING = 1e-4  # By this share, a validation loss may differ on another processor.
 
 
 class Retrained(NamedTuple):
@@ -47,27 +53,174 @@ class Retrained(NamedTuple):
     trials: list[Trial]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def tune(
+    space: Mapping[str, Any],
+    train: Sequences,
+    validation: Sequences | None,
+    workdir: str | os.PathLike | None = None,
+    *,
+    generations: int = 10,
+    on_generation: Callable[[list[Trial]], Any] | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> "Search":
+    """Searches `space` for the best validation loss or metric, a generation at a time.
+
+    Under `jax.distributed`, call it alike on every host; only host 0 uses the folder.
+
+    Args:
+        space, train, validation: As for `Search`.
+        workdir, generations, on_generation, progress: As for `Search.run`.
+        **settings: Keywords of `Search`, such as `particles`, and of `evaluate`, such as `epochs`.
+
+    Returns:
+        The finished search, with its `.model`, its `.best` trial and a `.table` of all the trials.
+    """
+    search = Search(space, train, validation, **settings)
+    search.run(generations, workdir, on_generation=on_generation, progress=progress)
+    search.best.require_model()
+    return search
+
+
 class Search:
-    """What `tune` found.
+    """A search for the best networks, with what it has found so far. `tune` makes one and runs it.
+
+    Args:
+        space: For each hyperparameter, a range `(low, high)` on its usual scale, a
+            `search.Dimension`, a `search.Choice`, or a fixed value.
+            Those left out take their defaults.
+        train: The sequences to train on.
+        validation: The sequences that rank the trials, or None with `folds`.
+        particles: Trials a generation. Each trial's seed is `seed` plus its number.
+        method: "pso", or its control, "random".
+        neighbourhood: As for `search.PSO`.
+        prune: Whether a trial that trails the earlier generations' median is stopped.
+        halving: Whether to use successive halving. After a ninth of the epochs, and again after a
+            third, a trial goes on only if it is in the best third of those that came as far.
+        ensemble: How many of the best trials the model averages. Default: as many, up to 8, as
+            give the best validation figure.
+        start: The first particle's values. Those that `space` leaves out hold for every trial.
+        objective: Ranks the trials in place of the validation loss or metric.
+        **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
 
     Attributes:
-        best: The finished trial with the best validation loss or metric, with its weights.
-        trials: Every trial, in order. They keep their curves, and only the best its weights.
+        trials: Every trial, in order. They keep their curves, and only the best their models.
+        records: The same, as the lines of `trials.jsonl`.
     """
 
-    best: Trial
-    trials: list[Trial] = dataclasses.field(repr=False)
-    _data: tuple[Sequences, Sequences] = dataclasses.field(repr=False)
-    _settings: Mapping[str, Any] = dataclasses.field(repr=False)
+    def __init__(
+        self,
+        space: Mapping[str, Any],
+        train: Sequences,
+        validation: Sequences | None,
+        *,
+        particles: int = 8,
+        method: str = "pso",
+        neighbourhood: str = "star",
+        prune: bool = False,
+        halving: bool = False,
+        ensemble: int | None = None,
+        start: Mapping[str, Any] | None = None,
+        objective: Objective | None = None,
+        **settings: Any,
+    ) -> None:
+        if ensemble is not None:
+            check_number("ensemble", ensemble, whole=True, at_least=1)
+        self._data, self._settings = (train, validation), with_defaults(settings)
+        self._design = identity.SearchDesign(
+            particles, method, neighbourhood, bool(prune), bool(halving), dict(start or {})
+        )
+        self._ensemble, self._objective = ensemble, objective
+        parser, self._swarm, self._budget = set_up(*self._data, self._settings, bool(objective))
+        judged = objective.hyperparameters if objective else {}
+        self._space = SearchSpace(space, parser, self._design.start, judged)
+        self._searcher()  # It checks its arguments.
+        self._swarm.check_init(self._space.least + self._space.greatest)
+        self._swarm.check_fits(self._space.least)
+        self._swarm.warn_of_slips(self._space.greatest, self._budget)
+        self.trials: list[Trial] = []
+        self.records: list[TrialRecord] = []
+
+    def run(
+        self,
+        generations: int = 10,
+        workdir: str | os.PathLike | TrialFolder | None = None,
+        *,
+        on_generation: Callable[[list[Trial]], Any] | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Trains until the search has so many generations in all.
+
+        Args:
+            generations: How many.
+            workdir: Where each generation is saved. The same search then resumes from it, or with
+                more `generations`, extends it.
+            on_generation: Is given each generation's trials, once they are trained and saved.
+            progress: Whether to show progress on standard error.
+
+        Returns:
+            This search.
+        """
+        check_number("generations", generations, whole=True, at_least=1)
+        particles, searcher = self._design.particles, self._searcher()
+        vars(self).pop("model", None)
+        with connected_hosts() as hosts, contextlib.ExitStack() as stack:
+            if hosts.count > 1:
+                hosts.check_agree(self._identity() | {"generations": generations})
+            folder = self._open(workdir, hosts, stack)
+            done, visible = len(self.records) // particles, progress and hosts.index == 0
+            with Display(generations, done=done, visible=visible) as display:
+                for generation in range(max(done, generations)):
+                    if generation >= done:
+                        trained = self._advance(searcher.ask(), folder, hosts, display)
+                        if on_generation is not None:
+                            on_generation(trained)
+                    latest = self.records[generation * particles :][:particles]
+                    searcher.tell(list(map(_score, latest)), list(map(self._point, latest)))
+                self._fetch_members(folder, hosts, display)
+        return self
+
+    @property
+    def best(self) -> Trial:
+        """The finished trial with the best validation loss or metric."""
+        if not (members := self.members):
+            statuses = ", ".join(sorted({trial.status for trial in self.trials}))
+            raise RunError(f"No trial finished ({statuses}). Try lower rates, or smaller networks.")
+        return self.trials[members[0]["trial"]]
+
+    @property
+    def members(self) -> Sequence[TrialRecord]:
+        """The records of the trials that may join the model, best first."""
+        leaders = self._leaders()
+        if leaders and self._objective is not None and self._ensemble is None:
+            return self._objective.members(leaders)
+        return leaders
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The average of the best trials."""
+        best = self.best.require_model()
+        each = [self.trials[record["trial"]].require_model() for record in self.members]
+        if self._ensemble is None and self._objective is None:
+            each = each[: self._swarm.best_count(each, self._budget.metric)]
+        return dataclasses.replace(best, networks=tuple(model.networks[0] for model in each))
 
     @property
     def table(self) -> pd.DataFrame:
         """A row for each trial: its hyperparameters, and how it did."""
-        results = ("val_metric", *_RESULTS) if self.best.metric else _RESULTS
+        results = ("val_metric", *_RESULTS) if self._budget.metric else _RESULTS
         given = [{n: label(v) for n, v in trial.hyperparameters.items()} for trial in self.trials]
         found = [{name: getattr(trial, name) for name in results} for trial in self.trials]
         return pd.concat(map(pd.DataFrame, (given, found)), axis=1).rename_axis("trial")
+
+    def report(self, path: str | os.PathLike = "search.html") -> None:
+        """Writes a page that draws the search, its best trials and their training.
+
+        Args:
+            path: The file. It replaces an earlier report, and refuses any other file.
+        """
+        ensemble = [cast(int, network.trial) for network in self.model.networks]
+        search_page.write(local_path(path), self.records, ensemble, self._figure)
 
     def retrain(
         self, test: Sequences | None = None, *, seeds: int = 5, **settings: Any
@@ -83,218 +236,239 @@ class Search:
             The scores, with their mean and spread.
         """
         check_number("seeds", seeds, whole=True, at_least=2)
-        scored = self._data[1] if test is None else test
-        self.best._check_sizes(scored)
+        if test is not None:
+            self.best.require_model().check_sizes(test)
         settings = with_defaults({**self._settings, **settings})
-        first = settings.pop("seed")
+        first, metric = settings.pop("seed"), settings["metric"]
         particles = [self.best.particle | {"seed": (first + k) % 2**31} for k in range(seeds)]
         trials = evaluate(particles, *self._data, **settings)
-        if failed := [trial.status for trial in trials if trial.params is None]:
+        if failed := [trial.status for trial in trials if trial.model is None]:
             warn(f"{len(failed)} of {seeds} seeds are {failed[0]}, so the mean is NaN.")
-        scores = [t.score(scored, settings["metric"]) if t.params else math.nan for t in trials]
+
+        def score(trial: Trial) -> float:
+            if trial.model is not None and test is not None:
+                return trial.score(test, metric)
+            found = trial.val_metric if trial.metric else trial.val_loss
+            return math.nan if found is None else found
+
+        scores = list(map(score, trials))
         return Retrained(float(np.mean(scores)), float(np.std(scores, ddof=1)), scores, trials)
 
+    def __repr__(self) -> str:
+        return f"Search({len(self.trials)} trials; {self._standing([])})"
 
-def tune(
-    space: Mapping[str, Any],
-    train: Sequences,
-    validation: Sequences,
-    workdir: str | os.PathLike | None = None,
-    *,
-    particles: int = 8,
-    generations: int = 10,
-    method: str = "pso",
-    prune: bool = False,
-    halving: bool = False,
-    on_generation: Callable[[list[Trial]], Any] | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> Search:
-    """Searches `space` for the best validation loss or metric, a generation at a time.
+    def _searcher(self) -> methods.Searcher:
+        design, space = self._design, self._space
+        given = space.dimensions, design.particles, self._settings["seed"], space.start
+        return methods.searcher(design.method, *given, design.neighbourhood)
 
-    Under `jax.distributed`, call it alike on every host; only host 0 uses the folder.
+    def _identity(self) -> dict[str, Any]:
+        asked = self._settings | {"objective": self._objective and self._objective.name}
+        return identity.of(self._design, self._space, self._swarm, self._budget, self._data, asked)
 
-    Args:
-        space: For each hyperparameter, a range `(low, high)` on its usual scale, a
-            `search.Dimension`, a `search.Choice`, or a fixed value.
-            Those left out take their defaults.
-        train: The sequences to train on.
-        validation: The sequences that rank the trials.
-        workdir: Where each generation is saved. The same call then resumes, or with more
-            `generations`, extends the search.
-        particles: Trials a generation.
-        generations: How many.
-        method: "pso", or its control, "random".
-        prune: Whether a trial that trails the earlier generations' median is stopped.
-        halving: Whether to use successive halving. After a ninth of the epochs, and again after a
-            third, a trial goes on only if it is in the best third of those that came as far.
-        on_generation: Is given each generation's trials, once they are trained and saved.
-        progress: Whether to show progress on standard error.
-        **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
+    def _open(
+        self,
+        workdir: str | os.PathLike | TrialFolder | None,
+        hosts: Hosts,
+        stack: contextlib.ExitStack,
+    ) -> TrialFolder | None:
+        """Takes up the folder's trials on every host. A `TrialFolder` is its owner's to lock."""
+        folder = None
 
-    Returns:
-        The `.best` trial, all the `.trials`, and a `.table` of them.
-    """
-    check_number("generations", generations, whole=True, at_least=1)
-    settings = with_defaults(settings)
-    parser, swarm, budget = set_up(train, validation, settings)
-    region = SearchSpace(space, parser)
-    swarm.check_init(region.examples)
-    searcher = loop.searcher(method, region.dimensions, particles, settings["seed"], region.start)
+        def read() -> dict[str, Any]:
+            nonlocal folder
+            found = {"memory_mb": self._swarm.plan.memory_mb, "ensemble": self._ensemble}
+            if workdir is None:
+                return found | {"records": self.records}
+            folder = workdir if isinstance(workdir, TrialFolder) else SearchFolder(workdir)
+            if isinstance(folder, SearchFolder):
+                first = stack.enter_context(folder.opened({"search": self._identity(), **found}))
+                found["memory_mb"] = self._settings["memory_mb"] or first["memory_mb"]
+                found["ensemble"] = self._ensemble or first["ensemble"]
+            return found | {"records": folder.read_generations(self._design.particles)}
 
-    @functools.cache
-    def identity() -> Record:
-        asked = settings | {"particles": particles, "method": method, "prune": bool(prune)}
-        asked |= {"halving": bool(halving) or None}
-        asked |= {"loss": swarm.loss, "output_weights": swarm.output_weights}
-        shared = train, validation, asked, budget.metric
-        return search_folder.identity(region.dimensions, region.examples, *shared)
+        found = hosts.from_first(read)
+        self._swarm.plan = dataclasses.replace(self._swarm.plan, memory_mb=found["memory_mb"])
+        self._ensemble = found["ensemble"]
+        if found["records"] != self.records:
+            self.trials, self.records = [], []
+            try:
+                self._take(found["records"])
+            except (LookupError, TypeError, ValueError) as error:
+                where = folder.trials if folder else "trials.jsonl"
+                raise RunError(f"{where} is damaged: {error!r}.") from error
+        return folder
 
-    with connected_hosts() as hosts, contextlib.ExitStack() as stack:
-        if hosts.count > 1:
-            hosts.check_agree(identity() | {"generations": generations})
-        run = _Run(region, swarm, budget, hosts, prune, halving, on_generation)
+    def _advance(
+        self, points: list[Point], folder: TrialFolder | None, hosts: Hosts, display: Display
+    ) -> list[Trial]:
+        """Trains and records the next generation."""
+        first, latest = len(self.records), Progress(0, compiling=False)
 
-        def open_folder() -> tuple[Record, list[Record]]:
-            plan, earlier = swarm.plan, []
-            if workdir is not None:
-                opened = search_folder.opened(workdir, identity(), plan)
-                run.folder, plan = stack.enter_context(opened)
-                plan.check_resumes(settings["backend"])
-                earlier = run.folder.read_generations(particles)
-                if len(earlier) < particles * generations:
-                    plan.check_can_train()
-            return vars(plan) | {"memory_mb": settings["memory_mb"] or plan.memory_mb}, earlier
-
-        plan, earlier = hosts.from_first(open_folder)
-        swarm.plan = Plan(**plan)
-        run.resume(earlier)
-        visible = progress and hosts.index == 0
-        with Display(generations, done=len(earlier) // particles, visible=visible) as display:
-            loop.run(
-                searcher,
-                earlier,
-                particles=particles,
-                generations=generations,
-                keep=1,
-                evaluate=lambda points, _: run.train(points, display),
-                score=run.score,
-                commit=lambda records, leaders: run.commit(records, leaders, display),
-            )
-    return Search(run.best(), run.trials, (train, validation), settings)
-
-
-@dataclasses.dataclass
-class _Run:
-    """A search under way. Every host keeps the same trials, and only host 0 has the folder."""
-
-    space: SearchSpace
-    swarm: Swarm
-    budget: Budget
-    hosts: Hosts
-    prune: bool
-    halving: bool
-    on_generation: Callable[[list[Trial]], Any] | None
-    folder: SearchFolder | None = None
-
-    def __post_init__(self) -> None:
-        self.trials: list[Trial] = []
-        self._latest: dict[int, Trial] = {}  # This host's share of the latest generation.
-        self._weights: dict[int, PyTree] = {}  # The leader's, by its trial.
-        self._progress = Progress(0, compiling=False)
-
-    def resume(self, earlier: list[Record]) -> None:
-        try:
-            self.trials = list(map(self._trial, earlier))
-        except (LookupError, TypeError, ValueError) as error:
-            path = self.folder.trials if self.folder else "trials.jsonl"
-            raise RunError(f"{path} is damaged: {error!r}.") from error
-        for i in loop.leaders(earlier, 1, self.score):
-            stored = self.folder and self.folder.load_leader(i, self._shapes(i))
-            self._weights[i] = self._shared(i, stored)
-
-    def train(self, points: list[Point], display: Display) -> list[Record]:
         def observe(progress: Progress) -> None:
-            self.hosts.check()
-            self._progress = progress
+            nonlocal latest
+            latest = progress
             display.update(*progress)
 
-        particles, first = list(map(self.space.particle, points)), len(self.trials)
-        self.swarm.warn_of_slips(particles, self.budget)
-        budget = with_pruning(self.budget, self.trials, self.prune, self.halving)
-        own = self.swarm.evaluate(particles, budget, observe, self.hosts)
-        self._latest = {first + i: trial for i, trial in own.items()}
-        shares = self.hosts.gather_json([[i, self._record(trial)] for i, trial in own.items()])
-        by_index = dict(pair for share in shares for pair in share)
-        records = [by_index[i] for i in range(len(points))]
+        records, own = self._train(points, first, hosts, observe)
         if not first and all(record["status"] == "too_large" for record in records):
             raise ConfigError(
-                f"No network of the first generation fits in {self.swarm.plan.memory_mb:,} MB."
+                f"No network of the first generation fits in {self._swarm.plan.memory_mb:,} MB."
                 " Raise memory_mb, or search smaller ones."
             )
-        return records
-
-    def commit(self, records: list[Record], leaders: list[int], display: Display) -> None:
-        new = range(len(self.trials), len(records))
-        # Trials are the same whether they were just trained or read back.
-        self.trials += [self._trial(records[i]) for i in new]
-        for i in set(leaders) & set(new):
-            self._weights = {i: self._shared(i, getattr(self._latest.get(i), "params", None))}
-        if (folder := self.folder) is not None:
-            save = folder.save_leader
+        self._take(records)
+        leaders = [record["trial"] for record in self._leaders()]
+        for number, trial in enumerate(self.trials):
+            if number not in leaders and trial.model is not None:
+                self.trials[number] = dataclasses.replace(trial, model=None)
+        new = [number for number in leaders if number >= first]
+        for number in new:
+            self._give_weights(number, own[number].params if number in own else None, hosts)
+        if folder is not None:
             folder.commit(
-                records, len(new), leaders, lambda i: save(i, records[i], self._weights[i])
+                records, {n: self.trials[n].require_model().stored() for n in new}, leaders
             )
-        display.count(*map(sum, zip(*self.hosts.gather_json(self._progress[2:]), strict=True)))
-        display.finish_step(self._standing(leaders))
-        if self.on_generation is not None:
-            self.on_generation([self._latest.get(i, self.trials[i]) for i in new])
+        display.count(*map(sum, zip(*hosts.gather_json(latest[2:]), strict=True)))
+        display.finish_step(self._standing(records))
+        return [own.get(number, self.trials[number]) for number in range(first, len(self.trials))]
 
-    def score(self, record: Record) -> Score:
-        if self.budget.metric is None or record["val_loss"] is None:
-            return record["val_loss"]
-        return self.budget.metric.as_cost(record["val_metric"]), record["val_loss"]
+    def _train(
+        self, points: list[Point], first: int, hosts: Hosts, observe: Observer
+    ) -> tuple[list[TrialRecord], dict[int, Trial]]:
+        """A generation's records, and this host's share of its trials by their numbers."""
 
-    def best(self) -> Trial:
-        if not self._weights:
-            statuses = ", ".join(sorted({trial.status for trial in self.trials}))
-            raise RunError(f"No trial finished ({statuses}). Try lower rates, or smaller networks.")
-        [(i, params)] = self._weights.items()
-        self.trials[i] = dataclasses.replace(self.trials[i], params=params)
-        return self.trials[i]
+        def checking(progress: Progress) -> None:
+            hosts.check()
+            observe(progress)
 
-    def _record(self, trial: Trial) -> Record:
+        design = self._design
+        budget = with_pruning(self._budget, self.trials[:first], design.prune, design.halving)
+        particles = [self._particle(point, number) for number, point in enumerate(points, first)]
+        own = self._swarm.evaluate(particles, budget, checking, hosts)
+        shares = hosts.gather_json([self._record(own[i], points[i], first + i) for i in own])
+        records = sorted((r for share in shares for r in share), key=lambda r: r["trial"])
+        return records, {first + i: trial for i, trial in own.items()}
+
+    def _fetch_members(self, folder: TrialFolder | None, hosts: Hosts, display: Display) -> None:
+        """Gives weights to the members that led before the search was resumed."""
+        absent = [r["trial"] for r in self.members if self.trials[r["trial"]].model is None]
+        found = {}
+        for number in absent if folder is not None else ():
+            trial, weights = self.trials[number], cast(TrialFolder, folder).read_leader(number)
+            if params := descriptions.shaped(weights, trial.family.shapes(trial.spec)):
+                found[number] = params
+        for number in hosts.from_first(lambda: list(found)):
+            self._give_weights(number, found.get(number), hosts)
+        if lost := sorted(number for number in absent if self.trials[number].model is None):
+            self._train_again(lost, folder, hosts, display)
+
+    def _train_again(
+        self, lost: list[int], folder: TrialFolder | None, hosts: Hosts, display: Display
+    ) -> None:
+        """Their whole generations train, to round as they did."""
+        *others, last = map(str, lost)
+        names = f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
+        fault = f"The weights of {names} are missing or damaged in {folder and folder.path}"
+        warn(f"{fault}, so they are trained again.")
+        particles = self._design.particles
+        for first in sorted({number - number % particles for number in lost}):
+            points = list(map(self._point, self.records[first : first + particles]))
+            records, own = self._train(points, first, hosts, lambda p: display.update(*p))
+            for again in (record for record in records if record["trial"] in lost):
+                number = again["trial"]
+                old, new = self.records[number]["val_loss"] or 0, again["val_loss"] or 0
+                if again["status"] != "ok" or not math.isclose(new, old, rel_tol=_ROUNDING):
+                    raise RunError(
+                        f"{fault}. Trained again, trial {number} has a validation loss of {new} and"
+                        f" not {old}. Put its weights back, or start again in another folder."
+                    )
+                self._give_weights(number, own[number].params if number in own else None, hosts)
+                if folder is not None:
+                    models.write(
+                        folder.leader(number), self.trials[number].require_model().stored()
+                    )
+
+    def _give_weights(self, number: int, params: PyTree | None, hosts: Hosts) -> None:
+        """To a trial on every host, from the one that has them."""
+        trial = self.trials[number]
+        if hosts.count > 1:
+            own = params and trial.with_weights(params).require_model().stored()
+            sent = b"".join(hosts.gather(arrays.encode(own) if own else b""))
+            weights = models.weights_of(arrays.decode(sent, f"Trial {number}"), 0)
+            params = descriptions.shaped(weights, trial.family.shapes(trial.spec))
+        self.trials[number] = trial.with_weights(params, number)
+
+    def _particle(self, point: Point, number: int) -> Particle:
+        return self._space.particle(point).replace(seed=(self._settings["seed"] + number) % 2**31)
+
+    def _record(self, trial: Trial, point: Point, number: int) -> TrialRecord:
         """A cell, wiring or function is stored as its place in the space's options."""
+        record = dict(to_record(trial, number, number // self._design.particles))
         places = {
-            name: choice.options.index(value)
-            for name, value in trial.hyperparameters.items()
-            if isinstance(choice := self.space.dimensions.get(name), Choice)
-            and label(value) is not value
+            name: choice.options.index(point[name])
+            for name, choice in self._space.dimensions.items()
+            if isinstance(choice, Choice) and label(point[name]) is not point[name]
         }
-        return to_record(trial) | ({"options": places} if places else {})
+        record |= {"options": places} if places else {}
+        if self._objective is not None:
+            judged = {
+                name: point[name] for name in point if name in self._objective.hyperparameters
+            }
+            record["hyperparameters"] = cast(dict, record["hyperparameters"]) | judged
+            record |= self._objective.judge(trial, point)
+        return self._scored(cast(TrialRecord, record))
 
-    def _trial(self, record: Record) -> Trial:
-        dimensions: Mapping[str, Any] = self.space.dimensions
+    def _scored(self, record: TrialRecord) -> TrialRecord:
+        """With the validation metric or loss as its objective, unless there is an `Objective`."""
+        if self._objective is None and record["val_loss"] is not None:
+            metric, value = self._budget.metric, cast(float, record.get("val_metric"))
+            record["objective"] = metric.to_minimize(value) if metric else record["val_loss"]
+        return record
+
+    def _take(self, records: Sequence[TrialRecord]) -> None:
+        """A trial is made from its record, so it is the same whether it was trained or read."""
+        for record in map(self._scored, records):
+            particle = self._particle(self._point(record), record["trial"])
+            context = self._swarm.context(particle, self._budget)
+            spec, given = particle.spec(*self._swarm.sizes), particle.hyperparameters
+            given["seed"] = record["hyperparameters"].get("seed", given["seed"])
+            self.trials.append(
+                from_record(record, given, family=particle.family, spec=spec, **context)
+            )
+            self.records.append(record)
+
+    def _point(self, record: TrialRecord) -> Point:
+        dimensions: Mapping[str, Any] = self._space.dimensions
         live = {name: dimensions[name].options[i] for name, i in record.get("options", {}).items()}
         point = record["hyperparameters"] | live
-        particle = self.space.particle({name: point[name] for name in dimensions if name in point})
-        context = self.swarm.context(particle, self.budget)
-        return from_record(record, particle.family, dict(particle.form), **context)
+        return {name: point[name] for name in dimensions if name in point}
 
-    def _shapes(self, i: int) -> PyTree:
-        return self.trials[i].family.shapes(self.trials[i].spec)
+    def _leaders(self) -> list[TrialRecord]:
+        finished = [r for r in self.records if r["status"] == "ok" and r["objective"] is not None]
+        return sorted(finished, key=_score)[: self._ensemble or MOST_MEMBERS]
 
-    def _shared(self, i: int, params: PyTree | None) -> PyTree:
-        """Trial `i`'s weights on every host, from the one that has them."""
-        if self.hosts.count == 1:
-            return params
-        message = b"" if params is None else packing.pack((trial_folder.numbered(params), {}))
-        arrays, _ = packing.unpack(b"".join(self.hosts.gather(message)))
-        return trial_folder.shaped(arrays, self._shapes(i))
+    @property
+    def _figure(self) -> str:
+        """What a record's `objective` is."""
+        if self._objective is not None:
+            return self._objective.name
+        if (metric := self._budget.metric) is None:
+            return "validation loss"
+        return f"{'minus the ' * metric.maximize}validation {metric.name}"
 
-    def _standing(self, leaders: list[int]) -> str:
-        if not leaders:
-            return "no winner yet"
-        best = self.trials[leaders[0]]
-        value = best.val_metric if best.metric else best.val_loss
-        return f"best validation {best.metric or 'loss'} {value:.5g} (trial {leaders[0]})"
+    def _standing(self, latest: Sequence[TrialRecord]) -> str:
+        parts = ["no winner yet"]
+        if leaders := self._leaders():
+            name, value = self._figure, cast(float, leaders[0]["objective"])
+            if name.startswith("minus the "):
+                name, value = name.removeprefix("minus the "), -value
+            parts = [f"best {name} {value:.5g} (trial {leaders[0]['trial']})"]
+        for status, text in {"pruned": "pruned to save time", "too_large": "too large"}.items():
+            if count := sum(record["status"] == status for record in latest):
+                parts.append(f"{count} {text}")
+        return "; ".join(parts)
+
+
+def _score(record: TrialRecord) -> Any:
+    """Lower is better. The loss breaks the objective's ties."""
+    return None if record["objective"] is None else (record["objective"], record["val_loss"])

@@ -13,9 +13,9 @@ from safetensors.numpy import load_file, save_file
 import liquidjax
 from liquidjax import lora, market
 from liquidjax.cli.main import main
-from liquidjax.market.times import to_time
 from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.market.times import to_time
 from tests.processes import COMMAND, Fork, finish
 from tests.small import contents
 

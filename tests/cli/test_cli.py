@@ -150,7 +150,7 @@ def test_help_config_lists_every_key_with_a_default_that_works_as_a_flag(capsys)
     assert list(split_overrides(listed)[1]) == list(config.flatten(None))
     _, given = split_overrides([line for line in listed if not line.endswith("=unset")])
     for key, value in given.items():
-        row = config.ROWS[key]
+        row = config.KEYS[key]
         assert row.parse(key, value) == row.parse(key, row.default)
 
 

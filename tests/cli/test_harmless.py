@@ -10,8 +10,8 @@ import liquidjax
 from liquidjax import market, optim
 from liquidjax.cli.main import main
 from liquidjax.errors import warn
-from liquidjax.report.progress import Display
 from liquidjax.forecast.adapters import files as adapter_files
+from liquidjax.report.progress import Display
 from tests.market.io.common import BARS, FRAME
 
 CLEAR = "\x1b[2J\x9b31m"

@@ -10,14 +10,14 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, lora, market
-from liquidjax.market.bars import COLUMNS, elapsed
-from liquidjax.market.returns import future_return
-from liquidjax.market.times import iso, to_time
 from liquidjax.forecast.adapters import adapting
 from liquidjax.forecast.adapters import training as training
 from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
+from liquidjax.market.bars import COLUMNS, elapsed
+from liquidjax.market.returns import future_return
+from liquidjax.market.times import iso, to_time
 from tests import compiling
 from tests.small import SMALL, contents
 

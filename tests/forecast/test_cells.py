@@ -10,11 +10,11 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, cfc, lora, market
-from liquidjax.market.bars import elapsed
-from liquidjax.networks import BUILT_IN
 from liquidjax.forecast.forecasting import inference
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel, Network
+from liquidjax.market.bars import elapsed
+from liquidjax.networks import BUILT_IN
 
 pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
 

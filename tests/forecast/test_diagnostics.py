@@ -11,10 +11,10 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.market.bars import fingerprint
 from liquidjax.forecast.settings import THRESHOLDS, Settings
 from liquidjax.forecast.tuning import conclusion
 from liquidjax.forecast.tuning.study import Study
+from liquidjax.market.bars import fingerprint
 from tests.small import SMALL, contents, trials
 
 BRIEF = SMALL | {"search.generations": 1, "train.epochs": 2}

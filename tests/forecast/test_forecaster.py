@@ -10,12 +10,12 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.market.bars import COLUMNS, PRICES
-from liquidjax.market.times import iso
-from liquidjax.store import checkpoint
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
+from liquidjax.market.bars import COLUMNS, PRICES
+from liquidjax.market.times import iso
+from liquidjax.store import checkpoint
 from tests.small import SMALL, assert_forecasts_as_stored, contents
 
 pytestmark = [

@@ -20,17 +20,17 @@ from liquidjax.cli.data import read_for_model
 from liquidjax.cli.main import main
 from liquidjax.cli.overrides import split_overrides
 from liquidjax.cli.parser import build_parser
-from liquidjax.market import returns
-from liquidjax.market.bars import COLUMNS, PRICES, fingerprint
-from liquidjax.market.inputs import BUILTIN
-from liquidjax.market.times import to_time
-from liquidjax.store import checkpoint
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import averaging, overfitting_checks
 from liquidjax.forecast.tuning.conclusion import command_line
 from liquidjax.forecast.tuning.manifest import identity, recorded_bars
 from liquidjax.forecast.tuning.study import Study
+from liquidjax.market import returns
+from liquidjax.market.bars import COLUMNS, PRICES, fingerprint
+from liquidjax.market.inputs import BUILTIN
+from liquidjax.market.times import to_time
+from liquidjax.store import checkpoint
 from tests.market.io.records import ohlcv
 from tests.small import assert_forecasts_as_stored, contents, flags, trials
 

@@ -11,13 +11,13 @@ from unittest import mock
 
 import jax
 import pytest
+from liquidjax.store.folder import RunFolder
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, lora, market
-from liquidjax.store.folder import RunFolder
+from liquidjax.forecast.tuning import conclusion, searching
 from liquidjax.store import atomic
 from liquidjax.swarm.evaluation import Swarm
-from liquidjax.forecast.tuning import conclusion, searching
 from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, contents, flags, trials
 

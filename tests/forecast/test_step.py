@@ -17,13 +17,13 @@ from liquidjax import Forecaster, LiquidJaxError, cfc, lora, market
 from liquidjax.cfc.equations import ACTIVATIONS
 from liquidjax.cfc.spec import HEADS
 from liquidjax.cli.main import main
+from liquidjax.forecast.forecasting import adapted
+from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.forecast.forecasting.model import Network
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.targets import Column
 from liquidjax.networks import BUILT_IN
-from liquidjax.forecast.forecasting import adapted
-from liquidjax.forecast.forecasting.forecaster import load_model
-from liquidjax.forecast.forecasting.model import Network
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|A history of)")
 

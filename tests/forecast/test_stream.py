@@ -11,9 +11,9 @@ import pytest
 
 import liquidjax
 from liquidjax import Forecaster, LiquidJaxError, market
-from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.market.bars import COLUMNS, PRICES
 from tests.market.io.records import as_live
 
 pytestmark = pytest.mark.filterwarnings(

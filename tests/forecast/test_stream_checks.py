@@ -9,8 +9,8 @@ import pytest
 
 import liquidjax
 from liquidjax import Forecaster, LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.forecast.forecasting.forecaster import load_model
+from liquidjax.market.bars import COLUMNS, PRICES
 from tests.market.io.records import as_live, trade
 
 pytestmark = [

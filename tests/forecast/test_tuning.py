@@ -7,6 +7,10 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, market
+from liquidjax.forecast.dataset import Dataset
+from liquidjax.forecast.forecasting import inference
+from liquidjax.forecast.settings import Settings
+from liquidjax.forecast.tuning.study import Backtester, sweep
 from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.scoring import statistics
@@ -15,10 +19,6 @@ from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import purged_splits
 from liquidjax.search import Dimension
 from liquidjax.swarm.training import machine
-from liquidjax.forecast.dataset import Dataset
-from liquidjax.forecast.forecasting import inference
-from liquidjax.forecast.settings import Settings
-from liquidjax.forecast.tuning.study import Backtester, sweep
 from tests.small import SMALL, trials
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints")

@@ -17,15 +17,15 @@ import pytest
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.cli.main import main
-from liquidjax.market.bars import COLUMNS
-from liquidjax.report import charts
-from liquidjax.swarm.evaluation import Swarm
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import conclusion
 from liquidjax.forecast.walk_forward import joining
 from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Schedule
+from liquidjax.market.bars import COLUMNS
+from liquidjax.report import charts
+from liquidjax.swarm.evaluation import Swarm
 from tests.small import blank_chart, contents, flags
 
 pytestmark = [

@@ -8,9 +8,9 @@ import pytest
 from scipy.special import erf
 
 from liquidjax import cfc, swarm
+from liquidjax.networks import CfC, PaddedNetwork
 from liquidjax.optim import Monitor
 from liquidjax.swarm import losses
-from liquidjax.networks import CfC, PaddedNetwork
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import loop, machine
 from liquidjax.swarm.training.native import NativeLoop

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from liquidjax import cfc, swarm
-from liquidjax.search.pruning import median_bar
 from liquidjax.networks.cfc import CfC
+from liquidjax.search.pruning import median_bar
 from liquidjax.swarm.training import group, machine, programs
 from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute
 

@@ -44,9 +44,9 @@ def race(settings: dict[str, Any], machine: dict[str, Any], seed: int) -> dict[s
 
 def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Data], dict, dict]:
     from liquidjax import market, search, swarm
-    from liquidjax.swarm.sequences import scored_steps
     from liquidjax.forecast.dataset import Dataset
     from liquidjax.forecast.settings import Settings, as_space
+    from liquidjax.swarm.sequences import scored_steps
 
     bars = market.simulate(settings["bars"], seed=seed).bars
     defaults = Settings.parse(None)

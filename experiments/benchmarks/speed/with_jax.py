@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 from liquidjax import cfc, swarm
+from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.forms import Parser
-from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import machine
 from liquidjax.swarm.training.plan import Plan

@@ -1,34 +1,32 @@
 """Adapts a run's model to the bars after its cut-off, and says whether that helped."""
 
 import bisect
+import itertools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liquidjax import config as config_module
-from liquidjax import lora
+from liquidjax import lora, swarm
 from liquidjax.config import AdapterSettings, Config
-from liquidjax.errors import ConfigError, DataError, keeping_warnings
+from liquidjax.errors import ConfigError, DataError, DivergenceError, RunError, keeping_warnings
+from liquidjax.forecast.adapters.windows import Windows
+from liquidjax.forecast.forecasting import adapted, contest, history
+from liquidjax.forecast.forecasting.forecaster import model_path
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.settings import Settings
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing, select
 from liquidjax.market import Bars
 from liquidjax.market.bars import reading_warnings
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.scoring import statistics
-from liquidjax.market.scoring.scorecard import Scorecard, explain_nulls
+from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.scoring.verdict import SIGNIFICANCE, fewest_bars
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
 from liquidjax.report.adapters import adaptation_text
 from liquidjax.report.progress import Display
 from liquidjax.store.atomic import check_apart, check_vacant, creating
-from liquidjax.forecast.adapters import training
-from liquidjax.forecast.adapters.training import AdapterData, Candidate
-from liquidjax.forecast.forecasting import adapted, inference
-from liquidjax.forecast.forecasting.forecaster import model_path
-from liquidjax.forecast.forecasting.model import ForecastModel
-from liquidjax.forecast.settings import Settings
 from liquidjax.store.paths import local_path
 
 _VALIDATION_SHARE = 0.2  # Of the new bars that are not kept back.
@@ -92,46 +90,55 @@ def adapt(
     settings = Settings.parse(config)
     out, base = local_path(out), model_path(run)
     models = {"frozen": (model := ForecastModel.load(base))}
-    inference.check_bars(model, bars, fewest=0)
+    history.check_bars(model, bars, fewest=0)
     inputs = (local_path(path) for path in (base, adapter, bars.source) if path is not None)
     check_apart(out, inputs)
     check_vacant(out)
 
-    weights = adapted.weights(model)
+    weights = model.params
     identity = lora.fingerprint(weights, local_path(run).resolve().name or "run")
-    if adapter is None:
-        starts, latest, continues = training.new_adapters(model, settings), model, []
-    else:
+    begun, latest, continues = None, model, []
+    if adapter is not None:
         earlier = adapted.restore(model, adapter)
-        _check_continuable(earlier.adapter, weights, settings.adapter, config_module.stated(config))
-        starts, latest = [earlier.adapter], adapted.merge(model, [earlier])[0]
+        _check_continuable(earlier.adapter, weights, settings.adapter, settings.stated)
+        begun, latest = earlier.adapter, adapted.merge(model, [earlier])[0]
         models["earlier"], continues = latest, adapted.lineage(earlier)
     first = _first_new_row(latest, bars, start)
     parts = split(bars, first, settings.adapter.holdout, model.horizon)
     model.target.check_known(bars, parts)
-    data = AdapterData.cut(model, bars, settings, parts.train, parts.validation)
+    train, validation, keywords = Windows.cut(model, bars, settings, parts.train, parts.validation)
     with keeping_warnings() as warned:
-        inference.warn_of_symbol(model, bars)
+        history.warn_of_symbol(model, bars)
         model.inputs.warn_of_gaps(bars, parts.train)
 
     with Display(1, visible=progress) as display:
         display.say(f"Adapting on {bars[parts.train.start :]}.")
-        candidates = training.train_adapters(
-            model, starts, data, settings, lambda p: display.update(p.fraction, p.compiling)
+        keywords |= {"start": begun, "observe": lambda p: display.update(p.fraction, p.compiling)}
+        winner = swarm.adapt(model.unscaled, train, validation, **keywords)
+    if winner.status == "too_large":
+        raise RunError(
+            "Adapting ran out of memory. Try a smaller adapter.window or adapter.batch_size."
         )
-    winner = training.best(candidates)
-    models["adapted"] = adapted.with_weights(model, lora.merge(weights, winner.trained)[0])
+    if winner.adapter is None:
+        raise DivergenceError(
+            "Adapting diverged, so nothing was saved. Lower adapter.learning_rate."
+        )
+    models["adapted"] = model.with_params(winner.params)
+    ranks = [max(f.rank for f in begun.values())] if begun else settings.adapter.rank
+    tried = itertools.product(ranks, settings.adapter.learning_rate)
+    candidates = dict(zip(tried, winner.candidates, strict=True))
+    described = [_describe_candidate(*choice, trial) for choice, trial in candidates.items()]
     summary = {
         "last_seen": iso(bars.time[parts.holdout.start - 1]),
         "symbol": bars.symbol,
         "continues": continues,
         "warnings": [*reading_warnings(bars), *warned],
         "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
-        "best": _describe_candidate(winner),
-        "candidates": list(map(_describe_candidate, candidates)),
+        "best": next(each for each in described if each["val_loss"] == winner.val_loss),
+        "candidates": described,
         **compare(models, bars, parts.holdout),
     }
-    record = lora.capture(winner.trained, weights, identity, summary)
+    record = lora.capture(winner.adapter, weights, identity, summary)
     with creating(out) as fresh:
         lora.save(fresh, record)
     return Adaptation(out, record.metadata)
@@ -166,7 +173,7 @@ def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
         raise DataError(
             f"No bar is after the cut-off, {iso(cut_off)}. There are {bars}. Give newer ones."
         )
-    inference.check_bars(model, bars, fewest=WARM_UP + 1)
+    history.check_bars(model, bars, fewest=WARM_UP + 1)
     if start is not None:
         first = max(first, int(bars.time.searchsorted(to_time(start))))
         if first == len(bars):
@@ -175,7 +182,7 @@ def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
 
 
 def _check_continuable(
-    earlier: Adapter, weights: adapted.Weights, own: AdapterSettings, stated: Collection[str]
+    earlier: Adapter, weights: dict[str, Any], own: AdapterSettings, stated: Collection[str]
 ) -> None:
     """An adapter keeps its form, so a config that asks for another is refused, not ignored."""
     forms: dict[str, tuple[set, set]] = {
@@ -197,27 +204,19 @@ def _describe_rows(bars: Bars, rows: slice) -> dict[str, Any]:
     return {"bars": rows.stop - rows.start, "first_time": first, "last_time": last}
 
 
-def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
-    history = candidate.history
-    return {
-        "rank": max(factors.rank for factors in candidate.trained.values()),
-        "learning_rate": candidate.learning_rate,
-        "status": history.status,
-        "val_loss": candidate.val_loss,
-        "best_epoch": history.best_epoch or None,
-        "epochs": len(history.val_losses),
-        **{name: getattr(history, name) for name in ("steps", "sequences", "positions")},
+def _describe_candidate(rank: int, learning_rate: float, trial: swarm.Trial) -> dict[str, Any]:
+    figures = {
+        name: getattr(trial, name) for name in ("status", "val_loss", "best_epoch", "epochs")
     }
+    return {"rank": rank, "learning_rate": learning_rate, **figures, **trial.work._asdict()}
 
 
 def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dict[str, Any]:
     """`models` are "frozen", "adapted" and, if an adapter was continued, "earlier"."""
-    cards = {
-        name: model.score(bars, rows, *inference.decide(model, bars, rows))
-        for name, model in models.items()
-    }
+    cards = contest.score_models(models, bars, rows)
     ours, horizon = cards["adapted"], models["adapted"].horizon
-    p_values = {name: _p_value(ours, cards[name], horizon) for name in _RIVALS if name in cards}
+    found = {n: contest.p_value_against(ours, cards[n], horizon) for n in _RIVALS if n in cards}
+    p_values = {name: 1.0 if p is None else p for name, p in found.items()}
     return {
         "holdout": {name: card.figures for name, card in cards.items()},
         "reasons": explain_nulls(ours.figures, horizon),
@@ -246,12 +245,3 @@ def judge(p_values: Mapping[str, float]) -> str:
     return (
         f"Adapting helped: on the bars kept back, it forecast better than {rivals} (p = {p:.2g})."
     )
-
-
-def _p_value(ours: Scorecard, theirs: Scorecard, horizon: int) -> float:
-    """Under a half if our squared errors are the lower."""
-    errors, rivals = (
-        (c.rows["actual"] - c.rows["forecast"]).to_numpy() ** 2 for c in (ours, theirs)
-    )
-    test = statistics.diebold_mariano(errors, rivals, horizon)
-    return 1.0 if test is None else test.p_value

@@ -9,17 +9,18 @@ from typing import Any
 
 from liquidjax import lora
 from liquidjax.errors import ConfigError, RunError, warn
+from liquidjax.forecast.forecasting import adapted
+from liquidjax.forecast.forecasting.forecaster import is_run, load_model, model_path
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.merging import MergeReport
 from liquidjax.lora.paths import listing
 from liquidjax.lora.peft.layout import is_peft, write_peft
 from liquidjax.lora.record import Record
 from liquidjax.market.times import iso
-from liquidjax.store.folder import RunFolder
+from liquidjax.store import models
 from liquidjax.store.atomic import check_apart, check_vacant, creating
-from liquidjax.forecast.forecasting import adapted
-from liquidjax.forecast.forecasting.forecaster import is_run, load_model, model_path
 from liquidjax.store.paths import local_path
+from liquidjax.store.runs import RunFolder
 
 _Path = str | os.PathLike
 _PEFT_LABELS = ("base_model_name_or_path", "task_type", "auto_mapping")
@@ -54,12 +55,12 @@ def merge(
         for path, own, record in zip(adapters, scales, records, strict=True)
     ]
     # A model's folder alone has no config to pass on.
-    stored = source.require_config() if (source.path / "config.json").exists() else None
+    stored = source.require_manifest() if (source.path / "config.json").exists() else None
     with creating(out) as fresh:
-        model.save((folder := RunFolder(fresh)).model)
+        models.write((folder := RunFolder(fresh)).model, model.stored())
         if stored is not None:
             origins = stored.get("adapters", []) + origins
-            folder.write_config(stored | {"command": "merge", "adapters": origins})
+            folder.write_manifest({**stored, "command": "merge", "adapters": origins})
     return report
 
 

@@ -1,42 +1,22 @@
-"""A model as the base of adapters: its weights as one pytree, and the model that they make."""
+"""A model as the base of saved adapters: restoring them, and merging them in."""
 
 import dataclasses
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from liquidjax import lora
 from liquidjax.errors import warn
+from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.lora.merging import MergeReport
 from liquidjax.lora.record import Record
 from liquidjax.market.times import to_time
-from liquidjax.forecast.forecasting.model import ForecastModel
-
-Weights = dict[str, Any]
-
-
-def weights(model: ForecastModel) -> Weights:
-    """The winner's layers, and beside them the other networks' as "companion_0" and so on."""
-    winner, *companions = model.networks
-    return winner.params | {f"companion_{i}": n.params for i, n in enumerate(companions)}
-
-
-def by_network(tree: Weights) -> list[Weights]:
-    """The inverse of `weights`."""
-    winner = {name: layer for name, layer in tree.items() if not name.startswith("companion_")}
-    return [winner, *(tree[f"companion_{i}"] for i in range(len(tree) - len(winner)))]
-
-
-def with_weights(model: ForecastModel, tree: Weights) -> ForecastModel:
-    pairs = zip(model.networks, by_network(tree), strict=True)
-    return dataclasses.replace(model, networks=tuple(n._replace(params=p) for n, p in pairs))
 
 
 def restore(model: ForecastModel, path: str | os.PathLike) -> Record:
     """The adapter at `path`, which must have been trained beside this very model."""
-    record = lora.restore(path, weights(model))
+    record = lora.restore(path, model.params)
     warn_if_undated(path, record)
     symbol = record.metadata.get("symbol")
     if symbol and model.symbol and symbol != model.symbol:
@@ -65,8 +45,8 @@ def merge(
     scale: float = 1.0,
 ) -> tuple[ForecastModel, MergeReport]:
     """The model with the adapters merged in, and its times moved on to the last bar they saw."""
-    merged, report = lora.merge(weights(model), [r.adapter for r in records], scales, scale=scale)
-    model = with_weights(model, merged)
+    merged, report = lora.merge(model.params, [r.adapter for r in records], scales, scale=scale)
+    model = model.with_params(merged)
     if (seen := last_seen(records)) is not None:
         times = max(model.cut_off, seen), max(model.last_seen, seen)
         model = dataclasses.replace(model, cut_off=times[0], last_seen=times[1])

@@ -10,22 +10,20 @@ import pandas as pd
 from jaxtyping import Bool, PyTree
 
 from liquidjax.errors import DataError, RunError, check_number, warn
+from liquidjax.forecast.forecasting import adapted, contest, history
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.forecasting.stream import Stream
+from liquidjax.forecast.forecasting.stream_state import StreamState
 from liquidjax.market import Bars, leaks
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.splits import decidable
-from liquidjax.market.targets import Target
+from liquidjax.market.targets import Return
 from liquidjax.market.times import iso, to_time
-from liquidjax.store.folder import RunFolder
-from liquidjax.store import checkpoint
-from liquidjax.networks import Spec
-from liquidjax.forecast.forecasting import adapted, exporting, inference
-from liquidjax.forecast.forecasting.model import ForecastModel
-from liquidjax.forecast.forecasting.stream import Stream
-from liquidjax.forecast.forecasting.stream_state import StreamState
+from liquidjax.store import models
 from liquidjax.store.paths import local_path
-
-_CHECKPOINT = "_CHECKPOINT_METADATA"
+from liquidjax.store.runs import RunFolder
+from liquidjax.swarm import Model
 
 
 def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "Forecaster":
@@ -52,17 +50,15 @@ def load_model(run: str | os.PathLike) -> ForecastModel:
 def is_run(path: str | os.PathLike) -> bool:
     """Whether `path` is a run's or a model's. Other libraries' folders have a config.json too."""
     folder = RunFolder(path)
-    marks = (folder.path / _CHECKPOINT, folder.model / _CHECKPOINT, folder.trials)
-    return any(mark.exists() for mark in marks)
+    return models.exists(folder.path) or models.exists(folder.model) or folder.trials.exists()
 
 
 def model_path(run: str | os.PathLike) -> Path:
     folder = RunFolder(run)
-    if checkpoint.exists(folder.model):
-        return folder.model
-    if (folder.path / _CHECKPOINT).exists():
-        return folder.path
-    folder.require_config()
+    for path in (folder.model, folder.path):
+        if models.exists(path):
+            return path
+    folder.require_manifest()
     if folder.read_summary() is not None:
         raise RunError(f"{folder.model} is missing. Put it back, or run its command again.")
     raise RunError(f"{folder.path} has no model yet. Run its command again to finish it.")
@@ -76,7 +72,12 @@ class Forecaster:
         self._subject = "the model or its adapter" if is_adapted else "the model"
 
     @property
-    def spec(self) -> Spec:
+    def model(self) -> Model:
+        """The networks and their scaling, as a `swarm.Model` of the features."""
+        return self._model
+
+    @property
+    def spec(self) -> Any:
         """The winning network's sizes and constants: for a CfC, a `cfc.Spec`."""
         return self._model.networks[0].spec
 
@@ -109,21 +110,21 @@ class Forecaster:
             column `leak` is true.
         """
         model = self._model
-        inference.check_bars(model, bars, fewest=WARM_UP + 1)
+        history.check_bars(model, bars, fewest=WARM_UP + 1)
         rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
         is_seen = self._find_seen(bars, rows)
-        inference.warn_of_history(model, bars)
-        forecast, position = inference.decide(model, bars, rows)
+        history.warn_of_history(model, bars)
+        forecast, _ = model.forecast(bars)
         table = pd.DataFrame(
             {
                 "time": pd.DatetimeIndex(bars.time[rows], tz="UTC"),
-                "forecast": forecast,
-                "position": position,
+                "forecast": forecast[rows.start - WARM_UP :],
+                "position": model.positions(bars, rows, forecast),
                 "in_sample": is_seen,
                 "close": bars.close[rows],
             }
         )
-        returns = Target("return", model.horizon, 0)  # The bars need not have an own target.
+        returns = Return(horizon=model.horizon)  # The bars need not have an own target.
         is_leaky = leaks.warn_of_leaks(bars, slice(None), model.inputs.columns, returns)
         return table.assign(leak=True) if is_leaky else table
 
@@ -145,10 +146,10 @@ class Forecaster:
             model = dataclasses.replace(
                 model, rules=dataclasses.replace(model.rules, cost_bps=cost_bps)
             )
-        inference.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
+        history.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
         rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
         seen = np.count_nonzero(self._find_seen(bars, rows))
-        card = model.score(bars, rows, *inference.decide(model, bars, rows))
+        card = contest.score_models({"model": model}, bars, rows)["model"]
         if seen:
             reason = f"{seen:,} of these bars are no later than the model's training"
             return card.without_verdict(reason)
@@ -176,7 +177,7 @@ class Forecaster:
         Args:
             path: The file. Exporting replaces an earlier export, and refuses any other file.
         """
-        exporting.export(self._model, path)
+        self._model.export(path)
 
     def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
         first = possible.start
@@ -189,7 +190,7 @@ class Forecaster:
     def _find_seen(self, bars: Bars, rows: slice) -> Bool[np.ndarray, " rows"]:
         """Marks the rows that are not out of sample, and warns of those and of odd inputs."""
         model = self._model
-        inference.warn_of_symbol(model, bars)
+        history.warn_of_symbol(model, bars)
         model.inputs.warn_of_gaps(bars, rows)
         is_seen = bars.time[rows] <= model.last_seen
         if seen := np.count_nonzero(is_seen):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from liquidjax.errors import DataError, check_choice, warn
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.forecasting.stream_state import StreamState
 from liquidjax.market import Bars
 from liquidjax.market.bars import COLUMNS, as_markets, find_fault, find_name, replace_unchecked
 from liquidjax.market.features import WARM_UP
@@ -20,9 +22,6 @@ from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import iso, nanoseconds
 from liquidjax.market.windows import LAST_BAR
 from liquidjax.store.paths import local_path
-from liquidjax.forecast.forecasting.model import ForecastModel
-from liquidjax.forecast.forecasting.step import Step
-from liquidjax.forecast.forecasting.stream_state import StreamState
 
 Extra = Mapping[str, float | None] | None
 Decision = tuple[float, float]
@@ -40,7 +39,7 @@ class Stream:
     """A forecaster's live state. It gives what `predict` would on the history so far."""
 
     def __init__(self, model: ForecastModel, state: StreamState) -> None:
-        self._model, self._state, self._step = model, state, Step(model, state.networks.dtype)
+        self._model, self._state = model, state
         self._target, self._wants_contract = model.target, state.gatherer.rolls
         # A rehearsal fills every cache, so that the first real bar is as quick as the rest.
         self._is_zone_checked = True
@@ -202,9 +201,8 @@ class Stream:
             followed = [_followed(*market, bars, given.settle) for market in markets]
             others, pauses = zip(*followed, strict=True)
             bars = replace_unchecked(bars, also=others)
-        x = model.scaler.apply_in_place(model.inputs.compute_last(bars))
         dt = (bar.time - bars.time.item(-2)) / nanoseconds(model.interval)
-        output, networks = self._step(x, np.array([dt], state.networks.dtype), state.networks)
+        output, networks = model.step(state.networks, model.inputs.compute_last(bars), dt)
         origin, unit = self._target.origin_and_unit(self._target.volatility(bars, at=LAST_BAR))
         forecast = origin + output.item() * unit
         forecasts = recent.appended(state.forecasts, forecast)[-model.horizon :]

@@ -13,6 +13,8 @@ from jaxtyping import Float
 
 from liquidjax import lora
 from liquidjax.errors import ConfigError, RunError
+from liquidjax.forecast.forecasting.history import check_bars, warn_of_history, warn_of_symbol
+from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.market import Bars
 from liquidjax.market.bars import COLUMNS, own_column
 from liquidjax.market.features import WARM_UP
@@ -21,10 +23,9 @@ from liquidjax.market.live.recent import latest
 from liquidjax.market.returns import Series
 from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import nanoseconds
-from liquidjax.store.folder import check_format
+from liquidjax.store import upgrade
 from liquidjax.store.atomic import explaining_failure, write_atomically
-from liquidjax.forecast.forecasting import adapted, inference
-from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.store.records import check_format
 
 FORMAT = 2
 _OPTIONS = ("timezone", "splits")  # Those of `read_bars` that go on applying to live bars.
@@ -33,7 +34,8 @@ _FIRST_NAME_AT = 30  # Where a zip file has its first member's name.
 
 
 class StreamState(NamedTuple):
-    """
+    """All that a stream carries from bar to bar.
+
     Attributes:
         bars: The latest, with all that the next bar's inputs need.
         networks: Their states, end to end.
@@ -52,18 +54,18 @@ class StreamState(NamedTuple):
 
     @classmethod
     def after(cls, model: ForecastModel, history: Bars) -> "StreamState":
-        inference.check_bars(model, history, fewest=WARM_UP)
-        inference.warn_of_symbol(model, history)
-        inference.warn_of_history(model, history)
+        check_bars(model, history, fewest=WARM_UP)
+        warn_of_symbol(model, history)
+        warn_of_history(model, history)
         model.inputs.warn_of_markets(history[-1:])
-        forecasts, states = inference.forecast(model, history)
+        forecasts, state = model.forecast(history)
         recent = history[-WARM_UP:]
         extra = {name: own_column(recent, name) for name in model.inputs.columns}
         also = [latest(other, recent) for other in recent.also]
         subscription = Subscription.of(history, history.symbol or model.symbol)
         return cls(
             dataclasses.replace(recent, extra=extra, also=also),
-            np.concatenate(states),
+            state,
             forecasts[-model.horizon :],
             Gatherer(subscription, subscription.instrument),
             clock.are_uneven(history.time, history.interval),
@@ -112,7 +114,7 @@ class StreamState(NamedTuple):
                     f"{path} is the state of another model or adapter: they differ in"
                     f" {', '.join(unlike)}. Load that one, or start a new stream from history."
                 )
-            return cls._from_parts(model, arrays, _upgraded(description, arrays))
+            return cls._from_parts(model, arrays, upgrade.stream(description))
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
             raise RunError(
                 f"The saved stream {path} is damaged: {error}. Start a new one from history."
@@ -133,29 +135,20 @@ class StreamState(NamedTuple):
         extra = dict(zip(model.inputs.columns, arrays["extra"], strict=True))
         bars = dataclasses.replace(ours, extra=extra, also=others, options=description["options"])
         gatherer = Gatherer.from_json(description["records"])
-        is_uneven, pauses = description["is_uneven"], map(Pauses.from_json, description["pauses"])
+        is_uneven = description["is_uneven"]
+        pauses = [Pauses.from_json(each) for each in description["pauses"] or ()]
+        if is_uneven is None:  # Only its last bars are left to tell by.
+            is_uneven = clock.are_uneven(ours.time, ours.interval)
+            pauses = [Pauses.unknown() for _ in others]
         return cls(bars, arrays["networks"], arrays["forecasts"], gatherer, is_uneven, (*pauses,))
-
-
-def _upgraded(description: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 knew nothing of how its history was read, nor of any pauses before its last bars."""
-    if description["format"] > 1:
-        return description
-    interval_ns = description["model"]["interval_ns"]
-    return description | {
-        "options": {},
-        "is_uneven": clock.are_uneven(arrays["time_0"], np.timedelta64(interval_ns, "ns")),
-        "pauses": [Pauses.unknown().to_json() for _ in description["markets"][1:]],
-        "records": description["records"] | {"spike": [], "stray": None},
-    }
 
 
 def _identity(model: ForecastModel) -> dict[str, Any]:
     """What two models must share to give the same forecasts and positions from one state."""
-    scaler = {"mean": model.scaler.mean, "spread": model.scaler.spread}
+    scaling = {"mean": model.scaling.mean, "spread": model.scaling.spread}
     return {
-        "weights": lora.fingerprint([adapted.weights(model), scaler], "model").sha256,
-        "kind": model.kind,
+        "weights": lora.fingerprint([model.params, scaling], "model").sha256,
+        "kind": model.target.kind,
         "horizon": model.horizon,
         "interval_ns": nanoseconds(model.interval),
         "thresholds_bps": model.thresholds and list(model.thresholds),

@@ -1,70 +1,68 @@
 """The end of a search: the model meets the holdout, and the report is written."""
 
-import dataclasses
 import os
 import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from liquidjax import config
+from liquidjax import config, swarm
 from liquidjax.errors import DivergenceError, RunError, warn
+from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.forecast.settings import as_space
+from liquidjax.forecast.tuning import holdout, importance, manifest, overfitting_checks
+from liquidjax.forecast.tuning.rivals import Learners
+from liquidjax.forecast.tuning.study import Study
 from liquidjax.market import Bars
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.options import OF_EVERY_FILE
 from liquidjax.report.diagnostics import training_text
 from liquidjax.report.page import report_html
-from liquidjax.report.progress import Display
-from liquidjax.store.folder import Record, RunFolder
-from liquidjax.search.space import Space
-from liquidjax.store import checkpoint
+from liquidjax.store import models
 from liquidjax.store.atomic import write_atomically
-from liquidjax.forecast.forecasting.model import ForecastModel, Network
-from liquidjax.forecast.settings import as_space
-from liquidjax.forecast.tuning import (
-    averaging,
-    holdout,
-    importance,
-    manifest,
-    monitoring,
-    overfitting_checks,
-)
-from liquidjax.forecast.tuning.study import Study, score
+from liquidjax.store.records import Json, Manifest, TrialRecord
+from liquidjax.store.runs import RunFolder
 
 
 def conclude(
-    folder: RunFolder, study: Study, bars: Bars, rows: slice, warnings: list[str], display: Display
-) -> Record:
+    folder: RunFolder,
+    study: Study,
+    search: swarm.Search,
+    bars: Bars,
+    rows: slice,
+    warnings: list[str],
+    say: Callable[[str], None],
+) -> Json:
     """Writes the model, the holdout's results and the report, unless they are there.
 
-    No leader may be lost. Returns the summary, which keeps the `warnings` about the data.
+    Returns the summary, which keeps the `warnings` about the data.
     """
-    trials, summary = folder.read_trials(), folder.read_summary()
-    if study.settings.monitor.tensorboard:
-        monitoring.write_epoch_curves(folder, trials)
-    leaders = averaging.members(trials, study)
+    trials, leaders, summary = search.records, search.members, folder.read_summary()
     # Trials that were lost and trained again may have come out otherwise.
     is_scored = (
         summary is not None
         and summary["trials"] == len(trials)
-        and [score(summary["best"])] == list(map(score, leaders[:1]))
+        and [summary["best"]["val_loss"]] == [trial["val_loss"] for trial in leaders[:1]]
     )
-    is_waiting = any(checkpoint.exists(folder.leader(t["trial"])) for t in leaders)
+    is_waiting = any(models.exists(folder.leader(trial["trial"])) for trial in leaders)
     if summary is not None and is_scored and not is_waiting and folder.has_tables():
-        display.say(f"{folder.path} is finished, with {len(trials)} trials.")
+        say(f"{folder.path} is finished, with {len(trials)} trials.")
         if not folder.report.exists():
             write_report(folder.path)
         return summary
 
     if not leaders and len(trials) == 1 and (why := training_text(trials[0])):
-        display.say(why)
+        say(why)
     _check_winner(leaders, trials)
-    wanted = 0 if study.settings.search.drop_trailing else study.settings.search.ensemble
-    if len(trials) > 1 and len(leaders) < wanted:
+    if len(trials) > 1 and len(leaders) < (wanted := study.settings.search.ensemble or 0):
         warn(
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
-    space = as_space(folder.require_config()["ranges"])
-    model = _save_model(folder, leaders, study, space)
-    findings = holdout.examine(model, study, space, bars, rows)
+    space = as_space(folder.require_manifest()["ranges"])
+    if is_waiting:  # Otherwise every member is in the model already, which stays as it is.
+        models.write(folder.model, study.model(search, space).stored())
+    folder.drop_leaders(keep=())
+    model = ForecastModel.load(folder.model)
+    findings = holdout.examine(model, Learners(study, space), bars, rows)
     checks = {
         "deflated_sharpe": overfitting_checks.deflated_sharpe(trials, leaders[0]),
         "pbo": overfitting_checks.overfitting_probability(trials),
@@ -88,34 +86,11 @@ def conclude(
     return summary
 
 
-def lost_leaders(folder: RunFolder, trials: list[Record], study: Study) -> list[int]:
-    """The best trials whose networks are neither in a folder of their own nor in the model."""
-    leaders = averaging.members(trials, study)
-    absent = [t for t in leaders if not checkpoint.is_whole(folder.leader(t["trial"]))]
-    has_model = absent and checkpoint.is_whole(folder.model)
-    model = ForecastModel.load(folder.model) if has_model else None
-    return [t["trial"] for t in absent if model is None or _network_of(t, model) is None]
-
-
-def _network_of(trial: Record, model: ForecastModel) -> Network | None:
-    for network in model.networks:
-        # A model of format 1 does not have its trial's number.
-        is_alike = network.trial is None and network.hyperparameters == trial["hyperparameters"]
-        if is_alike or network.trial == trial["trial"]:
-            return network
-    return None
-
-
-def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
+def _check_winner(leaders: Sequence[TrialRecord], trials: Sequence[TrialRecord]) -> None:
     if not leaders:
-        again = "and start again in another folder."
-        if all(trial["status"] == "too_large" for trial in trials):
-            raise RunError(
-                f"No trial fitted in memory. Lower hidden_size or raise swarm.memory_mb, {again}"
-            )
         raise DivergenceError(
             f"Every trial diverged: none of {len(trials)} had a finite validation loss."
-            f" Lower learning_rate, {again}"
+            " Lower learning_rate, and start again in another folder."
         )
     if leaders[0]["train_loss"] is None or leaders[0]["train_loss"] > 10:
         warn(
@@ -124,44 +99,16 @@ def _check_winner(leaders: list[Record], trials: list[Record]) -> None:
         )
 
 
-def _save_model(
-    folder: RunFolder, leaders: list[Record], study: Study, space: Space
-) -> ForecastModel:
-    """Makes these trials' networks the run's model.
-
-    Each waits in a folder of its own or, if it led before the run was extended, is in the model.
-    """
-    own = [folder.leader(trial["trial"]) for trial in leaders]
-    paths = [path if checkpoint.is_whole(path) else folder.model for path in own]
-    models = {path: ForecastModel.load(path) for path in set(paths)}
-    model = models[paths[0]]
-    if set(paths) == {folder.model}:
-        folder.drop_leaders(keep=())
-        return model
-    networks = []
-    for trial, path in zip(leaders, paths, strict=True):
-        network = _network_of(trial, models[path])
-        if network is None:
-            raise RunError(f"{path} does not hold trial {trial['trial']}. Remove it.")
-        networks.append(network._replace(trial=trial["trial"]))
-    model = dataclasses.replace(model, networks=tuple(networks))
-    if len(leaders) > 1 and model.target.is_traded:
-        model = study.with_own_thresholds(model, space)
-    model.save(folder.model)
-    folder.drop_leaders(keep=())
-    return model
-
-
 def write_report(run: str | os.PathLike) -> Path:
     folder = RunFolder(run)
-    summary, stored = folder.require_summary(), folder.require_config()
+    summary, stored = folder.require_summary(), folder.require_manifest()
     command = command_line(stored, summary)
     page = report_html(folder, summary, command, _sensitivity(folder, summary))
     write_atomically(folder.report, [page.encode(errors="backslashreplace")])
     return folder.report
 
 
-def _sensitivity(folder: RunFolder, summary: Record) -> Record | None:
+def _sensitivity(folder: RunFolder, summary: Json) -> Json | None:
     """The saved analysis, unless the search has since been extended to another winner."""
     try:
         saved = folder.read_sensitivity()
@@ -171,9 +118,9 @@ def _sensitivity(folder: RunFolder, summary: Record) -> Record | None:
     return saved if saved and saved["trial"] == summary["best"]["trial"] else None
 
 
-def command_line(stored: Record, summary: Record) -> str:
+def command_line(stored: Manifest, summary: Json) -> str:
     """The shell command that gives these results. It needs no config file."""
-    values, defaults = config.flatten_stored(stored["config"]), config.flatten(None)
+    values, defaults = config.flatten(stored["config"]), config.flatten(None)
     if stored["command"] == "tune":  # An extension may be under way.
         values["search.generations"] = summary["trials"] // values["search.particles"]
     data = stored["data"]
@@ -209,5 +156,5 @@ def command_line(stored: Record, summary: Record) -> str:
     )
 
 
-def _as_flags(options: Record) -> list[str]:
+def _as_flags(options: Json) -> list[str]:
     return [f"--{name.replace('_', '-')}={shlex.quote(str(options[name]))}" for name in options]

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from liquidjax.store.folder import Record
 from liquidjax.forecast.dataset import Dataset
-from liquidjax.forecast.forecasting import inference
 from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.store.records import Json
 
 _FEWEST_ROWS, _MOST_ROWS = 1024, 8192
 _ROWS_AT_ONCE = 2**14
 
 
-def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Record | None:
+def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | None:
     """The R² of the scaled target that is lost when one input is shuffled over the rows.
 
     Every input costs a pass, so it takes only the last quarter of the `validation` rows, within
@@ -36,7 +35,8 @@ def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Record 
         for copy, column in zip(copies, shuffled, strict=True):
             if column is not None:
                 copy[:, column] = x[order, column]
-        outputs, _ = inference.outputs(model, np.concatenate(copies), np.tile(dt, len(copies)))
+        steps = np.concatenate(copies), np.tile(dt, len(copies))
+        outputs, _ = model.unscaled.unroll(model.start(), *steps)
         errors += np.mean((outputs.reshape(-1, count) - y)[:, scored] ** 2, axis=1).tolist()
     pairs = zip(model.inputs.names, errors[1:], strict=True)
     lost = [{"name": name, "r2_lost": (error - errors[0]) / variance} for name, error in pairs]

@@ -5,21 +5,22 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 
-from liquidjax import config, market
+from liquidjax import config, machine, market
 from liquidjax.errors import DataError, RunError, warn
+from liquidjax.forecast.settings import Settings
+from liquidjax.hyperparameters import Range
 from liquidjax.market import Bars
 from liquidjax.market.bars import describe, fingerprint
 from liquidjax.market.other_markets import Market
 from liquidjax.market.times import iso, to_time
-from liquidjax.store.folder import Record, RunFolder
+from liquidjax.store.records import DataRecord, Json, Manifest
+from liquidjax.store.runs import RunFolder
 from liquidjax.swarm import Sequences
-from liquidjax.swarm.training import Plan, machine
-from liquidjax.forecast.settings import Settings
 
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
@@ -29,7 +30,7 @@ _REMEDY = "Give the run's own data with --data (from Python, `data`)."
 _SETTLED = {"splits": "keep"}
 
 
-def identity(command: str, bars: Bars, settings: Settings) -> Record:
+def identity(command: str, bars: Bars, settings: Settings) -> Manifest:
     extra = config.own_columns(settings.values)
     data = {"path": bars.source, "fingerprint": fingerprint(bars, extra), **describe(bars)}
     data["options"] = dict(bars.options)
@@ -40,20 +41,22 @@ def identity(command: str, bars: Bars, settings: Settings) -> Record:
             {"name": Market.of(other).name, "path": other.source, "options": dict(other.options)}
             for other in bars.also
         ]
-    return {"command": command, "config": config.nest(settings.values), "data": data}
+    return {
+        "command": command,
+        "config": config.nest(settings.values),
+        "stated": sorted(settings.stated),
+        "data": cast(DataRecord, data),
+    }
 
 
-def reading_options(data: Record) -> Record:
+def reading_options(data: DataRecord) -> Json:
     """The arguments of `read_bars` that give a run's bars again, even if their file has grown."""
     end = to_time(data["last_time"]) + np.timedelta64(round(data["interval_seconds"] * 1e9), "ns")
-    options = data.get("options", {"symbol": data["symbol"]} if data["symbol"] else {})
-    return options | {"start": data["first_time"], "end": iso(end)}
+    return data["options"] | {"start": data["first_time"], "end": iso(end)}
 
 
-def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
-    """The folder's `config.json`, if it has one. It must describe the `wanted` run."""
-    if (stored := folder.read_config()) is None:
-        return None
+def check_same(folder: RunFolder, stored: Manifest, wanted: Manifest) -> None:
+    """Refuses to go on in a folder that holds another run than the `wanted` one."""
 
     def refuse(difference: str) -> RunError:
         return RunError(
@@ -68,33 +71,26 @@ def stored_run(folder: RunFolder, wanted: Record) -> Record | None:
             f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
             f" {data['first_time']} to {data['last_time']}{_besides(data)})"
         )
-    old, new = config.flatten_stored(stored["config"]), config.flatten(wanted["config"])
+    old, new = config.flatten(stored["config"]), config.flatten(wanted["config"])
     changes = [
         f"{k} was {old[k]}, not {new[k]}"
         for k in new
-        if old[k] != new[k] and not config.ROWS[k].is_free
+        if old[k] != new[k] and not config.KEYS[k].is_free
     ]
     if changes:
         raise refuse(f"with other settings ({'; '.join(changes)})")
-    return stored
 
 
-def kept_defaults(folder: RunFolder, settings: Settings) -> Record:
-    """A run that began before a default changed goes on under the earlier one."""
-    stored = folder.read_config()
-    return {} if stored is None else config.kept_defaults(stored["config"], settings)
+def memory_budget(stored: Manifest | None, settings: Settings) -> float:
+    """A run keeps its budget, and so its batches, unless `swarm.memory_mb` has changed."""
+    asked = settings.swarm.memory_mb
+    if stored is not None and stored["config"]["swarm"]["memory_mb"] == asked:
+        return stored["memory_mb"]
+    return asked or machine.usual_budget()
 
 
-def with_budget(record: Record, settings: Settings) -> Record:
-    """The plan keeps its memory budget unless `swarm.memory_mb` has changed since it was made."""
-    Plan(**record["plan"]).check_resumes(settings.swarm.backend)
-    if config.flatten_stored(record["config"])["swarm.memory_mb"] == settings.swarm.memory_mb:
-        return record
-    return record | {"plan": record["plan"] | {"memory_mb": settings.plan().memory_mb}}
-
-
-def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
-    """The plan, and the ranges as the data and this machine narrow them."""
+def narrowed_ranges(settings: Settings, train: Sequences, fixed: bool) -> dict[str, Range]:
+    """The config's ranges, as the data and this machine narrow them."""
     ranges = settings.ranges(fixed)
 
     def narrow(name: str, most: int, why: str) -> None:
@@ -110,11 +106,12 @@ def decide(settings: Settings, train: Sequences, fixed: bool) -> Record:
     if caps:  # Memory narrows a search, but does not overrule the least width that was asked for.
         widest = max(min(caps), int(ranges["hidden_size"][0]))
         narrow("hidden_size", widest, f"for {megabytes:,} MB of device memory")
-    settings.family.check_data([{name: ranges[name][1] for name in ranges}], train)
-    return {"plan": dataclasses.asdict(settings.plan()), "ranges": ranges}
+    return ranges
 
 
-def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **options: Any) -> Bars:
+def recorded_bars(
+    recorded: DataRecord, data: Data, also: Sequence[Bars] = (), **options: Any
+) -> Bars:
     """The bars that `recorded` describes, from `data` or else from where the run found them.
 
     `data` may reach further either way. A file is read as it was then, but for `options`.
@@ -125,7 +122,7 @@ def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **opt
     is_guess = data is None and recorded["path"] is None
     if is_guess:
         data = market.simulate().bars  # What a command takes when it has no --data.
-    elif data is None and not Path(data := recorded["path"]).exists():
+    elif data is None and not Path(data := str(recorded["path"])).exists():
         raise DataError(f"The run's data, {data}, is no longer there. {_REMEDY}")
     start, end = to_time(options["start"]), to_time(options["end"])
 
@@ -150,29 +147,29 @@ def recorded_bars(recorded: Record, data: Data, also: Sequence[Bars] = (), **opt
     raise DataError(f"{_mismatch(recorded)} This data has {found}. {_REMEDY}")
 
 
-def _read(source: Any, options: Mapping[str, Any], recorded: Record) -> Bars:
+def _read(source: Any, options: Mapping[str, Any], recorded: DataRecord) -> Bars:
     try:
         return market.read_bars(source, **options)
     except DataError as error:
         raise DataError(f"Cannot read the run's bars ({_span(recorded)}): {error}") from error
 
 
-def _read_other(recorded: Record) -> Bars:
+def _read_other(recorded: Json) -> Bars:
     if recorded["path"] is None or not Path(recorded["path"]).exists():
         raise DataError(f"The run's other market {recorded['name']!r} is in no file. Give --also.")
     return market.read_bars(recorded["path"], extra=(), **(_SETTLED | recorded["options"]))
 
 
-def _besides(recorded: Record) -> str:
+def _besides(recorded: DataRecord) -> str:
     names = [*recorded.get("extra", ()), *(other["name"] for other in recorded.get("also", ()))]
     return f", with {', '.join(map(repr, names))}" if names else ""
 
 
-def _mismatch(recorded: Record) -> str:
+def _mismatch(recorded: DataRecord) -> str:
     return f"The data does not match the fingerprint of the run's bars ({_span(recorded)})."
 
 
-def _span(recorded: Record) -> str:
+def _span(recorded: DataRecord) -> str:
     symbol = f" of {recorded['symbol']}" if recorded["symbol"] else ""
     times = f"{recorded['first_time']} to {recorded['last_time']}"
     return f"{recorded['bars']:,}{symbol}, {times}{_besides(recorded)}"

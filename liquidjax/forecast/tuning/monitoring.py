@@ -4,12 +4,14 @@ import shutil
 from collections.abc import Callable, Sequence
 
 from liquidjax.errors import warn
+from liquidjax.forecast.settings import Settings
+from liquidjax.hosts import Hosts
 from liquidjax.optim.monitoring import tensorboard
 from liquidjax.optim.monitoring.monitor import METRICS
-from liquidjax.store.folder import Record, RunFolder
 from liquidjax.store.atomic import creating
-from liquidjax.swarm.training import Hosts, MonitorOptions
-from liquidjax.forecast.settings import Settings
+from liquidjax.store.records import Json, TrialRecord
+from liquidjax.store.runs import RunFolder
+from liquidjax.swarm import MonitorOptions
 
 
 def check(command: str, settings: Settings) -> None:
@@ -20,20 +22,18 @@ def check(command: str, settings: Settings) -> None:
         warn("train.sensitivity is for `train`. After a search, use `liquidjax sensitivity RUN`.")
 
 
-def plan(
+def options(
     command: str, settings: Settings, folder: RunFolder, hosts: Hosts, write: Callable[[str], None]
 ) -> MonitorOptions:
     """A search watches what the flags need; one model, everything, step by step."""
     if command != "train":
         return MonitorOptions(monitor=settings.monitor_of(MonitorOptions().monitor.metrics))
-    steps = folder.tensorboard / "steps"
-    if writes_steps := settings.monitor.tensorboard and hosts.index == 0:
-        shutil.rmtree(steps, ignore_errors=True)  # An interrupted attempt's curves.
+    writes_steps = settings.monitor.tensorboard and hosts.index == 0
     return MonitorOptions(
         monitor=settings.monitor_of(METRICS),
         log_frequency=settings.monitor.log_frequency or None,
         write=write,
-        tensorboard=steps if writes_steps else None,
+        tensorboard=folder.tensorboard / "steps" if writes_steps else None,
         sensitivity_every=settings.sensitivity.every if settings.train.sensitivity else None,
         sensitivity_of=settings.sensitivity.dimensions,
         sensitivity_options={
@@ -42,12 +42,17 @@ def plan(
     )
 
 
-def write_epoch_curves(folder: RunFolder, trials: Sequence[Record]) -> None:
+def discard_step_curves(folder: RunFolder) -> None:
+    """Those of an attempt that was interrupted."""
+    shutil.rmtree(folder.tensorboard / "steps", ignore_errors=True)
+
+
+def write_epoch_curves(folder: RunFolder, trials: Sequence[TrialRecord]) -> None:
     """A folder for each trial that has none yet."""
     for trial in trials:
         curves = {
-            f"{name}/fold-{number}" if trial.get("folds") else name: curve
-            for number, fold in enumerate(trial.get("folds") or [trial], 1)
+            f"{name}/fold-{number}" if trial["folds"] else name: curve
+            for number, fold in enumerate(trial["folds"] or [trial], 1)
             for name, curve in fold["curves"].items()
         }
         if not (path := folder.tensorboard / f"trial-{trial['trial']}").exists():
@@ -55,7 +60,7 @@ def write_epoch_curves(folder: RunFolder, trials: Sequence[Record]) -> None:
                 tensorboard.write_curves(fresh, curves)
 
 
-def warn_if_untracked(settings: Settings, summary: Record) -> None:
+def warn_if_untracked(settings: Settings, summary: Json) -> None:
     tracking = summary["best"].get("sensitivity")
     if not settings.train.sensitivity or (tracking and tracking["dimensions"]):
         return

@@ -3,21 +3,19 @@
 import dataclasses
 import os
 
+from liquidjax import swarm
 from liquidjax.errors import DivergenceError, RunError
-from liquidjax.market import Bars
-from liquidjax.market.features import WARM_UP
-from liquidjax.market.linear import Har
-from liquidjax.market.splits import fewest_training_rows
-from liquidjax.report.progress import Display
-from liquidjax.store.folder import RunFolder
-from liquidjax.store import checkpoint
-from liquidjax.swarm.evaluation import Swarm
 from liquidjax.forecast.dataset import Dataset
-from liquidjax.forecast.forecasting import inference
+from liquidjax.forecast.forecasting import history
 from liquidjax.forecast.forecasting.forecaster import Forecaster, load_model
-from liquidjax.forecast.forecasting.model import Network
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import manifest
+from liquidjax.market import Bars
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.splits import fewest_training_rows
+from liquidjax.report.progress import Display
+from liquidjax.store import models
+from liquidjax.store.runs import RunFolder
 
 
 def refit(
@@ -36,51 +34,53 @@ def refit(
     Returns:
         The new model.
     """
-    settings = Settings.of_run(RunFolder(run).require_config())
+    settings = Settings.of_run(RunFolder(run).require_manifest())
     model, folder = load_model(run), RunFolder(out)
     horizon, length = model.horizon, model.sequence_length
-    inference.check_bars(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
+    history.check_bars(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
 
     def check_is_free() -> None:
-        stored = folder.read_config()  # An unfinished refit's folder holds nothing to lose.
-        if stored and (stored["command"] != "refit" or checkpoint.is_whole(folder.model)):
+        stored = folder.read_manifest()  # An unfinished refit's folder holds nothing to lose.
+        if stored and (stored["command"] != "refit" or models.exists(folder.model)):
             raise RunError(f"{folder.path} already holds a run. Choose another folder with --out.")
 
     check_is_free()
     rows = slice(WARM_UP, len(bars) - horizon)
     dataset = Dataset.build(bars, rows, settings)
     dataset.inputs.warn_of_gaps(bars, rows)
-    plan, backend = settings.plan(), settings.swarm.backend
-    swarm = Swarm.unvalidated(dataset.training(rows), plan, settings.train.optimizer, backend)
+    windows = dataset.training(rows)
     with folder.locked(), Display(len(model.networks), visible=progress, unit="network") as display:
         check_is_free()
-        folder.write_config(
-            manifest.identity("refit", bars, settings) | {"plan": dataclasses.asdict(plan)}
-        )
+        folder.write_manifest(manifest.identity("refit", bars, settings))
         epochs = ", ".join(str(network.epochs) for network in model.networks)
         display.say(f"Refitting on {bars}. Each network's epochs: {epochs}.")
         refitted = dataclasses.replace(
             model,
-            networks=tuple(_retrain(n, swarm, settings, display) for n in model.networks),
+            networks=tuple(_retrain(n, windows, settings, display) for n in model.networks),
             inputs=dataset.inputs,
-            scaler=dataset.scaler,
-            column=dataset.target.column,
-            har=model.har and Har.fit(bars, rows, dataset.target),
+            scaling=dataset.scaling,
+            target=dataset.target,
             symbol=bars.symbol,
             cut_off=bars.time[-1],
             last_seen=max(bars.time[-1], model.last_seen),
         )
-        refitted.save(folder.model)
+        models.write(folder.model, refitted.stored())
     return Forecaster(refitted)
 
 
-def _retrain(network: Network, swarm: Swarm, settings: Settings, display: Display) -> Network:
-    budget = dataclasses.replace(settings.budget, epochs=network.epochs, patience=network.epochs)
+def _retrain(
+    network: swarm.Network, windows: swarm.Sequences, settings: Settings, display: Display
+) -> swarm.Network:
+    """Under the schedule that it first had, but only up to its best epoch."""
     particle = settings.particle(network.hyperparameters, network.trial or 0)
-    trial = swarm.evaluate([particle], budget, lambda p: display.update(*p))[0]
+    keywords = settings.keywords
+    keywords.update(epochs=network.epochs, patience=network.epochs, seed=0)
+    [trial] = swarm.evaluate(
+        [particle], windows, None, observe=lambda p: display.update(*p), **keywords
+    )
     if trial.status == "too_large":
         raise RunError("The model does not fit in this machine's memory with these bars.")
     if trial.params is None or trial.best_epoch != network.epochs:
         raise DivergenceError("The refit diverged on these bars. Tune on them instead.")
     display.finish_step()
-    return network._replace(params=trial.params)
+    return dataclasses.replace(network, params=trial.params)

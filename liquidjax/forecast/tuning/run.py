@@ -9,16 +9,14 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from liquidjax import config
-from liquidjax.report.diagnostics import training_text
-from liquidjax.report.page import summary_html
-from liquidjax.report.tables import summary_text
-from liquidjax.store.folder import RunFolder
-from liquidjax.swarm.diagnostics import sweeps
-from liquidjax.swarm.diagnostics.influence import Sensitivity
-from liquidjax.swarm.diagnostics.race import Race
 from liquidjax.forecast.tuning import diagnostics
 from liquidjax.forecast.tuning.conclusion import write_report
 from liquidjax.forecast.tuning.manifest import Data
+from liquidjax.report.diagnostics import training_text
+from liquidjax.report.page import summary_html
+from liquidjax.report.tables import summary_text
+from liquidjax.store.runs import RunFolder
+from liquidjax.swarm import Race, Sensitivity
 
 
 class Run:
@@ -46,13 +44,13 @@ class Run:
     @property
     def config(self) -> ConfigDict:
         """The run's config. Raise its generations and pass it to `tune` to extend the run."""
-        values = config.flatten_stored(self._folder.require_config()["config"])
+        values = config.flatten(self._folder.require_manifest()["config"])
         return ConfigDict(config.nest(values)).lock()
 
     @property
     def trials(self) -> pd.DataFrame:
         """A row for each trial, with a column for each hyperparameter."""
-        rows = [trial | trial["hyperparameters"] for trial in self._folder.read_trials()]
+        rows = [{**trial, **trial["hyperparameters"]} for trial in self._folder.read_trials()]
         return pd.DataFrame(rows).drop(columns=["hyperparameters", "blocks"]).set_index("trial")
 
     @property
@@ -88,8 +86,8 @@ class Run:
         Returns:
             Each hyperparameter's influence, most important first.
         """
-        design = sweeps.Design(seeds, points, change)
-        return diagnostics.analyse(self._folder, data, leave_out, design, epochs, progress)
+        design = {"leave_out": leave_out, "seeds": seeds, "points": points, "change": change}
+        return diagnostics.analyse(self._folder, data, epochs, progress, **design)
 
     def rank_optimizers(
         self,

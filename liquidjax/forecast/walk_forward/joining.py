@@ -4,20 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
-from liquidjax.market import Bars, trees
-from liquidjax.market.returns import Series, mean
-from liquidjax.market.scoring import scorecard, statistics, verdict
-from liquidjax.market.scoring.scorecard import Figures, Scorecard
-from liquidjax.market.scoring.summary import passive_baselines
-from liquidjax.market.splits import decidable
-from liquidjax.store.folder import Record
+from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning import holdout
 from liquidjax.forecast.walk_forward.schedule import Period
-
-_CONTENDERS = ("model", "frozen", "mean", "har", "ridge", "trees")
+from liquidjax.market import Bars
+from liquidjax.market.scoring import statistics, verdict
+from liquidjax.market.scoring.scorecard import Figures, Scorecard
+from liquidjax.market.splits import decidable
+from liquidjax.store.records import Json
 
 
 def join(
@@ -32,66 +28,39 @@ def join(
     The summary also has `periods`, the figures of each, and `against_frozen`.
     """
     table = pd.concat(tables, join="inner", ignore_index=True)
-    table = table if is_updated else table.drop(columns="frozen")
     rows = decidable(periods[0].rows.start, len(bars), first.horizon)
-    cards = {name: _score(first, bars, rows, table, name) for name in _CONTENDERS if name in table}
-    sides = {name: cards.pop(name) for name in _CONTENDERS[:2] if name in cards}
+    names = [name for name in table if is_updated or not name.startswith("frozen")]
+    table = table[names].iloc[: len(table) - (periods[-1].rows.stop - rows.stop)]
+    cards = contest.score(first, bars, rows, table)
+    sides: dict[str, Scorecard] = {
+        name: cards[name] for name in ("model", "frozen") if name in cards
+    }
     card = first.unless_leaky(sides["model"], bars[: rows.start])  # As the first search found.
-    card, scored = first.unless_leaky(card, bars), card.rows["time"]
-    reference = np.zeros(len(scored))
-    if first.target.is_traded:
-        cards = passive_baselines(bars, rows, first.horizon, first.rules) | cards
-    else:
-        reference = cards["mean"].rows["forecast"].to_numpy()
-    frozen = {"frozen": sides["frozen"]} if "frozen" in sides else {}
-    found = holdout.findings(first, bars, rows, card, frozen | cards, reference)
-    if "trees" not in cards:
-        why = trees.why_unavailable() or "LightGBM was missing when some periods were forecast"
-        found.summary["reasons"]["trees"] = why
+    found = holdout.findings(first, bars, rows, cards | {"model": first.unless_leaky(card, bars)})
 
-    edges = scored.dt.tz_localize(None).to_numpy().searchsorted([p.start for p in periods])
+    scored = found.rows["time"].dt.tz_localize(None).to_numpy()
+    edges = scored.searchsorted([period.start for period in periods])
     parts = map(slice, edges, [*edges[1:], len(scored)])
-    is_judged = holdout.judged_rows(first, bars, rows, card)
-    found.summary["periods"] = [_of_period(sides, reference, is_judged, p, first) for p in parts]
-    found.summary["against_frozen"] = _compare(sides, first.horizon) if frozen else None
+    found.summary["periods"] = [_of_period(sides, found, part, first) for part in parts]
+    found.summary["against_frozen"] = _compare(sides, first.horizon) if is_updated else None
     return found
-
-
-def _score(
-    first: ForecastModel, bars: Bars, rows: slice, table: pd.DataFrame, name: str
-) -> Scorecard:
-    # The table begins with the requests, made just before, that the first positions take in.
-    own = slice(first.horizon - 1, first.horizon - 1 + rows.stop - rows.start)
-
-    def column(name: str) -> Series:
-        return table[name].to_numpy()[own]
-
-    if first.column is not None:
-        return scorecard.score_column(bars, rows, column(name), first.target, column("mean"))
-    if first.har is not None:
-        rivals = column("har"), column("mean")
-        return scorecard.score_against_har(bars, rows, column(name), first.target, *rivals)
-    asked = mean(table[f"{name}_request"].to_numpy(), first.horizon)[own]
-    position = first.rules.allowed(asked, first.rules.sizes(bars)[rows])
-    return first.score(bars, rows, column(name), position)
 
 
 def _of_period(
     sides: Mapping[str, Scorecard],
-    reference: Series,
-    is_judged: Bool[np.ndarray, " rows"],
+    whole: holdout.Findings,
     part: slice,
     first: ForecastModel,
-) -> Record:
+) -> Json:
     """Cut from the joined record, so the periods' P&L adds up to the whole's."""
-    count, judged = int(part.stop - part.start), part.start + np.flatnonzero(is_judged[part])
+    count, judged = int(part.stop - part.start), part.start + np.flatnonzero(whole.is_judged[part])
 
     def figures(card: Scorecard) -> Figures:
         actual, forecast = (card.rows[name].to_numpy()[judged] for name in ("actual", "forecast"))
         pnl = card.rows["pnl_bps"].to_numpy()[part]
         found: Figures = dict.fromkeys(("r2", "ic", "sharpe", "total_pnl_bps"))
         if is_credible := len(judged) >= verdict.fewest_bars(first.horizon):
-            found["r2"] = statistics.r_squared(actual, forecast, reference[judged])
+            found["r2"] = statistics.r_squared(actual, forecast, whole.reference[judged])
             found["ic"] = statistics.information_coefficient(actual, forecast)
         if first.target.is_traded:
             found["total_pnl_bps"] = float(pnl.sum())
@@ -102,13 +71,9 @@ def _of_period(
     return {"bars": count} | {name: figures(card) for name, card in sides.items()}
 
 
-def _compare(sides: Mapping[str, Scorecard], horizon: int) -> Record:
+def _compare(sides: Mapping[str, Scorecard], horizon: int) -> Json:
     """Whether the updated model's squared errors were below the frozen one's."""
-    ours, theirs = (
-        (card.rows["actual"] - card.rows["forecast"]).to_numpy() ** 2 for card in sides.values()
-    )
-    test = statistics.diebold_mariano(ours, theirs, horizon)
-    p = test.p_value if test and len(ours) >= verdict.fewest_bars(horizon) else None
+    p = contest.p_value_against(sides["model"], sides["frozen"], horizon)
     if p is None:
         text = "Too few bars have followed an update to say whether updating helps."
     elif p >= 0.5:

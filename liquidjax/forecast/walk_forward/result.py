@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from liquidjax.forecast.tuning.conclusion import command_line
 from liquidjax.report.walk_forward import walk_html, walk_text
 from liquidjax.store.atomic import write_atomically
-from liquidjax.forecast.tuning.conclusion import command_line
-from liquidjax.forecast.walk_forward.folder import WalkFolder
+from liquidjax.store.walks import WalkFolder
 
 
 class Walk:
@@ -47,7 +47,8 @@ class Walk:
         """Writes `report.html` again, and returns its path."""
         summary = self.summary
         flags = " ".join(f"--{name}={shlex.quote(v)}" for name, v in summary["walk"].items())
-        stored = self._folder.require_config() | {"data": summary["data"]}
+        stored = self._folder.require_manifest()
+        stored["data"] = summary["data"]
         page = walk_html(self._folder, summary, f"{command_line(stored, summary)} \\\n  {flags}")
         write_atomically(self._folder.report, [page.encode(errors="backslashreplace")])
         return self._folder.report

@@ -9,10 +9,10 @@ import pandas as pd
 from jaxtyping import Shaped
 
 from liquidjax.errors import ConfigError, DataError, check_choice
+from liquidjax.forecast.settings import Settings
 from liquidjax.market import Bars
 from liquidjax.market.bars import find_name
 from liquidjax.market.times import describe_interval, iso, to_interval, to_time
-from liquidjax.forecast.settings import Settings
 
 UPDATES = ("none", "adapt", "refit", "tune")
 _MONTHS = {"mo": 1, "y": 12}

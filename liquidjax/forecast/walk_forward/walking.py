@@ -21,17 +21,8 @@ from liquidjax.errors import (
     keeping_warnings,
     warn,
 )
-from liquidjax.market import Bars
-from liquidjax.market.bars import fingerprint, reading_warnings
-from liquidjax.market.io.csv_writer import write_csv
-from liquidjax.market.splits import decidable
-from liquidjax.market.times import iso, to_time
-from liquidjax.report.progress import Display
-from liquidjax.report.walk_forward import progress_text
-from liquidjax.store.folder import Record, RunFolder
-from liquidjax.store.atomic import check_apart
 from liquidjax.forecast.adapters.adapting import adapt
-from liquidjax.forecast.forecasting import adapted
+from liquidjax.forecast.forecasting import adapted, contest
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings, as_space
@@ -40,9 +31,19 @@ from liquidjax.forecast.tuning.refitting import refit
 from liquidjax.forecast.tuning.searching import default_folder, tune
 from liquidjax.forecast.walk_forward import joining
 from liquidjax.forecast.walk_forward.contenders import Contenders, history_start
-from liquidjax.forecast.walk_forward.folder import WalkFolder
 from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Period, Schedule, known_before
+from liquidjax.market import Bars
+from liquidjax.market.bars import fingerprint, reading_warnings
+from liquidjax.market.io.csv_writer import write_csv
+from liquidjax.market.splits import decidable
+from liquidjax.market.times import iso, to_time
+from liquidjax.report.progress import Display
+from liquidjax.report.walk_forward import progress_text
+from liquidjax.store.atomic import check_apart
+from liquidjax.store.records import Json, Manifest
+from liquidjax.store.runs import RunFolder
+from liquidjax.store.walks import WalkFolder
 
 _COMMAND = "walk-forward"
 
@@ -91,26 +92,24 @@ def walk_forward(
     folder = WalkFolder(default_folder(f"walk-{update}", bars) if workdir is None else workdir)
     check_apart(folder.path, [Path(b.source) for b in (bars, *bars.also) if b.source])
 
-    folder.read_config()  # A folder of other things is refused before a lock is put in it.
+    folder.read_manifest()  # A folder of other things is refused before a lock is put in it.
     with folder.locked(), _each_warning_once():
         records = folder.read_periods()
         if folder.has_begun():
-            settings = Settings.parse(
-                {**settings.values, **manifest.kept_defaults(folder, settings)}
-            )
+            settings = settings.continuing(folder.require_manifest())
             _check_settings(folder, schedule, known, settings)
         walker = Walker(folder, bars, settings, schedule, records, progress)
         walker.check_bars(periods)
-        identity = manifest.identity(_COMMAND, known, settings) | {"walk": schedule._asdict()}
+        identity = {**manifest.identity(_COMMAND, known, settings), "walk": schedule._asdict()}
         if not folder.has_second_period():
-            folder.write_config(identity)
+            folder.write_manifest(identity)
         walker.walk(periods)
         return Walk(folder.path)
 
 
 def _check_settings(folder: WalkFolder, schedule: Schedule, known: Bars, own: Settings) -> None:
     """A walk's periods must be alike. But the first is the same however later ones are updated."""
-    stored = folder.require_config()
+    stored = folder.require_manifest()
     earlier, keys = Schedule(**stored["walk"]), ["search.generations"]
     if not folder.has_second_period():
         earlier = earlier._replace(update=schedule.update)
@@ -121,14 +120,14 @@ def _check_settings(folder: WalkFolder, schedule: Schedule, known: Bars, own: Se
             f"{folder.path} holds a walk-forward with other settings ({'; '.join(changes)})."
             " Choose another folder with --workdir."
         )
-    manifest.stored_run(folder, manifest.identity(_COMMAND, known, own))
+    manifest.check_same(folder, stored, manifest.identity(_COMMAND, known, own))
 
 
-def _changes(stored: Record, settings: Settings, keys: tuple[str, ...]) -> list[str]:
-    old, new = config_module.flatten_stored(stored["config"]), settings.values
+def _changes(stored: Manifest, settings: Settings, keys: tuple[str, ...]) -> list[str]:
+    old, new = config_module.flatten(stored["config"]), settings.values
     return [
         f"{key} was {old[key]}, not {new[key]}"
-        for key, row in config_module.ROWS.items()
+        for key, row in config_module.KEYS.items()
         if key.startswith(keys) and row.parse(key, old[key]) != row.parse(key, new[key])
     ]
 
@@ -144,7 +143,7 @@ class Walker:
     bars: Bars
     settings: Settings
     schedule: Schedule
-    records: list[Record]
+    records: list[Json]
     progress: bool
 
     def __post_init__(self) -> None:
@@ -200,7 +199,7 @@ class Walker:
         out = self.folder.saved(number, update)
         if update != "tune":  # A search resumes. Anything else is quick to do again, and to time.
             self.folder.discard(number, update)
-        record: Record = {"start": iso(period.start), "known": fingerprint(known, self._columns)}
+        record: Json = {"start": iso(period.start), "known": fingerprint(known, self._columns)}
         record |= {"update": "none", "skipped": None, "seconds": 0, "bytes": 0, "forecasts": None}
         if update != "none":
             is_timed, began = not out.exists(), time.perf_counter()
@@ -240,7 +239,7 @@ class Walker:
         contenders = self._in_force[1]
         frozen = contenders.model if maker == 0 else self._first
         if number == 0:  # As in a holdout, the first positions take in the requests just before.
-            rows = slice(rows.start - frozen.horizon + 1, rows.stop)
+            rows = contest.lead_in(rows, frozen.horizon)
         table = contenders.forecast(frozen, self.bars, rows)
         self.folder.drop_report()  # Its absence says that the results are out of date.
         self.records[number]["forecasts"] = {
@@ -274,7 +273,7 @@ class Walker:
         folder.write_summary(found.summary | {"walk": walk, "latest": latest, "data": data})
         Walk(folder.path).write_report()
 
-    def _is_forecast(self, period: Period, record: Record) -> bool:
+    def _is_forecast(self, period: Period, record: Json) -> bool:
         stored = record["forecasts"] or {}
         is_current = stored.get("inputs") == self._fingerprint_inputs(period)
         return is_current and self.folder.has_forecasts(period.number, stored.get("sha256"))
@@ -309,7 +308,7 @@ class Walker:
 
     def _contenders(self, period: Period, update: str) -> Contenders:
         model = self._load(period.number, update)
-        space = as_space(RunFolder(self.folder.saved(0, "tune")).require_config()["ranges"])
+        space = as_space(RunFolder(self.folder.saved(0, "tune")).require_manifest()["ranges"])
         return Contenders(model, update, self._known(period), self.settings, space)
 
 

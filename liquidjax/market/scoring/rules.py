@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int64, Shaped
 
-from liquidjax.errors import ConfigError, warn
+from liquidjax.errors import NON_NEGATIVE, POSITIVE, ConfigError, warn
+from liquidjax.keys import key
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.returns import BPS, Series, close_to_close, root_mean_square
 from liquidjax.market.times import DAY, SECOND, describe_interval
@@ -31,12 +32,16 @@ class Rules:
         bars_per_year: What makes a bar's volatility an annual one. `for_bars` sets it.
     """
 
-    cost_bps: float = 1.0
-    cost_points: float = 0.0
-    session: str | None = None
-    timezone: str = "UTC"
-    long_only: bool = False
-    volatility_target: float | None = None
+    cost_bps: float = key(
+        1.0, "The cost of changing the position by 1, in basis points", NON_NEGATIVE
+    )
+    cost_points: float = key(0.0, "A further cost, in points of the price", NON_NEGATIVE)
+    session: str | None = key(None, "When a position may be held, as in 09:30-16:00")
+    timezone: str = key("UTC", "The zone of the session, and of the report's hours")
+    long_only: bool = key(False, "Whether a short position becomes flat")
+    volatility_target: float | None = key(
+        None, "The annual volatility of a whole position: 0.1 is 10%", POSITIVE | {"below": 2}
+    )
     bars_per_year: float | None = None
 
     def __post_init__(self) -> None:

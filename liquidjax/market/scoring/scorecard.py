@@ -7,12 +7,10 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.market.bars import Bars, bars_per_year
-from liquidjax.market.linear import Har
 from liquidjax.market.returns import Series, future_return, hides_bounce, lead
 from liquidjax.market.scoring import statistics, verdict
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
-from liquidjax.market.targets import Target
 
 Figures = dict[str, Any]
 
@@ -84,18 +82,15 @@ def score_returns(
 
 
 def score_volatility(
-    bars: Bars, rows: slice, forecast: Series, target: Target, har: Har
+    bars: Bars,
+    rows: slice,
+    forecast: Series,
+    actual: Series,
+    horizon: int,
+    har: Series,
+    mean: Series,
 ) -> Scorecard:
-    """Scores a forecast of volatility against the training mean, and tests it against HAR's."""
-    rival = har.forecast(bars, rows, target)
-    return score_against_har(bars, rows, forecast, target, rival, har.mean)
-
-
-def score_against_har(
-    bars: Bars, rows: slice, forecast: Series, target: Target, har: Series, mean: Series | float
-) -> Scorecard:
-    """As `score_volatility`, where HAR and the mean may have been refitted along the way."""
-    actual, horizon = target.actual(bars)[rows], target.horizon
+    """Scores a forecast of volatility against the training `mean`, and tests it against HAR's."""
     test = statistics.diebold_mariano((actual - forecast) ** 2, (actual - har) ** 2, horizon)
     table, figures = _untraded(bars, rows, forecast, actual, mean)
     if test and len(actual) >= verdict.fewest_bars(horizon):
@@ -105,25 +100,20 @@ def score_against_har(
 
 
 def score_column(
-    bars: Bars, rows: slice, forecast: Series, target: Target, means: Series | None = None
+    bars: Bars, rows: slice, forecast: Series, actual: Series, horizon: int, mean: Series, name: str
 ) -> Scorecard:
     """Scores a forecast of the user's own target, where that is known, against its training mean.
 
     A better constant would beat the mean too, so the forecast must also move with the target.
-    `means` has the training mean at each of `rows`, if that was refitted along the way.
     """
-    assert target.column is not None
-    target.check_known(bars, [rows])
-    actual, horizon = target.actual(bars)[rows], target.horizon
     known = np.flatnonzero(~np.isnan(actual))
-    mean = target.column.mean if means is None else means[known]
-    actual, forecast = actual[known], forecast[known]
+    actual, forecast, mean = actual[known], forecast[known], mean[known]
     test = statistics.diebold_mariano((actual - forecast) ** 2, (actual - mean) ** 2, horizon)
     follows = statistics.covariance_p_value(forecast, actual, horizon)
     table, figures = _untraded(bars, rows.start + known, forecast, actual, mean)
     if test and follows is not None and len(actual) >= verdict.fewest_bars(horizon):
         figures["p_value"] = max(test.p_value, follows)
-    subject = f"the forecasts of {target.column.name!r}"
+    subject = f"the forecasts of {name!r}"
     return Scorecard(
         table, figures, verdict.judge_untraded(figures, horizon, subject, "a constant")
     )

@@ -81,11 +81,11 @@ def of_curve(loss: Window, thresholds: Thresholds) -> dict[str, Any]:
 def _swings(loss: Window, line: Line, correlation: float) -> Any:
     xp, residuals = loss.xp, line.residuals
     # Three standard errors beyond the threshold, on Fisher's scale: a short window needs more.
-    bar = -xp.tanh(math.atanh(correlation) + 3 / xp.sqrt(line.samples - 3))
+    limit = -xp.tanh(math.atanh(correlation) + 3 / xp.sqrt(line.samples - 3))
     found = xp.zeros((), bool)
     for lag in range(1, min(_SLOWEST_SWING, len(residuals) - 1) + 1):
         before, after = residuals[:-lag], residuals[lag:] * loss.filled[:-lag]
         # A smooth bend leaves the line and comes back too, so a slow swing must repeat.
         repeats = lag == 1 or line.samples >= 10 * lag
-        found |= repeats & (before @ after < bar * xp.sqrt((before @ before) * (after @ after)))
+        found |= repeats & (before @ after < limit * xp.sqrt((before @ before) * (after @ after)))
     return found

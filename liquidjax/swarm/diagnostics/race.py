@@ -9,15 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, warn
+from liquidjax.errors import ConfigError, DataError, RunError, check_number, unknown_name, warn
+from liquidjax.networks import Spec
 from liquidjax.optim.monitoring.reports import Plain
 from liquidjax.optim.optimizers import OPTIMIZERS
-from liquidjax.swarm.evaluation import Swarm, check_sequences
-from liquidjax.swarm.forms import Parser
-from liquidjax.networks import Spec
+from liquidjax.swarm.evaluation import Swarm, set_up, with_defaults
 from liquidjax.swarm.particle import Particle, as_mapping
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import Budget, Observer, Plan, Progress
+from liquidjax.swarm.training import Budget, Observer, Progress
 from liquidjax.swarm.trial import Trial
 
 NEEDS = ("time", "memory", "convergence", "robustness", "adaptive")
@@ -140,10 +139,8 @@ def rank_optimizers(
     needs: Mapping[str, float] | None = None,
     steps: int = 300,
     learning_rates: Sequence[float] = LEARNING_RATES,
-    mode: str = "tau",
-    seed: int = 0,
-    layout: str = "auto",
     observe: Observer | None = None,
+    **settings: Any,
 ) -> Race:
     """Measures the five optimizers here and now, and ranks them for `needs`.
 
@@ -155,20 +152,20 @@ def rank_optimizers(
             Default: the first four, equally.
         steps: About how many optimizer steps each entrant takes.
         learning_rates: Those that each optimizer is tried at.
-        mode, seed, layout: As for `evaluate`.
-        observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
+        observe: As for `evaluate`.
+        **settings: Keywords of `evaluate`, such as `mode`, `seed` and `layout`.
 
     Returns:
         The race, whose `.ranking` has the best optimizer first.
     """
     if train is None and validation is None:
         train, validation = built_in_task()
-    check_sequences(train, validation)
-    assert train is not None
-    parser, values = Parser(train.input_size, mode, seed=seed), as_mapping(particle or {})
+    if train is None or validation is None:
+        raise DataError("train and validation must each be a swarm.Sequences(x, y).")
+    parser, swarm, _ = set_up(train, validation, with_defaults(settings) | {"backend": "jax"})
+    values = as_mapping(particle or {})
     sizes = {name: size for name, size in DEFAULT_NETWORK.items() if name in parser.names(values)}
     network = dataclasses.replace(parser.particle({**sizes, **values}), optimizer=None)
-    swarm = Swarm(train, validation, Plan.for_this_machine(layout, backend="jax"))
     return race(swarm, network, needs=needs, steps=steps, rates=learning_rates, observe=observe)
 
 
@@ -218,7 +215,7 @@ def race(
         ranking=rank(list(map(entrant, OPTIMIZERS)), weights),
         needs=weights,
         hyperparameters=dict(particle.values),
-        weights=particle.family.cost(control.spec),
+        weights=particle.family.size(control.spec),
         steps=taken,
         learning_rates=rates,
         untrained_loss=untrained,

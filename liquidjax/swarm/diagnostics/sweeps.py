@@ -6,21 +6,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from liquidjax.errors import ConfigError, RunError, check_number, unknown_name, warn
-from liquidjax.hyperparameters import ordered_pairs
+from liquidjax.hyperparameters import Catalogue, ordered_pairs
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.tracker import Twins
+from liquidjax.report.progress import Display
 from liquidjax.search import Dimension
 from liquidjax.search.space import Space
 from liquidjax.swarm.diagnostics.influence import Sensitivity, Sweep, weigh
 from liquidjax.swarm.evaluation import set_up, warn_if_ignored, with_defaults
-from liquidjax.swarm.losses import Loss
-from liquidjax.swarm.optimizers import Factory
-from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.objective import Objective
+from liquidjax.swarm.particle import Particle, as_mapping
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.training import Observer
+from liquidjax.swarm.training import Observer, Progress
 from liquidjax.swarm.trial import Trial
 
 # Each particle's loss: NaN if it diverged, and None if it could not be trained at all.
@@ -42,26 +41,17 @@ class Design:
 def sensitivity(
     particle: Mapping[str, Any],
     train: Sequences,
-    validation: Sequences,
+    validation: Sequences | None,
     *,
     ranges: Space | None = None,
     leave_out: Collection[str] = (),
     seeds: int = 3,
     points: int = 3,
     change: float = 0.01,
-    mode: str = "tau",
-    optimizer: str | Factory = "adamw",
-    epochs: int = 10,
-    patience: int = 10,
-    seed: int = 0,
-    layout: str = "auto",
-    windows_per_epoch: int | None = None,
+    objective: Objective | None = None,
     observe: Observer | None = None,
-    activation: str = "lecun_tanh",
-    mixed_memory: bool = False,
-    loss: str | Loss | None = None,
-    schedule: Callable[[np.ndarray], ArrayLike] | None = None,
-    backend: str = "auto",
+    progress: bool = False,
+    **settings: Any,
 ) -> Sensitivity:
     """Measures how much each hyperparameter moves the validation loss around `particle`.
 
@@ -75,23 +65,63 @@ def sensitivity(
         seeds: How many seeds every sweep is repeated on, counting up from the particle's.
         points: Values a sweep, the particle's own included.
         change: The share by which a twin differs.
-        observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
-        mode, activation, mixed_memory: The CfC's, as for `evaluate`.
-        optimizer, loss, schedule, epochs, patience, seed: How it trains, as for `evaluate`.
-        layout, windows_per_epoch, backend: As for `evaluate`.
+        objective: What to measure in place of the loss. `particle` may have its hyperparameters.
+        observe: As for `evaluate`.
+        progress: Whether to show progress on standard error.
+        **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
 
     Returns:
         Each hyperparameter's influence, most important first.
     """
-    parser, swarm, budget = set_up(train, validation, with_defaults({}) | locals())
-    centre = parser.particle(particle)
-    warn_if_ignored([centre], swarm.optimizer)
+    design = Design(seeds, points, change)
+    parser, swarm, budget = set_up(train, validation, with_defaults(settings), bool(objective))
+    given, judged = dict(as_mapping(particle)), objective.hyperparameters if objective else {}
+    own = {name: given.pop(name, row.default) for name, row in judged.items()}
+    network = parser.particle(given)
+    centre = Judged(
+        network.family, {**network.values, **own}, network.optimizer, network.form, judged
+    )
+    warn_if_ignored([network], swarm.optimizer)
     space = dimensions(centre, swarm.optimizer, {} if ranges is None else ranges, leave_out)
+    trials: dict[Particle, Trial] = {}
 
-    def measure(particles: Sequence[Particle]) -> list[float | None]:
-        return losses_of(list(swarm.evaluate(particles, budget, observe).values()), centre)
+    def report(found: Progress) -> None:
+        display.update(*found)
+        if observe is not None:
+            observe(found)
 
-    return experiment(measure, centre, space, Design(seeds, points, change))
+    def measure(particles: Sequence[Judged]) -> list[float | None]:
+        networks = list(dict.fromkeys(particle.network for particle in particles))
+        display.say(f"Training {len(networks)} networks.")
+        trials.update(zip(networks, swarm.evaluate(networks, budget, report).values(), strict=True))
+        display.finish_step()
+        losses = dict(zip(trials, losses_of(list(trials.values()), network), strict=True))
+        return [figure(particle, losses[particle.network]) for particle in particles]
+
+    def figure(particle: Judged, loss: float | None) -> float | None:
+        if objective is None or loss is None or math.isnan(loss):
+            return loss
+        return objective.judge(trials[particle.network], particle.values)["objective"]
+
+    with Display(1, visible=progress) as display:
+        result = experiment(measure, centre, space, design, objective.name if objective else "loss")
+    return dataclasses.replace(result, trials=len(trials))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Judged(Particle):
+    """A particle with any of an objective's hyperparameters, which need no training."""
+
+    judged: Catalogue = dataclasses.field(default_factory=dict)
+
+    @property
+    def rows(self) -> Catalogue:
+        return {**super().rows, **self.judged}
+
+    @property
+    def network(self) -> Particle:
+        values = {name: value for name, value in self.values.items() if name not in self.judged}
+        return Particle(self.family, values, self.optimizer, self.form)
 
 
 def losses_of(trials: Sequence[Trial], centre: Particle) -> list[float | None]:
@@ -159,12 +189,12 @@ def experiment(
 
 
 def dimensions(
-    centre: Particle, optimizer: str | optimizers.Entry, ranges: Space, leave_out: Collection[str]
+    centre: Particle, optimizer: str | optimizers.Recipe, ranges: Space, leave_out: Collection[str]
 ) -> Space:
     """The ranges to sweep, the optimizer's first."""
-    ignored = optimizers.entry(centre.optimizer or optimizer).ignores
+    ignored = optimizers.recipe(centre.optimizer or optimizer).ignores
     idle = [*ignored, *centre.family.unused(centre.values)]
-    table = centre.table(centre.family)
+    table = centre.rows
     names = [name for name in (*optimizers.DIMENSIONS, *table) if name in centre.values]
     space = {n: Dimension(*table[n].around(centre[n])) for n in names if table[n].scale}
     if not isinstance(ranges, Mapping):
@@ -203,7 +233,7 @@ def _grid(centre: Particle, name: str, range_: Dimension, points: int) -> list[f
 
 
 def _twins(centre: Particle, name: str, change: float) -> Twins:
-    own, row = centre[name], centre.table(centre.family)[name]
+    own, row = centre[name], centre.rows[name]
     low, high, scale = Twins.around(name, own, change, whole=row.scale == "integer")
     high = own if high >= row.limits.get("below", math.inf) else high
     return Twins(_in_order(centre, name, low), _in_order(centre, name, high), scale)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, PyTree
@@ -44,6 +45,13 @@ class Budget:
             check_number("windows_per_epoch", self.windows_per_epoch, whole=True, at_least=1)
         if self.schedule is not None:
             self.factors(0, 2)
+
+    def rank(self, result: Any) -> tuple[float, ...]:
+        """Of a trial. Lower is better, and the loss breaks a metric's ties."""
+        if result.val_loss is None:
+            return (math.inf,)
+        first = self.metric.to_minimize(result.val_metric) if self.metric else result.val_loss
+        return first, result.val_loss
 
     def factors(self, epoch: int, steps: int) -> Float[np.ndarray, " steps"]:
         """The factor on the learning rate at each of an epoch's steps."""
@@ -104,7 +112,7 @@ class History:
             or epochs - self.best_epoch >= budget.patience
             or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
         )
-        limits = budget.prune_above[fold] if budget.prune_above else ()
+        limits = budget.prune_above[fold] if fold < len(budget.prune_above) else ()
         if limits and self.best_epoch and not self.stopped:
             best, *_ = self._rank(self.best_epoch, budget.metric)
             self.stopped = self.pruned = best > limits[epochs - 1]
@@ -120,7 +128,9 @@ class History:
     def _rank(self, epoch: int, metric: Metric | None) -> tuple[float, ...]:
         """Lower is better. The loss breaks a metric's ties."""
         loss = self.val_losses[epoch - 1]
-        return (loss,) if metric is None else (metric.to_minimize(self.val_metrics[epoch - 1]), loss)
+        return (
+            (loss,) if metric is None else (metric.to_minimize(self.val_metrics[epoch - 1]), loss)
+        )
 
     @property
     def status(self) -> str:

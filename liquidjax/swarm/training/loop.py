@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UIn
 
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.monitor import parameter_names
-from liquidjax.swarm.sequences import Batch, Table
+from liquidjax.swarm.sequences import Arrays, Batch
 
 _KEY_KIND = "threefry2x32"
 
@@ -34,7 +34,7 @@ class UpdateRule(NamedTuple):
         scheduled: Whether each step has its own factor on the learning rate.
     """
 
-    optimizer: str | optimizers.Entry = "adamw"
+    optimizer: str | optimizers.Recipe = "adamw"
     metrics: tuple[str, ...] = ()
     scheduled: bool = False
 
@@ -42,7 +42,7 @@ class UpdateRule(NamedTuple):
         self, member: Any, shapes: PyTree, sizes: PyTree | None = None
     ) -> optax.GradientTransformation:
         """Clipping and then the optimizer, for a flat vector that `unravel` cuts into `shapes`."""
-        build, *_, by_tensor = optimizers.entry(self.optimizer)
+        build, *_, by_tensor = optimizers.recipe(self.optimizer)
         rule = _on_flat(build(member, sizes), shapes) if by_tensor else build(member)
         return optax.chain(optax.clip_by_global_norm(member.gradient_clip), rule)
 
@@ -132,8 +132,8 @@ class Member(NamedTuple):
 class Shared(NamedTuple):
     """What all members read, unbatched. Without validation data, the last epoch is kept."""
 
-    train: Table
-    validation: Table | None
+    train: Arrays
+    validation: Arrays | None
     frozen: PyTree = None
 
 
@@ -276,7 +276,7 @@ def run_epoch(
 
 
 def _add_tile(
-    loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, train: Table
+    loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, train: Arrays
 ) -> tuple[_Progress, Bool[Array, ""]]:
     """Adds the next tile to the batch, and says whether the batch is now ready for a step."""
     batch_end = jnp.minimum((p.cursor // member.batch_size + 1) * member.batch_size, order.taken)
@@ -301,12 +301,16 @@ def _add_tile(
 
 
 def _validate(
-    loss: _Loss, tile: int, params: Float[Array, " n"], table: Table, held_out: Int[Array, " count"]
+    loss: _Loss,
+    tile: int,
+    params: Float[Array, " n"],
+    arrays: Arrays,
+    held_out: Int[Array, " count"],
 ) -> tuple[Float[Array, ""], Any]:
     count = len(held_out)
 
     def score(index: Int[Array, " tile"]) -> tuple[Array, Array, Any]:
-        batch = table.gather(jnp.maximum(index, 0), live=index >= 0)
+        batch = arrays.gather(jnp.maximum(index, 0), live=index >= 0)
         total, outputs = loss(params, batch, None)
         return total, batch.weight.sum(), outputs
 

@@ -63,9 +63,9 @@ class MonitorOptions:
         )
 
     def tracker(
-        self, member: loop.Member, optimizer: str | optimizers.Entry
+        self, member: loop.Member, optimizer: str | optimizers.Recipe
     ) -> SensitivityTracker | None:
-        names = [n for n in self.sensitivity_of if n not in optimizers.entry(optimizer).ignores]
+        names = [n for n in self.sensitivity_of if n not in optimizers.recipe(optimizer).ignores]
         if self.sensitivity_every is None or not names:
             return None
         values = {name: float(getattr(member, name)) for name in names}

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from liquidjax import hyperparameters
-from liquidjax.swarm import losses
-from liquidjax.swarm.training.network import PaddedNetwork
+from liquidjax import hyperparameters, machine
 from liquidjax.kernel import structs
 from liquidjax.kernel.network import Flat, FusedNetwork
-from liquidjax.swarm.sequences import Table
+from liquidjax.swarm import losses
+from liquidjax.swarm.sequences import Arrays
 from liquidjax.swarm.training import loop
+from liquidjax.swarm.training.network import PaddedNetwork
 
 _LOSSES = {losses.mse: structs.Loss.MSE, losses.cross_entropy: structs.Loss.CROSS_ENTROPY}
 _RULES: dict[Any, int] = {
@@ -75,7 +75,7 @@ class NativeLoop:
             variance = None if self._rule.optimizer == "sgd" else np.zeros_like(params)
             moments = Moments(np.zeros((), np.int32), np.zeros_like(params), variance)
         else:
-            with _precision(self._dtype):
+            with machine.in_precision(self._dtype):
                 moments = _start_rule(self._called_rule, member, params)
         return _as_group(loop.State._make([params, moments, params, self._dtype.type(np.inf)]))
 
@@ -139,12 +139,14 @@ class NativeLoop:
         return state._replace(params=params, optimizer=moments), totals, trace[trace[:, 0] > 0]
 
     def _validate(
-        self, params: Any, table: Table, portion: loop.Portion | None
+        self, params: Any, arrays: Arrays, portion: loop.Portion | None
     ) -> tuple[Any, Float[np.ndarray, "n labels outputs"] | None]:
-        held_out = np.arange(len(table.starts)) if portion is None else portion.held_out
-        work, outputs = self._work(table, np.asarray(held_out[held_out >= 0], np.int32)), None
+        held_out = np.arange(len(arrays.starts)) if portion is None else portion.held_out
+        work, outputs = self._work(arrays, np.asarray(held_out[held_out >= 0], np.int32)), None
         if self._model.keeps_outputs:
-            outputs = np.zeros((len(held_out), work.table.labels, work.table.outputs), self._dtype)
+            outputs = np.zeros(
+                (len(held_out), work.arrays.labels, work.arrays.outputs), self._dtype
+            )
         return self._mean_loss(self._network.validate(work, params, outputs)), outputs
 
     def _mean_loss(self, totals: structs.Totals) -> Any:
@@ -156,16 +158,16 @@ class NativeLoop:
         unasked = [i for i, name in enumerate(_TRACE) if i > 1 and name not in self._rule.metrics]
         return np.delete(trace, unasked, axis=1) if self._rule.metrics else None
 
-    def _work(self, table: Table, index: Int[np.ndarray, " n"]) -> structs.Work:
-        arrays = jax.tree.map(np.asarray, table._asdict())
+    def _work(self, arrays: Arrays, index: Int[np.ndarray, " n"]) -> structs.Work:
+        named = jax.tree.map(np.asarray, arrays._asdict())
         for name in ("x", "dt", "y", "weight"):
-            if arrays[name] is not None:
-                arrays[name] = np.ascontiguousarray(arrays[name], self._dtype)
-        length, outputs = len(arrays.pop("steps")), table.y.shape[1]
-        labels = length if len(table.y) == len(table.x) else 1
-        sizes = {"length": length, "labels": labels, "features": table.x.shape[1]}
+            if named[name] is not None:
+                named[name] = np.ascontiguousarray(named[name], self._dtype)
+        length, outputs = len(named.pop("steps")), arrays.y.shape[1]
+        labels = length if len(arrays.y) == len(arrays.x) else 1
+        sizes = {"length": length, "labels": labels, "features": arrays.x.shape[1]}
         return structs.Work(
-            table=structs.Table(**sizes, outputs=outputs, **arrays),
+            arrays=structs.Arrays(**sizes, outputs=outputs, **named),
             loss=self._loss(labels * self._tile, outputs),
             index=index,
             count=len(index),
@@ -174,8 +176,8 @@ class NativeLoop:
         )
 
     def _loss(self, most: int, outputs: int) -> structs.Loss:
-        if (cost := self._model.target_loss) in _LOSSES:
-            return structs.Loss(kind=_LOSSES[cost])
+        if (target_loss := self._model.target_loss) in _LOSSES:
+            return structs.Loss(kind=_LOSSES[target_loss])
 
         def score(count: int, *addresses: int) -> float:
             shapes = (count, outputs), (count, outputs), (count,)
@@ -185,7 +187,7 @@ class NativeLoop:
             ]
             # Targets with no weight fill a short tile, so that there is one shape to compile.
             whole = [np.pad(a, [(0, most - count), (0, 0)][: a.ndim]) for a in arrays]
-            total, gradient = _score(cost, *whole if count < most else arrays)
+            total, gradient = _score(target_loss, *whole if count < most else arrays)
             arrays[0][:] = np.asarray(gradient)[:count]
             return float(total)
 
@@ -210,7 +212,7 @@ class NativeLoop:
 
         def guarded(*arguments: int) -> float | None:
             try:
-                with _precision(self._dtype):
+                with machine.in_precision(self._dtype):
                     return np.nan if self._errors else callback(*arguments)
             except BaseException as error:
                 self._errors.append(error)
@@ -242,12 +244,6 @@ def _update(rule: _CalledRule, member: loop.Member, *arguments: PyTree) -> tuple
 
 
 _score = jax.jit(jax.value_and_grad(losses.weighted_sum, argnums=1), static_argnums=0)
-
-
-def _precision(dtype: np.dtype) -> Any:
-    """JAX's 64-bit mode is local to a thread, and the kernel calls back on any."""
-    enable = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64  # type: ignore[attr-defined]
-    return enable(dtype == np.float64)
 
 
 def _copy(leaf: Any) -> Any:

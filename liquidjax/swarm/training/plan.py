@@ -13,11 +13,11 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
-from liquidjax.errors import ConfigError, check_choice, check_number, warn
-from liquidjax.optim.optimizers import Entry
-from liquidjax.networks import CfC, Family, Spec
-from liquidjax.kernel import library
 from liquidjax import machine
+from liquidjax.errors import ConfigError, check_choice, check_number, warn
+from liquidjax.kernel import library
+from liquidjax.networks import CfC, Family, Spec
+from liquidjax.optim.optimizers import Recipe
 
 BACKENDS = ("auto", "native", "jax")
 LAYOUTS = ("auto", "single", "grouped")
@@ -93,7 +93,7 @@ class Demand(NamedTuple):
     family: Family
     spec: Spec
     batch_size: int
-    optimizer: str | Entry = "adamw"
+    optimizer: str | Recipe = "adamw"
     unimplemented: tuple[str, ...] = ()  # The hyperparameters that it sets and the kernel lacks.
 
     @property
@@ -134,8 +134,8 @@ class Group(NamedTuple):
     native: bool = False
 
     @property
-    def cost(self) -> int:
-        """Multiply-adds for one step of one sequence."""
+    def multiply_adds(self) -> int:
+        """For one step of one sequence."""
         return len(self.indices) * self.family.size(self.envelope)
 
 
@@ -158,7 +158,9 @@ class Planner:
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
         alone = [g for i in range(len(self.demands)) if self.fits(g := self.group([i]))]
-        native = sorted((group for group in alone if group.native), key=lambda group: -group.cost)
+        native = sorted(
+            (group for group in alone if group.native), key=lambda group: -group.multiply_adds
+        )
         fitting = [group.indices[0] for group in alone if not group.native]
         kinds = _by(fitting, lambda i: self.demands[i].kind)
         return [group for members in kinds for group in self._groups(members)] + native
@@ -172,7 +174,7 @@ class Planner:
         if self.plan.layout == "single" or self._suits_one_batch(self.group(members)):
             return self._split_for_memory(members)
         groups = [group for alike in _by(members, shape) for group in self._powers_of_two(alike)]
-        return sorted(groups, key=lambda group: -group.cost)
+        return sorted(groups, key=lambda group: -group.multiply_adds)
 
     def group(self, indices: Sequence[int]) -> Group:
         first, specs = self.demands[indices[0]], [self.demands[i].spec for i in indices]
@@ -195,7 +197,7 @@ class Planner:
     def bytes(self, group: Group) -> int:
         """An upper estimate, beside the data that all share."""
         steps = group.tile * self.length * group.family.step_floats(group.envelope)
-        floats = _COPIES_OF_WEIGHTS * group.cost + len(group.indices) * steps
+        floats = _COPIES_OF_WEIGHTS * group.multiply_adds + len(group.indices) * steps
         return floats * float_bytes() + len(group.indices) * self.output_bytes
 
     def fits(self, group: Group) -> bool:
@@ -203,12 +205,15 @@ class Planner:
 
     def padding_factor(self, groups: Sequence[Group]) -> float:
         """Arithmetic done over arithmetic needed, counting padded units and part-filled tiles."""
-        done = sum(g.cost * (1 if g.native else g.tile * self._tiles_a_sequence(g)) for g in groups)
+        done = sum(
+            g.multiply_adds * (1 if g.native else g.tile * self._tiles_a_sequence(g))
+            for g in groups
+        )
         return done / sum(g.family.size(self.demands[i].spec) for g in groups for i in g.indices)
 
     def _suits_one_batch(self, whole: Group) -> bool:
         is_cheap = (
-            whole.cost * whole.tile <= _IDLE_WORK_ACCELERATOR
+            whole.multiply_adds * whole.tile <= _IDLE_WORK_ACCELERATOR
             or self.padding_factor([whole]) <= _TOLERATED_PADDING
         )
         return (
@@ -217,7 +222,7 @@ class Planner:
 
     def _split_for_memory(self, indices: list[int]) -> list[Group]:
         """As few batches as fit, the largest networks together."""
-        rest = sorted(indices, key=lambda i: -self.group([i]).cost)
+        rest = sorted(indices, key=lambda i: -self.group([i]).multiply_adds)
         groups = []
         while rest:
             counts = [len(rest), *_descending_powers_of_two(len(rest))]
@@ -228,7 +233,7 @@ class Planner:
     def _powers_of_two(self, rest: list[int]) -> list[Group]:
         def is_worthwhile(group: Group) -> bool:
             # On a CPU, members that fill a core by themselves run faster in turn than vmapped.
-            is_small = group.cost * group.tile * self.length <= _IDLE_WORK_CPU
+            is_small = group.multiply_adds * group.tile * self.length <= _IDLE_WORK_CPU
             return self.fits(group) and (
                 self.plan.accelerator or is_small or len(group.indices) == 1
             )
@@ -254,7 +259,7 @@ class Planner:
             return self._native_tile(group)
         # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
         if self.plan.accelerator:
-            tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.cost
+            tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.multiply_adds
         elif max(group.family.widths(group.envelope)) <= 64:
             # More tiles would train these about 5% faster, and double the programs to compile.
             return 16 if any(self.demands[i].batch_size > 8 for i in group.indices) else 8
@@ -267,7 +272,7 @@ class Planner:
     def _native_tile(self, group: Group) -> int:
         """An even share of a batch, in eights, whose steps fit in a core's cache."""
         # Weights that do not fit there are fetched at every step, which more sequences repay.
-        least = 32 if group.cost > _WEIGHTS_IN_CACHE else 8
+        least = 32 if group.multiply_adds > _WEIGHTS_IN_CACHE else 8
         size = self.demands[group.indices[0]].batch_size
         tiles = math.ceil(size / max(least, _STEPS_IN_CACHE // self.length))
         return 8 * math.ceil(size / tiles / 8)
@@ -283,14 +288,14 @@ def distribute(groups: Sequence[Group], hosts: int, devices: int) -> list[list[G
     A part keeps its group's envelope and tile, so each member does the arithmetic that it would
     have done on one device.
     """
-    share = sum(group.cost for group in groups) / devices
+    share = sum(group.multiply_adds for group in groups) / devices
     parts = []
     for group in groups:
-        count = min(len(group.indices), math.ceil(group.cost / share - 1e-9))
+        count = min(len(group.indices), math.ceil(group.multiply_adds / share - 1e-9))
         parts += [group._replace(indices=group.indices[k::count]) for k in range(count)]
     by_host: list[list[Group]] = [[] for _ in range(hosts)]
-    for part in sorted(parts, key=lambda part: -part.cost):
-        min(by_host, key=lambda own: sum(group.cost for group in own)).append(part)
+    for part in sorted(parts, key=lambda part: -part.multiply_adds):
+        min(by_host, key=lambda own: sum(group.multiply_adds for group in own)).append(part)
     return by_host
 
 

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, PyTree
 
-from liquidjax.optim.optimizers import Entry
-from liquidjax.swarm.training.network import PaddedNetwork
 from liquidjax import machine
+from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.loop import UpdateRule
 from liquidjax.swarm.training.native import NativeLoop
+from liquidjax.swarm.training.network import PaddedNetwork
 
 _CPU_OPTIONS: dict[str, Any] = {
     # On the loop's many small kernels, LLVM's higher levels compile for longer and gain nothing.
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     tile: int
     members: Sequence[loop.Member]
     bytes: int = 0
-    optimizer: str | Entry = "adamw"
+    optimizer: str | Recipe = "adamw"
     labels: Sequence[str] = ()
     first_params: Float[np.ndarray, " n"] | None = None
     native: bool = False
@@ -137,7 +137,7 @@ class _Abstract(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _lower_start(
-    model: loop.Trainable, optimizer: str | Entry, members: _Abstract, context: tuple
+    model: loop.Trainable, optimizer: str | Recipe, members: _Abstract, context: tuple
 ) -> tuple[Program, loop.State, PyTree]:
     """The program that starts a group, with the shapes of its state and of one member's weights."""
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 from jaxtyping import PyTree
 
+from liquidjax import machine
 from liquidjax.errors import DataError
 from liquidjax.optim import Monitor
 from liquidjax.swarm.sequences import Sequences
-from liquidjax import machine
 from liquidjax.swarm.training import loop, plan
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.history import Budget, History
@@ -59,8 +59,8 @@ class Trainer:
         sizes = {(s.input_size, s.output_size) for s in (train, validation) if s is not None}
         if len(sizes) > 1:
             raise DataError(f"Training and validation data differ: {train} against {validation}.")
-        held_out = None if validation is None else validation.table
-        self._shared = loop.Shared(train.table, held_out, frozen)
+        held_out = None if validation is None else validation.arrays
+        self._shared = loop.Shared(train.arrays, held_out, frozen)
         self._copies: dict[jax.Device, loop.Shared] = {}
         self.shared_bytes = plan.tree_bytes(self._shared)
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax.forecast.tuning.manifest import reading_options, recorded_bars
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, describe, fingerprint
-from liquidjax.forecast.tuning.manifest import reading_options, recorded_bars
 from tests.market.io.common import BARS, FRAME, TIMES, assert_same, make_ticks
 
 pytestmark = pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning")

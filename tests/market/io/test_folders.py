@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from liquidjax.store.folder import RunFolder
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.io import sources
-from liquidjax.store.folder import RunFolder
 from tests.market.io.common import BARS, FRAME, assert_bars_of, assert_same_bars, make_ticks
 from tests.market.io.records import header
 

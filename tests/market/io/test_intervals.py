@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
-from liquidjax.market.bars import describe, fingerprint
 from liquidjax.forecast.tuning.manifest import reading_options
+from liquidjax.market.bars import describe, fingerprint
 from tests.market.io.common import FIGURES, FRAME
 
 RULES = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}

@@ -7,16 +7,18 @@ a walk dies, each record describes files that are there, and what has no record 
 import hashlib
 import io
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 
 from liquidjax.errors import RunError
-from liquidjax.store.folder import WALK_MANIFEST, Record, RunFolder, Schema
 from liquidjax.store.atomic import write_atomically
+from liquidjax.store.records import Json, Manifest
+from liquidjax.store.runs import WALK_MANIFEST, RunFolder
 
-_PERIOD: Schema = {
+_PERIOD: Mapping[str, Any] = {
     **dict.fromkeys(("start", "known", "update"), str),
     "skipped": str | None,
     "seconds": float | int | None,
@@ -26,16 +28,18 @@ _PERIOD: Schema = {
 
 
 class WalkFolder(RunFolder):
-    manifest, format = WALK_MANIFEST, 1
-    summary_schema: ClassVar[Schema] = {
+    """The files of one walk."""
+
+    manifest, format = WALK_MANIFEST, 2
+    summary_shape: ClassVar[Mapping[str, Any]] = {
         **dict.fromkeys(("verdict", "walk", "latest"), dict),
         "holdout": {"bars": int},
         "data": {"fingerprint": str},
         "periods": list,
     }
 
-    def require_config(self) -> Record:
-        if (record := self.read_config()) is None:
+    def require_manifest(self) -> Manifest:
+        if (record := self.read_manifest()) is None:
             raise RunError(f"{self.path} holds no walk-forward: it has no {self.manifest}.")
         return record
 
@@ -57,9 +61,9 @@ class WalkFolder(RunFolder):
         """Whether it has come as far as a record of one, or files of a search for one."""
         return any(self.period(1).glob("period.json")) or self.saved(1, "tune").exists()
 
-    def read_periods(self) -> list[Record]:
-        records: list[Record] = []
-        while record := self._read(self._name(len(records)), _PERIOD):
+    def read_periods(self) -> list[Json]:
+        records: list[Json] = []
+        while record := self.read(self._name(len(records)), _PERIOD):
             records.append(record)
         if len(list(self.path.glob("periods/*/period.json"))) > len(records):
             raise RunError(
@@ -68,8 +72,8 @@ class WalkFolder(RunFolder):
             )
         return records
 
-    def write_period(self, number: int, record: Record) -> None:
-        self._write(self._name(number), record)
+    def write_period(self, number: int, record: Json) -> None:
+        self.write(self._name(number), record)
 
     def write_forecasts(self, number: int, table: pd.DataFrame) -> str:
         """Returns the file's checksum."""

@@ -16,7 +16,7 @@ from liquidjax.errors import ConfigError
 onnx = pytest.importorskip("onnx", reason="needs onnx")
 runtime = pytest.importorskip("onnxruntime", reason="needs onnxruntime")
 
-from liquidjax.onnx_graph import trace  # noqa: E402
+from liquidjax.store.onnx_graph import trace  # noqa: E402
 
 FEATURES, HIDDEN = 3, 5
 

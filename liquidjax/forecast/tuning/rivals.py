@@ -1,0 +1,80 @@
+"""The baselines that learn from a study's inputs. Each goes through the same folds as a trial."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from liquidjax.forecast.dataset import Dataset
+from liquidjax.forecast.forecasting import contest
+from liquidjax.forecast.tuning.study import Study
+from liquidjax.market import Bars, linear, trees
+from liquidjax.market.features import WARM_UP
+from liquidjax.market.linear import Features
+from liquidjax.market.returns import Series
+from liquidjax.market.scoring.backtest import SignalThresholds
+from liquidjax.search.space import Space
+
+_PENALTIES = np.logspace(-1, 8, 19).tolist()
+
+
+class Fitted(NamedTuple):
+    """The last fold's fit, and every fold's outputs on its validation rows."""
+
+    predict: Callable[[Features], Series]
+    validated: Series
+
+
+class Learners:
+    """Ridge regression and, where LightGBM is installed, trees.
+
+    Attributes:
+        thresholds: By name, each one's best on the validation rows, or None if nothing is traded.
+    """
+
+    def __init__(self, study: Study, space: Space) -> None:
+        ridge, self.ridge_penalty = _fit_ridge(study)
+        fits, data = {"ridge": ridge}, study.dataset
+        if trees.why_unavailable() is None:
+            fits["trees"] = _fit_trees(study)
+        self._inputs, self._scaling, self._target = data.inputs, data.scaling, data.target
+        self._predictors = {name: fit.predict for name, fit in fits.items()}
+        self.thresholds: dict[str, SignalThresholds | None] = dict.fromkeys(fits)
+        for name, fit in fits.items() if data.target.is_traded else ():
+            validated = data.frame.restore(fit.validated, study.rows)
+            self.thresholds[name] = study.backtester.best(validated, space).thresholds
+
+    def columns(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        """Theirs in a contest's table."""
+        features = self._inputs.compute(bars[rows.start - WARM_UP : rows.stop])
+        x, frame = self._scaling.apply(features[WARM_UP:]), self._target.frame(bars)
+        columns: dict[str, Series] = {}
+        for name, predict in self._predictors.items():
+            columns |= contest.entry(name, frame.restore(predict(x), rows), self.thresholds[name])
+        return columns
+
+
+def _fit_ridge(study: Study) -> tuple[Fitted, float]:
+    """At the penalty with the least pooled validation loss, which is returned too."""
+    data, folds = study.dataset, study.folds
+    fits = [linear.fit_ridge(*_labelled(data, fold.train), _PENALTIES) for fold in folds]
+    pairs = zip(folds, fits, strict=True)
+    outputs = np.concatenate([linear.predict(data.x[fold.validation], fit) for fold, fit in pairs])
+    best = np.argmin([np.nanmean((column - data.y[study.rows]) ** 2) for column in outputs.T])
+    predict = functools.partial(linear.predict, weights=fits[-1][:, best])
+    return Fitted(predict, outputs[:, best]), _PENALTIES[best]
+
+
+def _fit_trees(study: Study) -> Fitted:
+    data, validated = study.dataset, []
+    for fold in study.folds:
+        train, validation = (_labelled(data, rows) for rows in fold)
+        predict = trees.fit(train, validation, study.settings.seed)
+        validated.append(predict(data.x[fold.validation]))
+    return Fitted(predict, np.concatenate(validated))
+
+
+def _labelled(data: Dataset, rows: slice) -> tuple[Features, Series]:
+    x, y = data.x[rows], data.y[rows]
+    return (x[~gaps], y[~gaps]) if (gaps := np.isnan(y)).any() else (x, y)

@@ -1,0 +1,104 @@
+"""What tells one search from another, so that only the same one resumes from a folder."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from liquidjax.networks.cfc_unpadded import Wiring
+from liquidjax.search.space import Choice, Dimension
+from liquidjax.store.records import Json
+from liquidjax.swarm import descriptions, losses, optimizers
+from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.forms import label
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.spaces import SearchSpace
+from liquidjax.swarm.training import Budget
+
+_PLAIN = (
+    *("mode", "epochs", "patience", "seed", "layout", "windows_per_epoch", "precision"),
+    *("activation", "mixed_memory", "objective"),
+)
+
+
+class SearchDesign(NamedTuple):
+    """Those arguments of a `Search` that decide which points it tries, and for how long."""
+
+    particles: int
+    method: str
+    neighbourhood: str
+    prune: bool
+    halving: bool
+    start: Mapping[str, Any]
+
+
+def of(
+    design: SearchDesign,
+    space: SearchSpace,
+    swarm: Swarm,
+    budget: Budget,
+    data: tuple[Sequences, Sequences | None],
+    settings: Mapping[str, Any],
+) -> Json:
+    """All that decides the trials, as JSON would give it back."""
+    train, loss, metric, init = data[0], swarm.loss, budget.metric, swarm.init
+    by_cell = {particle.family.form["cell"]: particle for particle in space.greatest}
+    own = [p for p in by_cell.values() if descriptions.has_own_cell(p.family)]
+    done, schedule, folds = (
+        np.arange(0, budget.epochs, 0.5),
+        settings["schedule"],
+        settings["folds"],
+    )
+    found = design._asdict() | {name: settings[name] for name in _PLAIN}
+    found |= {
+        "start": {name: _option(value) for name, value in design.start.items()},
+        "space": {name: _dimension(dimension) for name, dimension in space.dimensions.items()},
+        "train": _digest(train.arrays),
+        "validation": data[1] and _digest(data[1].arrays),
+        "folds": list(map(str, folds)) if isinstance(folds, list | tuple) else folds,
+        "loss": loss if isinstance(loss, str) else _rounded(losses.sample(loss, train)),
+        "schedule": schedule and _rounded(map(schedule, done)),
+        "optimizer": _option(settings["optimizer"]),
+        "output_weights": swarm.output_weights,
+        "metric": metric and [metric.name, metric.maximize, _rounded([metric.sample()])],
+        "init": init and [_digest(init.params), {n: _option(v) for n, v in init.particle.items()}],
+        "cell": [_behaviour(particle, train) for particle in own] or None,
+    }
+    return json.loads(json.dumps(found, default=lambda number: number.item()))
+
+
+def _dimension(dimension: Dimension | Choice) -> Any:
+    if isinstance(dimension, Choice):
+        return {"options": list(map(_option, dimension.options))}
+    return dataclasses.astuple(dimension)
+
+
+def _option(value: Any) -> Any:
+    if isinstance(value, Wiring):
+        return _digest(value.synapses)
+    return _rounded(optimizers.sample(value)) if callable(value) else label(value)
+
+
+def _behaviour(particle: Particle, train: Sequences) -> list[Any]:
+    family, spec = particle.family, particle.spec(train.input_size, train.output_size)
+    outputs = descriptions.sample_outputs(family, spec, None)
+    return [family.name, family.form["cell"].hyperparameters, _rounded([np.abs(outputs).sum()])]
+
+
+def _rounded(values: Iterable[Any]) -> list[str]:
+    """Coarsely enough for another machine to agree."""
+    return [f"{float(value):.4g}" for value in values]
+
+
+def _digest(arrays: PyTree) -> str:
+    digest = hashlib.sha256()
+    for path, array in jax.tree.leaves_with_path(arrays):
+        digest.update(f"{jax.tree_util.keystr(path)}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
