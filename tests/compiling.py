@@ -2,15 +2,13 @@
 
 import functools
 import os
-import threading
 from unittest import mock
 
 import jax
-from jax._src.interpreters import mlir
 
-from liquidjax.forecast.forecasting import inference
+from liquidjax.networks import network
 from liquidjax.store.atomic import cache_folder
-from liquidjax.swarm.training import group, monitoring, programs
+from liquidjax.swarm.training import programs
 
 _QUICKLY = ["--xla_cpu_parallel_codegen_split_count=1"]
 _FULLY = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
@@ -37,17 +35,6 @@ def share_programs():
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
-def share_contexts(new=mlir.make_ir_context):
-    """JAX makes an MLIR context for each program, which is much of what a small program costs.
-
-    Here each thread has one. The training loop keeps its own, since other threads compile it.
-    """
-    of_thread = functools.cache(lambda _: new())
-    mlir.make_ir_context = lambda: of_thread(threading.get_ident())
-    with_its_own = mock.patch.object(mlir, "make_ir_context", new)(programs.programs_for)
-    group.programs_for = monitoring.programs_for = with_its_own
-
-
 def skip_optimizing():
     """In this process and those that it starts. It must come before JAX's first use."""
     jax.config.update("jax_disable_most_optimizations", True)
@@ -57,6 +44,6 @@ def skip_optimizing():
     os.environ["PJRT_NPROC"] = "1"  # Each worker has a core, and XLA's threads would wait for more.
     programs._cpu_options = dict  # Or the training loop sets a level of its own.
     # A few programs make all the forecasts, over millions of bars.
-    inference._advance_padded = jax.jit(
-        inference._advance_padded.__wrapped__, static_argnums=(0, 1, 2), compiler_options=_FULLY
+    network._scan = jax.jit(
+        network._scan.__wrapped__, static_argnums=(0, 1), compiler_options=_FULLY
     )

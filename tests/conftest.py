@@ -1,4 +1,3 @@
-import copy
 import gc
 import hashlib
 import os
@@ -11,8 +10,7 @@ import pytest
 import liquidjax
 from liquidjax import market
 from liquidjax.market import trees
-from liquidjax.report import charts
-from liquidjax.store import orbax_io
+from liquidjax.report import drawing
 from tests import compiling
 from tests.small import SMALL, blank_chart
 
@@ -21,7 +19,7 @@ _LONGEST_FILES = (
     *("forecast/test_hosts.py", "swarm/test_cells.py", "forecast/test_resuming.py"),
     *("swarm/test_invariant.py", "forecast/test_adapting.py", "swarm/test_hosts.py"),
 )
-_TREES, _CHECKPOINTS = {}, {}
+_TREES = {}
 
 gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and most of them stay.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -46,7 +44,6 @@ def pytest_configure(config):
     compiling.share_programs()
     if not config.getoption("--optimize"):
         compiling.skip_optimizing()
-        compiling.share_contexts()
 
 
 def pytest_collection_modifyitems(items):
@@ -84,7 +81,7 @@ def optimized():
 def blank_charts(request, monkeypatch):
     """For files about other things than the report, whose charts take as long as a small search."""
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr(charts, "draw", blank_chart)
+        monkeypatch.setattr(drawing, "draw", blank_chart)
 
 
 @pytest.fixture
@@ -98,21 +95,6 @@ def remembered_trees(monkeypatch):
         return _TREES[key]
 
     monkeypatch.setattr(trees, "fit", remembering)
-
-
-@pytest.fixture
-def remembered_checkpoints(monkeypatch):
-    """Has orbax read a checkpoint once, and again only if any of its bytes differ."""
-
-    def remembering(path, read=orbax_io.read):
-        files = (file for file in path.rglob("*") if file.is_file())
-        content = frozenset((file.relative_to(path), file.read_bytes()) for file in files)
-        key = content, jax.config.jax_enable_x64
-        if key not in _CHECKPOINTS:
-            _CHECKPOINTS[key] = read(path)
-        return copy.deepcopy(_CHECKPOINTS[key])
-
-    monkeypatch.setattr(orbax_io, "read", remembering)
 
 
 @pytest.fixture

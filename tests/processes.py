@@ -19,10 +19,10 @@ COMMAND = """
 import sys
 from liquidjax.cli import main, process
 with process.as_a_command():
-    from liquidjax.report import charts
-    from liquidjax.swarm.training import hosts
+    from liquidjax.report import drawing
+    from liquidjax import hosts
     from tests import compiling, small
-charts.draw = small.blank_chart
+drawing.draw = small.blank_chart
 hosts.SILENCE_SECONDS = 5
 with compiling.optimized():
     sys.exit(main.main())

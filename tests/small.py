@@ -6,15 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from liquidjax.report.charts import Chart
+from liquidjax.report.drawing import Chart
 
 # Every particle pads to one shape, so the whole search compiles one program.
 SMALL = {
     "search.particles": 3,
     "search.generations": 3,
-    "search.halving": False,
-    "search.own_seeds": False,
-    "search.ensemble": 1,
     "space.hidden_size": (17, 32),
     "space.backbone_depth": (1, 1),
     "space.learning_rate": (3e-3, 2e-2),
@@ -25,7 +22,7 @@ SMALL = {
 
 
 def blank_chart(title, *_, **__):
-    """In place of `charts.draw`."""
+    """In place of `drawing.draw`."""
     return Chart(title, "", False)
 
 

@@ -21,7 +21,7 @@ from liquidjax.market.times import iso, to_time
 from tests import compiling
 from tests.small import SMALL, contents
 
-pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_checkpoints")
+pytestmark = pytest.mark.usefixtures("blank_charts")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 OLD_RUN, OLD_ADAPTER = FIXTURES / "format-1/run", FIXTURES / "forecaster-adapter-1/adapter"

@@ -12,7 +12,7 @@ from liquidjax.forecast.tuning import averaging
 from tests.small import SMALL, trials
 
 pytestmark = [
-    pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints"),
+    pytest.mark.usefixtures("blank_charts", "remembered_trees"),
     pytest.mark.filterwarnings("ignore:.*trained or selected"),
 ]
 

@@ -19,7 +19,7 @@ from liquidjax.store import checkpoint
 from tests.small import SMALL, assert_forecasts_as_stored, contents
 
 pytestmark = [
-    pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints"),
+    pytest.mark.usefixtures("blank_charts", "remembered_trees"),
     pytest.mark.filterwarnings("ignore:.*trained or selected", "ignore:A history of"),
 ]
 

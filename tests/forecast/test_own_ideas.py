@@ -35,7 +35,7 @@ from tests.market.io.records import ohlcv
 from tests.small import assert_forecasts_as_stored, contents, flags, trials
 
 pytestmark = [
-    pytest.mark.usefixtures("blank_charts", "remembered_checkpoints"),
+    pytest.mark.usefixtures("blank_charts"),
     pytest.mark.filterwarnings("ignore:.*(trained or selected|warm its features up)"),
 ]
 

@@ -14,7 +14,7 @@ from liquidjax.forecast.tuning import holdout, overfitting_checks
 from liquidjax.forecast.tuning.study import Study
 from tests.small import SMALL, trials
 
-pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints")
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
 
 BRIEF = SMALL | {"search.generations": 1}
 VOLATILITY = BRIEF | {"target.kind": "volatility", "target.horizon": 5}

@@ -21,7 +21,7 @@ from liquidjax.swarm.evaluation import Swarm
 from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, contents, flags, trials
 
-pytestmark = pytest.mark.usefixtures("remembered_trees", "remembered_checkpoints")
+pytestmark = pytest.mark.usefixtures("remembered_trees")
 
 TWO = SMALL | {"search.generations": 2}
 

@@ -21,7 +21,7 @@ from liquidjax.search import Dimension
 from liquidjax.swarm.training import machine
 from tests.small import SMALL, trials
 
-pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees", "remembered_checkpoints")
+pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
 
 HOLDOUT = slice(8000, 9998)
 

@@ -30,7 +30,7 @@ from tests.small import blank_chart, contents, flags
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(data is short|warm its features up|know the future)"),
-    pytest.mark.usefixtures("remembered_trees", "remembered_checkpoints"),
+    pytest.mark.usefixtures("remembered_trees"),
 ]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
