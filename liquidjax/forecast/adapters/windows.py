@@ -25,12 +25,17 @@ class Windows(NamedTuple):
     """
 
     train: Sequences
-    validation: Sequences
+    validation: Sequences | None
     keywords: dict[str, Any]
 
     @classmethod
     def cut(
-        cls, model: ForecastModel, bars: Bars, settings: Settings, train: slice, validation: slice
+        cls,
+        model: ForecastModel,
+        bars: Bars,
+        settings: Settings,
+        train: slice,
+        validation: slice | None,
     ) -> "Windows":
         """From the rows `train` and `validation` of `bars`, scaled as the model's were."""
         own, window = settings.adapter, _window(model, settings.adapter)
@@ -42,16 +47,18 @@ class Windows(NamedTuple):
         def windows(rows: slice, size: int) -> Sequences:
             return _windows(dataset, rows.start - skipped, rows.stop - skipped, size)
 
-        count, size = _count_windows(train, window), max(1, _FEWEST_PADDED_BARS // window)
-        while count > 4 * size or _count_windows(validation, window) > size:
-            size *= 4 if size * window < BARS_PER_EPOCH else 2  # Memory matters more by then.
         shared = ("rank", "alpha", "learning_rate", "epochs", "patience", "batch_size")
         keywords = {name: getattr(own, name) for name in shared} | {
             "targets": own.patterns,
             "seed": settings.seed,
-            "folds": [Fold(range(count), range(size))],
             "windows_per_epoch": max(1, BARS_PER_EPOCH // window),
         }
+        count, size = _count_windows(train, window), max(1, _FEWEST_PADDED_BARS // window)
+        if validation is None:  # The swarm then pads them itself.
+            return cls(windows(train, count), None, keywords)
+        while count > 4 * size or _count_windows(validation, window) > size:
+            size *= 4 if size * window < BARS_PER_EPOCH else 2  # Memory matters more by then.
+        keywords["folds"] = [Fold(range(count), range(size))]
         return cls(windows(train, 4 * size), windows(validation, size), keywords)
 
 
