@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from liquidjax import cells, swarm
+from liquidjax import cells, machine, swarm
 from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training import machine, programs
+from liquidjax.swarm.training import programs
 
 
 @functools.cache

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 import liquidjax
-from liquidjax import swarm
+from liquidjax import machine, swarm
 from liquidjax.errors import ConfigError
 from liquidjax.forecast.settings import Settings
 from liquidjax.kernel import library
-from liquidjax.swarm.training import machine
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.processes import Fork, finish
 from tests.small import SMALL

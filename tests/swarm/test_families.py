@@ -101,7 +101,7 @@ def test_it_trains_beside_a_cfc_as_it_would_alone(float64):
 def test_its_memory_is_counted_from_its_shapes():
     family = Echo()
     small, large = (family.spec({"hidden_size": n, "decay": 0.5}, 2, 1) for n in (10, 10**6))
-    assert family.cost(small) == 2 * 10 + 10 * 1
+    assert family.size(small) == 2 * 10 + 10 * 1
     assert 2 * 10**6 <= family.step_floats(large) <= 10 * 10**6
     networks = Swarm(*task(), Plan.for_this_machine(memory_mb=100))
     [trial] = networks.evaluate(

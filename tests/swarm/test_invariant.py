@@ -6,8 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from liquidjax import cfc, optim, swarm
-from liquidjax.swarm.training import machine
+from liquidjax import cfc, machine, optim, swarm
 from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import quick_jit
 

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from scipy.special import erf
 
-from liquidjax import cfc, swarm
-from liquidjax.networks import CfC, PaddedNetwork
+from liquidjax import cfc, machine, swarm
+from liquidjax.networks import CfC
 from liquidjax.optim import Monitor
 from liquidjax.swarm import losses
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training import loop, machine
+from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.native import NativeLoop
+from liquidjax.swarm.training.network import PaddedNetwork
 from tests.swarm.common import needs_kernel
 
 WIDEST, SALT = 110, 3_000_000_019
@@ -145,14 +146,14 @@ class Case:
         tile = int(self.rng.choice([8, 16, 40]))
         native = NativeLoop(model, loop.UpdateRule("sgd"), tile, ctypes.c_int64(threads))
         members = jax.tree.map(lambda value: np.array([value]), self.particle.member())
-        state, table = native.start(members), swarm.Sequences(*self.data).table
+        state, arrays = native.start(members), swarm.Sequences(*self.data).arrays
         # Larger weights can make a network chaotic, and then no precision is enough.
         params = (0.7 * state.params + self.rng.normal(0, 0.03, state.params.shape)).astype(dtype)
-        count, self.shapes = len(table.starts), native.shapes
+        count, self.shapes = len(arrays.starts), native.shapes
         order = [SALT], [self.rng.permutation(count)], [count], np.zeros((1, count), dtype)
         order = loop.EpochOrder(*map(np.array, order))
         state = state._replace(params=params)
-        result = native.run_epoch(state, members, order, 1, loop.Shared(table, table))
+        result = native.run_epoch(state, members, order, 1, loop.Shared(arrays, arrays))
         return params[0].astype(float), *jax.tree.map(lambda leaf: leaf[0], result)
 
     def loss(self, flat, trains):
@@ -238,7 +239,7 @@ def test_the_result_is_the_same_to_the_bit_on_any_number_of_threads(monkeypatch,
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("mode", ["tau", "gated", "no_gate", "pure"])
 def test_one_weight_that_is_nan_shows_in_the_loss(mode, activation):
-    family, table = CfC(mode, activation, mixed_memory=True), long_task()[0].table
+    family, arrays = CfC(mode, activation, mixed_memory=True), long_task()[0].arrays
     particle = Particle.parse({"hidden_size": 3, "dropout": 0.0}, family)
     model = PaddedNetwork(family, particle.spec(9, 2))
     native = NativeLoop(model, loop.UpdateRule(), 8, ctypes.c_int64(1))
@@ -247,7 +248,7 @@ def test_one_weight_that_is_nan_shows_in_the_loss(mode, activation):
     for end in np.cumsum([leaf.size for leaf in jax.tree.leaves(native.shapes)]):
         state = native.start(members)
         state.params[0, end - 1] = np.nan
-        _, info = native.run_epoch(state, members, order, 1, loop.Shared(table, None))
+        _, info = native.run_epoch(state, members, order, 1, loop.Shared(arrays, None))
         assert np.isnan(info.train_loss[0])
         assert not info.improved[0]
 

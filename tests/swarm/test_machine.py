@@ -5,7 +5,7 @@ import types
 import jax
 import pytest
 
-from liquidjax.swarm.training import machine
+from liquidjax import machine
 
 V1, V2, UNLIMITED = "memory.limit_in_bytes", "memory.max", 9223372036854771712
 

@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from liquidjax import cfc, swarm
+from liquidjax import cfc, machine, swarm
 from liquidjax.networks.cfc import CfC
-from liquidjax.search.pruning import median_bar
-from liquidjax.swarm.training import group, machine, programs
+from liquidjax.search.pruning import median_limits
+from liquidjax.swarm.training import group, programs
 from liquidjax.swarm.training.plan import Demand, Plan, Planner, distribute
 
 PARTICLES = [
@@ -116,7 +116,7 @@ def test_the_memory_estimate_covers_what_xla_allots(calls, width, depth, length)
     swarm.evaluate([particle] * 2, data, data, mode="gated", epochs=1, layout="single")
     used = calls[0][0].memory_analysis()
     total = used.temp_size_in_bytes + used.argument_size_in_bytes + used.output_size_in_bytes
-    total -= used.alias_size_in_bytes + 2 * data.table.x.size * 4
+    total -= used.alias_size_in_bytes + 2 * data.arrays.x.size * 4
     demand = Demand(CfC("gated"), cfc.Spec(51, width, 1, "gated", backbone_depth=depth), 64)
     planner = Planner(Plan.for_this_machine("single"), [demand] * 2, length, np.inf)
     estimate = planner.bytes(*planner.groups())
@@ -154,10 +154,10 @@ def test_a_group_that_runs_out_of_memory_is_split_and_retried(float64, monkeypat
         np.testing.assert_allclose(ours.val_losses, theirs.val_losses, rtol=1e-11)
 
 
-def test_the_pruning_bar_is_the_median_of_the_best_losses_so_far():
+def test_the_pruning_limit_is_the_median_of_the_best_losses_so_far():
     curves = [[9, 5, 6, 1], [8, 4], [7, 7, 3, None], [6, 6, 6, 6], [5, 2, 1, 1]]
-    assert median_bar(curves, 5) == (np.inf, 5, 4, 3, np.inf)
-    assert median_bar(curves[:3], 5) == ()
+    assert median_limits(curves, 5) == (np.inf, 5, 4, 3, np.inf)
+    assert median_limits(curves[:3], 5) == ()
 
 
 def test_a_trailing_member_is_pruned_stops_costing_and_changes_no_other(float64, calls):

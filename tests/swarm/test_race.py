@@ -92,7 +92,7 @@ def test_the_target_is_crossed_between_epochs():
 
 def test_the_built_in_task_needs_memory():
     train, _ = built_in_task()
-    x, y = train.table.x, train.table.y
+    x, y = train.arrays.x, train.arrays.y
     products = np.column_stack([x, np.tanh(x[:, :1]) * np.tanh(x), np.tanh(x)])
     unexplained = np.linalg.lstsq(products, y)[1][0] / len(y)
     assert 0.2 < unexplained / y.var() < 0.8
