@@ -1,5 +1,6 @@
 """How the tests compile. Most of their programs run once, so optimizing would not pay."""
 
+import contextlib
 import functools
 import os
 from unittest import mock
@@ -23,10 +24,21 @@ _OPTIMIZED = {
     "_lower_start": functools.cache(programs._lower_start.__wrapped__),
 }
 
+_EVENTS = []
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: _EVENTS.append(name))
+
 
 def optimized():
     """A context for training on JAX for long enough to repay optimizing the loop."""
     return mock.patch.multiple(programs, **_OPTIMIZED)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that, after the block, has each time that JAX traced or compiled within it."""
+    first, found = len(_EVENTS), []
+    yield found
+    found += [name for name in _EVENTS[first:] if name.startswith("/jax/core/compile/")]
 
 
 def share_programs():
