@@ -64,3 +64,6 @@ GRU = Cell("gru", functools.partial(_init, "rzn", _GRU_BIASES), _gru, pads=True)
 """The gated recurrent unit, as a `Cell`, with Flax's equations. It does not read `dt`."""
 LSTM = Cell("lstm", functools.partial(_init, "ifgo", _LSTM_BIASES), _lstm, states=2, pads=True)
 """The long short-term memory, as a `Cell`, with Flax's equations. It does not read `dt`."""
+
+# Each of these can be asked for by its name.
+GATED = (GRU, LSTM)

@@ -52,7 +52,7 @@ class Settings(config.Sections):
         trading = [f"backtest.{name}" for name in self.backtest.beyond_cost()]
         trading += ["search.objective=sharpe"] * (self.search.objective == "sharpe")
         if trading and not self.is_traded:
-            subject = "volatility" if column is None else "target.column"
+            subject = self.target.kind if column is None else "target.column"
             raise ConfigError(f"{trading[0]} needs a forecast of returns: {subject} is not traded.")
 
     def _check_model(self) -> None:

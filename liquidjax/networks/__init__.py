@@ -11,5 +11,3 @@ from liquidjax.networks.stack import Stack
 # The families that a name alone stands for.
 BUILT_IN: dict[str, Family] = {"cfc": CfC()}
 BUILT_IN |= {name: Recurrent(cell) for name, cell in cells.BUILT_IN.items()}
-
-__all__ = ["BUILT_IN", "CfC", "Family", "Network", "Recurrent", "Spec", "Stack", "Steps", "Wired"]

@@ -22,9 +22,9 @@ MOST_LAYERS = 64
 
 
 class Parser:
-    """Reads particles for data of so many `inputs`. `base` is what each starts from, and the rest
-    are `evaluate`'s keywords.
+    """A reader of particles, for data of so many `inputs`.
 
+    `base` is what each particle starts from, and the other arguments are `evaluate`'s keywords.
     A user's cell or optimizer is checked once a parser, so make a new one for each call.
     """
 
@@ -115,7 +115,7 @@ class Parser:
 
 
 def hyperparameters_of(particle: Mapping[str, Any]) -> list[str]:
-    """Returns the names of the numbers that have an effect on a network of this cell and mode."""
+    """Returns the names of the numbers that have an effect on `particle`'s cell, in its mode."""
     family = Parser(inputs=1).family(particle)
     return [name for name in Particle.catalogue(family) if name not in family.unused({})]
 

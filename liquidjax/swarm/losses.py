@@ -46,7 +46,7 @@ NAMES: dict[str, Loss] = {"mse": mse, "cross_entropy": cross_entropy}
 
 @dataclasses.dataclass(frozen=True)
 class _ByOutput:
-    """A named loss with a weight for each output, and the squared error over those present."""
+    """A named loss with a weight for each output, taken over those that are present."""
 
     name: str
     weights: tuple[float, ...]
@@ -56,8 +56,9 @@ class _ByOutput:
         if self.name == "cross_entropy":
             return optax.softmax_cross_entropy(outputs, weights * y)
         is_present = ~jnp.isnan(y)
-        errors = jnp.where(is_present, outputs - jnp.nan_to_num(y), 0)
-        return (weights * errors**2).sum(axis=-1) / is_present.sum(axis=-1)
+        pair = jnp.where(is_present, outputs, 0), jnp.nan_to_num(y)
+        each = NAMES[self.name](*(array[..., None] for array in pair))
+        return (weights * jnp.where(is_present, each, 0)).sum(axis=-1) / is_present.sum(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,5 +35,5 @@ class Objective(abc.ABC):
         """
 
     def members(self, leaders: Sequence[TrialRecord]) -> Sequence[TrialRecord]:
-        """Returns those of the best trials, best first, that the model is to average."""
+        """Returns those of the `leaders`, the best trials in order, that the model averages."""
         return leaders

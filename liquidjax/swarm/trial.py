@@ -66,6 +66,7 @@ class Trial:
         seconds: This trial's share of its group's training time.
         spec: The network, at its true size.
         model: The network with the best epoch's weights, as a `Model`.
+        outputs: The best epoch's outputs on the validation sequences, for an `Objective` only.
         health: The monitor's flags that training raised.
         convergence: The monitor's report on the training loss and the gradients, step by step.
         folds: Each fold's own trial, if there were several. The `model` is the last one's.
@@ -88,7 +89,6 @@ class Trial:
     family: Family = dataclasses.field(repr=False)
     spec: Spec = dataclasses.field(repr=False)
     model: Model | None = dataclasses.field(default=None, repr=False)
-    # The best epoch's validation outputs, for an `Objective`.
     outputs: Float[np.ndarray, "n labels outputs"] | None = dataclasses.field(
         default=None, repr=False
     )
@@ -119,11 +119,11 @@ class Trial:
     def predict(
         self, x: Sequences | ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
     ) -> Float[np.ndarray, "n *time outputs"]:
-        """Returns what `Model.predict` does for this trial's model."""
+        """Returns what this trial's `Model.predict` does for `x`, `dt` and `mask`."""
         return self.require_model().predict(x, dt, mask)
 
     def score(self, test: Sequences, metric: str | metrics.Function | None = None) -> float:
-        """Returns what `Model.score` does for this trial's model."""
+        """Returns what this trial's `Model.score` does for `test` and `metric`."""
         return self.require_model().score(test, metric)
 
     def save(self, path: str | os.PathLike) -> None:
