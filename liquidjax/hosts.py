@@ -74,6 +74,8 @@ ALONE = Hosts()
 
 
 class _SeveralHosts(Hosts):
+    """Hosts that exchange bytes through the store of `jax.distributed`."""
+
     def __init__(self) -> None:
         from orbax.checkpoint import multihost  # JAX itself has no public name for its store.
 

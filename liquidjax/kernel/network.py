@@ -23,7 +23,8 @@ Flat = Float[np.ndarray, " n"]  # The weights, in the order of `cfc.flatten`.
 
 
 class FusedNetwork:
-    """
+    """A dense CfC as the kernel takes it.
+
     Attributes:
         shapes: Of the weights.
         tensor_ends: Where each tensor ends in the flat weights.

@@ -15,6 +15,8 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class _Struct(ctypes.Structure):
+    """A C struct that keeps alive what it points to."""
+
     def __init__(self, **values: Any) -> None:
         """An array is passed by its address, and lives as long as the struct."""
         self._values = values
@@ -23,6 +25,8 @@ class _Struct(ctypes.Structure):
 
 
 class Spec(_Struct):
+    """A network's form, sizes and layers."""
+
     _fields_ = (
         *_fields(Size, "mode activation features hidden depth width has_memory"),
         *_fields(Number, "gain dropout tau_min tau_max"),
@@ -32,6 +36,8 @@ class Spec(_Struct):
 
 
 class Arrays(_Struct):
+    """The rows of some sequences, and the windows over them."""
+
     _fields_ = (
         *_fields(Size, "length labels features outputs"),
         *_fields(Address, "x dt mask y weight starts unscored"),
@@ -39,11 +45,15 @@ class Arrays(_Struct):
 
 
 class Loss(_Struct):
+    """A built-in loss, or a callback to the user's."""
+
     MSE, CROSS_ENTROPY, CALLBACK = range(3)
     _fields_ = (("kind", Size), ("callback", LossCallback))
 
 
 class Work(_Struct):
+    """The sequences to run, under which loss and on how many threads."""
+
     _fields_ = (
         ("arrays", Arrays),
         ("loss", Loss),
@@ -54,6 +64,8 @@ class Work(_Struct):
 
 
 class Epoch(_Struct):
+    """An epoch's batches and schedule, and where its trace goes."""
+
     _fields_ = (
         *_fields(Size, "batch_size salt first"),
         ("factors", Address),
@@ -63,6 +75,8 @@ class Epoch(_Struct):
 
 
 class Rule(_Struct):
+    """A built-in optimizer with its settings, or a callback to another."""
+
     ADAMW, SGD, CALLBACK = range(3)
     _fields_ = (
         ("kind", Size),
@@ -72,10 +86,14 @@ class Rule(_Struct):
 
 
 class State(_Struct):
+    """The weights, and the optimizer's moments."""
+
     _fields_ = (*_fields(Size, "size steps"), *_fields(Address, "params mean variance"))
 
 
 class Totals(_Struct):
+    """The sums over the targets that were scored."""
+
     _fields_ = (*_fields(Number, "loss weight"), ("positions", Size))
 
 

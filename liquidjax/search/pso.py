@@ -67,11 +67,8 @@ class PSO:
             points: Those that were scored, if they are not the ones that `ask` gave, as when they
                 come from an earlier search. A name that one lacks stays as it was asked.
         """
-        for name, given in {
-            "scores": scores,
-            "points": scores if points is None else points,
-        }.items():
-            if len(given) != len(self._position):
+        for name, given in {"scores": scores, "points": points}.items():
+            if given is not None and len(given) != len(self._position):
                 raise ConfigError(f"Expected {len(self._position)} {name}; got {len(given)}.")
         if points is not None:
             self._position = moved_to(self._space, self._position, points)

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from liquidjax import lora
-from liquidjax.errors import COUNT, ConfigError, check_number
+from liquidjax.errors import COUNT, ConfigError, DataError, check_number
 from liquidjax.hyperparameters import Hyperparameter
-from liquidjax.lora.adapter import Adapter, pad, trim
-from liquidjax.lora.paths import Targets
+from liquidjax.lora.adapter import Adapter, Factors, check_fit, pad, trim
+from liquidjax.lora.paths import Targets, by_path
 from liquidjax.networks import Family, Spec
 from liquidjax.swarm.evaluation import set_up, with_defaults
 from liquidjax.swarm.model import Model, by_network
@@ -58,16 +58,19 @@ def adapt(
     if not isinstance(trial, Trial | Model) or "init" in settings:
         raise ConfigError("adapt takes a trial or a model as its first argument.")
     model = trial.require_model() if isinstance(trial, Trial) else trial
-    model.check_sizes(train)
+    for data in (train,) if validation is None else (train, validation):
+        model.check_sizes(data)
+    if start is not None:
+        _check_start(start, model)
+    if not model.has_memory and train.length > 1:
+        raise DataError("This model has no memory, so adapt it on sequences of one step.")
     if model.scaling is not None:
         train = train.scaled(model.scaling.apply)
         validation = validation and validation.scaled(model.scaling.apply)
 
     is_one = isinstance(trial, Trial) and len(model.networks) == 1
-    names = Particle.catalogue(model.networks[0].family if is_one else Adapted(())).keys() - {
-        "seed"
-    }
-    own = {name: settings.pop(name) for name in list(settings) if name in names - {"start"}}
+    catalogue = Particle.catalogue(model.networks[0].family if is_one else Adapted(()))
+    own = {name: settings.pop(name) for name in catalogue if name in settings and name != "seed"}
     rates = [{"learning_rate": rate} for rate in _several(own.pop("learning_rate", ()))] or [{}]
     if settings.get("loss") is None:
         settings = {"output_weights": model.output_weights} | settings | {"loss": model.loss}
@@ -83,6 +86,8 @@ def adapt(
     starts = [start] if start else _draw(model.params, rank, alpha, targets, particles[0]["seed"])
     family = Adapted(tuple((n.family, n.spec) for n in model.networks), tuple(starts))
     members = [(number, particle) for number in range(len(starts)) for particle in particles]
+    if len(members) > 1 and validation is None and settings["folds"] is None:
+        raise ConfigError("Choosing among ranks or rates needs validation. Give some, or folds=.")
     adapting = [_adapting(particle, family, number) for number, particle in members]
 
     def merged(found: Trial, particle: Particle) -> Trial:
@@ -193,6 +198,15 @@ class Adapted(Family[AdapterSpec]):
 
     def step_floats(self, spec: AdapterSpec) -> int:
         return sum(family.step_floats(own) for family, own in self.networks)
+
+
+def _check_start(start: Adapter, model: Model) -> None:
+    is_adapter = isinstance(start, Mapping) and all(isinstance(f, Factors) for f in start.values())
+    if not (is_adapter and start):
+        raise ConfigError("start is an adapter, such as the .adapter of what adapt returned.")
+    weights = by_path(model.params)
+    for path, factors in start.items():
+        check_fit(path, factors, weights.get(path))
 
 
 def _adapting(particle: Particle, family: Adapted, start: int) -> Particle:

@@ -58,6 +58,8 @@ def cross_validation(data: Sequences, count: int, seed: int) -> tuple[Sequences,
 
 
 def check(folds: Sequence[Fold], train: Sequences, validation: Sequences) -> None:
+    if not folds:
+        raise ConfigError("folds is empty. Give a number of folds, or a swarm.Fold for each.")
     for fold in folds:
         is_ranges = isinstance(fold, Fold) and all(
             isinstance(part, range) and part and part.step == 1 and part.start >= 0 for part in fold

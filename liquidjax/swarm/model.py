@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from liquidjax import machine
 from liquidjax.cells import Cell
-from liquidjax.errors import DataError, RunError
+from liquidjax.errors import ConfigError, DataError, RunError
 from liquidjax.networks import Network, Steps
 from liquidjax.store import exports, models
 from liquidjax.store.arrays import Stored
@@ -30,6 +31,7 @@ _STEPS_AT_ONCE = 2**15
 _CHUNK = 4096
 _COMPANION = "companion_"
 _EXPORT_FORMAT = 1
+_NO_CLIP = float(np.finfo(np.float32).max)  # JSON has no infinity.
 
 
 class Scaling(NamedTuple):
@@ -70,6 +72,16 @@ class Model:
     loss: str | losses.Loss = "mse"
     output_weights: tuple[float, ...] | None = None
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(network, Network) for network in self.networks):
+            raise ConfigError("networks holds swarm.Networks, such as a trial's model.networks.")
+        sizes = {(network.spec.input_size, network.spec.output_size) for network in self.networks}
+        if len(sizes) != 1:
+            raise ConfigError(
+                "A model needs one or more networks, all with the same numbers of features and"
+                f" outputs; got {sorted(sizes)}."
+            )
 
     @property
     def params(self) -> PyTree:
@@ -145,6 +157,7 @@ class Model:
         x, dtype = self._checked(x), self._dtype
         if not (0 <= dt < np.inf and (self.scaling or np.isfinite(x).all())):
             raise DataError("x and dt must be finite, and dt not negative. Skip a hidden step.")
+        x = x if self.scaling is None else self.scaling.apply(x)  # Before it is rounded.
         given = self._checked_state(state), x.astype(dtype, copy=False), dtype.type(dt)
         outputs, state = self._compiled_step(*given)
         return np.asarray(outputs), np.asarray(state)
@@ -188,9 +201,8 @@ class Model:
                 found, own = family.scan(spec, params, family.traced(spec, [spec])[0], own, steps)
                 outputs.append(found[0])
                 after.append(own)
-            return jnp.stack(outputs).mean(axis=0), jnp.concatenate(
-                after
-            ) if self.has_memory else state
+            mean = jnp.stack(outputs).mean(axis=0)
+            return mean, jnp.concatenate(after) if self.has_memory else state
 
         return step
 
@@ -212,6 +224,10 @@ class Model:
 
     def stored(self) -> Stored:
         """The content of its file."""
+        try:
+            json.dumps(dict(self.notes), allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"A model's notes must be strict JSON: {error}.") from error
         arrays = {
             f"network_{number}/{name}": array
             for number, network in enumerate(self.networks)
@@ -221,7 +237,7 @@ class Model:
             arrays |= {"scaling/mean": self.scaling.mean, "scaling/spread": self.scaling.spread}
         description = {
             "networks": list(map(descriptions.describe, self.networks)),
-            "scaling": self.scaling and {"clip": self.scaling.clip},
+            "scaling": self.scaling and {"clip": min(float(self.scaling.clip), _NO_CLIP)},
             "has_memory": self.has_memory,
             "loss": saved_name(self.loss),
             "output_weights": self.output_weights,
@@ -270,7 +286,11 @@ class Model:
 
     def _outputs(self, x: Any, dt: Any, mask: Any) -> Float[np.ndarray, "n time outputs"]:
         states = np.tile(self.start(), (len(x), 1))
-        return self._scan(states, Steps(x, dt, mask))[0].astype(self._dtype)
+        outputs = self._scan(states, Steps(x, dt, mask))[0].astype(self._dtype)
+        if self.has_memory or mask is None:
+            return outputs
+        last_visible = np.maximum.accumulate(np.where(mask, np.arange(x.shape[1]), 0), axis=1)
+        return np.take_along_axis(outputs, last_visible[..., None], axis=1)
 
     def _scan(
         self, state: Float[np.ndarray, "*n state"], steps: Steps
@@ -303,7 +323,8 @@ class Model:
         with jax.default_matmul_precision("highest"):
             shapes = (self._ends[-1],), (self.networks[0].spec.input_size,), ()
             given = (jax.ShapeDtypeStruct(shape, self._dtype, sharding=where) for shape in shapes)
-            return jax.jit(self.as_function()).lower(*given).compile()
+            unscaled = Model(networks=self.networks, has_memory=self.has_memory)
+            return jax.jit(unscaled.as_function()).lower(*given).compile()
 
     def __repr__(self) -> str:
         each = (f"{n.family.name} of {n.spec.hidden_size} units" for n in self.networks)

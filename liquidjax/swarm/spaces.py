@@ -22,7 +22,9 @@ _LAYERS = Hyperparameter(1, "integer", COUNT)
 
 
 class SearchSpace:
-    """A name need suit only some of the cells to choose from. The others go without it.
+    """A user's search space, checked.
+
+    A name need suit only some of the cells to choose from. The others go without it.
 
     Attributes:
         dimensions: In the order of `HYPERPARAMETERS`, and then of their names.

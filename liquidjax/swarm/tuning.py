@@ -23,7 +23,7 @@ from liquidjax.store.paths import local_path
 from liquidjax.store.records import TrialRecord
 from liquidjax.store.trials import SearchFolder, TrialFolder
 from liquidjax.swarm import descriptions, identity
-from liquidjax.swarm.evaluation import evaluate, set_up, with_defaults, with_pruning
+from liquidjax.swarm.evaluation import set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
@@ -131,6 +131,13 @@ class Search:
             particles, method, neighbourhood, bool(prune), bool(halving), dict(start or {})
         )
         self._ensemble, self._objective = ensemble, objective
+        if not isinstance(objective, Objective | None):
+            raise ConfigError(
+                f"objective is a swarm.Objective; got {objective!r}. For a name or a function of"
+                " the outputs, use metric=."
+            )
+        if validation is None and self._settings["folds"] is None:
+            raise ConfigError("A search ranks its trials on validation. Give some, or folds=.")
         parser, self._swarm, self._budget = set_up(*self._data, self._settings, bool(objective))
         judged = objective.hyperparameters if objective else {}
         self._space = SearchSpace(space, parser, self._design.start, judged)
@@ -163,7 +170,6 @@ class Search:
         """
         check_number("generations", generations, whole=True, at_least=1)
         particles, searcher = self._design.particles, self._searcher()
-        vars(self).pop("model", None)
         with connected_hosts() as hosts, contextlib.ExitStack() as stack:
             if hosts.count > 1:
                 hosts.check_agree(self._identity() | {"generations": generations})
@@ -209,9 +215,10 @@ class Search:
     def table(self) -> pd.DataFrame:
         """A row for each trial: its hyperparameters, and how it did."""
         results = ("val_metric", *_RESULTS) if self._budget.metric else _RESULTS
-        given = [{n: label(v) for n, v in trial.hyperparameters.items()} for trial in self.trials]
+        given = [record["hyperparameters"] for record in self.records]
         found = [{name: getattr(trial, name) for name in results} for trial in self.trials]
-        return pd.concat(map(pd.DataFrame, (given, found)), axis=1).rename_axis("trial")
+        judged = [{"objective": r["objective"]} for r in self.records if self._objective]
+        return pd.concat(map(pd.DataFrame, (given, judged, found)), axis=1).rename_axis("trial")
 
     def report(self, path: str | os.PathLike = "search.html") -> None:
         """Writes a page that draws the search, its best trials and their training.
@@ -239,9 +246,11 @@ class Search:
         if test is not None:
             self.best.require_model().check_sizes(test)
         settings = with_defaults({**self._settings, **settings})
-        first, metric = settings.pop("seed"), settings["metric"]
+        first, metric = settings["seed"], settings["metric"]
+        parser, swarm, budget = set_up(*self._data, settings)  # The seed cuts the folds too.
         particles = [self.best.particle | {"seed": (first + k) % 2**31} for k in range(seeds)]
-        trials = evaluate(particles, *self._data, **settings)
+        swarm.warn_of_slips(parsed := list(map(parser.particle, particles)), budget)
+        trials = list(swarm.evaluate(parsed, budget).values())
         if failed := [trial.status for trial in trials if trial.model is None]:
             warn(f"{len(failed)} of {seeds} seeds are {failed[0]}, so the mean is NaN.")
 
@@ -399,7 +408,10 @@ class Search:
         self.trials[number] = trial.with_weights(params, number)
 
     def _particle(self, point: Point, number: int) -> Particle:
-        return self._space.particle(point).replace(seed=(self._settings["seed"] + number) % 2**31)
+        """A trial that is on record keeps the seed that it had."""
+        recorded = self.records[number]["hyperparameters"] if number < len(self.records) else {}
+        seed = recorded.get("seed", (self._settings["seed"] + number) % 2**31)
+        return self._space.particle(point).replace(seed=seed)
 
     def _record(self, trial: Trial, point: Point, number: int) -> TrialRecord:
         """A cell, wiring or function is stored as its place in the space's options."""
@@ -427,15 +439,15 @@ class Search:
 
     def _take(self, records: Sequence[TrialRecord]) -> None:
         """A trial is made from its record, so it is the same whether it was trained or read."""
+        vars(self).pop("model", None)
         for record in map(self._scored, records):
+            self.records.append(record)
             particle = self._particle(self._point(record), record["trial"])
             context = self._swarm.context(particle, self._budget)
             spec, given = particle.spec(*self._swarm.sizes), particle.hyperparameters
-            given["seed"] = record["hyperparameters"].get("seed", given["seed"])
             self.trials.append(
                 from_record(record, given, family=particle.family, spec=spec, **context)
             )
-            self.records.append(record)
 
     def _point(self, record: TrialRecord) -> Point:
         dimensions: Mapping[str, Any] = self._space.dimensions

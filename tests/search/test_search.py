@@ -93,3 +93,27 @@ def test_each_option_of_a_choice_has_an_equal_share_and_pso_finds_the_best():
 def test_a_choice_takes_its_options_one_by_one(options):
     with pytest.raises(LiquidJaxError, match="one by one"):
         Choice(*options)
+
+
+def test_a_swarm_that_is_told_of_other_points_follows_the_best_of_those():
+    space = {"x": Dimension(0, 100), "cell": Choice("a", "b", "c")}
+    told = [{"x": 90, "cell": "c"}, *({"x": x, "cell": "a"} for x in range(1, 8))]
+    for seed in range(5):
+        swarm = PSO(space, 8, seed=seed)
+        swarm.tell([0, *[None] * 7], told)
+        for _ in range(80):  # Nothing is ever as good again.
+            swarm.tell([None] * 8)
+        assert np.median([point["x"] for point in swarm.ask()]) == pytest.approx(90, abs=0.5)
+        assert {point["cell"] for point in swarm.ask()} == {"c"}
+
+
+def test_telling_a_swarm_its_own_points_changes_nothing():
+    space = CUBE | {"depth": Dimension(1, 4, "integer")}
+    plain, told = PSO(space, 5), PSO(space, 5)
+    for _ in range(10):
+        points = told.ask()
+        assert points == plain.ask()
+        plain.tell(list(map(bowl, points)))
+        told.tell(list(map(bowl, points)), points)
+    with pytest.raises(LiquidJaxError, match="Expected 5 points; got 4"):
+        told.tell([0] * 5, points[1:])

@@ -1,6 +1,5 @@
-"""Which backend trains, how the kernel is built and kept, and what a search remembers of it."""
+"""Which backend trains, and how the kernel is built and kept."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ from liquidjax.forecast.settings import Settings
 from liquidjax.kernel import library
 from tests.compatibility.searches import FIXTURES, tune_arrays, tune_market
 from tests.processes import Fork, finish
-from tests.small import SMALL
+from tests.small import SMALL, trials
 from tests.swarm.common import NETWORK, needs_kernel, task
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
@@ -58,8 +57,8 @@ def test_without_a_compiler_auto_says_so_once_and_native_is_an_error(
     assert found.best.val_losses == search(None, 2, backend="jax").best.val_losses
     with pytest.raises(ConfigError, match=cause):
         swarm.evaluate([NETWORK], *task(), backend="native")
-    with pytest.raises(ConfigError, match=f"began on the native backend.*{cause}"):
-        search(tmp_path / "begun", 2)
+    with pytest.warns(liquidjax.LiquidJaxWarning, match="JAX trains instead"):
+        assert len(search(tmp_path / "begun", 2).trials) == 4
 
 
 @needs_kernel
@@ -69,8 +68,6 @@ def test_a_finished_search_opens_where_the_kernel_cannot_run(run, bars, tmp_path
     monkeypatch.setattr(machine, "has_accelerator", lambda: True)
     assert search(tmp_path / "arrays", 1).best.val_losses == best.val_losses
     assert liquidjax.tune(bars, SMALL, folder, progress=False).summary == run.summary
-    with pytest.raises(ConfigError, match="began on the native backend"):
-        liquidjax.tune(bars, SMALL | {"search.generations": 4}, folder, progress=False)
     assert liquidjax.Run(folder).config == run.config
 
 
@@ -128,33 +125,34 @@ def test_native_is_refused_on_an_accelerator(monkeypatch):
 
 @needs_kernel
 @pytest.mark.parametrize(("backend", "other"), [("native", "jax"), ("jax", "native")])
-def test_a_search_resumes_exactly_on_the_backend_that_it_began_on(tmp_path, backend, other):
-    search(tmp_path, 1, backend=backend)
-    assert json.loads((tmp_path / "search.json").read_text())["backend"] == backend
-    with pytest.raises(ConfigError, match=f"began on the {backend} backend"):
-        search(tmp_path, 2, backend=other)
-    resumed, whole = search(tmp_path, 2), search(None, 2, backend=backend)
-    assert [t.val_losses for t in resumed.trials] == [t.val_losses for t in whole.trials]
+def test_a_search_resumes_exactly_on_its_backend_and_to_rounding_on_the_other(
+    tmp_path, backend, other
+):
+    search(tmp_path / "same", 1, backend=backend)
+    shutil.copytree(tmp_path / "same", tmp_path / "other")
+    whole = [t.val_losses for t in search(None, 2, backend=backend).trials]
+    assert [t.val_losses for t in search(tmp_path / "same", 2, backend=backend).trials] == whole
+    moved = [t.val_losses for t in search(tmp_path / "other", 2, backend=other).trials]
+    assert moved[:2] == whole[:2]
+    np.testing.assert_allclose(moved, whole, rtol=1e-3)
 
 
 @needs_kernel
-def test_a_run_stores_its_backend_and_keeps_to_it(run, bars, tmp_path):
-    assert json.loads((run.path / "config.json").read_text())["plan"]["backend"] == "native"
+@pytest.mark.usefixtures("optimized")
+def test_a_run_goes_on_under_another_backend(run, bars, tmp_path, monkeypatch):
+    monkeypatch.setattr("liquidjax.swarm.training.programs.NativeLoop", None)
     folder = shutil.copytree(run.path, tmp_path / "run")
-    with pytest.raises(ConfigError, match="began on the native backend"):
-        liquidjax.tune(bars, SMALL | {"swarm.backend": "jax"}, folder, progress=False)
+    changes = {"swarm.backend": "jax", "search.generations": 4}
+    liquidjax.tune(bars, SMALL | changes, folder, progress=False)
+    assert (len(trials(folder)), trials(folder)[:9]) == (12, trials(run.path))
 
 
 @pytest.mark.parametrize("name", ["arrays", "market"])
-@pytest.mark.usefixtures("optimized")
-def test_a_folder_from_before_the_kernel_resumes_on_jax(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("liquidjax.swarm.training.programs.NativeLoop", None)
+def test_a_folder_from_before_the_kernel_goes_on(name, tmp_path):
     folder = shutil.copytree(FIXTURES / "unfinished" / name, tmp_path / name)
-    begun = (folder / "trials.jsonl").stat().st_size
+    begun = len(trials(folder))
     tune_arrays(folder) if name == "arrays" else tune_market(name, folder)
-    assert (folder / "trials.jsonl").stat().st_size > begun
-    if name == "market":
-        assert "--config.swarm.backend=jax" in (folder / "report.html").read_text()
+    assert begun < len(trials(folder)) == 12
 
 
 def test_processes_share_one_build_and_replace_a_damaged_one(tmp_path):

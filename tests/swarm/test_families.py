@@ -27,6 +27,10 @@ class EchoSpec:
     hidden_size: int
     decay: float
 
+    @property
+    def state_size(self):
+        return self.hidden_size
+
 
 @dataclasses.dataclass(frozen=True)
 class Echo(Family):
@@ -42,20 +46,27 @@ class Echo(Family):
         return EchoSpec(inputs, outputs, **values)
 
     def init(self, key, spec, traced):
-        return [
-            jax.random.normal(key, (spec.input_size, spec.hidden_size)),
-            jnp.zeros((spec.hidden_size, spec.output_size)),
-        ]
+        return {
+            "in": jax.random.normal(key, (spec.input_size, spec.hidden_size)),
+            "out": jnp.zeros((spec.hidden_size, spec.output_size)),
+        }
 
     def unroll(self, spec, params, traced, x, dt, mask, keys):
         def step(h, drive):
             return (spec.decay * h + drive,) * 2
 
-        drives = jnp.tanh(x @ params[0])
+        drives = jnp.tanh(x @ params["in"])
         return jax.lax.scan(step, jnp.zeros_like(drives[0]), drives)[1]
 
     def readout(self, spec, params, states):
-        return states @ params[1]
+        return states @ params["out"]
+
+    def scan(self, spec, params, traced, state, steps):
+        def step(h, x):
+            return (spec.decay * h + jnp.tanh(x @ params["in"]),) * 2
+
+        last, states = jax.lax.scan(step, state, steps.x)
+        return states @ params["out"], last
 
     def from_json(self, record):
         return EchoSpec(**record)
@@ -64,7 +75,7 @@ class Echo(Family):
 def outputs(params, decay, x):
     """The same network, as one sum over the past."""
     lags = np.subtract.outer(*[np.arange(x.shape[1])] * 2)
-    return np.tril(decay ** np.abs(lags))[None] @ jnp.tanh(x @ params[0]) @ params[1]
+    return np.tril(decay ** np.abs(lags))[None] @ jnp.tanh(x @ params["in"]) @ params["out"]
 
 
 def test_it_trains_beside_a_cfc_as_it_would_alone(float64):

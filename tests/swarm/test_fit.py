@@ -1,6 +1,5 @@
 """The swarm as a pure function."""
 
-import dataclasses
 import functools
 
 import jax
@@ -71,7 +70,7 @@ def test_it_trains_a_trial_of_any_cell_further():
     [vector], losses = swarm.fit(trial.spec, vector[None], *arrays(1), **settings)
     assert losses[0, 0] == pytest.approx(trial.val_loss, rel=1e-5)
     assert losses[0, -1] < 0.9 * losses[0, 0]
-    assert dataclasses.replace(trial, params=unravel(vector)).score(task()[1]) < losses[0, -1]
+    assert trial.model.with_params(unravel(vector)).score(task()[1]) < losses[0, -1]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,9 @@ def test_each_cell_gets_only_its_own_hyperparameters(found):
     assert found.trials[table.val_loss.idxmin()] is found.best
 
 
-def test_any_trials_particle_gives_the_same_network(found):
-    again = swarm.evaluate([trial.particle for trial in found.trials], *task(), epochs=3)
+def test_any_trials_particle_gives_the_same_network_on_its_seed(found):
+    particles = [trial.particle | {"seed": seed} for seed, trial in enumerate(found.trials)]
+    again = swarm.evaluate(particles, *task(), epochs=3)
     assert [t.spec for t in again] == [t.spec for t in found.trials]
     np.testing.assert_allclose(*([t.val_loss for t in ts] for ts in (again, found.trials)), 1e-4)
     assert trained(trained(NETWORK, mode="gated").particle).spec.mode == "gated"
@@ -79,8 +80,9 @@ def test_optimizers_are_a_choice_and_each_function_is_told_from_the_others(tmp_p
     stored = tune(tmp_path, first, 1)  # Its leader is a user's cell, read back from the folder.
     np.testing.assert_array_equal(stored.best.predict(X), fresh.best.predict(X))
     by_name = {callable(t.particle["optimizer"]): t for t in stored.trials}
-    assert by_name[False].val_loss == pytest.approx(trained(OWN).val_loss, rel=1e-4)
-    assert by_name[True].val_loss == pytest.approx(trained(OWN, optimizer="sgd").val_loss, rel=1e-4)
+    for is_own, name in enumerate(["adamw", "sgd"]):
+        alone = trained(OWN, optimizer=name, seed=by_name[is_own].hyperparameters["seed"])
+        assert by_name[is_own].val_loss == pytest.approx(alone.val_loss, rel=1e-4)
     with pytest.raises(LiquidJaxError, match="differs in: space"):
         tune(tmp_path, space(0.5), 1)
 
@@ -98,7 +100,8 @@ def test_retraining_gives_the_mean_and_spread_over_seeds(found):
     test = swarm.Sequences(*arrays(2))
     result = found.retrain(test, seeds=3)
     assert [trial.hyperparameters["seed"] for trial in result.trials] == [0, 1, 2]
-    assert result.trials[0].val_loss == pytest.approx(found.best.val_loss, rel=1e-4)
+    [again, _] = found.retrain(seeds=2, seed=found.best.hyperparameters["seed"]).scores
+    assert again == pytest.approx(found.best.val_loss, rel=1e-4)
     errors = [np.mean((trial.predict(X) - arrays(2)[1]) ** 2) for trial in result.trials]
     assert len(set(errors)) == 3
     assert result[:2] == pytest.approx((np.mean(errors), np.std(errors, ddof=1)), rel=1e-3)
@@ -139,7 +142,7 @@ def test_loading_needs_the_same_cell_and_saving_destroys_nothing(tmp_path):
             swarm.load(tmp_path / "trial", cell)
     with pytest.raises(LiquidJaxError, match="would destroy"):
         trial.save(tmp_path)
-    with pytest.raises(LiquidJaxError, match="no trial at"):
+    with pytest.raises(LiquidJaxError, match="no model at"):
         swarm.load(tmp_path / "absent")
 
 
@@ -147,7 +150,7 @@ def test_a_function_that_was_not_saved_is_asked_for(tmp_path):
     def absolute(outputs, y):
         return abs(outputs - y).mean(axis=-1)
 
-    dataclasses.replace(trained(NETWORK), loss=absolute, optimizer=optax.adam).save(tmp_path)
+    trained(NETWORK, loss=absolute, optimizer=optax.adam).save(tmp_path)
     loaded, validation = swarm.load(tmp_path), task()[1]
     with pytest.raises(LiquidJaxError, match="absolute, a function that was not saved"):
         loaded.score(validation)

@@ -38,7 +38,7 @@ def tune(workdir=None, space=SPACE, **changes):
 
 
 def plain(trials):
-    return [dataclasses.asdict(t) | {"seconds": 0, "params": None} for t in trials]
+    return [vars(t) | {"seconds": 0, "model": None} for t in trials]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,8 @@ def found():
 def test_the_best_trial_classifies_unseen_sequences(found):
     assert len(found.trials) == 9
     assert found.best.val_loss == min(trial.val_loss for trial in found.trials)
-    assert [trial for trial in found.trials if trial.params is not None] == [found.best]
+    worst = max(found.trials, key=lambda trial: trial.val_loss)
+    assert [trial for trial in found.trials if trial.params is None] == [worst]
     assert all(4 <= trial.spec.hidden_size <= 12 for trial in found.trials)
     x, labels, dt, mask = arrays(2, 500)
     assert np.mean(found.best.predict(x, dt, mask)[:, -1].argmax(axis=1) == labels) > 0.9
@@ -86,7 +87,7 @@ def test_an_interrupted_search_resumes_to_the_same_trials(found, tmp_path):
         resumed = tune(tmp_path, on_generation=interrupt)
         assert (len(seen), plain(resumed.trials)) == (9, plain(found.trials))
         np.testing.assert_array_equal(*(cfc.flatten(s.best.params) for s in (resumed, found)))
-    assert len(list(tmp_path.glob("leader-*"))) == 1
+    assert len(list(tmp_path.glob("leader-*"))) == 8
 
     for changes, cause in [
         ({"epochs": 5}, "epochs"),
@@ -188,7 +189,7 @@ def test_a_seed_that_is_ignored_is_warned_of(found):
 
 
 def test_too_little_memory_is_named_and_more_of_it_starts_the_search(found, tmp_path):
-    with pytest.raises(LiquidJaxError, match="Raise memory_mb"):
+    with pytest.raises(LiquidJaxError, match="raise memory_mb"):
         tune(tmp_path, memory_mb=0.001)
     assert plain(tune(tmp_path, generations=1).trials) == plain(found.trials[:3])
 

@@ -28,6 +28,8 @@ Measure = Callable[[Sequence[Any]], Sequence[float | None]]
 
 @dataclasses.dataclass(frozen=True)
 class Design:
+    """The size of an experiment: its seeds, a sweep's points, and a twin's relative change."""
+
     seeds: int
     points: int
     change: float

@@ -147,6 +147,8 @@ class EpochOrder(NamedTuple):
 
 
 class State(NamedTuple):
+    """What one member carries from an epoch to the next."""
+
     params: Float[Array, " n"]
     optimizer: optax.OptState
     best_params: Float[Array, " n"]
@@ -162,6 +164,8 @@ class Counts(NamedTuple):
 
 
 class Info(NamedTuple):
+    """What one member's epoch reports to the host."""
+
     train_loss: Float[Array, ""]
     val_loss: Float[Array, ""]
     improved: Array

@@ -90,6 +90,8 @@ class NativeProgram(NamedTuple):
 
 
 class Programs(NamedTuple):
+    """A group's two programs, and the shapes of one member's weights."""
+
     start: Program | NativeProgram
     epoch: Program | NativeProgram
     shapes: PyTree  # Of one member's weights.
