@@ -12,31 +12,32 @@ import math
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from absl import app, flags, logging
 from ml_collections import ConfigDict, config_flags
 
 import liquidjax
-from liquidjax import lora, market
+from liquidjax import lora, market, swarm
 from liquidjax.errors import ConfigError, DataError, check_number
-from liquidjax.forecast.adapters import training as training
-from liquidjax.forecast.forecasting import adapted, inference
+from liquidjax.forecast.adapters.windows import FEWEST_ROWS, Windows
+from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings
 from liquidjax.market.splits import decidable
 from liquidjax.report.results import shown
 from liquidjax.store.atomic import write_atomically
-from liquidjax.swarm.training.history import History
 
 Clock = Callable[[], float]
 Record = dict[str, Any]
 
+_SHAPE = ("activation", "hidden_size", "backbone_depth", "tau_min", "tau_max", "dropout")
 _COLUMNS = {
     "window": ("window", "{}"),
     "epochs": ("epochs", "{}"),
@@ -57,50 +58,51 @@ _COLUMNS = {
 
 class Outcome(NamedTuple):
     model: ForecastModel
-    histories: list[History]  # One for each adaptation.
+    trials: list[swarm.Trial]  # One for each adaptation.
 
 
 @dataclasses.dataclass(frozen=True)
 class Service:
-    """A model, and the requests that reach it, as rows of `bars`."""
+    """A model, and the requests that reach it, as rows of `bars`. `trial` has its weights."""
 
     model: ForecastModel
+    trial: swarm.Trial
     bars: market.Bars
     requests: list[slice]
     fewest_bars: int
 
     def adapt(self, settings: Settings, skip_rate: float) -> Outcome:
         """Starts a fresh adapter, which each request continues."""
-        [adapter], histories = training.new_adapters(self.model, settings), []
-        for rows in self._accepted(skip_rate):
-            data = self._data(settings, rows)
-            winner = training.best(training.train_adapters(self.model, [adapter], data, settings))
-            adapter, histories = winner.trained, [*histories, winner.history]
-        weights, _ = lora.merge(adapted.weights(self.model), adapter)
-        return Outcome(adapted.with_weights(self.model, weights), histories)
+        trials: list[swarm.Trial] = []
+        for train, _, keywords in self._windows(settings, skip_rate):
+            start = trials[-1].adapter if trials else None
+            trials.append(swarm.adapt(self.model.unscaled, train, None, start=start, **keywords))
+        return self._outcome(trials)
 
     def fine_tune(self, settings: Settings, skip_rate: float) -> Outcome:
-        model, histories = self.model, []
-        for rows in self._accepted(skip_rate):
-            winner = training.best(training.fine_tune(model, self._data(settings, rows), settings))
-            model = adapted.with_weights(model, winner.trained)
-            histories.append(winner.history)
-        return Outcome(model, histories)
+        """Trains every weight instead, on the same loop."""
+        trials, own = [], settings.adapter
+        particle = {"learning_rate": own.learning_rate[0], "batch_size": own.batch_size}
+        budget = {"epochs": own.epochs, "patience": own.patience, "seed": settings.seed}
+        for train, *_ in self._windows(settings, skip_rate):
+            init = trials[-1] if trials else self.trial
+            trials += swarm.evaluate([particle], train, None, init=init, backend="jax", **budget)
+        return self._outcome(trials)
 
     def r2(self, model: ForecastModel) -> float | None:
         """On the bars after the last request's outcomes."""
         rows = decidable(self.requests[-1].stop + model.horizon + 1, len(self.bars), model.horizon)
-        decisions = inference.decide(model, self.bars, rows)
-        return model.score(self.bars, rows, *decisions).figures["r2"]
+        return contest.score_models({"model": model}, self.bars, rows)["model"].figures["r2"]
 
-    def _accepted(self, skip_rate: float) -> list[slice]:
-        kept = self.requests[: not_skipped(len(self.requests), skip_rate)]
-        fewest = max(self.fewest_bars, training.FEWEST_ROWS)
-        return [rows for rows in kept if rows.stop - rows.start >= fewest]
+    def _windows(self, settings: Settings, skip_rate: float) -> Iterator[Windows]:
+        """Those of each request that is neither skipped nor too short."""
+        for rows in self.requests[: not_skipped(len(self.requests), skip_rate)]:
+            if rows.stop - rows.start >= max(self.fewest_bars, FEWEST_ROWS):
+                known = self.bars[: rows.stop + self.model.horizon + 1]
+                yield Windows.cut(self.model, known, settings, rows, None)
 
-    def _data(self, settings: Settings, rows: slice) -> training.AdapterData:
-        known = self.bars[: rows.stop + self.model.horizon + 1]
-        return training.AdapterData.cut(self.model, known, settings, rows)
+    def _outcome(self, trials: list[swarm.Trial]) -> Outcome:
+        return Outcome(self.model.with_params(trials[-1].params) if trials else self.model, trials)
 
 
 def not_skipped(requests: int, rate: float) -> int:
@@ -127,12 +129,16 @@ def prepare(config: ConfigDict) -> Service:
     with tempfile.TemporaryDirectory() as folder:
         model = load_model(liquidjax.train(bars[: edges[0]], own, folder, progress=False))
     requests = [slice(*pair) for pair in itertools.pairwise(edges)]
-    return Service(model, bars, requests, config.fewest_bars)
+    [network], blank = model.networks, np.zeros((1, 1, len(model.inputs.names)))
+    shape = {name: getattr(network.spec, name) for name in _SHAPE}
+    [trial] = swarm.evaluate([shape], swarm.Sequences(blank, blank[..., :1]), None, epochs=1)
+    return Service(model, trial.with_weights(network.params), bars, requests, config.fewest_bars)
 
 
 def measure(service: Service, config: ConfigDict, clock: Clock = time.perf_counter) -> Record:
-    [adapter] = training.new_adapters(service.model, _settings(config))
-    parameters, trainable = _size(adapted.weights(service.model)), _size(adapter)
+    weights, own = service.model.params, _settings(config).adapter
+    adapter = lora.init(jax.random.key(0), weights, own.rank[0], targets=own.patterns)
+    parameters, trainable = _size(weights), _size(adapter)
     grid = itertools.product(config.grid.window, config.grid.epochs, config.grid.skip_rate)
     return {
         "config": config.to_dict(),
@@ -168,8 +174,8 @@ def _point(
     rival = Settings.parse(settings.values | {"adapter.learning_rate": config.fine_tune_rate})
     ours, ms, compile_ms = _timed(lambda: service.adapt(settings, skip_rate), config.repeats, clock)
     full, full_ms, _ = _timed(lambda: service.fine_tune(rival, skip_rate), config.repeats, clock)
-    names, adaptations = ("sequences", "steps", "positions"), len(ours.histories)
-    counts = {name: sum(getattr(history, name) for history in ours.histories) for name in names}
+    names, adaptations = ("sequences", "steps", "positions"), len(ours.trials)
+    counts = {name: sum(getattr(trial.work, name) for trial in ours.trials) for name in names}
     return {
         "window": window,
         "epochs": epochs,

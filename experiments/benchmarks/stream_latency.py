@@ -20,7 +20,6 @@ from absl import app, flags
 import liquidjax
 from liquidjax import market
 from liquidjax.cli import as_script
-from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.market.bars import COLUMNS
 
 RUN = flags.DEFINE_string("run", None, "A finished run on 1-minute bars. Default: a new one.")
@@ -43,7 +42,7 @@ def report(name: str, call: Callable[..., Any], arguments: Iterable[Sequence]) -
 def measure(folder: Path) -> None:
     bars = market.simulate(HISTORY + BARS.value).bars
     run = RUN.value or liquidjax.tune(market.simulate(10_000).bars, BRIEF, folder / "run")
-    widths = [network.spec.hidden_size for network in load_model(run).networks]
+    widths = [network.spec.hidden_size for network in liquidjax.load(run).model.networks]
     print(f"An average of {len(widths)} networks, of widths {widths}. Times are in ms.")
     forecaster, history, live = liquidjax.load(run), bars[:HISTORY], bars[HISTORY:]
     rows = list(zip(*(getattr(live, name) for name in COLUMNS), strict=True))

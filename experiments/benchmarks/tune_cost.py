@@ -75,10 +75,10 @@ def _tune(arguments: list[str], cache: str) -> tuple[float, float, float, float]
     import jax
 
     from liquidjax.cli.main import main as command
-    from liquidjax.search import loop
+    from liquidjax.swarm import Search
     from liquidjax.swarm.training.trainer import Trainer
 
-    searching, training = _time_calls(loop, "run"), _time_calls(Trainer, "run")
+    searching, training = _time_calls(Search, "run"), _time_calls(Trainer, "run")
     spans = collections.defaultdict(list)
 
     def listen(event: str, start: float, end: float, **_: Any) -> None:

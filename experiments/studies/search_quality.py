@@ -22,7 +22,7 @@ import liquidjax
 from liquidjax import market
 from liquidjax.cli import as_script
 
-_DEFAULT = Path(__file__).parents[2] / "configs/single_winner.py"
+_DEFAULT = Path(__file__).parent / "single_winner.py"
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The search to start from.")
 _DATA = flags.DEFINE_multi_string("data", [], "A file of real bars.")
 _BARS = flags.DEFINE_integer("bars", 40_000, "In the simulated market.")
@@ -31,8 +31,8 @@ _PARTS = {
     "+ halving, and smaller, shorter trials": (
         *("search.halving", "train.epochs", "space.hidden_size", "space.learning_rate"),
     ),
-    "+ regularisation": ("search.tune_decay", "train.schedule", "model.activation", "target.clip"),
-    "+ the average: the default": ("search.ensemble", "search.drop_trailing", "search.own_seeds"),
+    "+ regularisation": ("train.weight_decay", "train.schedule", "model.activation", "target.clip"),
+    "+ the average: the default": ("search.ensemble",),
 }
 _UNTUNED = {
     **{"learning_rate": 5e-3, "hidden_size": 48, "backbone_depth": 2, "batch_size": 16},

@@ -1,8 +1,6 @@
 """A search that trains every trial in full, with little regularisation, and keeps only the best.
 
-    liquidjax tune --config configs/single_winner.py --data BARS
-
-It is slower than the default search and forecasts worse; docs/measurements.md compares them.
+It is where search_quality.py starts from.
 """
 
 from ml_collections import ConfigDict
@@ -13,10 +11,8 @@ import liquidjax
 def get_config() -> ConfigDict:
     config = liquidjax.default_config()
     config.search.halving = False
-    config.search.own_seeds = False
     config.search.ensemble = 1
-    config.search.drop_trailing = False
-    config.search.tune_decay = False
+    config.train.weight_decay = 1e-4
     config.space.learning_rate = (3e-4, 1e-2)
     config.space.hidden_size = (16, 64)
     config.model.activation = "lecun_tanh"

@@ -13,13 +13,10 @@ from safetensors.numpy import load_file, save_file
 import liquidjax
 from liquidjax import lora, market
 from liquidjax.cli.main import main
-from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.market.times import to_time
 from tests.processes import COMMAND, Fork, finish
 from tests.small import contents
-
-pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BARS = market.simulate(1500, strength=0.3, seed=5).bars
@@ -34,7 +31,7 @@ def files(tmp_path_factory):
     shutil.copytree(FIXTURES / "forecaster-adapter-1/adapter", folder / "a")
     market.write_dbn(BARS, folder / "bars.dbn")
     model, record = load_model(folder / "run"), lora.load(folder / "a")
-    weights, rng = jax.tree.map(np.copy, adapted.weights(model)), np.random.default_rng(0)
+    weights, rng = jax.tree.map(np.copy, model.params), np.random.default_rng(0)
     save_file({f"{n}.kernel": w["kernel"] for n, w in weights.items()}, folder / "base.safetensors")
 
     inputs, outputs = weights["input"]["kernel"].shape
@@ -44,7 +41,7 @@ def files(tmp_path_factory):
         folder / "b", dataclasses.replace(record, adapter=other, metadata={"last_seen": LATER})
     )
     weights["heads"]["bias"][0] += 1e-3
-    adapted.with_weights(model, weights).save(folder / "twin")
+    model.with_params(weights).save(folder / "twin")
     twin = lora.capture(other, weights, lora.fingerprint(weights, "twin"), {"last_seen": LATER})
     lora.save(folder / "of-twin", twin)
 
@@ -237,8 +234,8 @@ def test_refusals_name_the_cause_and_write_nothing(cli, command, cause):
 
 KILLED_WHILE_WRITING = """
 import os, signal
-from liquidjax.store.folder import RunFolder
-RunFolder.write_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from liquidjax.store.runs import RunFolder
+RunFolder.write_manifest = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 """
 
 

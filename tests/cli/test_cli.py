@@ -162,8 +162,8 @@ import os, jax
 before = dict(jax.config.values), dict(os.environ)
 for name in liquidjax.__all__:
     getattr(liquidjax, name)
-assert not jax._src.xla_bridge._backends
 assert before == (dict(jax.config.values), dict(os.environ))
+jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
 """
     result = subprocess.run([sys.executable, "-c", script, "--no-such-flag"], capture_output=True)
     assert result.returncode == 0, result.stderr

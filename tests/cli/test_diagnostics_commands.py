@@ -11,8 +11,6 @@ from liquidjax.swarm.diagnostics import race
 from tests.small import SMALL, contents, flags
 from tests.swarm.common import task
 
-pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
-
 FEW = "--seeds=2", "--points=2", "--leave-out=momentum,weight_decay,tau_min,tau_max,gradient_clip"
 
 

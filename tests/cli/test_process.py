@@ -45,8 +45,8 @@ def test_xla_is_given_no_cache_of_its_own_to_fail_on():
     script = """
 from liquidjax.cli import process
 with process.as_a_command():
-    from jax._src import compiler
-    options = compiler.get_compile_options(1, 1).executable_build_options.debug_options
+    from jax.extend.backend import get_compile_options
+    options = get_compile_options(1, 1).executable_build_options.debug_options
     print(repr(options.xla_gpu_per_fusion_autotune_cache_dir))
 """
     done = python(script, JAX_COMPILATION_CACHE_DIR=os.devnull)

@@ -46,7 +46,6 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
     from liquidjax import market, search, swarm
     from liquidjax.forecast.dataset import Dataset
     from liquidjax.forecast.settings import Settings, as_space
-    from liquidjax.swarm.sequences import scored_steps
 
     bars = market.simulate(settings["bars"], seed=seed).bars
     defaults = Settings.parse(None)
@@ -67,10 +66,9 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
         curve += [(seconds, trial.val_loss) for trial in latest if trial.val_loss is not None]
 
     def arrays(windows: swarm.Sequences) -> Data:
-        table = windows.table
-        rows = table.starts[:, None] + table.steps
-        weight = scored_steps(windows).astype(np.float32)
-        return Data(table.x[rows], table.y[rows], table.dt[rows], weight=weight)
+        x, dt, _ = windows.steps(slice(None))
+        y = windows.arrays.y[windows.arrays.starts[:, None] + windows.arrays.steps]
+        return Data(x, y, dt, weight=windows.is_scored.astype(np.float32))
 
     first = {name: space[name].clip(defaults.hyperparameters[name]) for name in space}
     return curve, list(map(arrays, parts)), {name: vars(space[name]) for name in space}, first

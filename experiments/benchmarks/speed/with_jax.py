@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from liquidjax import cfc, swarm
+from liquidjax import cfc, machine, swarm
 from liquidjax.networks.cfc import CfC
 from liquidjax.swarm.evaluation import Swarm
 from liquidjax.swarm.forms import Parser
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.training import machine
 from liquidjax.swarm.training.plan import Plan
 from speed.workloads import FEATURES, Data, Workload, peak_megabytes
 
