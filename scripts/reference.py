@@ -30,16 +30,23 @@ INTERNAL = {
     "CfC": ("deterministic", "rngs"),
     "CfCCell": ("rngs",),
     "Forecaster": ("__init__",),
+    "Model": ("stored", "from_stored", "check_sizes"),
+    "MonitorOptions": ("logbook", "tracker"),
     "MonitorState": ("steps", "rings"),
+    "Network": ("__init__", "family", "scan", "time_constant"),
     "PeftAdapter": ("config", "replacements"),
     "Rows": ("of",),
     "Scorecard": ("without_verdict",),
-    "Sequences": ("table", "loss"),
+    "Sequences": ("arrays", "loss", "is_one_series", "reordered", "scaled", "steps"),
     "Trial": (
-        *("__init__", "outputs", "sensitivity", "family", "folds"),
+        *("__init__", "sensitivity", "family", "work"),
         *("optimizer", "loss", "output_weights", "metric"),
+        *("require_model", "with_weights"),
     ),
 }
+
+# Records that the reference's pages of formats describe, key by key.
+RECORDS = {"TrialRecord": "run-folder.md#a-trial"}
 
 faults: list[str] = []
 
@@ -160,7 +167,8 @@ class Api:
 
     def _results(self, found: Any) -> Iterator[Any]:
         for member in self._members(found).values() if found.is_class else [found]:
-            yield from (cls for cls in self._mentioned(member.annotation) if cls.is_class)
+            named = self._mentioned(member.annotation)
+            yield from (cls for cls in named if cls.is_class and cls.name not in RECORDS)
 
     def _link(self, found: Any, package: Any) -> str:
         home, title = self._titles[found]
@@ -264,6 +272,8 @@ class Api:
             if (alias := waiting.pop()).is_attribute and alias not in found:
                 found[alias] = f"`{alias.name}`", f"`{quoted(alias.value)}`"
                 waiting += self._mentioned(alias.value)
+            elif alias.name in RECORDS:
+                found[alias] = f"`{alias.name}`", f"[A dictionary]({RECORDS[alias.name]})"
         rows = table(("Name", "Stands for"), sorted(set(found.values())))
         return ["## Names in the signatures", rows] if rows else []
 
@@ -332,7 +342,7 @@ def commands_page() -> str:
     )
 
 
-def limits(row: config.Row) -> str:
+def limits(row: config.Key) -> str:
     def number(value: float) -> str:
         if value < 2**20:
             return f"{value:,}"

@@ -16,7 +16,12 @@ from liquidjax.hyperparameters import Catalogue
 
 
 class Spec(Protocol):
-    """One network's sizes and constants, as a frozen dataclass."""
+    """One network's sizes and constants, as a frozen dataclass. For a CfC it is a `cfc.Spec`.
+
+    Attributes:
+        input_size, hidden_size, output_size: The numbers of its features, units and outputs.
+        state_size: The length of its state, which for an LSTM is twice its units.
+    """
 
     def __hash__(self) -> int: ...
 

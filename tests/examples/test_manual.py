@@ -58,7 +58,7 @@ def test_the_reference_check_names_what_is_stale_or_undescribed(tmp_path):
         (
             "config.py",
             "class SplitSettings:",
-            'class SplitSettings:\n    gap: int = _row(0, "Gap")',
+            'class SplitSettings:\n    gap: int = keys.key(0, "Gap")',
         ),
     ]:
         path = tmp_path / "liquidjax" / file
