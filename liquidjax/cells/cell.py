@@ -68,6 +68,17 @@ class Cell:
         defaults = {name: float(value) for name, value in self.hyperparameters.items()}
         object.__setattr__(self, "hyperparameters", defaults)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A built-in cell is pickled by its name, or its copy would count as a user's own."""
+        is_built_in = _built_in(self.name) is self
+        return (_built_in, (self.name,)) if is_built_in else super().__reduce_ex__(protocol)
+
+
+def _built_in(name: str) -> Cell | None:
+    from liquidjax.cells import BUILT_IN  # They are made with this module.
+
+    return BUILT_IN.get(name)
+
 
 def uniform(
     key: PRNGKeyArray, shape: tuple[int, ...], low: Any = 0.0, high: Any = 1.0

@@ -66,7 +66,8 @@ def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
     if len(summary["ensemble"]) < 2:
         return []
     thresholds = hyperparameters.of("trading")
-    names = [name for name in summary["best"]["hyperparameters"] if name not in thresholds]
+    every = (name for number in summary["ensemble"] for name in trials[number]["hyperparameters"])
+    names = [name for name in dict.fromkeys(every) if name not in thresholds]
     rows: list[Row] = [("trial", "validation loss", "best epoch", *names)]
     for trial in (trials[number] for number in summary["ensemble"]):
         values = (_value(trial["hyperparameters"].get(name)) for name in names)
@@ -104,7 +105,7 @@ def reasons(values: Summary, why: Mapping[str, str], extra: Mapping[str, str]) -
 
 
 def notes(summary: Summary) -> list[str]:
-    """What a reader should know beside the verdict."""
+    """What a reader should know beside the verdict of a run, a walk or a table of forecasts."""
     extra = {name: _CHECKS[name] for name in _checks(summary)}
     extra |= {"intervals": "intervals", "trees": "the trees baseline"}
     lines = _rules(summary["rules"]) + reasons(summary["holdout"], summary["reasons"], extra)
@@ -112,7 +113,7 @@ def notes(summary: Summary) -> list[str]:
     for name in ("ridge", "trees"):
         if summary["baselines"].get(name, {}).get("trades") == 0:
             lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
-    if summary.get("ensemble", [])[1:] and (thresholds := summary.get("thresholds_bps")):
+    if summary.get("ensemble", [])[1:] and (thresholds := summary["thresholds_bps"]):
         lines.append(
             "The model averages several networks, so it has thresholds of its own:"
             f" {thresholds['low']:.3g} and {thresholds['high']:.3g} bps."
@@ -121,16 +122,11 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"This holdout has been scored {times} times; each look makes it less fresh.")
     if summary["holdout"].get("total_return") == -1:
         lines.append("The whole equity was lost, and nothing was traded after that.")
-    if summary.get("has_log_profits"):
-        lines.append(
-            "This P&L was stored as log returns, which pay a short for volatility. For the true"
-            " one, run `liquidjax score RUN/holdout.csv --data BARS` with its horizon and costs."
-        )
-    return lines + warnings(summary)
+    return [*lines, *summary.get("remarks", ()), *warnings(summary)]
 
 
 def warnings(summary: Summary) -> list[str]:
-    return [f"Warning: {text}" for text in summary.get("warnings", ())]
+    return [f"Warning: {text}" for text in summary["warnings"]]
 
 
 def _rules(rules: Summary) -> list[str]:

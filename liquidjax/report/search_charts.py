@@ -38,22 +38,23 @@ def by_hyperparameter(trials: Sequence[Summary], best: Summary) -> list[Chart]:
         return scored, [trial["hyperparameters"][name] for trial in scored]
 
     def plot(name: str, axes: Axes) -> None:
-        (scored, values), own = having(name), best["hyperparameters"][name]
+        (scored, values), own = having(name), best["hyperparameters"].get(name)
         if any(isinstance(value, str | bool | None) for value in values):
             names = sorted(set(map(str, values)))
-            values, own = [names.index(str(value)) for value in values], names.index(str(own))
+            values = [names.index(str(value)) for value in values]
+            own = names.index(str(own)) if name in best["hyperparameters"] else None
             axes.set_xticks(range(len(names)), names, parse_math=False)
             axes.set_xlim(-0.5, len(names) - 0.5)
         elif max(values) > 10 * min(values) > 0 and name not in _LINEAR:
             axes.set_xscale("log")
             axes.xaxis.set_minor_locator(NullLocator())
         else:
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=isinstance(own, int)))
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=isinstance(values[0], int)))
         _scatter(axes, scored, values, best, own, labelled=False)
 
     return [
         drawing.draw(name, functools.partial(plot, name), is_small=True)
-        for name in best["hyperparameters"]
+        for name in dict.fromkeys(n for t in (best, *finished) for n in t["hyperparameters"])
         if name != "seed" and len(set(having(name)[1])) > 1
     ]
 
@@ -95,7 +96,7 @@ def _scatter(
     trials: Sequence[Summary],
     places: Sequence[float],
     best: Summary,
-    best_place: float,
+    best_place: float | None,
     labelled: bool = True,
 ) -> None:
     """A trial that blew up would flatten all the others, so it is pinned to the top edge."""
@@ -116,4 +117,5 @@ def _scatter(
             marker="^",
             s=16,
         )
-    mark(best_place, best["objective"], "the winner", color=BAD, marker="*", s=90, zorder=3)
+    if best_place is not None:  # The winner's cell may lack the hyperparameter.
+        mark(best_place, best["objective"], "the winner", color=BAD, marker="*", s=90, zorder=3)
