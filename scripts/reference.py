@@ -123,9 +123,10 @@ class Api:
         self._exported = set(self._titles)
         waiting = list(self._titles)
         while waiting:
-            for cls in self._results(waiting.pop(0)):
+            for cls in self._results(giver := waiting.pop(0)):
                 if cls not in self._titles:
-                    home = next((p for p in packages[1:] if cls.path.startswith(p.path)), top)
+                    homes = (p for p in packages[1:] if cls.path.startswith(p.path))
+                    home = next(homes, self._titles[giver][0])
                     self.pages[home][cls.name] = cls
                     self._titles[cls] = home, f"class {cls.name}"
                     waiting.append(cls)
@@ -203,6 +204,8 @@ class Api:
             text.prose.append("You do not make one yourself: the library returns it.")
         elif init is not None:
             parameters = list(init.parameters)[1:]
+        elif "abc.ABC" in map(str, cls.bases):
+            text.prose.append("Write a subclass of it.")
         else:  # Flax Linen makes a constructor of the fields.
             parameters = [
                 griffe.Parameter(n, annotation=field.annotation, default=field.value)

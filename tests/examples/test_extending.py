@@ -159,11 +159,11 @@ def check_the_loss():
         data, settings = swarm.Sequences(x, y), {"loss": "mae", "output_weights": weights}
         [trial] = swarm.evaluate([{"hidden_size": 8}], data, data, epochs=1, **settings)
         errors = np.abs(trial.predict(x) - y)
-        expected = np.nanmean(weights * errors, axis=-1).mean()
+        expected = np.nanmean(weights * errors)
         assert trial.val_loss == pytest.approx(expected, rel=1e-5)
         trial.save("trial")
         assert swarm.load("trial").score(data) == pytest.approx(expected, rel=1e-5)
-        assert trial.score(data, "mae") == pytest.approx(np.nanmean(errors, -1).mean(), rel=1e-5)
+        assert trial.score(data, "mae") == pytest.approx(np.nanmean(errors), rel=1e-5)
 
 
 def check_the_metric():
