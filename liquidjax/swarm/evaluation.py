@@ -76,7 +76,7 @@ def evaluate(
             `optimizer`.
         train: The sequences to train on.
         validation: The sequences that pick each network's best epoch. With none and no `folds`,
-            the last epoch is kept.
+            the last epoch is kept, and a trial has no `val_loss`.
         mode: The CfC's: "tau", "gated", "no_gate" or "pure".
         epochs: The most epochs.
         patience: A network stops after this many epochs without improvement.
@@ -421,6 +421,8 @@ class Swarm:
                     rounds.append([group])
         for history in () if self._keeps_outputs else histories.values():
             history.outputs = None
+        for history in histories.values() if self._validation is None else ():
+            history.val_losses = []  # The loop put the training loss in their place.
         return {
             i: as_trial(p, planner.demands[i].spec, histories.get(i), **self.context(p, budget))
             for i, p in enumerate(particles)

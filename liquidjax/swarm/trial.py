@@ -217,7 +217,7 @@ def as_trial(particle: Particle, spec: Spec, history: History | None, **context:
         val_loss=at_best(history.val_losses),
         val_metric=at_best(history.val_metrics),
         train_loss=at_best(history.train_losses),
-        epochs=len(history.val_losses),
+        epochs=len(history.train_losses),
         best_epoch=best or None,
         train_losses=tuple(history.train_losses),
         val_losses=tuple(history.val_losses),

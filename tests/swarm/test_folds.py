@@ -83,7 +83,8 @@ def test_a_fold_of_windows_trains_on_just_those_that_share_no_row_with_its_own(s
 
 def labelled():
     x, y = arrays(0)
-    return swarm.Sequences.classes(x[:50], y[:50, -1, 0] > 0.3, weight=1 + np.arange(50) % 3)
+    labels = y[:50, -1, 0] + np.random.default_rng(1).normal(size=50) > 0.3
+    return swarm.Sequences.classes(x[:50], labels, weight=1 + np.arange(50) % 3)
 
 
 def by_hand(data, places):

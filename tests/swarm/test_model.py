@@ -102,7 +102,7 @@ def test_an_average_of_unlike_cells_is_the_mean_of_their_equations():
 
 
 def test_steps_one_by_one_and_in_any_pieces_give_what_predict_does():
-    model = model_of(*PARTICLES)
+    model = model_of("mixed", "lstm", "own", "cfc stack")
     expected = model.predict(X, DT)[0]
     outputs, last = stepped(model.step, model.start(), X[0], DT[0])
     close(outputs, expected)

@@ -11,18 +11,18 @@ from liquidjax.swarm import Sequences
 
 def test_windows_copy_nothing():
     x, y = np.ones((100, 3), np.float32), np.ones((100, 1), np.float32)
-    table = Sequences.windows(x, y, length=32, stride=28, burn_in=4).table
-    assert np.shares_memory(table.x, x)
-    assert np.shares_memory(table.y, y)
+    arrays = Sequences.windows(x, y, length=32, stride=28, burn_in=4).arrays
+    assert np.shares_memory(arrays.x, x)
+    assert np.shares_memory(arrays.y, y)
 
 
 @pytest.mark.parametrize(("rows", "length", "burn_in"), [(100, 32, 4), (88, 32, 4), (9, 1, 0)])
 def test_windows_score_each_row_after_the_burn_in_once(rows, length, burn_in):
     values = np.arange(rows, dtype=float)
     windows = Sequences.windows(values[:, None], values, length, burn_in=burn_in)
-    gather = jax.jit(type(windows.table).gather)
+    gather = jax.jit(type(windows.arrays).gather)
     batch = jax.device_get(
-        gather(windows.table, np.arange(len(windows)), np.ones(len(windows), bool))
+        gather(windows.arrays, np.arange(len(windows)), np.ones(len(windows), bool))
     )
     assert sorted(batch.y[batch.weight > 0, 0].tolist()) == list(range(burn_in, rows))
     assert np.all(np.diff(batch.x[..., 0], axis=0) == 1)
