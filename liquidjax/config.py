@@ -39,6 +39,8 @@ def _unsearched(name: str, help: str = "") -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class SearchSettings:
+    """The `search` keys: how trials are proposed, ranked and averaged."""
+
     particles: int = keys.key(8, "The number of trials in each generation", PARTICLES)
     generations: int = keys.free_key(
         10, "The number of generations. PSO needs about ten to settle", COUNT
@@ -69,6 +71,8 @@ class SearchSettings:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
+    """The `model` keys: the form that all the networks share."""
+
     cell: str = keys.key(
         "cfc",
         "The cell. Only the CfC has a backbone, time constants and a mode to set",
@@ -84,6 +88,8 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings:
+    """The `train` keys: how each trial trains."""
+
     epochs: int = keys.key(15, "The most epochs for which a trial trains", COUNT)
     patience: int = keys.key(10, "A trial stops after this many epochs without improvement", COUNT)
     sequence_length: int = keys.key(
@@ -119,6 +125,8 @@ class TrainSettings:
 
 @dataclasses.dataclass(frozen=True)
 class MonitorSettings:
+    """The `monitor` keys: what is watched during training, and what raises a flag."""
+
     window: int = keys.free_key(100, "Steps over which statistics and flags are taken", _KEPT)
     metrics: tuple[str, ...] | None = keys.free_key(
         None,
@@ -151,6 +159,8 @@ class MonitorSettings:
 
 @dataclasses.dataclass(frozen=True)
 class SensitivitySettings:
+    """The `sensitivity` keys: how `train` measures it as it goes."""
+
     dimensions: tuple[str, ...] = keys.free_key(
         ("learning_rate", "momentum", "weight_decay", "epsilon"),
         "What is measured during training",
@@ -164,6 +174,8 @@ class SensitivitySettings:
 
 @dataclasses.dataclass(frozen=True)
 class SwarmSettings:
+    """The `swarm` keys: how training uses the machine."""
+
     layout: str = keys.key(
         "auto", "How a generation is divided into groups", choices="swarm.training.plan:LAYOUTS"
     )
@@ -185,6 +197,8 @@ class SwarmSettings:
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSettings:
+    """The `features` keys: the networks' inputs."""
+
     columns: tuple[str, ...] = keys.key(
         (), "Own columns of the data, as further inputs: `flow,spread`"
     )
@@ -193,6 +207,8 @@ class FeatureSettings:
 
 @dataclasses.dataclass(frozen=True)
 class TargetSettings:
+    """The `target` keys: what is forecast."""
+
     kind: str = keys.key("return", "What is forecast", choices="market.targets:KINDS")
     column: str | None = keys.key(None, "An own column of the data, to forecast instead")
     horizon: int = keys.key(1, "How many bars ahead the forecast looks", _BARS)
@@ -206,6 +222,8 @@ class TargetSettings:
 
 @dataclasses.dataclass(frozen=True)
 class SplitSettings:
+    """The `split` keys: which bars validate, and which are held out."""
+
     holdout: float = keys.key(0.2, "The last share of the bars, hidden from the search", _FRACTION)
     holdout_from: str | None = keys.key(
         None,
@@ -218,7 +236,7 @@ class SplitSettings:
 
 @dataclasses.dataclass(frozen=True)
 class AdapterSettings:
-    """Each rank is tried at each rate."""
+    """The `adapter` keys. Each rank is tried at each rate."""
 
     rank: tuple[int, ...] = keys.free_key(
         4,

@@ -1,52 +1,37 @@
-import json
 import os
 import re
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from liquidjax import config
 from liquidjax.cli.overrides import stated_config
-
-RELEASES = Path(__file__).parent / "fixtures/interfaces"
-
-
-def test_a_stored_run_that_lacks_a_key_keeps_its_old_meaning():
-    released = json.loads((RELEASES / "05fc6d6.json").read_text())["config"]
-    meant = json.loads(json.dumps(config.flatten_stored({})))
-    assert {key: meant[key] for key in released} == released
-
-    assert config.flatten({})["search.ensemble"] == 8
-    assert config.flatten_stored({"search": {"particles": 2}})["search.ensemble"] == 1
-    assert config.flatten_stored({"search": {"ensemble": 3}})["search.ensemble"] == 3
+from liquidjax.forecast.settings import Settings
 
 
-def test_the_single_winner_config_has_every_earlier_default():
-    source = Path(__file__).parents[1] / "configs/single_winner.py"
-    values = config.flatten(runpy.run_path(str(source))["get_config"]())
-    earlier = config.flatten_stored({})
-    assert {key for key in values if values[key] != earlier[key]} == {"swarm.backend"}
+def continued(first, wanted):
+    """The settings under which a run goes on, when it was begun with 20 epochs as the default."""
+    began = Settings.parse(first)
+    values = began.values if "train.epochs" in began.stated else began.values | {"train.epochs": 20}
+    stored = {"config": config.nest(values), "stated": sorted(began.stated)}
+    return Settings.parse(wanted).continuing(stored)
 
 
-def test_a_stored_run_keeps_an_earlier_default_but_not_a_value_that_was_chosen():
-    stored = {"train": {"epochs": 6}, "search": {"ensemble": 4}}
-    kept = config.kept_defaults(stored, config.Sections.parse({"search.halving": False}))
-    assert (kept["search.ensemble"], kept["space.hidden_size"]) == (4, (16, 64))
-    assert not kept.keys() & {"train.epochs", "search.halving"}
+def test_a_run_keeps_the_default_that_it_began_with_however_the_config_is_given():
+    whole = config.default_config()
+    for wanted in (None, whole, whole.to_dict(), stated_config(None, {})):
+        assert continued(None, wanted).train.epochs == 20
 
 
 def test_todays_default_is_not_overruled_where_it_was_asked_for():
-    def kept(wanted):
-        return config.kept_defaults({}, config.Sections.parse(wanted))
-
-    whole = config.default_config()
-    assert kept(None) == kept(whole) == kept(whole.to_dict()) == kept(stated_config(None, {}))
-    asked = {"train": {"epochs": 15}, "swarm.backend": "auto"}
+    asked = {"train": {"epochs": 15}}
     for wanted in (asked, stated_config(None, asked)):
-        assert kept(None).keys() - kept(wanted).keys() == {"train.epochs"}
+        assert continued(None, wanted).train.epochs == 15
+
+
+def test_a_value_that_was_chosen_is_not_kept_in_silence():
+    assert continued({"train.epochs": 6}, None).train.epochs == 15
 
 
 _CAPPED = """

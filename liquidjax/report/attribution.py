@@ -10,6 +10,8 @@ _CONTENDERS = {"pnl_bps": "model", "buy_and_hold_pnl_bps": "buy_and_hold"}
 
 
 class Profits(NamedTuple):
+    """Each contender's P&L, summed by year or by hour."""
+
     totals: pd.DataFrame  # A row for each year or hour, and a column for each contender.
     title: str
     label: str

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 
-from liquidjax.market.returns import Series, as_simple
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 from liquidjax.report import drawing
 from liquidjax.report.drawing import BAD, FAINT, OURS, Chart
@@ -42,8 +42,6 @@ def holdout(summary: Summary, table: pd.DataFrame) -> list[Chart]:
     if summary["target"]["kind"] != "return":
         return _untraded(table, summary["target"]["kind"] == "volatility")
     profits = _contenders(table, "pnl_bps")
-    if summary.get("has_log_profits"):
-        profits = {name: as_simple(pnl) for name, pnl in profits.items()}
     growth = {name: 100 * statistics.gains(pnl) for name, pnl in profits.items()}
     drawdown = {name: -100 * statistics.drawdowns(pnl) for name, pnl in profits.items()}
     drawn = [

@@ -47,7 +47,7 @@ def flags(trials: Sequence[Result]) -> list[Row]:
 
 
 def convergence(trial: Result) -> list[Row]:
-    """Nothing for a trial that never trained, or that an earlier release recorded."""
+    """How its training went, if its record says."""
     if not (report := trial["convergence"]):
         return []
     norms = [
@@ -85,7 +85,7 @@ def tracking(trial: Result) -> list[Row]:
 
 
 def tracked(trial: Result) -> Sequence[Result]:
-    return (trial.get("sensitivity") or {}).get("dimensions", [])
+    return trial["sensitivity"]["dimensions"] if trial["sensitivity"] else []
 
 
 def sensitivity(result: Result) -> list[Row]:

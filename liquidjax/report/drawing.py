@@ -32,6 +32,8 @@ _STYLE: dict[str, Any] = {
 
 
 class Chart(NamedTuple):
+    """A drawing, ready for a page."""
+
     title: str
     source: str  # A data URL.
     is_small: bool

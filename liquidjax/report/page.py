@@ -3,6 +3,7 @@
 from liquidjax.report import attribution, diagnostics, results, search_page
 from liquidjax.report.results import Summary
 from liquidjax.report.search_page import template
+from liquidjax.store import upgrade
 from liquidjax.store.records import Json, Manifest
 from liquidjax.store.runs import RunFolder
 
@@ -36,7 +37,7 @@ def holdout_parts(folder: RunFolder, summary: Summary, stored: Manifest) -> Json
         "name": stored["data"]["symbol"] or folder.path.absolute().name,
         "stored": stored,
         "span": [time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
-        "holdout_charts": charts.holdout(summary, table),
+        "holdout_charts": charts.holdout(summary, upgrade.profits(table, summary)),
         "profits": [charts.profit(*each) for each in attribution.profits(summary, table)],
     }
 

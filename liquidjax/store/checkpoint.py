@@ -1,4 +1,4 @@
-"""Arrays and their description, as an orbax checkpoint that is whole or absent.
+"""An adapter's arrays and their description, as an orbax checkpoint that is whole or absent.
 
 Orbax does not notice a changed byte in most of its files, so their checksums lie beside them.
 """
@@ -44,17 +44,11 @@ def save(path: Path, arrays: PyTree, description: dict[str, Any]) -> None:
         _seal(fresh)
         for part in [*fresh.rglob("*"), fresh]:
             sync(part)
-        move(fresh, path)
-
-
-def move(source: Path, path: Path) -> None:
-    """Puts a checkpoint in place. Whenever it is interrupted, `load` finds the old or the new."""
-    previous = _previous(path)
-    with explaining_failure(path):
+        previous = _previous(path)  # Whenever this is interrupted, `load` finds the old or the new.
         if path.exists():
             shutil.rmtree(previous, ignore_errors=True)
             path.replace(previous)
-        source.replace(path)
+        fresh.replace(path)
         sync(path.parent)
         shutil.rmtree(previous, ignore_errors=True)
 
@@ -80,20 +74,8 @@ def load(path: Path) -> orbax_io.Content:
         raise RunError(f"The checkpoint {path} is damaged: {_cause(error)}") from error
 
 
-def is_whole(path: Path) -> bool:
-    """Whether a checkpoint is there and undamaged. One without checksums is read to find out."""
-    if not exists(path):
-        return False
-    try:
-        if not verify(path):
-            load(path)
-    except RunError:
-        return False
-    return True
-
-
-def verify(path: Path) -> bool:
-    """Refuses a file that is not as it was saved. Returns False if it never had checksums."""
+def verify(path: Path) -> None:
+    """Refuses a file that is not as it was saved. Orbax by itself saves no checksums."""
     folder = _current(path)
     listed, committed = folder / _CHECKSUMS, folder / _COMMITTED
 
@@ -103,7 +85,7 @@ def verify(path: Path) -> bool:
     if not listed.exists():
         if committed.is_file() and committed.read_bytes() == _COMMITTED_TEXT:
             raise damage(f"{_CHECKSUMS} is missing")
-        return False
+        return
     try:
         record = json.loads(listed.read_bytes())
         found, checksums = record["format"], record["sha256"].items()
@@ -116,7 +98,6 @@ def verify(path: Path) -> bool:
             raise damage(f"{name}, which {_CHECKSUMS} lists, is missing")
         if _sha256(folder / name) != checksum:
             raise damage(f"{name} does not match its checksum in {_CHECKSUMS}")
-    return True
 
 
 def _seal(folder: Path) -> None:

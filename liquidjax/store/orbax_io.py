@@ -2,11 +2,10 @@
 
 Under `jax.distributed`, orbax wants every host to make the same call, even when told which hosts
 are active. There the call goes to a helper process that is part of no cluster: this module, run as
-a script. It stays until this process ends, since starting it takes seconds.
+a script.
 """
 
 import contextlib
-import functools
 import logging
 import os
 import pickle
@@ -15,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,10 @@ from jaxtyping import PyTree
 
 Content = tuple[PyTree, dict[str, Any]]  # Arrays, and their description.
 
-_HELPER_IN_USE = threading.Lock()
-
 
 def write(path: Path, content: Content) -> None:
     if jax.distributed.is_initialized():
-        _in_helper("write", path.absolute(), content)
+        _in_helper(path, content)
         return
     from orbax.checkpoint import v1 as orbax  # Importing it takes seconds.
 
@@ -39,7 +36,7 @@ def write(path: Path, content: Content) -> None:
 
 def read(path: Path) -> Content:
     if jax.distributed.is_initialized():
-        return _in_helper("read", path.absolute())
+        return _in_helper(path)
     from orbax.checkpoint import v1 as orbax
 
     with _uninterrupted(), _quietly():
@@ -47,48 +44,34 @@ def read(path: Path) -> Content:
         return orbax.load(path), dict(description)
 
 
-def _in_helper(action: str, *arguments: Any) -> Any:
-    with _HELPER_IN_USE, _uninterrupted():
-        helper = _helper()
-        try:
-            pickle.dump((action, arguments), helper.stdin)
-            helper.stdin.flush()
-            failure, result = pickle.load(helper.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            _helper.cache_clear()
-            helper.kill()
-            helper.communicate()
-            raise ChildProcessError(
-                f"The process that handles checkpoints ended with status {helper.returncode}."
-            ) from None
-    if failure:
-        raise RuntimeError(failure)
-    return result
-
-
-@functools.cache
-def _helper() -> Any:
-    return subprocess.Popen(
+def _in_helper(*arguments: Any) -> Any:
+    """Writes, if it is given a path and content. Reads, if it is given only a path."""
+    helper = subprocess.run(
         [sys.executable, "-m", __name__],
+        input=pickle.dumps(arguments),
+        capture_output=True,
         env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # A terminal's Ctrl-C is for us alone.
+        check=False,
     )
+    if helper.returncode:
+        raise ChildProcessError(
+            f"The process that handles checkpoints ended with status {helper.returncode}."
+        )
+    answer = pickle.loads(helper.stdout)
+    if isinstance(answer, RuntimeError):
+        raise answer
+    return answer
 
 
-def _serve() -> None:
-    """The helper's side: answers each call with a failure or a result, until its input ends."""
-    actions: dict[str, Callable[..., Any]] = {"write": write, "read": read}
-    while True:
-        action, arguments = pickle.load(sys.stdin.buffer)
-        try:
-            answer = pickle.dumps((None, actions[action](*arguments)))
-        except Exception as error:
-            answer = pickle.dumps((repr(error), None))
-        sys.stdout.buffer.write(answer)
-        sys.stdout.buffer.flush()
+def _answer(path: Path, content: Content | None = None) -> Content | RuntimeError | None:
+    """The helper's side."""
+    try:
+        if content is None:
+            return read(path)
+        write(path, content)
+    except Exception as error:  # Not all of orbax's own can be pickled.
+        return RuntimeError(repr(error))
+    return None
 
 
 @contextlib.contextmanager
@@ -144,5 +127,4 @@ def _is_no_abandoned_read(record: logging.LogRecord) -> bool:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(EOFError):
-        _serve()
+    pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

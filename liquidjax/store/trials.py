@@ -71,7 +71,7 @@ class TrialFolder:
         lines = self._read_lines()
         trials = [self._upgraded(line, number) for number, line in enumerate(lines)]
         spare = len(lines) % particles
-        if spare and "trial" not in lines[-1]:  # The lost line may then be any of them.
+        if spare and not upgrade.is_numbered(lines[-1]):  # The lost line may be any of them.
             raise RunError(f"{self.trials} was edited: it ends inside a generation.")
         whole = len(lines) - spare
         if spare or (read_bytes(self.trials) or b"\n")[-1:] != b"\n":

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from liquidjax.errors import RunError
 from liquidjax.store.arrays import Stored
@@ -35,6 +36,7 @@ _EARLIER_DEFAULTS: Json = {
     **{"train.epochs": 20, "train.schedule": "constant", "train.weight_decay": 1e-4},
     **{"target.clip": 0.0, "space.learning_rate": [3e-4, 1e-2], "space.hidden_size": [16, 64]},
 }
+_DEFAULT_ENSEMBLE = 8  # With `drop_trailing`, what an unset `search.ensemble` now means.
 _ADAPTERS_CLIP = 6.0  # What an adapter learnt under, whatever its run had.
 _BUILT_IN_INPUTS = {"builtin": True, "columns": [], "origins": [], "markets": []}
 _SUMMARY: Json = {
@@ -42,6 +44,11 @@ _SUMMARY: Json = {
     **{"ensemble": [], "warnings": [], "sha256": {}},
     **dict.fromkeys(("costs", "importance", "thresholds_bps")),
 }
+_LOG_PROFITS = (
+    "This P&L was stored as log returns, which pay a short for volatility. For the true one, run"
+    " `liquidjax score RUN/holdout.csv --data BARS` with its horizon and costs."
+)
+_UNTESTED_EDGE = "Warning: This edge was not tested against holding the market."
 _LEARNING = ("val_loss", "train_loss", "val_metric")
 
 
@@ -58,7 +65,7 @@ def manifest(record: Json) -> Json:
         del config["model"]["activation"]
     if search.pop("tune_decay"):
         train["weight_decay"] = None
-    if search.pop("drop_trailing"):
+    if search.pop("drop_trailing") and search["ensemble"] == _DEFAULT_ENSEMBLE:
         search["ensemble"] = None
     # Which keys were asked for was not stored. Those left at today's default do no harm here.
     stated = [key for key, value in _dotted(config) if value != _EARLIER_DEFAULTS.get(key, ...)]
@@ -86,6 +93,8 @@ def trial(record: Json, number: int) -> Json:
     """A line of `trials.jsonl`, or the record in a saved trial."""
     absent = {"trial": number, "generation": 0, "folds": []}
     record = absent | dict.fromkeys(("convergence", "sensitivity")) | record
+    with contextlib.suppress(TypeError):  # That is damage, which its reader names.
+        record["folds"] = [{"health": []} | fold for fold in record["folds"]]
     if "val_losses" in record:  # On arrays. The search works its objective out again.
         plurals = dict(zip(_LEARNING, ("val_losses", "train_losses", "val_metrics"), strict=True))
         record["curves"] = {name: record.pop(key) for name, key in plurals.items() if key in record}
@@ -94,17 +103,32 @@ def trial(record: Json, number: int) -> Json:
 
 
 def summary(record: Json) -> Json:
-    """A `summary.json`. Its figures stay as they were written, and it says what they lack."""
+    """A `summary.json`. Its figures stay as they were written, and `remarks` say what they lack."""
     record = _SUMMARY | record
     if "best" in record:
         record["best"] = trial(record["best"], record["best"].get("trial"))
-    figures = record["holdout"]
-    if figures.get("trades") is not None and "total_return" not in figures:
-        record["has_log_profits"] = True
-        if record["verdict"]["edge"] and "alpha_t" not in figures:
-            untested = "This edge was not tested against holding the market."
-            record["warnings"] = [*record["warnings"], untested]
+    if _has_log_profits(record):
+        is_untested = record["verdict"]["edge"] and "alpha_t" not in record["holdout"]
+        record["remarks"] = [_LOG_PROFITS, *[_UNTESTED_EDGE] * is_untested]
     return record
+
+
+def profits(table: pd.DataFrame, summary: Mapping[str, Any]) -> pd.DataFrame:
+    """A holdout's or its baselines' table, with each P&L as the simple returns that compound."""
+    if not _has_log_profits(summary):
+        return table
+    logs = table.filter(regex="pnl_bps$")
+    return table.assign(**{name: 1e4 * np.expm1(logs[name] / 1e4) for name in logs})
+
+
+def _has_log_profits(summary: Mapping[str, Any]) -> bool:
+    figures = summary["holdout"]
+    return figures.get("trades") is not None and "total_return" not in figures
+
+
+def is_numbered(line: Json) -> bool:
+    """Whether a line of `trials.jsonl` says which trial it is. Searches on arrays once did not."""
+    return "trial" in line
 
 
 def stream(description: Json) -> Json:

@@ -14,14 +14,27 @@ _KEPT = ("status", "val_loss", "train_loss", "epochs", "best_epoch")
 
 @contextlib.contextmanager
 def only_read(fixture, copy):
-    """Yields a copy of the folder, which must end as it began."""
+    """Yields a read-only copy of the folder, which must end as it began.
+
+    Root may write there all the same, so even a file that came and went is looked for: it would
+    have changed its folder's time.
+    """
 
     def contents():
-        return {path: path.is_file() and path.read_bytes() for path in copy.rglob("*")}
+        return {
+            path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
+            for path in (copy, *copy.rglob("*"))
+        }
 
     shutil.copytree(fixture, copy)
     before = contents()
-    yield copy
+    for path in before:
+        path.chmod(0o555)
+    try:
+        yield copy
+    finally:
+        for path in before:
+            path.chmod(0o755)
     assert contents() == before
 
 

@@ -140,7 +140,7 @@ def _interrupt_after(generations, function):
 
 
 def _store_markets(folder, scratch):
-    from liquidjax.forecast.tuning.searching import Search
+    from liquidjax.workflows.tuning.searching import Search  # Where the release has it.
 
     def expect(name, table):
         table.to_csv(folder / f"expected/{name}.csv", index=False, float_format="%.7g")

@@ -1,23 +1,79 @@
-"""A search that the release 05fc6d6 began keeps its trials and its leaders, and goes on."""
+"""What earlier releases stored opens unchanged, and their searches keep their trials and go on."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import liquidjax
+from liquidjax import lora, market
+from liquidjax.cli.main import main
+from liquidjax.forecast.walk_forward.result import Walk
+from liquidjax.store import models
+from liquidjax.store.runs import RunFolder
+from liquidjax.store.trials import SearchFolder
 from tests.compatibility.promises import (
     NO_RETRAINING,
     assert_run_keeps_its_trials,
     assert_search_keeps_its_trials,
     leaders,
+    only_read,
     stored_trials,
 )
 from tests.compatibility.searches import FIXTURES, MARKETS, sequences, tune_arrays, tune_market
+from tests.small import flags
 
 pytestmark = [pytest.mark.usefixtures("blank_charts", "remembered_trees"), NO_RETRAINING]
 
 UNFINISHED = FIXTURES / "unfinished"
+BARS = FIXTURES / "format-1/bars.dbn.zst"
+
+
+def test_everything_stored_opens_from_a_read_only_folder_and_stays_as_it_is(tmp_path):
+    with only_read(FIXTURES, tmp_path / "fixtures") as stored:
+
+        def holding(name):
+            found = sorted(path.parent for path in stored.rglob(name))
+            assert found
+            return found
+
+        for path in holding("config.json"):
+            RunFolder(path).require_manifest()
+            assert len(RunFolder(path).read_trials()) == _count_trials(path)
+        for path in holding("search.json"):
+            SearchFolder(path).read_manifest()
+            assert len(SearchFolder(path).read_trials()) == _count_trials(path)
+        for path in holding("summary.json"):
+            results = Walk(path) if (path / "walk.json").exists() else liquidjax.Run(path)
+            assert results.summary["verdict"]["text"].split()[0] in str(results)
+            assert len(results.holdout) == results.summary["holdout"]["bars"]
+        for path in holding("_CHECKPOINT_METADATA"):
+            if path.name in ("adapter", "adapter-1"):
+                assert lora.load(path).adapter
+            elif path.name == "model":
+                assert liquidjax.load(path).params
+            elif path.name != "checksums-1":  # A leader, or a saved trial.
+                assert models.weights_of(models.read(path), 0)
+
+
+def _count_trials(folder):
+    return len(stored_trials(folder)) if (folder / "trials.jsonl").exists() else 0
+
+
+@pytest.mark.parametrize("name", ["format-1/run", "format-2/folds", "format-2/volatility"])
+def test_a_finished_run_can_be_extended(name, tmp_path):
+    folder, bars = shutil.copytree(FIXTURES / name, tmp_path / "run"), market.read_bars(BARS)
+    before = liquidjax.Run(folder)
+    config, total = before.config, len(before.trials) + before.config.search.particles
+    config.search.generations += 1
+    run = liquidjax.tune(bars, config, folder, progress=False)
+    assert_run_keeps_its_trials(run, FIXTURES / name, total)
+    assert run.summary["best"]["val_loss"] <= before.summary["best"]["val_loss"]
+    assert (run.config.train.schedule, run.config.search.halving) == ("constant", False)
+    assert "log returns" not in str(run)
+    card = liquidjax.load(run).backtest(bars, start=run.holdout["time"][0])
+    np.testing.assert_allclose(card.rows["forecast"], run.holdout["forecast"], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", MARKETS)
@@ -27,8 +83,15 @@ def test_an_unfinished_run_can_end_with_its_leaders(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", MARKETS)
-def test_an_unfinished_run_goes_on(name, tmp_path):
-    run = tune_market(name, shutil.copytree(UNFINISHED / name, tmp_path / name), generations=2)
+def test_an_unfinished_run_goes_on_with_no_flag_for_the_defaults_that_changed(
+    name, tmp_path, capsys
+):
+    folder = shutil.copytree(UNFINISHED / name, tmp_path / name)
+    as_first_given = flags(MARKETS[name] | {"search.generations": 2})
+    assert main(["tune", f"--data={BARS}", f"--workdir={folder}", *as_first_given]) == 0
+    said, run = capsys.readouterr().err, liquidjax.Run(folder)
+    assert "search.halving=False" in said
+    assert "trained again" not in said
     assert_run_keeps_its_trials(run, UNFINISHED / name, total=8)
     finished = run.trials[run.trials.status == "ok"]
     assert run.summary["ensemble"][0] == finished.objective.idxmin()

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import liquidjax
+from liquidjax import swarm
 from liquidjax.forecast.settings import Settings
-from liquidjax.forecast.tuning import averaging
+from liquidjax.forecast.tuning.study import Judge
 from tests.small import SMALL, trials
 
 pytestmark = [
@@ -100,11 +101,14 @@ def test_only_trials_far_behind_the_best_are_left_out(losses, config, kept):
         dataset=types.SimpleNamespace(y=np.ones(10_000)),
         rows=slice(None),
     )
-    records = [
+    data = swarm.Sequences(np.ones((4, 3, 1)), np.ones((4, 3, 1)))
+    choice = {"objective": Judge(study, {}), "ensemble": study.settings.search.ensemble}
+    search = swarm.Search({"dropout": (0, 0.5)}, data, data, **choice)
+    search.records = [
         {"trial": i, "status": "ok", "objective": loss, "val_loss": loss}
         for i, loss in enumerate(losses)
     ]
-    assert [trial["trial"] for trial in averaging.members(records, study)] == kept
+    assert [trial["trial"] for trial in search.members] == kept
 
 
 @pytest.mark.parametrize(
@@ -116,6 +120,5 @@ def test_the_weight_decay_is_searched_unless_it_is_fixed_or_unused(config, is_se
 
 
 def test_the_learning_rate_falls_by_a_half_cosine():
-    budget = Settings.parse({"train.epochs": 2}).budget
-    factors = np.r_[budget.factors(0, 2), budget.factors(1, 2)]
+    factors = Settings.parse({"train.epochs": 2}).keywords["schedule"](np.arange(0, 2, 0.5))
     np.testing.assert_allclose(factors, [1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4])

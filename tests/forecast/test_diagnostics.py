@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import liquidjax
-from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, market, swarm
 from liquidjax.forecast.settings import THRESHOLDS, Settings
 from liquidjax.forecast.tuning import conclusion
 from liquidjax.forecast.tuning.study import Study
@@ -52,11 +52,10 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
     config = BRIEF | {"train.optimizer": "sgd", "train.momentum": 0.5}
     run, settings = tune(bars, tmp_path / "run", config), Settings.parse(config)
     best, study = run.summary["best"], Study(bars, settings.splits(bars), settings)
-    particle = settings.particle(best["hyperparameters"]).replace(momentum=0.5)
-    networks = study.swarm(settings.plan())
+    particle = settings.particle(best["hyperparameters"], best["trial"]) | {"momentum": 0.5}
     by_sgd, by_adamw = (
-        networks.with_optimizer(name).evaluate([particle], settings.budget)[0]
-        for name in ("sgd", "adamw")
+        swarm.evaluate([particle], study.train, study.validation, **keywords)[0]
+        for keywords in (study.keywords | {"optimizer": name} for name in ("sgd", "adamw"))
     )
     assert best["val_loss"] == pytest.approx(by_sgd.val_loss, rel=1e-5)
     assert best["val_loss"] != pytest.approx(by_adamw.val_loss, rel=1e-3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from liquidjax import market
+from liquidjax import Run, market
+from tests.compatibility.promises import leaders
+from tests.compatibility.searches import FIXTURES, MARKETS
 from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, flags, trials
 
@@ -69,10 +72,13 @@ def start_two(start, folder, *more, for_second=(), launch=(Fork, Fork)):
 def alone(start, tmp_path_factory):
     """One host's search on the kernel, which a search on JAX must match too."""
     finish(start(folder := tmp_path_factory.mktemp("alone")))
+    assert "pruned" in {trial["status"] for trial in trials(folder)}, "Halving is at work."
+    assert len(Run(folder).summary["ensemble"]) > 1
     return folder
 
 
 def assert_same_search(folder, expected):
+    assert Run(folder).summary["ensemble"] == Run(expected).summary["ensemble"]
     for ours, theirs in zip(trials(folder), trials(expected), strict=True):
         assert ours["hyperparameters"] == pytest.approx(theirs["hyperparameters"], rel=1e-7)
         np.testing.assert_allclose(ours["curves"]["val_loss"], theirs["curves"]["val_loss"], 1e-9)
@@ -114,6 +120,21 @@ def test_when_a_host_dies_the_other_says_so_and_one_host_resumes(
     assert len(trials(tmp_path / "run")) == 4
     assert "Resuming" in finish(start(tmp_path / "run", *way))[1]
     assert_same_search(tmp_path / "run", alone)
+
+
+def test_two_hosts_take_up_the_leaders_that_an_earlier_release_left(tmp_path):
+    """Those are orbax checkpoints, which host 0 must read by itself."""
+    folder = shutil.copytree(FIXTURES / "unfinished/market", tmp_path / "run")
+    given = MARKETS["market"] | {"search.generations": 1}
+
+    def start(folder, *more, launch, **environment):
+        places = "--data", FIXTURES / "format-1/bars.dbn.zst", "--workdir", folder
+        env = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+        return launch(COMMAND, "tune", *places, *flags(given), *more, env=env)
+
+    for host in start_two(start, folder, launch=(afresh, afresh)):
+        assert "trained again" not in finish(host)[1]
+    assert set(Run(folder).summary["ensemble"]) == leaders(FIXTURES / "unfinished/market")
 
 
 def test_hosts_with_different_settings_are_refused(start, tmp_path):

@@ -11,7 +11,6 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.forecast.forecasting.forecaster import Forecaster, load_model
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import holdout, overfitting_checks
-from liquidjax.forecast.tuning.study import Study
 from tests.small import SMALL, trials
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
@@ -110,9 +109,11 @@ def test_folds_are_pooled_and_never_read_the_holdout(bars, tmp_path, objective):
     assert trials(tune(louder, config, tmp_path / "b")) == trials(run)
 
 
-def test_an_ensemble_is_the_mean_of_the_best_even_across_an_extension(run, bars, tmp_path):
-    tune(bars, SMALL | {"search.ensemble": 5, "search.generations": 2}, tmp_path / "run")
-    ensemble = tune(bars, SMALL | {"search.ensemble": 5}, tmp_path / "run")
+def test_an_ensemble_is_the_mean_of_the_best_even_across_an_extension(bars, tmp_path):
+    whole = SMALL | {"search.halving": False}  # So that there are five to average.
+    run = tune(bars, whole | {"search.ensemble": 1}, tmp_path / "one")
+    tune(bars, whole | {"search.ensemble": 5, "search.generations": 2}, tmp_path / "run")
+    ensemble = tune(bars, whole | {"search.ensemble": 5}, tmp_path / "run")
     assert trials(ensemble) == trials(run)
     model, best = load_model(ensemble), run.trials["val_loss"].nsmallest(5).index.tolist()
     assert ensemble.summary["ensemble"] == [n.trial for n in model.networks] == best
@@ -142,7 +143,7 @@ def test_volatility_on_spy_beats_har_as_rebuilt_in_pandas(data, tmp_path):
     assert "not traded" in run.summary["reasons"]["sharpe"]
 
     squares = (1e4 * np.log(pd.Series(bars.close)).diff()) ** 2
-    floor = load_model(run).scaler.volatility_floor
+    floor = load_model(run).target.floor_bps
     past = [np.log(np.sqrt(squares.rolling(n).mean()).clip(lower=floor)) for n in (5, 22, 66)]
     x, y = np.column_stack([np.ones(len(bars)), *past]), past[0].shift(-5).to_numpy()
     splits = Settings.parse(VOLATILITY).splits(bars)
@@ -196,11 +197,11 @@ def test_a_very_short_holdout_gives_nulls_with_reasons_and_a_report(bars, tmp_pa
 
 @pytest.mark.charts
 def test_a_constant_forecast_gives_nulls_with_reasons_and_a_report(bars, tmp_path, monkeypatch):
-    def silenced(model, study: Study, *arguments):
+    def silenced(model, *arguments):
         network = model.networks[0]
         readout = {name: 0 * values for name, values in network.params["readout"].items()}
-        network = network._replace(params=network.params | {"readout": readout})
-        return examine(dataclasses.replace(model, networks=(network,)), study, *arguments)
+        network = dataclasses.replace(network, params=network.params | {"readout": readout})
+        return examine(dataclasses.replace(model, networks=(network,)), *arguments)
 
     examine = holdout.examine
     monkeypatch.setattr(holdout, "examine", silenced)

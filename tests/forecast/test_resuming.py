@@ -11,12 +11,12 @@ from unittest import mock
 
 import jax
 import pytest
-from liquidjax.store.folder import RunFolder
 
 import liquidjax
-from liquidjax import LiquidJaxError, LiquidJaxWarning, lora, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, machine, market
 from liquidjax.forecast.tuning import conclusion, searching
 from liquidjax.store import atomic
+from liquidjax.store.runs import RunFolder
 from liquidjax.swarm.evaluation import Swarm
 from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, contents, flags, trials
@@ -24,8 +24,8 @@ from tests.small import SMALL, contents, flags, trials
 pytestmark = pytest.mark.usefixtures("remembered_trees")
 
 TWO = SMALL | {"search.generations": 2}
-
-LATE = SMALL | {"seed": 3}  # Its winner comes in the last generation.
+MODEL = "model/model.safetensors"
+LATE = SMALL | {"seed": 5}  # Its winner comes in the last generation.
 
 
 def tune(bars, folder, config=SMALL):
@@ -45,6 +45,7 @@ def reports_without_charts(monkeypatch):
 def assert_same_result(folder, run):
     assert trials(folder) == trials(run)
     assert (folder / "holdout.csv").read_bytes() == (run.path / "holdout.csv").read_bytes()
+    assert (folder / MODEL).read_bytes() == (run.path / MODEL).read_bytes()
     assert not list(folder.glob("*leader*"))
     assert not list(folder.glob("*.partial"))
 
@@ -68,7 +69,10 @@ def start(bars, tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(start, tmp_path_factory):
     finish(start(folder := tmp_path_factory.mktemp("unbroken")))
-    return liquidjax.Run(folder)
+    run = liquidjax.Run(folder)
+    assert "pruned" in set(run.trials["status"]), "Halving is at work."
+    assert len(run.summary["ensemble"]) > 1
+    return run
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -92,12 +96,12 @@ def test_a_killed_command_resumes_to_the_same_end(start, unbroken, tmp_path, sto
 
 @pytest.fixture
 def remembered_trials(monkeypatch):
-    """Trains each generation once, however often a test comes back to it."""
+    """Trains each generation once. It is not for tests of whether training repeats itself."""
     evaluate, memory = Swarm.evaluate, {}
 
-    def remembering(self, particles, *rest):
-        if (key := tuple(particles)) not in memory:
-            memory[key] = evaluate(self, particles, *rest)
+    def remembering(self, particles, budget, *rest):
+        if (key := (*particles, budget.prune_above)) not in memory:
+            memory[key] = evaluate(self, particles, budget, *rest)
         return memory[key]
 
     monkeypatch.setattr(Swarm, "evaluate", remembering)
@@ -122,7 +126,7 @@ def test_a_run_that_dies_at_any_write_resumes(bars, tmp_path, monkeypatch, remem
 
     with monkeypatch.context() as patch:
         patch.setattr(type(tmp_path), "replace", snapshot_then_replace)
-        patch.setattr("liquidjax.store.folder.append", append_in_halves)
+        patch.setattr("liquidjax.store.trials.append", append_in_halves)
         first = tune(bars, tmp_path / "run", LATE | {"search.generations": 1}).summary
         finished = len(snapshots)
         run = tune(bars, tmp_path / "run", LATE)
@@ -159,12 +163,13 @@ def test_a_full_disk_is_named_and_loses_nothing(bars, tmp_path, monkeypatch, rem
     assert_same_result(folder, unbroken)
 
 
-def test_more_generations_extend_a_run_under_its_stored_plan(run, bars, tmp_path, monkeypatch):
+def test_more_generations_extend_a_run_under_its_stored_budget(run, bars, tmp_path, monkeypatch):
     assert tune(bars, tmp_path, TWO).summary["holdout_scored"] == 1
-    monkeypatch.setattr(
-        "liquidjax.forecast.tuning.manifest.decide", lambda *_: pytest.fail("Replanned.")
-    )
+    budget = RunFolder(tmp_path).require_manifest()["memory_mb"]
+    monkeypatch.setattr(machine, "usual_budget", lambda: 1)  # Nothing would fit.
+    monkeypatch.setattr(machine, "total_megabytes", lambda: pytest.fail("Narrowed again."))
     extended = tune(bars, tmp_path)
+    assert RunFolder(tmp_path).require_manifest()["memory_mb"] == budget
     assert "scored 2 times" in str(extended)
     if jax.default_backend() == "cpu":
         assert_same_result(tmp_path, run)
@@ -206,7 +211,7 @@ def cut(path, lines, more=0):
 
 
 @pytest.fixture
-def folder(run, tmp_path, remembered_trials):
+def folder(run, tmp_path):
     return shutil.copytree(run, tmp_path / "run")
 
 
@@ -237,7 +242,7 @@ def test_a_changed_digit_in_a_table_is_refused_and_written_again(run, bars, fold
     ("name", "key"),
     [
         ("config.json", "ranges"),
-        ("config.json", "plan.layout"),
+        ("config.json", "memory_mb"),
         ("config.json", "data.last_time"),
         ("summary.json", "verdict.text"),
     ],
@@ -257,7 +262,7 @@ def test_a_damaged_summary_says_how_to_get_it_back(run, bars, folder):
     assert tune(bars, folder).summary == run.summary
 
 
-def test_cut_trials_are_refused_and_trained_again(run, bars, folder):
+def test_cut_trials_are_refused_and_trained_again(run, bars, folder, remembered_trials):
     for lines, more in ((6, 0), (7, 0), (4, 50), (0, 0)):
         cut(folder / "trials.jsonl", lines, more)
         with pytest.raises(LiquidJaxError, match=f"was cut: it has {lines} of the run's 9"):
@@ -267,20 +272,22 @@ def test_cut_trials_are_refused_and_trained_again(run, bars, folder):
         assert_same_result(folder, run)
 
 
-def test_a_half_deleted_or_lost_model_is_trained_again(run, bars, folder):
-    weights = lora.fingerprint(liquidjax.load(run).params, "run")
-    for lost in ("model/state/d", "model"):
-        shutil.rmtree(folder / lost)
-        with pytest.raises(LiquidJaxError, match=r"model is (missing|damaged)"):
-            liquidjax.load(folder)
-        with pytest.warns(LiquidJaxWarning, match="trained again"):
-            assert tune(bars, folder).summary == run.summary
-        assert lora.fingerprint(liquidjax.load(folder).params, "run") == weights
-        assert_same_result(folder, run)
+@pytest.mark.parametrize(
+    "damage",
+    [lambda file: os.truncate(file, 5000), lambda file: shutil.rmtree(file.parent)],
+    ids=["cut", "lost"],
+)
+def test_a_cut_or_lost_model_is_trained_again(run, bars, folder, damage):
+    damage(folder / MODEL)
+    with pytest.raises(LiquidJaxError, match=r"model(.safetensors)? is (missing|damaged)"):
+        liquidjax.load(folder)
+    with pytest.warns(LiquidJaxWarning, match="trained again"):
+        assert tune(bars, folder).summary == run.summary
+    assert_same_result(folder, run)
 
 
 def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
-    bars, tmp_path, tmp_path_factory, monkeypatch, remembered_trials
+    bars, tmp_path, tmp_path_factory, monkeypatch
 ):
     run = tune(bars, tmp_path_factory.mktemp("whole"), LATE)
     winner = run.summary["best"]["trial"]
@@ -295,7 +302,8 @@ def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
     loss = run.summary["best"]["val_loss"]
     (tmp_path / "trials.jsonl").write_text(recorded.replace(repr(loss), repr(0.99 * loss)))
     before = contents(tmp_path)
-    with pytest.raises(LiquidJaxError, match=f"leader-{winner} back"), pytest.warns(match="again"):
+    refusal = f"trial {winner} has a validation loss of .* Put its weights back"
+    with pytest.raises(LiquidJaxError, match=refusal), pytest.warns(match="again"):
         tune(bars, tmp_path, LATE)
     assert contents(tmp_path) == before
 
@@ -310,7 +318,7 @@ def test_an_extension_that_loses_its_leader_never_passes_off_the_earlier_model(
     [
         (b'"objective"', b'"objectiv"', "Line 5 of .* has no 'objective'"),
         (b'"curves": {"train_loss"', b'"curves": {"x"', "Line 5 of .* has no 'curves.train_loss'"),
-        (b'"status": "ok"', b'"status": 1', "Line 5 of .* its 'status' is 1"),
+        (b'"status": ', b'"status": 1, "was": ', "Line 5 of .* its 'status' is 1"),
         (b'"trial": 4', b'"trial": 5', "Line 5 of .* holds trial 5, not 4"),
         (b'"status"', b"status", r"trials.jsonl: .*\(line 5, "),
         (b'"status"', b'"st\xfftus"', "line 5 is not UTF-8"),
@@ -331,22 +339,23 @@ def test_each_trial_is_written_once_and_a_failed_write_leaves_no_part(run, tmp_p
     records = [record | {"trial": i} for i in range(42)]
     dumps = mock.Mock(wraps=json.dumps)
     monkeypatch.setattr(json, "dumps", dumps)
-    for count in range(2, 41, 2):
-        folder.commit(records[:count], 2, [], print)
+    for count in range(0, 40, 2):
+        folder.commit(records[count : count + 2], {}, [])
     assert dumps.call_count == 40
 
     monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
     with pytest.raises(LiquidJaxError, match="No space"):
-        folder.commit(records, 2, [], print)
+        folder.commit(records[40:], {}, [])
     assert folder.read_trials() == records[:40]
 
 
-def test_a_run_from_before_a_default_changed_keeps_the_earlier_one(bars, folder):
+def test_a_run_keeps_a_default_that_has_changed_since_it_began(bars, folder, capsys):
     stored = json.loads((folder / "config.json").read_text())
-    del stored["config"]["target"]["clip"]
+    stored["config"]["target"]["clip"] = 5.0
     (folder / "config.json").write_text(json.dumps(stored))
-    for generations in (4, 4):  # The first extension writes the key.
-        extended = tune(bars, folder, SMALL | {"search.generations": generations})
-        assert extended.config.target.clip == 0
-    with pytest.raises(LiquidJaxError, match=r"target\.clip was 0\.0, not 3"):
-        tune(bars, folder, SMALL | {"target.clip": 3})
+    for _ in range(2):  # The first extension writes the file again.
+        extended = liquidjax.tune(bars, SMALL | {"search.generations": 4}, folder)
+        assert extended.config.target.clip == 5
+        assert "keeps target.clip=5.0, with which it began" in capsys.readouterr().err
+    with pytest.raises(LiquidJaxError, match=r"target\.clip was 5\.0, not 6"):
+        tune(bars, folder, SMALL | {"target.clip": 6})

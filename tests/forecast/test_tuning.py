@@ -6,19 +6,18 @@ import numpy as np
 import pytest
 
 import liquidjax
-from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, machine, market
 from liquidjax.forecast.dataset import Dataset
-from liquidjax.forecast.forecasting import inference
 from liquidjax.forecast.settings import Settings
-from liquidjax.forecast.tuning.study import Backtester, sweep
+from liquidjax.forecast.tuning.trading import Backtester, sweep
 from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.backtest import Fills, SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import purged_splits
+from liquidjax.networks import network
 from liquidjax.search import Dimension
-from liquidjax.swarm.training import machine
 from tests.small import SMALL, trials
 
 pytestmark = pytest.mark.usefixtures("blank_charts", "remembered_trees")
@@ -58,10 +57,11 @@ def test_changing_the_holdout_changes_no_trial(run, bars, tmp_path):
     assert changed.summary["holdout"]["r2"] != run.summary["holdout"]["r2"]
 
 
-def test_the_saved_winner_reproduces_its_score(run, bars):
+def test_the_saved_winner_reproduces_its_score(bars, tmp_path):
+    run = tune(bars, tmp_path, search__ensemble=1)
     model, splits = liquidjax.load(run), purged_splits(len(bars), 0.2, 1, 32).folds[0]
     dataset = Dataset.build(bars, splits.train, Settings.parse(None))
-    table = dataset.validation(splits.validation).table
+    table = dataset.validation(splits.validation).arrays
     rows = table.starts[:, None] + np.arange(32)
     hidden, _ = jax.vmap(lambda x, dt: cfc.unroll(model.spec, model.params, x, dt=dt))(
         table.x[rows], table.dt[rows]
@@ -95,13 +95,13 @@ def test_the_folder_holds_strict_json_and_blocks_that_rebuild_each_sharpe(run, b
 @pytest.mark.usefixtures("optimized")
 def test_later_generations_compile_nothing(bars, tmp_path):
     tune(bars, tmp_path / "first", swarm__backend="jax", search__generations=1)
-    inference._advance_padded.clear_cache()  # Its compiling shows that the events are heard.
+    network._scan.clear_cache()  # Its compiling shows that the events are heard.
     events = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda *_, fun_name="", **__: events.append(fun_name)
     )
     tune(bars, tmp_path / "next", swarm__backend="jax", seed=3)
-    assert {name for name in events if "_advance" in name}, "The new winner forecasts the holdout."
+    assert {name for name in events if "_scan" in name}, "The new winner forecasts the holdout."
     assert not {name for name in events if "epoch" in name or "start" in name}
 
 
@@ -187,6 +187,7 @@ def test_pruning_spares_the_first_generation_and_a_pruned_trial_cannot_win(bars,
         "search__particles": 4,
         "space__learning_rate": (1e-4, 2e-2),
         "search__method": "random",
+        "search__halving": False,
     }
     whole = tune(bars, tmp_path / "whole", **slow).trials
     run = tune(bars, tmp_path / "pruned", search__prune=True, **slow)
@@ -205,7 +206,7 @@ def test_a_search_goes_on_past_networks_too_large_and_refuses_if_none_can_fit(ba
     assert set(run.trials["status"]) == {"ok", "too_large"}
     unlimited = config | {"swarm__memory_mb": None, "search__generations": 2}
     extended = tune(bars, tmp_path / "some", space__hidden_size=(17, 2048), **unlimited)
-    assert set(extended.trials["status"][3:]) == {"ok"}
+    assert set(extended.trials["status"][3:]) <= {"ok", "pruned"}
     with pytest.raises(LiquidJaxError, match="needs about"):
         tune(bars, tmp_path / "none", space__hidden_size=(100_000, 100_000))
     assert not (tmp_path / "none").exists()

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import liquidjax
-from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax import LiquidJaxError, LiquidJaxWarning, market, swarm
 from liquidjax.cli.main import main
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.settings import Settings
@@ -24,8 +24,8 @@ from liquidjax.forecast.walk_forward import joining
 from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Schedule
 from liquidjax.market.bars import COLUMNS
-from liquidjax.report import charts
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.report import drawing
+from liquidjax.swarm import evaluation, sequences
 from tests.small import blank_chart, contents, flags
 
 pytestmark = [
@@ -51,6 +51,7 @@ TINY = {
 AVERAGE = TINY | {"search.ensemble": 2, "train.epochs": 10}
 AVERAGE |= {"adapter.learning_rate": 0.03, "adapter.epochs": 10}
 AVERAGE |= {"space.signal_low_bps": (0.01, 0.01)}  # So that a position is nearly always open.
+MODEL = "run/model/model.safetensors"
 DAYS = {"first": "2020-01-14", "every": "1d"}
 FLIPPED = market.simulate(11_300, strength=0.3, flip_at=6740, seed=2).bars[:10_100]
 SHORT, SIGNAL = market.simulate(1500, strength=0.3)
@@ -80,7 +81,7 @@ def reports_without_charts():
     """A chart takes as long as a period."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(conclusion, "report_html", lambda *_: "")
-        patch.setattr(charts, "draw", blank_chart)
+        patch.setattr(drawing, "draw", blank_chart)
         yield
 
 
@@ -182,7 +183,7 @@ def test_the_report_has_the_periods_and_a_command_that_finds_them_done(adapted, 
 def test_a_walk_that_is_killed_resumes_to_the_same_result(refitted, tmp_path, monkeypatch):
     """The folder changes only by renames, so a copy made before one is what a kill there leaves."""
     snapshots, folder, replace = [], tmp_path / "walk", os.replace
-    before = ("0000/run/model", "0000/period.json", "0001/run/model", "0001/period.json")
+    before = [f"000{n}/{name}" for n in "01" for name in (MODEL, "period.json")]
 
     def snapshot_then_replace(source, target):
         if Path(target).as_posix().endswith((*before, "walk/summary.json")):
@@ -288,17 +289,25 @@ def test_a_lost_adapter_is_an_error_whose_remedy_works_even_if_interrupted(
     assert found.summary["periods"][2]["seconds"] == record["seconds"], "It is not the old summary."
 
 
-def test_a_refit_is_padded_to_a_shared_shape_which_changes_no_weight():
-    settings = Settings.parse(TINY)
-    dataset, plan = Dataset.build(SHORT, slice(200, 1400), settings), settings.plan()
-    windows = [dataset.training(slice(200, stop)) for stop in (1300, 1400)]
-    padded = [Swarm.unvalidated(each, plan, "adamw") for each in windows]
-    assert len({str(jax.tree.map(np.shape, swarm.train.table)) for swarm in padded}) == 1
-    ours, plain = (
-        swarm.evaluate([settings.particle({"hidden_size": 4})], settings.budget)[0].params
-        for swarm in (padded[0], Swarm(windows[0], None, plan))
-    )
-    jax.tree.map(np.testing.assert_array_equal, ours, plain)
+def test_a_refit_is_padded_to_a_shared_shape_which_changes_no_weight(monkeypatch):
+    settings, shapes = Settings.parse(TINY), []
+    dataset = Dataset.build(SHORT, slice(200, 1400), settings)
+
+    def weights(stop, pad):
+        def watched(windows):
+            shapes.append(jax.tree.map(np.shape, (padded := pad(windows)).arrays))
+            return padded
+
+        monkeypatch.setattr(evaluation, "padded", watched)
+        particle, windows = (
+            settings.particle({"hidden_size": 4}),
+            dataset.training(slice(200, stop)),
+        )
+        return swarm.evaluate([particle], windows, None, **settings.keywords)[0].params
+
+    ours, _ = (weights(stop, sequences.padded) for stop in (1300, 1400))
+    jax.tree.map(np.testing.assert_array_equal, ours, weights(1300, lambda windows: windows))
+    assert shapes[0] == shapes[1] != shapes[2]
 
 
 @pytest.mark.parametrize(
@@ -341,6 +350,6 @@ def test_a_stored_walk_opens_and_goes_on(tmp_path):
     assert list(found.periods["update"]) == ["tune", "refit", "refit"]
     pd.testing.assert_frame_equal(found.holdout[: len(old)], old, atol=1e-4)
 
-    (folder / "walk.json").write_text(json.dumps(stored | {"format": 2}))
+    (folder / "walk.json").write_text(json.dumps(stored | {"format": 3}))
     with pytest.raises(LiquidJaxError, match="Upgrade"):
         Walk(folder)

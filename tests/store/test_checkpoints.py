@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import jax
@@ -37,27 +38,22 @@ def files(folder):
 
 def test_a_moved_checkpoint_is_whole_and_holds_no_path(saved, copy):
     (copy / ".DS_Store").write_bytes(b"A file manager's own.")
-    assert checkpoint.is_whole(copy)
     np.testing.assert_equal(checkpoint.load(copy), (ARRAYS, DESCRIPTION))
     assert not any(saved.parent.name.encode() in file.read_bytes() for file in files(copy))
 
 
-def test_a_host_of_a_cluster_keeps_one_helper_and_replaces_a_dead_one(saved, tmp_path, monkeypatch):
+def test_a_host_of_a_cluster_saves_and_loads_in_a_helper(tmp_path, monkeypatch):
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    with orbax_io._helper() as dead:
-        dead.kill()
-        with pytest.raises(ChildProcessError, match="handles checkpoints ended"):
-            checkpoint.load(saved)
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)  # This process may not use it.
+    monkeypatch.chdir(tmp_path)
+    checkpoint.save(Path("model"), ARRAYS, DESCRIPTION)
+    np.testing.assert_equal(checkpoint.load(tmp_path / "model"), (ARRAYS, DESCRIPTION))
+    with pytest.raises(RuntimeError, match="absent"):
+        orbax_io.read(Path("absent"))
 
-    with orbax_io._helper() as helper:
-        monkeypatch.chdir(tmp_path)
-        checkpoint.save(Path("model"), ARRAYS, DESCRIPTION)
-        with pytest.raises(RuntimeError, match="absent"):
-            orbax_io.read(Path("absent"))
-        np.testing.assert_equal(checkpoint.load(tmp_path / "model"), (ARRAYS, DESCRIPTION))
-        assert orbax_io._helper() is helper
-        orbax_io._helper.cache_clear()
-    assert helper.returncode == 0  # It ends when its input does.
+    monkeypatch.setenv("PYTHONHASHSEED", "none")  # Python refuses to start.
+    with pytest.raises(ChildProcessError, match="handles checkpoints ended"):
+        checkpoint.load(tmp_path / "model")
 
 
 def test_a_flipped_bit_or_a_cut_in_any_file_is_refused_by_its_name(copy):
@@ -69,7 +65,6 @@ def test_a_flipped_bit_or_a_cut_in_any_file_is_refused_by_its_name(copy):
             damaged.append(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
         for content in damaged:
             file.write_bytes(content)
-            assert not checkpoint.is_whole(copy)
             with pytest.raises(LiquidJaxError, match=f"damaged.*{re.escape(file.name)}"):
                 checkpoint.load(copy)
         file.write_bytes(whole)
@@ -79,20 +74,22 @@ def test_a_missing_file_is_named(copy):
     (copy / "state/_METADATA").unlink()
     with pytest.raises(LiquidJaxError, match=r"state/_METADATA.*is missing"):
         checkpoint.load(copy)
-    assert not checkpoint.is_whole(copy.with_name("absent"))
+    with pytest.raises(LiquidJaxError, match="absent is missing"):
+        checkpoint.load(copy.with_name("absent"))
 
 
 def test_lost_checksums_do_not_pass_for_a_checkpoint_from_before_them(copy):
     (copy / "checksums.json").unlink()
-    assert not checkpoint.is_whole(copy)
     with pytest.raises(LiquidJaxError, match=r"damaged: checksums\.json is missing"):
         checkpoint.load(copy)
 
 
-def test_stored_checksums_of_format_1_still_hold():
-    stored = Path(__file__).parents[1] / "fixtures/checksums-1"
-    assert checkpoint.verify(stored)
+def test_stored_checksums_of_format_1_still_hold(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures/checksums-1", tmp_path / "a")
     np.testing.assert_equal(checkpoint.load(stored), ({"small": ARRAYS["small"]}, DESCRIPTION))
+    (stored / "_CHECKPOINT_METADATA").write_text("{}")
+    with pytest.raises(LiquidJaxError, match="does not match its checksum"):
+        checkpoint.load(stored)
 
 
 def test_orbax_logs_nothing_and_other_lines_pass(copy, caplog):
@@ -104,9 +101,10 @@ def test_orbax_logs_nothing_and_other_lines_pass(copy, caplog):
 
 def test_a_checkpoint_from_before_checksums_is_judged_by_reading_it(tmp_path):
     old = shutil.copytree(Path(__file__).parents[1] / "fixtures/search-1/leader-2", tmp_path / "a")
-    assert checkpoint.is_whole(old)
+    assert checkpoint.load(old)[0]
     shutil.rmtree(old / "state/d")
-    assert not checkpoint.is_whole(old)
+    with pytest.raises(LiquidJaxError, match="is damaged"):
+        checkpoint.load(old)
 
 
 def test_a_limit_on_file_size_gives_one_error_and_keeps_the_old_checkpoint(copy, caplog):
@@ -155,13 +153,13 @@ def test_an_empty_folder_is_filled_where_a_folder_cannot_be_replaced(tmp_path, m
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", as_on_windows)
-    for name in ("created", "moved"):
+    for name in ("created", "saved"):
         (tmp_path / name).mkdir()
     with atomic.creating(tmp_path / "created") as fresh:
         shutil.copytree(copy, fresh)
-    checkpoint.move(copy, tmp_path / "moved")
-    assert checkpoint.is_whole(tmp_path / "created")
-    assert checkpoint.is_whole(tmp_path / "moved")
+    checkpoint.save(tmp_path / "saved", ARRAYS, DESCRIPTION)
+    for name in ("created", "saved"):
+        np.testing.assert_equal(checkpoint.load(tmp_path / name), (ARRAYS, DESCRIPTION))
 
 
 def test_two_writers_of_a_file_each_publish_their_own(tmp_path):

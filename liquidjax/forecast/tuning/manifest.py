@@ -26,7 +26,7 @@ _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
 Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
 
 _REMEDY = "Give the run's own data with --data (from Python, `data`)."
-# A run's fingerprint vouches for its jumps in price, which liquidjax 0.1 kept without asking.
+# A run's fingerprint vouches for its jumps in price, so none is refused as a suspected split.
 _SETTLED = {"splits": "keep"}
 
 

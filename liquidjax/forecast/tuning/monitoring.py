@@ -61,7 +61,7 @@ def write_epoch_curves(folder: RunFolder, trials: Sequence[TrialRecord]) -> None
 
 
 def warn_if_untracked(settings: Settings, summary: Json) -> None:
-    tracking = summary["best"].get("sensitivity")
+    tracking = summary["best"]["sensitivity"]
     if not settings.train.sensitivity or (tracking and tracking["dimensions"]):
         return
     why = (

@@ -35,7 +35,7 @@ def deflated_sharpe(trials: Sequence[TrialRecord], best: TrialRecord) -> Check:
     if best["sharpe"] is None:
         return Check(None, "the winner made no trades on validation")
     if _POWERS[-1] not in (own := best["blocks"] or {}):
-        return Check(None, "the winner was recorded in format 1, without its skew and kurtosis")
+        return Check(None, "the winner was recorded without its skew and kurtosis")
     ratios = [_ratio(t["blocks"]) for t in trials if t["blocks"] and t["sharpe"] is not None]
     count, *sums = (sum(own[name]) for name in _POWERS)
     # Each ratio is the best of its trial's thresholds, so they agree more than all the variants do.

@@ -22,7 +22,7 @@ def history_start(model: ForecastModel, row: int) -> int:
 
 
 class Contenders:
-    """The baselines are fitted again at every update, on the bars that the update could use.
+    """A period's model, and baselines fitted on the bars that its update could use.
 
     Args:
         known: The bars that the model's `update` was given.

@@ -19,7 +19,7 @@ _MONTHS = {"mo": 1, "y": 12}
 
 
 class Period(NamedTuple):
-    """Only a period that has bars is counted."""
+    """A span between two updates. Only one that has bars is counted."""
 
     number: int
     start: np.datetime64
@@ -27,7 +27,7 @@ class Period(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """As `walk.json` has it."""
+    """When a walk updates its model and how, as `walk.json` has it."""
 
     first: str
     every: str

@@ -134,8 +134,9 @@ def _changes(stored: Manifest, settings: Settings, keys: tuple[str, ...]) -> lis
 
 @dataclasses.dataclass
 class Walker:
-    """Every model is read back from the folder, so a resumed walk is like one that never stopped.
+    """A walk under way.
 
+    Every model is read back from the folder, so a resumed walk is like one that never stopped.
     It keeps only the first model and the one in force.
     """
 
@@ -264,8 +265,8 @@ class Walker:
         paths = self._paths(maker, self.records[maker]["update"])
         names = [path and path.relative_to(folder.path).as_posix() for path in paths]
         latest = dict(zip(("run", "adapter"), names, strict=True))
-        searched = RunFolder(folder.saved(0, "tune")).read_summary() or {}
-        kept = [*reading_warnings(self.bars), *searched.get("warnings", ()), *warned]
+        searched = RunFolder(folder.saved(0, "tune")).read_summary()
+        kept = [*reading_warnings(self.bars), *(searched["warnings"] if searched else ()), *warned]
         found.summary["warnings"] = list(dict.fromkeys(kept))
         folder.drop_report()
         write_csv(found.rows, folder.holdout)
