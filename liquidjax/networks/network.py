@@ -55,7 +55,7 @@ class Network:
         vectors = state.reshape(*lead, -1, spec.hidden_size)
         wide = np.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, more)])
         outputs, after = _scan(family, padded_spec, params, traced, wide.reshape(*lead, -1), steps)
-        return outputs, np.reshape(after, wide.shape)[..., :-more].reshape(state.shape)
+        return outputs, np.asarray(after).reshape(wide.shape)[..., :-more].reshape(state.shape)
 
     @functools.cached_property
     def _padded(self) -> tuple[Spec, PyTree]:
