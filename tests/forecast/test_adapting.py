@@ -11,11 +11,8 @@ import pytest
 import liquidjax
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cfc, lora, market
 from liquidjax.forecast.adapters import adapting
-from liquidjax.forecast.adapters import training as training
-from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
-from liquidjax.forecast.settings import Settings
-from liquidjax.market.bars import COLUMNS, elapsed
+from liquidjax.market.bars import COLUMNS, PRICES, elapsed
 from liquidjax.market.returns import future_return
 from liquidjax.market.times import iso, to_time
 from tests import compiling
@@ -153,18 +150,19 @@ def test_helping_means_beating_every_rival_by_more_than_chance(p_values, words):
     assert pd.Series(adapting.judge(p_values)).str.contains(words).item()
 
 
-def test_a_new_adapter_changes_no_forecast(stale, flipped):
+def test_an_adapter_that_has_learnt_nothing_changes_no_weight(stale, flipped, tmp_path):
     model = load_model(stale)
-    settings = Settings.parse({"adapter.targets": "cell"})
-    [adapter] = training.new_adapters(model, settings)
-    weights = adapted.weights(model)
-    jax.tree.map(np.testing.assert_array_equal, lora.merge(weights, adapter)[0], weights)
+    config = {"adapter.targets": "cell", "adapter.learning_rate": 1e-30, "adapter.epochs": 1}
+    adapter = adapt(stale, flipped.bars[: FLIP + 500], tmp_path, config)
+    assert all(each.a.any() for each in lora.load(adapter).adapter.values())
+    merged = liquidjax.load(stale, adapter).params
+    jax.tree.map(np.testing.assert_array_equal, merged, model.params)
 
 
 def test_merged_unmerged_and_live_forecasts_agree_over_a_long_sequence(stale, cell, flipped):
     model, bars = load_model(stale), flipped.bars[NEW:]
-    spec, params = model.networks[0][:2]
-    x = model.scaler.apply_in_place(market.compute_features(bars))[200:]
+    spec, params = model.networks[0].spec, model.params
+    x = model.scaling.apply(market.compute_features(bars))[200:]
     affine = lora.affine(lora.restore(cell, params).adapter)
     hidden, _ = cfc.unroll(spec, params, x, elapsed(bars)[200:], affine=affine)
     outputs = np.asarray(cfc.readout(spec, params, hidden, affine=affine))[:, 0]
@@ -229,7 +227,7 @@ def test_ranks_and_rates_train_together_as_they_would_alone(few, tmp_path):
 
 
 def test_a_model_without_memory_is_trained_on_the_forecasts_that_it_makes(few, tmp_path):
-    model = dataclasses.replace(load_model(OLD_RUN), sequence_length=1)
+    model = dataclasses.replace(load_model(OLD_RUN), sequence_length=1, has_memory=False)
     model.save(tmp_path / "model")
     summary = adapt(tmp_path / "model", few, tmp_path / "adapter", BRIEF).summary
     part = summary["parts"]["validation"]
@@ -242,9 +240,39 @@ def test_a_model_without_memory_is_trained_on_the_forecasts_that_it_makes(few, t
     assert summary["best"]["val_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
 
 
+@pytest.mark.parametrize("clip", [0.0, 0.5])
+def test_an_adapter_learns_under_its_runs_clip(few, tmp_path, clip):
+    """A jump follows a flat spell, both in training and in validation."""
+    prices = {name: getattr(few, name).copy() for name in PRICES}
+    for row in (1150, 1370):
+        level = prices["close"][row - 71]
+        jump = 1.001 * level / prices["open"][row]
+        for price in prices.values():
+            price[row - 70 : row] = level
+            price[row:] *= jump
+    bars = dataclasses.replace(few, **prices)
+    sizes = {"hidden_size": 20, "backbone_depth": 1, "signal_low_bps": 0.5}
+    config = {"hyperparameters": sizes, "train": {"epochs": 1, "sequence_length": 1}}
+    run = liquidjax.train(
+        bars[:1000], config | {"target.clip": clip}, tmp_path / "run", progress=False
+    )
+    adaptation = adapt(run, bars, tmp_path / "adapter", BRIEF)
+
+    rows = slice(1320, 1398)
+    assert adaptation.summary["parts"]["validation"]["first_time"] == iso(bars.time[rows.start])
+    with pytest.warns(LiquidJaxWarning, match="trained or selected"):
+        table = liquidjax.load(run, adaptation).predict(bars[: rows.stop], bars.time[rows.start])
+    unit = load_model(run).target.frame(bars).unit[rows]
+    scaled = future_return(bars, 1)[rows] / unit
+    assert abs(scaled).max() > 10  # Beyond the default clip.
+    errors = (scaled.clip(-clip, clip) if clip else scaled) - table["forecast"] / unit
+    assert adaptation.summary["best"]["val_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+
+
 def test_a_refitted_ensemble_of_volatility_models_adapts(bars, tmp_path):
     config = SMALL | {"search.generations": 1, "search.ensemble": 2, "train.epochs": 1}
     config |= {"target.kind": "volatility", "target.horizon": 5}
+    config |= {"space.learning_rate": (1e-5, 2e-5)}  # This leaves the adapter much to learn.
     run = liquidjax.tune(bars[:6000], config, tmp_path / "run", progress=False)
     liquidjax.refit(run, bars[:7000], tmp_path / "refit", progress=False)
     adaptation = adapt(tmp_path / "refit", bars, tmp_path / "adapter", {"adapter.epochs": 10})
@@ -256,6 +284,7 @@ def test_a_refitted_ensemble_of_volatility_models_adapts(bars, tmp_path):
     summary = adaptation.summary
     assert summary["parts"]["train"]["first_time"] == iso(bars.time[7000])
     assert summary["holdout"]["adapted"]["r2"] > summary["holdout"]["frozen"]["r2"]
+    assert summary["helped"]
     card = liquidjax.load(tmp_path / "refit", adaptation).backtest(bars, start=bars.time[9400])
     assert card.figures == summary["holdout"]["adapted"]
     assert "R² against the mean" in str(adaptation)

@@ -10,15 +10,22 @@ import pytest
 
 import liquidjax
 from liquidjax import LiquidJaxError, cfc, lora, market
-from liquidjax.forecast.forecasting import inference
 from liquidjax.forecast.forecasting.forecaster import load_model
-from liquidjax.forecast.forecasting.model import ForecastModel, Network
+from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.market.bars import elapsed
-from liquidjax.networks import BUILT_IN
-
-pytestmark = pytest.mark.usefixtures("remembered_checkpoints")
+from liquidjax.networks import BUILT_IN, CfC, Network, Steps
+from tests.compiling import compilations
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-3/lstm"
+
+
+def in_pieces(model, x, dt):
+    """The outputs and the last state, which is handed on every 16 steps."""
+    outputs, state = [], model.start()
+    for first in range(0, len(x), 16):
+        found, state = model.unroll(state, x[first : first + 16], dt[first : first + 16])
+        outputs.append(found)
+    return np.concatenate(outputs), state
 
 
 def test_another_cell_is_searched_adapted_and_refitted(bars, tmp_path):
@@ -43,34 +50,39 @@ def test_another_cell_is_searched_adapted_and_refitted(bars, tmp_path):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "ltc"])
-def test_a_stored_cell_forecasts_as_the_swarm_unrolls_it(run, bars, cell):
+def test_a_stored_cell_forecasts_as_the_swarm_unrolls_it(run, bars, tmp_path, cell):
     model, family = load_model(run), BUILT_IN[cell]
     spec = family.spec({"hidden_size": 3}, len(model.inputs.names), 1)
     rng = np.random.default_rng(0)
     params = jax.tree.map(lambda s: rng.normal(0, 0.3, s.shape).astype("f"), family.shapes(spec))
-    model = dataclasses.replace(model, networks=(Network(spec, params, {}, 1, cell=cell),))
-    x, dt = model.scaled_inputs(bars[:250])[200:], elapsed(bars[:50]) * rng.uniform(1, 3, 50)
+    dataclasses.replace(model, networks=(Network(family, spec, params),)).save(tmp_path)
+    x, dt = model.inputs.compute(bars[:250])[200:], elapsed(bars[:50]) * rng.uniform(1, 3, 50)
 
-    found, _ = inference.outputs(ForecastModel.from_bytes(model.to_bytes()), x, dt, chunk=16)
-    expected = jax.jit(family.predict, static_argnums=0)(spec, params, x[None], dt[None], None)
-    np.testing.assert_allclose(found, expected.ravel(), atol=1e-5)
+    stored = ForecastModel.load(tmp_path)
+    found, _ = in_pieces(stored, x, dt)
+    steps = Steps(model.scaling.apply(x), dt.astype("f"))
+    [traced] = family.traced(spec, [spec])
+    expected, _ = jax.jit(family.scan, static_argnums=0)(
+        spec, params, traced, stored.start(), steps
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_unlike_cfcs_forecast_as_they_do_alone_and_share_one_program(run, bars):
-    model, rng, programs = load_model(run), np.random.default_rng(0), set()
-    x, dt = model.scaled_inputs(bars[:250])[200:], rng.uniform(1, 3, 50)
+    model, rng = load_model(run), np.random.default_rng(0)
+    x, dt = model.inputs.compute(bars[:250])[200:], rng.uniform(1, 3, 50)
     for units, tau_max in ((3, 2.0), (29, 11.0)):
         spec = cfc.Spec(x.shape[1], units, 1, tau_max=tau_max, mixed_memory=True)
-        shapes = BUILT_IN["cfc"].shapes(spec)
+        shapes = (family := CfC(mixed_memory=True)).shapes(spec)
         params = jax.tree.map(lambda s: rng.normal(0, 0.3, s.shape).astype("f"), shapes)
-        model = dataclasses.replace(model, networks=(Network(spec, params, {}, 1),))
+        model = dataclasses.replace(model, networks=(Network(family, spec, params),))
 
-        found, [state] = inference.outputs(model, x, dt, chunk=16)
-        hidden, last = cfc.unroll(spec, params, x, dt)
-        np.testing.assert_allclose(found, cfc.readout(spec, params, hidden).ravel(), atol=1e-5)
+        with compilations() as compiled:
+            found, state = in_pieces(model, x, dt)
+        hidden, last = cfc.unroll(spec, params, model.scaling.apply(x), dt)
+        np.testing.assert_allclose(found, cfc.readout(spec, params, hidden), atol=1e-5)
         np.testing.assert_allclose(state, last, atol=1e-5)
-        programs.add(inference._advance_padded._cache_size())
-    assert len(programs) == 1
+    assert not compiled  # For the second.
 
 
 def test_a_stored_lstm_opens_and_forecasts():

@@ -15,7 +15,7 @@ from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.times import iso
-from liquidjax.store import checkpoint
+from liquidjax.store import arrays, models
 from tests.small import SMALL, assert_forecasts_as_stored, contents
 
 pytestmark = [
@@ -173,15 +173,21 @@ def test_a_moved_folder_and_a_lone_model_load(bars, tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_newer_model_is_refused(run, tmp_path):
-    arrays, description = checkpoint.load(run.path / "model")
-    checkpoint.save(tmp_path / "newer/model", arrays, description | {"format": 99})
+    weights, description = models.read(run.path / "model")
+    models.write(tmp_path / "newer/model", arrays.Stored(weights, description | {"format": 99}))
     with pytest.raises(LiquidJaxError, match="format 99"):
         liquidjax.load(tmp_path / "newer")
-    shutil.copytree(run, tmp_path / "cut")
-    for path in (tmp_path / "cut/model").rglob("d/*"):
+    path = shutil.copytree(run, tmp_path / "cut") / "model/model.safetensors"
+    whole = path.read_bytes()
+    for content in (whole[:20], whole[:-1], whole[:-1] + bytes([whole[-1] ^ 1])):
+        path.write_bytes(content)
+        with pytest.raises(LiquidJaxError, match="damaged"):
+            liquidjax.load(tmp_path / "cut")
+    old = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-2/folds", tmp_path / "old")
+    for path in (old / "model").rglob("d/*"):
         path.write_bytes(path.read_bytes()[:20])
     with pytest.raises(LiquidJaxError, match="damaged"):
-        liquidjax.load(tmp_path / "cut")
+        liquidjax.load(old)
 
 
 def test_refit_trains_the_winner_on_every_bar_and_claims_nothing(run, bars, tmp_path):

@@ -22,15 +22,16 @@ from liquidjax.cli.overrides import split_overrides
 from liquidjax.cli.parser import build_parser
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
-from liquidjax.forecast.tuning import averaging, overfitting_checks
+from liquidjax.forecast.tuning import overfitting_checks
 from liquidjax.forecast.tuning.conclusion import command_line
 from liquidjax.forecast.tuning.manifest import identity, recorded_bars
-from liquidjax.forecast.tuning.study import Study
+from liquidjax.forecast.tuning.study import Judge, Study
 from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS, PRICES, fingerprint
 from liquidjax.market.inputs import BUILTIN
+from liquidjax.market.targets import Claim
 from liquidjax.market.times import to_time
-from liquidjax.store import checkpoint
+from liquidjax.store import models
 from tests.market.io.records import ohlcv
 from tests.small import assert_forecasts_as_stored, contents, flags, trials
 
@@ -124,7 +125,8 @@ def test_the_searchs_fitness_keeps_the_rules(own):
     study = Study(bars, settings.splits(bars), settings)
     model, rows = load_model(own), study.folds[0].validation
     forecast = SIGNAL[rows]
-    card = model.score(bars, rows, forecast, model.positions(bars, rows, forecast))
+    claim = Claim(forecast, model.positions(bars, rows, forecast), {})
+    card = model.target.score(bars, rows, claim, model.rules)
     outcome = study.backtester.trade(forecast, model.thresholds)
     np.testing.assert_array_equal(outcome.pnl, card.rows["pnl_bps"])
     assert card.rows["position"].min() == 0 < outcome.trades == card.figures["trades"]
@@ -263,8 +265,8 @@ def test_predict_does_not_take_a_target_named_vol_for_the_volume(tmp_path):
     frame.assign(vol=np.exp(NOISE[2, :3000])).to_csv(tmp_path / "with", index=False)
     run = str(shutil.copytree(FIXTURES / "format-3/column", tmp_path / "run"))
     model = load_model(run)
-    named = dataclasses.replace(model, inputs=BUILTIN, column=model.column._replace(name="vol"))
-    named.save(Path(run, "model"))
+    target = dataclasses.replace(model.target, name="vol")
+    dataclasses.replace(model, inputs=BUILTIN, target=target).save(Path(run, "model"))
     for name in ("with", "without"):
         line = ["predict", run, "--data", str(tmp_path / name), "--out", str(tmp_path / "out")]
         with pytest.warns(LiquidJaxWarning, match="No volume"):
@@ -278,7 +280,7 @@ def test_a_sparse_target_counts_only_its_known_rows():
     y = np.where(np.arange(10_000) % 100, np.nan, 1.0)
     study = SimpleNamespace(settings=Settings.parse({}), dataset=SimpleNamespace(y=y), rows=...)
     close = [{"status": "ok", "objective": loss, "val_loss": loss} for loss in (1.0, 1.02, 1.03)]
-    assert averaging.members(close, study) == close[:2]  # Chance allows 0.25 / √100.
+    assert Judge(study, space=None).members(close) == close[:2]  # Chance allows 0.25 / √100.
 
 
 def test_a_column_that_ends_before_the_holdout_is_named_before_any_training(tmp_path):
@@ -314,7 +316,8 @@ def test_a_better_constant_is_no_skill_at_an_own_target(tmp_path):
     bars = dataclasses.replace(BARS, extra={"x": NOISE[1], "label": label})
     config = {"features.columns": ("x",), "features.builtin": False, "target.column": "label"}
     model, rows = load_model(train(bars, config, tmp_path)), slice(10_000, 11_000)
-    card = model.score(bars, rows, 2.6 + 0.01 * NOISE[2, rows], np.zeros(1000))
+    claim = Claim(2.6 + 0.01 * NOISE[2, rows], np.zeros(1000), model.target.references(bars, rows))
+    card = model.target.score(bars, rows, claim, model.rules)
     assert card.figures["r2"] > 0.5
     assert not card.verdict["skill"]
 
@@ -388,11 +391,9 @@ def test_the_holdout_may_start_at_any_kind_of_time():
         assert (splits.folds[0].validation.stop, splits.holdout.start) == (9000 - 6, 9000)
 
 
-def test_only_a_model_that_needs_it_has_the_new_format(run, own):
-    usual, newer = (checkpoint.load(each.path / "model")[1] for each in (run, own))
-    released = checkpoint.load(FIXTURES / "format-2/folds/model")[1]
-    assert (usual["format"], usual.keys()) == (2, released.keys())
-    assert (newer["format"], newer["inputs"]["columns"]) == (3, ["mine", ODD])
+def test_the_models_file_names_its_columns(own):
+    description = models.read(own.path / "model").description
+    assert description["notes"]["market"]["inputs"]["columns"] == ["mine", ODD]
 
 
 @pytest.mark.parametrize("name", ["rules", "column"])

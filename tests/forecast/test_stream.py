@@ -11,9 +11,9 @@ import pytest
 
 import liquidjax
 from liquidjax import Forecaster, LiquidJaxError, market
-from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.market.bars import COLUMNS, PRICES
+from tests.compiling import compilations
 from tests.market.io.records import as_live
 
 pytestmark = pytest.mark.filterwarnings(
@@ -34,7 +34,10 @@ ROLLED = dataclasses.replace(
 @pytest.fixture(scope="module")
 def model():
     stored = load_model(FIXTURES / "format-2/folds")
-    return dataclasses.replace(stored, horizon=3, thresholds=stored.thresholds._make([2.0, 5.0]))
+    target = dataclasses.replace(stored.target, horizon=3)
+    return dataclasses.replace(
+        stored, target=target, thresholds=stored.thresholds._make([2.0, 5.0])
+    )
 
 
 def follow(stream, records):
@@ -84,6 +87,23 @@ def test_one_record_can_complete_two_bars_and_update_can_stand_in_for_records(mo
     assert_as_predicted(decisions, forecaster, bars)
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_stream_compiles_nothing_once_it_is_created(model, tmp_path, is_resumed):
+    Forecaster(model).stream(ROLLED[:360]).save(path := tmp_path / "state")
+    forecaster = Forecaster(dataclasses.replace(model))  # A copy has yet to compile its step.
+    with compilations() as at_first:
+        stream = forecaster.resume(path) if is_resumed else forecaster.stream(ROLLED[:360])
+    with compilations() as later:
+        for row in range(360, 380):
+            stream.update(*(getattr(ROLLED, name)[row] for name in COLUMNS))
+        follow(stream, as_live(ROLLED[380:440], "trades"))  # These have gaps and a roll.
+        stream.flush("2030-01-01")
+        stream.save(path)
+    assert stream.time == ROLLED.time[439]
+    assert at_first
+    assert not later
+
+
 def test_a_stored_stream_goes_on_from_the_middle_of_a_bar():
     """It was saved after `BARS[:500]` and the first 7 of these records."""
     forecaster = liquidjax.load(FIXTURES / "format-2/folds")
@@ -105,12 +125,15 @@ def test_a_stream_of_format_1_with_another_market_goes_on():
 
 def test_another_models_state_is_refused(model, tmp_path):
     Forecaster(model).stream(BARS[:200]).save(path := tmp_path / "state")
-    weights = adapted.weights(model)
+    weights = model.params
     readout = weights["readout"] | {"bias": weights["readout"]["bias"] + 1e-3}
     for other, cause in (
-        (adapted.with_weights(model, weights | {"readout": readout}), "weights"),
+        (model.with_params(weights | {"readout": readout}), "weights"),
         (dataclasses.replace(model, networks=model.networks[:1]), "weights"),
-        (dataclasses.replace(model, horizon=1), "horizon"),
+        (
+            dataclasses.replace(model, target=dataclasses.replace(model.target, horizon=1)),
+            "horizon",
+        ),
     ):
         with pytest.raises(LiquidJaxError, match=f"another model.*{cause}"):
             Forecaster(other).resume(path)

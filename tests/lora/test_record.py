@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, lora
-from liquidjax.store import checkpoint, packing
+from liquidjax.store import checkpoint
 from tests.lora.common import bits, contents, network, trained, write_peft
 
 SETTINGS = {"rank": 2, "alpha": 3, "rslora": True, "dropout": 0.1, "targets": ["input", "readout"]}
@@ -41,9 +41,8 @@ def test_a_record_restores_bit_for_bit_and_holds_only_factors(saved):
     assert sum(x.size for x in jax.tree.leaves(checkpoint.load(saved)[0])) == 2 * (3 + 6 + 6 + 1)
 
 
-def test_bfloat16_survives_the_disk_and_the_trip_between_hosts(tmp_path):
+def test_bfloat16_survives_the_disk(tmp_path):
     lora.save(tmp_path, record(dtype=jnp.bfloat16))
-    checkpoint.save(tmp_path, *packing.unpack(packing.pack(checkpoint.load(tmp_path))))
     assert bits(lora.load(tmp_path).adapter) == bits(record(dtype=jnp.bfloat16).adapter)
 
 

@@ -9,7 +9,7 @@ from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, elapsed
 from liquidjax.market.features import last_features
 from liquidjax.market.splits import purged_splits
-from liquidjax.market.targets import Scaler
+from liquidjax.market.targets import volatility_floor
 
 BARS = market.simulate(900, bounce_bps=1).bars
 FEATURES = market.compute_features(BARS)
@@ -77,7 +77,7 @@ def test_flat_prices_and_no_volume_give_finite_features():
     features = market.compute_features(flat)
     assert np.isfinite(features[200:]).all()
     with pytest.raises(LiquidJaxError, match="never moves"):
-        Scaler.fit(flat, features, slice(200, 600), 1)
+        volatility_floor(flat, slice(200, 600), 1)
 
 
 def test_features_and_targets_agree_with_pandas():

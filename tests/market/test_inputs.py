@@ -11,11 +11,13 @@ from liquidjax.market import leaks, other_markets, returns
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.other_markets import Market
-from liquidjax.market.targets import Scaler, Target
+from liquidjax.market.scales import CLIP, fit_scales
+from liquidjax.market.targets import Return
+from liquidjax.swarm import Scaling
 
 BARS, SIGNAL = market.simulate(20_000)
 TRAIN = slice(200, 15_000)
-RETURN = Target("return", 1, 1)
+RETURN = Return(horizon=1, floor_bps=1)
 FRAME = pd.DataFrame({name: getattr(BARS, name) for name in COLUMNS})
 HOURLY = market.read_bars(FRAME, interval="1h")
 
@@ -23,7 +25,7 @@ HOURLY = market.read_bars(FRAME, interval="1h")
 def scaled(bars, builtin=False):
     inputs = Inputs.fit(bars, TRAIN, list(bars.extra), builtin)
     x = inputs.compute(bars)
-    return Scaler.fit(bars, x, TRAIN, 1, inputs).apply_in_place(x)
+    return Scaling(*fit_scales(inputs, x[TRAIN]), CLIP).apply(x)
 
 
 def having(**extra):
@@ -107,7 +109,7 @@ def test_honest_columns_are_not_accused(rows):
         extra = {"level": bars.close, "last": returns.close_to_close(bars), "flat": np.ones(rows)}
         bars = dataclasses.replace(bars, extra=extra)
         with warnings.catch_warnings(action="error"):
-            leaks.warn_of_leaks(bars, slice(0, rows), list(extra), Target("return", 20, 1))
+            leaks.warn_of_leaks(bars, slice(0, rows), list(extra), Return(horizon=20, floor_bps=1))
 
 
 def test_an_input_that_training_knows_nothing_of_is_refused_by_name():

@@ -7,7 +7,7 @@ import pytest
 from liquidjax import LiquidJaxError, market
 from liquidjax.market import leaks
 from liquidjax.market.bars import COLUMNS, PRICES
-from liquidjax.market.targets import Target
+from liquidjax.market.targets import Return
 
 PLANTED = market.simulate(16_000).bars
 QUARTERS = dataclasses.replace(
@@ -23,7 +23,7 @@ def as_table(bars):
 
 def suspects(bars, columns):
     bars = dataclasses.replace(bars, extra=columns)
-    found = leaks.suspect_inputs(bars, list(columns), Target("return", 1, 1))
+    found = leaks.suspect_inputs(bars, list(columns), Return(horizon=1, floor_bps=1))
     return [text.split("'")[1] for text in found]
 
 

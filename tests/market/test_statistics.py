@@ -10,7 +10,7 @@ from liquidjax import market
 from liquidjax.market import linear, returns
 from liquidjax.market.scoring import intervals, statistics
 from liquidjax.market.splits import purged_splits
-from liquidjax.market.targets import Target
+from liquidjax.market.targets import Volatility
 
 
 def test_the_published_deflated_sharpe():
@@ -114,7 +114,7 @@ def test_the_volatility_target_is_floored_and_looks_only_forward():
     bars = market.simulate(400).bars
     moves = 1e4 * np.diff(np.log(bars.close))
     plain = [np.log(max(9, np.sqrt(np.mean(moves[t : t + 5] ** 2)))) for t in range(395)]
-    actual = Target("volatility", 5, 9).actual(bars)
+    actual = Volatility(horizon=5, floor_bps=9).actual(bars)
     np.testing.assert_allclose(actual[:395], plain)
     assert np.isnan(actual[395:]).all()
     assert 0.1 < np.mean(actual[:395] == np.log(9)) < 0.9

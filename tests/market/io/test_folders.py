@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from liquidjax.store.folder import RunFolder
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.market.io import sources
+from liquidjax.store.runs import RunFolder
 from tests.market.io.common import BARS, FRAME, assert_bars_of, assert_same_bars, make_ticks
 from tests.market.io.records import header
 
@@ -175,7 +175,7 @@ def test_a_run_among_the_data_is_passed_over_and_another_config_is_no_run(tmp_pa
     FRAME.to_csv(tmp_path / "prices/bars.csv")
     (tmp_path / "prices/config.json").write_text('{"versions": {"downloader": 2}}')
     run = RunFolder(tmp_path / "runs/SIM")
-    run.write_config({})
+    run.write_manifest({})
     run.holdout.write_text("time,forecast,position\n2024-01-02,1.5,1\n")
     assert_same_bars(market.read_bars(tmp_path), BARS)
 

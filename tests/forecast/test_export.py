@@ -17,13 +17,11 @@ from liquidjax import Forecaster, LiquidJaxError, cfc, lora, market
 from liquidjax.cfc.equations import ACTIVATIONS
 from liquidjax.cfc.spec import HEADS
 from liquidjax.cli.main import main
-from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
-from liquidjax.forecast.forecasting.model import Network
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
-from liquidjax.market.targets import Column
-from liquidjax.networks import BUILT_IN
+from liquidjax.market.targets import TARGETS, Column, Return, Volatility
+from liquidjax.networks import BUILT_IN, CfC, Network
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|A history of)")
 
@@ -43,11 +41,12 @@ STORED = functools.cache(load_model)
 
 
 def a_cfc(width, mode="tau", depth=1, **others):
-    return "cfc", cfc.Spec(51, width, 1, mode, backbone_depth=depth, **others)
+    spec = cfc.Spec(51, width, 1, mode, backbone_depth=depth, **others)
+    return CfC(mode, spec.activation, spec.mixed_memory), spec
 
 
 def a_cell(name, width):
-    return name, BUILT_IN[name].spec({"hidden_size": width}, 51, 1)
+    return BUILT_IN[name], BUILT_IN[name].spec({"hidden_size": width}, 51, 1)
 
 
 # Each is an average. Between them, they have every cell, mode and activation.
@@ -67,10 +66,11 @@ NETWORKS = {
     "memory": [a_cfc(3, mixed_memory=True), a_cfc(5, mixed_memory=True)],
     **{name: [a_cell(name, 3), a_cell(name, 6)] for name in BUILT_IN if name != "cfc"},
 }
+SINGLE_BARS = {"sequence_length": 1, "has_memory": False}
 MODELS = {name: (name, {}) for name in NETWORKS} | {
-    "single bars": ("gru", {"sequence_length": 1, "horizon": 4}),
-    "volatility": ("gru", {"kind": "volatility", "thresholds": None}),
-    "own": ("gru", {"kind": "column", "column": Column("y", 3.0, 2.0), "inputs": OWN}),
+    "single bars": ("gru", SINGLE_BARS | {"target": Return(horizon=4, floor_bps=0.5)}),
+    "volatility": ("gru", {"target": Volatility(horizon=1, floor_bps=0.5), "thresholds": None}),
+    "own": ("gru", {"target": Column(horizon=1, name="y", mean=3.0, spread=2.0), "inputs": OWN}),
 }
 
 
@@ -83,9 +83,9 @@ def predicted(name):
         spread = 1.0 if name == "ltc" else 0.6 / leaf.shape[0] ** 0.5  # An LTC divides by its sums.
         return rng.normal(0, spread, leaf.shape).astype(np.float32)
 
-    for cell, spec in NETWORKS[MODELS[name][0]]:
-        params = jax.tree.map(draw, BUILT_IN[cell].shapes(spec))
-        networks.append(Network(spec, params, {}, 1, cell=cell))
+    for family, spec in NETWORKS[MODELS[name][0]]:
+        params = jax.tree.map(draw, family.shapes(spec))
+        networks.append(Network(family, spec, params))
     stored = STORED(FIXTURES / "format-2/folds")
     model = dataclasses.replace(stored, networks=tuple(networks), **MODELS[name][1])
     return model, Forecaster(model).predict(BARS)["forecast"].to_numpy()
@@ -96,10 +96,11 @@ def assert_equal_in_float32(found, expected):
     np.testing.assert_allclose(found, expected, rtol=0, atol=5e-6 * abs(expected).max())
 
 
-def test_no_mode_or_activation_is_left_out():
-    specs = [spec for each in NETWORKS.values() for cell, spec in each if cell == "cfc"]
+def test_no_mode_activation_or_target_is_left_out():
+    specs = [spec for each in NETWORKS.values() for family, spec in each if family.name == "cfc"]
     assert {spec.mode for spec in specs} == set(HEADS)
     assert {spec.activation for spec in specs} == set(ACTIVATIONS)
+    assert {own["target"].kind for _, own in MODELS.values() if own} == set(TARGETS)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -140,7 +141,7 @@ def test_a_thousand_exported_steps_equal_predict(name, tmp_path):
     found, said = run_exported(path, BARS)
     assert len(found) == 1000
     assert_equal_in_float32(found, expected)
-    assert (said["kind"], said["horizon"], said["format"]) == (model.kind, model.horizon, 1)
+    assert (said["kind"], said["horizon"], said["format"]) == (model.target.kind, model.horizon, 1)
 
 
 @pytest.mark.parametrize("level", [1.7e9, -3e5])
@@ -150,7 +151,9 @@ def test_an_own_column_far_from_zero_is_exported_without_loss(level, tmp_path):
     inputs = dataclasses.replace(OWN, origins=(100 + level,) * 51)
     Forecaster(dataclasses.replace(model, inputs=inputs)).export(path := tmp_path / "model.onnx")
     far = dataclasses.replace(BARS, extra={name: own + level for name, own in BARS.extra.items()})
-    assert_equal_in_float32(run_exported(path, far)[0], expected)
+    found, said = run_exported(path, far)
+    assert_equal_in_float32(found, expected)
+    assert said["format"] == 2
 
 
 def test_the_manuals_loop_equals_predict_after_a_roll(tmp_path, monkeypatch):
@@ -172,7 +175,7 @@ def test_the_manuals_loop_equals_predict_after_a_roll(tmp_path, monkeypatch):
 def test_the_command_folds_an_adapter_in_and_replaces_only_its_own_files(tmp_path, capsys):
     pytest.importorskip("onnx", reason="needs onnx")
     run, out, adapter = FIXTURES / "format-2/folds", tmp_path / "model.onnx", tmp_path / "adapter"
-    weights = adapted.weights(STORED(run))
+    weights = STORED(run).params
     factors = lora.init(jax.random.key(0), weights, targets=["readout"], rank=1)
     factors = jax.tree.map(lambda factor: np.full_like(factor, 0.1), factors)
     base, seen = lora.fingerprint(weights, "run"), {"last_seen": "2021-01-01T00:00:00Z"}
@@ -197,6 +200,6 @@ def test_the_command_folds_an_adapter_in_and_replaces_only_its_own_files(tmp_pat
 
 def test_without_onnx_the_error_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "liquidjax.forecast.forecasting.onnx_tracing", raising=False)
+    monkeypatch.delitem(sys.modules, "liquidjax.store.onnx_graph", raising=False)
     with pytest.raises(LiquidJaxError, match="pip install onnx"):
         Forecaster(STORED(FIXTURES / "format-2/folds")).export(tmp_path / "model.onnx")
