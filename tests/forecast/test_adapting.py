@@ -270,9 +270,14 @@ def test_an_adapter_learns_under_its_runs_clip(few, tmp_path, clip):
 
 
 def test_a_refitted_ensemble_of_volatility_models_adapts(bars, tmp_path):
+    """After the refit's bars, volatility comes in bursts, which gives the adapter much to learn."""
+    row, log = np.arange(len(bars)), np.log(bars.close)
+    gain = np.where((row >= 7000) & (row % 80 < 40), 4, 1)
+    close = np.exp(log[0] + np.cumsum(gain * np.diff(log, prepend=log[0])))
+    prices = {name: close * (getattr(bars, name) / bars.close) ** gain for name in PRICES}
+    bars = dataclasses.replace(bars, **prices)
     config = SMALL | {"search.generations": 1, "search.ensemble": 2, "train.epochs": 1}
     config |= {"target.kind": "volatility", "target.horizon": 5}
-    config |= {"space.learning_rate": (1e-5, 2e-5)}  # This leaves the adapter much to learn.
     run = liquidjax.tune(bars[:6000], config, tmp_path / "run", progress=False)
     liquidjax.refit(run, bars[:7000], tmp_path / "refit", progress=False)
     adaptation = adapt(tmp_path / "refit", bars, tmp_path / "adapter", {"adapter.epochs": 10})

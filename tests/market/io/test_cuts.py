@@ -88,7 +88,7 @@ def test_a_run_on_a_slice_of_longer_bars_finds_them_again(tmp_path):
     bars = market.read_bars(path)[:150]
     assert fingerprint(bars) != fingerprint(market.read_bars(path, end=TIMES[150]))
     recorded = describe(bars) | {"path": str(path), "fingerprint": fingerprint(bars)}
-    assert_same(recorded_bars(recorded, None), bars)
+    assert_same(recorded_bars(recorded | {"options": {}}, None), bars)
 
 
 def test_a_bad_tick_is_not_known_by_what_follows_the_end():
