@@ -54,7 +54,8 @@ class Hosts:
         return [message]
 
     def gather_json(self, value: Any) -> list[Any]:
-        return [json.loads(text) for text in self.gather(json.dumps(value).encode())]
+        own = json.dumps(value, default=lambda array: array.tolist())  # NumPy's, or JAX's.
+        return [json.loads(text) for text in self.gather(own.encode())]
 
     def check_agree(self, own: dict[str, Any], what: str = "data") -> None:
         """Raises on every host if any has other values than host 0."""

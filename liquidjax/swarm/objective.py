@@ -31,7 +31,7 @@ class Objective(abc.ABC):
             point: The values that were searched.
 
         Returns:
-            JSON for the trial's record, with its `objective`: lower is better, and None a failure.
+            JSON for the trial's record, with its `objective`: lower is better; None or NaN fails.
         """
 
     def members(self, leaders: Sequence[TrialRecord]) -> Sequence[TrialRecord]:

@@ -410,7 +410,7 @@ class Search:
     def _particle(self, point: Point, number: int) -> Particle:
         """A trial that is on record keeps the seed that it had."""
         recorded = self.records[number]["hyperparameters"] if number < len(self.records) else {}
-        seed = recorded.get("seed", (self._settings["seed"] + number) % 2**31)
+        seed = recorded.get("seed", (int(self._settings["seed"]) + number) % 2**31)
         return self._space.particle(point).replace(seed=seed)
 
     def _record(self, trial: Trial, point: Point, number: int) -> TrialRecord:
@@ -428,6 +428,8 @@ class Search:
             }
             record["hyperparameters"] = cast(dict, record["hyperparameters"]) | judged
             record |= self._objective.judge(trial, point)
+            if not math.isfinite(cast(float, record["objective"] or 0)):
+                record["objective"] = None
         return self._scored(cast(TrialRecord, record))
 
     def _scored(self, record: TrialRecord) -> TrialRecord:

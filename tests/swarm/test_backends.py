@@ -72,7 +72,7 @@ def test_a_finished_search_opens_where_the_kernel_cannot_run(run, bars, tmp_path
 
 
 def test_another_cell_asks_for_no_compiler():
-    assert Settings.parse({"model.cell": "gru"}).plan().backend == "jax"
+    assert Settings.parse({"model.cell": "gru"}).keywords["backend"] == "jax"
 
 
 def test_a_failed_build_gives_the_compilers_words_and_leaves_no_litter(tmp_path, monkeypatch):

@@ -174,8 +174,8 @@ class Shifted(swarm.Objective):
     hyperparameters = {"shift": Hyperparameter(0.0, "linear", {})}  # noqa: RUF012
 
     def judge(self, trial, point):
-        error = float(np.abs(trial.outputs + point["shift"] - Y).mean())
-        return {"objective": None if point["shift"] > 0.5 else error, "doubled": 2 * error}
+        error = np.abs(trial.outputs + point["shift"] - Y).mean(dtype=np.float32)
+        return {"objective": np.nan if point["shift"] > 0.5 else error, "doubled": 2 * error}
 
     def members(self, leaders):
         return leaders[:2]

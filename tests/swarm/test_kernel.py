@@ -8,6 +8,7 @@ import pytest
 from scipy.special import erf
 
 from liquidjax import cfc, machine, swarm
+from liquidjax.kernel.network import FusedNetwork
 from liquidjax.networks import CfC
 from liquidjax.optim import Monitor
 from liquidjax.swarm import losses
@@ -214,7 +215,7 @@ def test_so_they_are_for_a_loss_of_the_users_own(precision):
 def test_the_first_weights_are_those_of_cfc_init(precision):
     spec = cfc.Spec(3, 19, 2, "pure", backbone_depth=2, backbone_width=5, mixed_memory=True)
     expected = jax.jit(lambda key: cfc.flatten(cfc.init(key, spec)))(jax.random.key(2**31 - 1))
-    drawn = CfC().fused(spec, np.dtype(precision[0])).init(2**31 - 1)
+    drawn = FusedNetwork(spec, np.dtype(precision[0])).init(2**31 - 1)
     np.testing.assert_allclose(drawn, expected, rtol=3 * np.finfo(precision[0]).eps)
 
 
