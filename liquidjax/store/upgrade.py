@@ -91,7 +91,7 @@ def array_search(record: Json) -> Json:
 
 def trial(record: Json, number: int) -> Json:
     """A line of `trials.jsonl`, or the record in a saved trial."""
-    absent = {"trial": number, "generation": 0, "folds": []}
+    absent: Json = {"trial": number, "generation": 0, "folds": []}
     record = absent | dict.fromkeys(("convergence", "sensitivity")) | record
     with contextlib.suppress(TypeError):  # That is damage, which its reader names.
         record["folds"] = [{"health": []} | fold for fold in record["folds"]]

@@ -70,12 +70,16 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
         liquidjax.refit(run, bars, tmp_path / "live", progress=False)
 
 
-def test_watching_may_change_on_resuming_and_changes_only_the_flags(run, bars, tmp_path, capsys):
+def test_watching_may_change_on_resuming_and_changes_only_the_flags(
+    bars, tmp_path, tmp_path_factory, capsys
+):
     pytest.importorskip("tensorboardX")
-    tune(bars, tmp_path, SMALL | {"search.generations": 2})
+    whole = SMALL | {"search.halving": False}  # A trial that is stopped is not counted as flagged.
+    run = tune(bars, tmp_path_factory.mktemp("plain"), whole)
+    tune(bars, tmp_path, whole | {"search.generations": 2})
     touchy = {"monitor.exploding": 1e-3, "monitor.window": 20, "monitor.tensorboard": True}
     with pytest.warns(LiquidJaxWarning, match="train.sensitivity is for `train`"):
-        liquidjax.tune(bars, SMALL | touchy | {"train.sensitivity": True}, tmp_path)
+        liquidjax.tune(bars, whole | touchy | {"train.sensitivity": True}, tmp_path)
     assert re.search(
         r"3/3: .*; 0 healthy, 0 stopped, 0 diverged, 3 flagged", capsys.readouterr().err
     )

@@ -126,7 +126,8 @@ def test_the_sharpe_objective_searches_the_thresholds_too(bars, tmp_path):
 def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
     far = dict.fromkeys(["space__signal_low_bps", "space__signal_high_bps"], (500.0, 900.0))
     with pytest.warns(LiquidJaxWarning, match="above 99% of the forecasts"):
-        run = tune(bars, tmp_path, search__objective="sharpe", **far)
+        # An average would sweep for thresholds of its own.
+        run = tune(bars, tmp_path, search__objective="sharpe", search__ensemble=1, **far)
     assert (run.trials["objective"] == 0).all()
     assert run.summary["best"]["trial"] == run.trials["val_loss"].idxmin()
     assert (run.summary["holdout"]["trades"], run.summary["holdout"]["sharpe"]) == (0, None)
