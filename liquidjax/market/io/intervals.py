@@ -63,8 +63,6 @@ def first_needed(times: Times, options: Options) -> np.datetime64 | None:
 
 def with_own_interval(rows: Rows, earlier: Times, wanted: np.timedelta64 | None) -> Rows:
     """`rows` are in time order. Where they are too few to show it, `earlier` times help."""
-    if rows.interval is not None:
-        return rows
     times = rows.frame["time"].to_numpy()
     if len(times) < _ENOUGH:
         times = np.concatenate([np.unique(earlier), times])[-_ENOUGH:]
@@ -73,7 +71,7 @@ def with_own_interval(rows: Rows, earlier: Times, wanted: np.timedelta64 | None)
 
 def fold_last_row(rows: Rows) -> Rows:
     """A download may end in the latest day or trade, on a row of its own inside the last bar."""
-    if rows.are_trades or len(rows.frame) < _FEWEST_FOR_A_CLOCK:
+    if len(rows.frame) < _FEWEST_FOR_A_CLOCK:
         return rows
     steps = np.diff(rows.frame["time"].to_numpy()) / rows.interval
     shortest = steps[:-1].min()

@@ -175,8 +175,9 @@ def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> 
     rows = _checked(name, cleaning.clean(rows))
     rows = outliers.drop_bad_ticks(rows.replace(adjusting.apply_adjusted_close(rows.frame)))
     rows = rows.replace(adjusting.remove_splits(name, rows.frame, options.splits))
-    rows = intervals.with_own_interval(rows, earlier, options.interval)
-    return intervals.fold_last_row(rows), symbol
+    if rows.interval is None:  # A file that states its interval, as ours do, ends in a real bar.
+        rows = intervals.fold_last_row(intervals.with_own_interval(rows, earlier, options.interval))
+    return rows, symbol
 
 
 def _own_columns(source: str, rows: Rows, named: Sequence[str]) -> dict[str, np.ndarray]:

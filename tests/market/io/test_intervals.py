@@ -92,6 +92,8 @@ def test_a_last_day_on_a_row_of_its_own_is_part_of_its_bar(rule, is_counted):
     table = pd.concat([longer(days if is_counted else days[:-1]), days[-1:]])
     with pytest.warns(LiquidJaxWarning, match="1 for a last row that is part of the bar before"):
         assert_figures(market.read_bars(table), longer(days))
+    # What `convert` wrote reads back as it is, so a run of liquidjax 0.1 on such bars can go on.
+    assert_figures(market.read_bars(table.assign(interval_seconds=7 * 86_400)), table)
 
 
 @pytest.mark.parametrize(
