@@ -3,7 +3,8 @@
 An input is suspect if its ranks follow what came later more closely than an honest one's could.
 That is tested on every bar, against the next few bars' return. It is tested too on the first bar
 of each hour, day or other period, against the rest of that period: a figure of a whole period that
-was merged onto its bars says little of any one of them, but nearly all of their sum.
+was merged onto its bars says little of any one of them, but nearly all of their sum. An
+indicator over several periods shows the unfinished one once the earlier ones are taken out of it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ _PERIODS = tuple(map(to_interval, ("1m", "5m", "15m", "30m", "1h", "2h", "4h", "
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _THEIR_MOVES = ("return", *(f"return_{window}" for window in (2, 5, 10, 22, 66)))
 _MOST_ROWS, _MOST_PERIODS, _FEWEST = 10_000, 400, 10
+_MOST_LAGS, _PERIODS_FOR_A_LAG = 30, 5
 _WITH_RETURNS = 0.5
 _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
 _WITH_SIZES = 0.99  # Volatility or volume may well be nearly known, but not entirely.
@@ -157,7 +159,14 @@ def _tests_by_period(bars: Bars, past: Float64[np.ndarray, "bars k"]) -> Iterato
             Outcome(f"{what.format(name)}, at its first bar", values[has_rest], limit)
             for what, values, limit, _ in _of_whole_periods(bars, level, starts)
         ]
-        yield _Test(starts[:-1][has_rest], outcomes, past)
+        yield _Test(starts[:-1][has_rest], outcomes, past, _moves_before(level, starts)[has_rest])
+
+
+def _moves_before(level: Series, starts: Rows) -> Float64[np.ndarray, "periods k"]:
+    """A constant, and the moves to each period's first close from the ends of earlier periods."""
+    now, ends = level[starts[:-1]], pd.Series(level[starts[:-1] - 1])
+    lags = range(min(_MOST_LAGS, len(now) // _PERIODS_FOR_A_LAG))
+    return np.column_stack([np.ones(len(now)), *(now - ends.shift(lag) for lag in lags)])
 
 
 def _of_whole_periods(bars: Bars, level: Series, starts: Rows) -> list[Outcome]:
@@ -184,11 +193,17 @@ class _Test:
     """Compares an input at some rows with their outcomes.
 
     What the `past` alone foretells of an outcome raises its limit, by that share of the way to 1.
+    Each form is also tested without the part of it that the `earlier` moves explain.
     """
 
     def __init__(
-        self, rows: Rows, outcomes: Sequence[Outcome], past: Float64[np.ndarray, "bars k"]
+        self,
+        rows: Rows,
+        outcomes: Sequence[Outcome],
+        past: Float64[np.ndarray, "bars k"],
+        earlier: Float64[np.ndarray, "rows j"] | None = None,
     ) -> None:
+        self._earlier = earlier
         self._rows, self._names = rows, [outcome.name for outcome in outcomes]
         self._ranks = _ranks(np.column_stack([outcome.values for outcome in outcomes]))
         self._overlaps = np.array([outcome.overlap for outcome in outcomes])
@@ -199,6 +214,10 @@ class _Test:
     def sign_in(self, forms: Forms) -> str | None:
         """Describes the strongest sign of a leak, if there is any."""
         table = np.column_stack([form[self._rows] for form in forms.values()])
+        names = list(forms)
+        if self._earlier is not None:
+            table = np.column_stack([table, _unexplained(table, self._earlier)])
+            names += [f"{name}, less what earlier prices explain," for name in forms]
         correlations, counts = _correlate(_ranks(table), self._ranks)
         limits = np.maximum(self._limits, _by_chance(counts / self._overlaps))
         is_suspect = np.abs(correlations) > limits
@@ -206,9 +225,22 @@ class _Test:
             return None
         form, outcome = np.unravel_index(np.argmax(np.abs(correlations) * is_suspect), counts.shape)
         return (
-            f"{list(forms)[form]} has a rank correlation of {correlations[form, outcome]:.2f} with"
+            f"{names[form]} has a rank correlation of {correlations[form, outcome]:.2f} with"
             f" {self._names[outcome]}"
         )
+
+
+def _unexplained(
+    table: Float64[np.ndarray, "rows k"], causes: Float64[np.ndarray, "rows j"]
+) -> Float64[np.ndarray, "rows k"]:
+    """What least squares leaves of each column. NaN at a gap, or if too few rows have none."""
+    rest, known = np.full(table.shape, np.nan), np.isfinite(np.c_[table, causes]).all(axis=1)
+    if known.sum() >= 2 * causes.shape[1]:
+        table, causes = table[known], causes[known]
+        left = table - causes @ np.linalg.lstsq(causes, table, rcond=None)[0]
+        is_rounding = np.abs(left).max(axis=0) <= 1e-9 * np.abs(table).max(axis=0)
+        rest[known] = np.where(is_rounding, np.nan, left)
+    return rest
 
 
 def _by_chance(counts: Float64[np.ndarray, "j k"]) -> Float64[np.ndarray, "j k"]:

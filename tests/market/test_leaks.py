@@ -75,6 +75,25 @@ def test_a_figure_of_a_whole_period_is_a_leak_and_honest_columns_pass(bars, leng
     assert suspects(bars, fair | leaky) == list(leaky)
 
 
+@pytest.mark.parametrize("length", ["1h", "24h"])
+def test_an_indicator_that_takes_in_an_unfinished_candle_is_a_leak(length):
+    table = as_table(QUARTERS)
+    period = table["time"].dt.floor(length)
+    closes = table.groupby(period)["close"].last()
+    indicators = {
+        "mean": closes.rolling(5).mean(),
+        "fading mean": closes.ewm(span=5).mean(),
+        "momentum": closes.pct_change(5),
+    }
+    leaky = {name: period.map(values) for name, values in indicators.items()}
+    fair = {f"fair {name}": period.map(values.shift()) for name, values in indicators.items()}
+    for columns in (leaky, fair):
+        columns |= {
+            f"{name} to close": columns[name] / table["close"] for name in list(columns)[:2]
+        }
+    assert suspects(QUARTERS, fair | leaky) == list(leaky)
+
+
 def test_a_market_that_reverts_does_not_make_its_past_a_leak():
     pegged = 1 + 1e-3 * np.random.default_rng(0).normal(size=6000)
     bars = dataclasses.replace(QUARTERS, **dict.fromkeys(PRICES, pegged))
