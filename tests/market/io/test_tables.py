@@ -362,6 +362,7 @@ def test_overlapping_trades_in_one_table_count_once_but_a_late_equal_trade_is_re
         ),
     ],
 )
+@pytest.mark.filterwarnings("error:::liquidjax")
 def test_feather_and_json_are_read_alone_and_in_a_folder(tmp_path, write):
     write(FRAME.reset_index(), tmp_path)
     assert_same_bars(market.read_bars(*tmp_path.iterdir()), BARS)

@@ -1,6 +1,6 @@
 """A table as named Arrow columns, whatever it came from."""
 
-import io
+import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -100,10 +100,10 @@ def from_json(source: str, content: bytes, allowance: Allowance) -> Sheet:
     """A list of rows, an object of columns, or an object on each line."""
     remedy = "Give a list of rows, such as [[time, open, high, low, close, volume], ...]."
     has_lines = bool(re.match(rb"\s*\{.*\}\s*\n\s*\{", content))
-    as_written = {"dtype": False, "convert_axes": False, "convert_dates": False}
     try:
-        frame = pd.read_json(io.BytesIO(content), lines=has_lines, precise_float=True, **as_written)
-    except (ValueError, TypeError, AttributeError) as error:
+        lines = filter(bytes.strip, content.splitlines())
+        frame = pd.DataFrame(list(map(json.loads, lines)) if has_lines else json.loads(content))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{source} is not a table in JSON ({error}). {remedy}") from error
     if any(isinstance(cell, list | dict) for cell in frame[:1].to_numpy().flat):
         raise DataError(f"{source} is not a table in JSON: its cells are nested. {remedy}")
