@@ -245,8 +245,10 @@ def test_bad_ticks_are_left_out_as_they_are_from_a_file(tmp_path, price, count, 
 
 def test_a_price_that_stays_far_off_is_no_bad_tick_and_none_of_it_is_lost():
     feed = [at(0, 100), *(at(second, 9) for second in (1, 2, 61, 62))]
+    with pytest.warns(LiquidJaxWarning), pytest.raises(LiquidJaxError, match="like a split"):
+        gather(history(), feed)
     with pytest.warns(LiquidJaxWarning, match="bad ticks"):
-        found = gather(history(), feed)
+        found = gather(dataclasses.replace(history(), options={"splits": "keep"}), feed)
     assert [bar[1:6] for bar in found] == [(100, 100, 9, 9, 3), (9, 9, 9, 9, 2)]
 
 

@@ -84,7 +84,7 @@ def test_a_bad_tick_is_refused_and_the_stream_goes_on_as_the_file_does(forecaste
     assert_as_predicted([stream.update(*row) for row in rest], forecaster, read)
 
 
-@pytest.mark.parametrize("shares", [1.5, 4, 20, 1 / 10])
+@pytest.mark.parametrize("shares", [1.5, 3.5, 4, 20, 1 / 10])
 @pytest.mark.parametrize("settle", ["adjust", "keep"])
 def test_a_split_is_refused_until_it_is_settled(forecaster, shares, settle):
     raw, adjusted = split(BARS, shares)
@@ -94,6 +94,18 @@ def test_a_split_is_refused_until_it_is_settled(forecaster, shares, settle):
             stream.update(*bar(raw, row))
     found = [stream.update(*bar(raw, 502), settle=settle), stream.update(*bar(raw, 503))]
     assert_as_predicted(found, forecaster, (raw if settle == "keep" else adjusted)[:504])
+
+
+@pytest.mark.parametrize(("names", "factor"), [(["high", "close"], 4), (["low", "close"], 1 / 7)])
+def test_a_close_for_which_a_file_is_refused_is_refused_until_it_is_kept(forecaster, names, factor):
+    table = table_of(BARS[:502])
+    table.loc[500, names] *= factor
+    with pytest.raises(LiquidJaxError, match="--splits"):
+        market.read_bars(table)
+    kept, stream = market.read_bars(table, splits="keep")[:501], forecaster.stream(BARS[:500])
+    with pytest.raises(LiquidJaxError, match=r"bad tick.*settle='keep'"):
+        stream.update(*bar(kept, 500))
+    assert_as_predicted([stream.update(*bar(kept, 500), settle="keep")], forecaster, kept)
 
 
 def test_a_crash_of_no_usual_ratio_can_only_be_kept_and_a_roll_is_no_split(forecaster):

@@ -14,6 +14,8 @@ from liquidjax.market.times import iso
 
 _WILD = 1.5
 _RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
+_NEAR = 0.05  # To a usual ratio, in logs.
+LARGEST_MOVE = 1.8  # A greater jump is doubted at any ratio: a 2-for-1 may come with a 10% move.
 _LEAST_STEP = 1 / 0.85  # A smaller one may be a day's move, or a dividend.
 _MOST_LISTED = 10
 
@@ -65,17 +67,25 @@ def _is_wild(closes: pd.Series, factor: pd.Series) -> Bool[np.ndarray, " rows"]:
 
 
 def looks_like_split(ratios: Float64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
-    """Whether each open, as a share of the close before it, is near a usual ratio of a split."""
+    """Whether each open, as a share of the close before it, is a split's or too far for a move."""
     is_suspect = (ratios > 1.4) | (ratios < 1 / 1.4)
-    jumps = np.abs(np.log(ratios[is_suspect, None]))
-    is_suspect[is_suspect] = np.abs(jumps - np.log(_RATIOS)).min(axis=1) < 0.05
+    large = ratios[is_suspect]
+    is_suspect[is_suspect] = are_usual(large) | (large > LARGEST_MOVE) | (large < 1 / LARGEST_MOVE)
     return is_suspect
 
 
+def are_usual(ratios: Float64[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+    return np.abs(np.abs(np.log(ratios[:, None])) - np.log(_RATIOS)).min(axis=1) < _NEAR
+
+
 def nearest_splits(ratios: Float64[np.ndarray, " rows"]) -> Float64[np.ndarray, " rows"]:
-    """New shares for each old one, in the usual split that best explains each such ratio."""
+    """New shares for each old one, in the usual split that explains each such ratio.
+
+    Where none does, the whole jump is taken for the split, and so counts as no move.
+    """
     usual = np.r_[_RATIOS, 1 / _RATIOS]
-    return usual[np.abs(np.log(ratios[:, None] * usual)).argmin(axis=1)]
+    nearest = usual[np.abs(np.log(ratios[:, None] * usual)).argmin(axis=1)]
+    return np.where(are_usual(ratios), nearest, 1 / ratios)
 
 
 def find_suspects(columns: Any) -> Bool[np.ndarray, " rows"]:
@@ -143,8 +153,8 @@ def _unsettled(source: str, frame: pd.DataFrame, ratios: Series) -> DataError:
     times, opens, closes = (frame[name].to_numpy() for name in ("time", "open", "close"))
     rows = np.flatnonzero(ratios != 1)
     listed = [
-        f"{max(ratios[at], 1):g}-for-{max(1 / ratios[at], 1):g} at {iso(times[at])}"
-        f" (from {closes[at - 1]:g} to {opens[at]:g})"
+        f"{round(max(ratios[at], 1), 2):g}-for-{round(max(1 / ratios[at], 1), 2):g}"
+        f" at {iso(times[at])} (from {closes[at - 1]:g} to {opens[at]:g})"
         for at in rows[:_MOST_LISTED]
     ]
     more = f", and {len(rows) - _MOST_LISTED:,} more" if len(rows) > _MOST_LISTED else ""

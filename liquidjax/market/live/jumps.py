@@ -44,16 +44,19 @@ def find_split(
         settle: What the user says of this row.
         splits: What the user said of splits when the history was read.
     """
-    ratio = row.open / close
-    if 1 / CALM < ratio < CALM or (settle or splits) == "keep":
+    if (settle or splits) == "keep":
         return None
+    _check_close(row, subject)
+    ratio = row.open / close
+    if 1 / CALM < ratio < CALM:
+        return None
+    ratios = np.array([ratio])
     jump = f"{subject} at {iso(row.time)} jumps from {close:g} to {row.open:g}"
-    if not adjusting.looks_like_split(np.array([ratio])).item():
-        if settle and could_be_bad_tick(row, close):
-            raise DataError(
-                f"{jump}, which is no usual ratio of a split. Start a new stream from adjusted"
-                " history."
-            )
+    if could_be_bad_tick(row, close) and settle and not adjusting.are_usual(ratios).item():
+        raise DataError(
+            f"{jump}, which is no usual ratio of a split. Start a new stream from adjusted history."
+        )
+    if not adjusting.looks_like_split(ratios).item():
         return None
     if not (settle or splits):
         raise DataError(
@@ -62,4 +65,14 @@ def find_split(
         )
     if not settle:
         warn(f"{jump}. The history was read with splits='adjust', so it is taken for a split.")
-    return Split(1 / adjusting.nearest_splits(np.array([ratio])).item())
+    return Split(1 / adjusting.nearest_splits(ratios).item())
+
+
+def _check_close(row: Bar | Part, subject: str) -> None:
+    """A file shows such a close to be false by the next open, which a stream cannot wait for."""
+    if not 1 / adjusting.LARGEST_MOVE <= row.close / row.open <= adjusting.LARGEST_MOVE:
+        raise DataError(
+            f"{subject} at {iso(row.time)} opens at {row.open:g} and closes at {row.close:g}. If"
+            " that is a bad tick, leave it out. If the move is real, give it again with"
+            " settle='keep'."
+        )

@@ -186,5 +186,5 @@ def test_only_the_warnings_that_are_shown_are_kept(tmp_path):
     table[:200].to_csv(tmp_path / "bars-1.csv")
     (1e4 * table[200:]).to_csv(tmp_path / "bars-2.csv")
     with pytest.warns(LiquidJaxWarning) as caught:
-        bars = market.read_bars(tmp_path)
+        bars = market.read_bars(tmp_path, splits="keep")
     assert list(bars.warnings) == [str(warning.message) for warning in caught]

@@ -80,6 +80,17 @@ def test_a_suspected_split_is_refused_until_it_is_settled():
         assert bars.options == {"splits": choice}
 
 
+@pytest.mark.parametrize("ratio", [2 / 1.07, 2.5, 4 / 1.09, 9, 1 / 16, 1 / 35, 1 / 200])
+def test_so_is_one_of_an_unusual_ratio_or_on_a_night_of_news(ratio):
+    table = as_traded({100: ratio})
+    with pytest.raises(LiquidJaxError, match="--splits adjust"):
+        market.read_bars(table)
+    assert_holds(market.read_bars(table, splits="keep"), table)
+    adjusted = market.read_bars(table, splits="adjust")
+    assert adjusted.open[100] == pytest.approx(adjusted.close[99], rel=1e-12)
+    assert_holds(adjusted[100:], FRAME[100:])
+
+
 def test_a_crash_is_kept_beside_a_stated_split():
     table = as_traded({100: 2, 300: 4}).assign(split=column({300: 4}, 1))
     with pytest.raises(LiquidJaxError, match=r"split: 2-for-1 at [^,]*\. Give"):
