@@ -174,3 +174,11 @@ def test_a_constant_forecast_has_no_interval_for_its_correlation():
     for level in (0.1, 0.3, 0.7, 1.1, 2.3):
         rows = pd.DataFrame({"forecast": level, "actual": actual, "pnl_bps": actual})
         assert intervals.bootstrap(rows, 1, 250)["ic"] is None
+
+
+def test_a_ruined_backtest_has_no_intervals_for_its_trading():
+    actual, forecast = np.random.default_rng(0).normal(size=(2, 400))
+    pnl = np.r_[np.full(47, 1000.0), -15_000, np.zeros(352)]
+    rows = pd.DataFrame({"forecast": forecast, "actual": actual, "pnl_bps": pnl})
+    ends = intervals.bootstrap(rows, 1, 250)
+    assert [name for name in ends if ends[name]] == ["r2", "ic"]

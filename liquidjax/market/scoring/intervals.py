@@ -12,6 +12,7 @@ from jaxtyping import Float64, Int
 
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring.backtest import is_ruined
 
 LEVEL = 0.95
 FIGURES = ("r2", "ic", "sharpe", "max_drawdown", "total_pnl_bps")
@@ -57,6 +58,8 @@ def bootstrap(
             "total_pnl_bps": total(pnl),
         }
     ends = {name: _ends(draws[name]) for name in FIGURES}
+    if is_ruined(pnl):  # Most draws would leave the ruin out, or trade on after it.
+        ends |= dict.fromkeys(("sharpe", "max_drawdown", "total_pnl_bps"))
     return ends if statistics.r_squared(y, f, reference) is not None else ends | {"r2": None}
 
 
