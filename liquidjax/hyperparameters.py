@@ -19,7 +19,8 @@ _DEPTH: Limits = COUNT | {"at_least": 0, "below": 2**10}
 
 @dataclasses.dataclass(frozen=True)
 class Hyperparameter:
-    """
+    """The declaration of one hyperparameter.
+
     Attributes:
         default: Its value where a particle leaves it out. None means that it may be unset.
         scale: On which it is searched: "linear", "log" or "integer". None if it never is.

@@ -27,6 +27,8 @@ _KIND = "liquidjax adapter"
 
 
 class Leaf(NamedTuple):
+    """What identifies one array of a base."""
+
     shape: tuple[int, ...]
     dtype: str
     sha256: str

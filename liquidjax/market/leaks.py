@@ -34,8 +34,8 @@ _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
 _WITH_SIZES = 0.99  # Volatility or volume may well be nearly known, but not entirely.
 _CHANCE = 2e-7  # So small, since each of a hundred columns takes some hundreds of tests.
 
-Rows = Int64[np.ndarray, " rows"]
-Forms = Mapping[str, np.ndarray]  # Ways to look at one input, by name.
+RowNumbers = Int64[np.ndarray, " rows"]
+Views = Mapping[str, np.ndarray]  # Ways to look at one input, by name.
 
 
 class Outcome(NamedTuple):
@@ -50,11 +50,11 @@ class Outcome(NamedTuple):
     overlap: int = 1
 
 
-class Period(NamedTuple):
+class CalendarUnit(NamedTuple):
     """A unit of the calendar, and the first row of each one that has bars."""
 
     name: str
-    starts: Rows
+    starts: RowNumbers
 
 
 def suspect_inputs(bars: Bars, columns: Sequence[str], target: Target) -> list[str]:
@@ -107,7 +107,7 @@ def _warn_of_early_days(other: Bars) -> None:
         )
 
 
-def _forms(column: Series, bars: Bars) -> Forms:
+def _forms(column: Series, bars: Bars) -> Views:
     """A later price shows only in its change, or beside the close. Its level says little."""
     return {
         "it": column,
@@ -124,27 +124,29 @@ def _past(bars: Bars) -> Float64[np.ndarray, "bars k"]:
 
 
 def _returns(
-    bars: Bars, rows: Rows, measure: Callable[[Bars, int], Series], limit: float, horizon: int
+    bars: Bars, rows: RowNumbers, measure: Callable[[Bars, int], Series], limit: float, horizon: int
 ) -> list[Outcome]:
     names = {n: f"the return over the next {n} bars" for n in (*_SPANS, horizon)}
     names[1] = "the next return"
     return [Outcome(name, measure(bars, span)[rows], limit, span) for span, name in names.items()]
 
 
-def _periods(bars: Bars) -> Iterator[Period]:
+def _periods(bars: Bars) -> Iterator[CalendarUnit]:
     """Each comes at several offsets, since a user's hours and days may begin anywhere."""
 
-    def starts(numbers: np.ndarray) -> Rows:
+    def starts(numbers: np.ndarray) -> RowNumbers:
         return np.flatnonzero(np.diff(numbers)) + 1
 
     for length in (length for length in _PERIODS if length > bars.interval):
         parts, name = 24 if length == DAY else 4, f"{describe_interval(length)} period"
         time = bars.time[bars.time.searchsorted(bars.time[-1] - 10 * _MOST_PERIODS * length) :]
         for offset in np.arange(parts) * (length // parts):
-            yield Period(name, len(bars) - len(time) + starts((time - MONDAY - offset) // length))
+            yield CalendarUnit(
+                name, len(bars) - len(time) + starts((time - MONDAY - offset) // length)
+            )
     months = bars.time.astype("datetime64[M]").astype(np.int64)
     for name, count in _MONTHS.items():
-        yield Period(name, starts(months // count))
+        yield CalendarUnit(name, starts(months // count))
 
 
 def _tests_by_period(bars: Bars, past: Float64[np.ndarray, "bars k"]) -> Iterator["_Test"]:
@@ -162,14 +164,14 @@ def _tests_by_period(bars: Bars, past: Float64[np.ndarray, "bars k"]) -> Iterato
         yield _Test(starts[:-1][has_rest], outcomes, past, _moves_before(level, starts)[has_rest])
 
 
-def _moves_before(level: Series, starts: Rows) -> Float64[np.ndarray, "periods k"]:
+def _moves_before(level: Series, starts: RowNumbers) -> Float64[np.ndarray, "periods k"]:
     """A constant, and the moves to each period's first close from the ends of earlier periods."""
     now, ends = level[starts[:-1]], pd.Series(level[starts[:-1] - 1])
     lags = range(min(_MOST_LAGS, len(now) // _PERIODS_FOR_A_LAG))
     return np.column_stack([np.ones(len(now)), *(now - ends.shift(lag) for lag in lags)])
 
 
-def _of_whole_periods(bars: Bars, level: Series, starts: Rows) -> list[Outcome]:
+def _of_whole_periods(bars: Bars, level: Series, starts: RowNumbers) -> list[Outcome]:
     """For each period but the last. `level` is the log price, without the steps at rolls."""
     first, last = starts[:-1], starts[1:] - 1
 
@@ -198,7 +200,7 @@ class _Test:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: RowNumbers,
         outcomes: Sequence[Outcome],
         past: Float64[np.ndarray, "bars k"],
         earlier: Float64[np.ndarray, "rows j"] | None = None,
@@ -211,7 +213,7 @@ class _Test:
         limits = np.array([outcome.limit for outcome in outcomes])
         self._limits = limits + (1 - limits) * honest + 1e-9
 
-    def sign_in(self, forms: Forms) -> str | None:
+    def sign_in(self, forms: Views) -> str | None:
         """Describes the strongest sign of a leak, if there is any."""
         table = np.column_stack([form[self._rows] for form in forms.values()])
         names = list(forms)

@@ -15,6 +15,8 @@ Value = Any  # A series at every bar, or a number at the last.
 
 
 class EveryBar:
+    """The operations of which features are made, worked out at every bar."""
+
     math: Any = np  # Has the `log`, `log1p`, `sqrt`, `sin` and `cos` of a value.
     maximum: Any = np.maximum
     minimum: Any = np.minimum

@@ -21,12 +21,16 @@ DIMENSIONS = ("learning_rate", "momentum", "weight_decay", "epsilon")
 
 
 class HNAdamState(NamedTuple):
+    """HN-Adam's moments, and the largest that the second has been."""
+
     m: optax.Updates
     v: optax.Updates
     largest_v: optax.Updates
 
 
 class BGEAdamState(NamedTuple):
+    """What BGE-Adam carries from step to step."""
+
     steps: Int[Array, ""]
     m: optax.Updates
     v: optax.Updates

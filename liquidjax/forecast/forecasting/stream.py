@@ -15,7 +15,7 @@ from liquidjax.market.bars import COLUMNS, as_markets, find_fault, find_name, re
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.live import clock, recent
 from liquidjax.market.live.gathering import Event
-from liquidjax.market.live.jumps import SETTLEMENTS, Split
+from liquidjax.market.live.jumps import SETTLEMENTS, StockSplit
 from liquidjax.market.live.records import Bar
 from liquidjax.market.other_markets import Market
 from liquidjax.market.stalls import Pauses
@@ -182,7 +182,7 @@ class Stream:
         mark = state.gatherer.mark()
         try:
             for event in (events := gather()):
-                if isinstance(event, Split):
+                if isinstance(event, StockSplit):
                     state = state._replace(bars=recent.adjusted(state.bars, event))
                 else:
                     its_own = given if event is events[-1] else given._replace(extra={})

@@ -58,6 +58,8 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 @dataclasses.dataclass(frozen=True)
 class PeftConfig:
+    """The content of an `adapter_config.json`."""
+
     options: dict[str, Any]  # Every name in `HEEDED`, checked.
 
     @classmethod

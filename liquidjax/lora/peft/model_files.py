@@ -23,7 +23,8 @@ _OTHER_WEIGHTS = {
 
 @dataclasses.dataclass(frozen=True)
 class ModelFiles:
-    """
+    """The files of a model that is kept as safetensors.
+
     Attributes:
         shards: The safetensors files.
         folder: Where they are, unless the model is a lone file.

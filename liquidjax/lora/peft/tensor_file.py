@@ -68,6 +68,8 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class TensorFile:
+    """A safetensors file's header, by which its tensors are read in pieces."""
+
     path: Path
     tensors: dict[str, Tensor]  # In the order of their bytes.
     metadata: dict[str, str] | None

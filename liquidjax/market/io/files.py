@@ -35,6 +35,8 @@ _DEEPEST = 4
 
 
 class File(NamedTuple):
+    """A file's bytes, out of any archive."""
+
     name: str
     content: bytes
 

@@ -21,7 +21,9 @@ _DATABENTO = re.compile(r".*-\d{8}\.(ohlcv-|trades|t?c?bbo|c?mbp-).*")
 _ENOUGH = 10
 
 
-class Period(NamedTuple):
+class Span(NamedTuple):
+    """The times that a file's name says it covers."""
+
     first: np.datetime64
     stop: np.datetime64
 
@@ -29,7 +31,7 @@ class Period(NamedTuple):
         return bool((start is None or start < self.stop) and (end is None or self.first < end))
 
 
-def named_periods(entries: Sequence[Entry]) -> dict[Entry, Period]:
+def named_periods(entries: Sequence[Entry]) -> dict[Entry, Span]:
     """For the files that are named after a day, a month or a range, the times that they may hold.
 
     They must be named alike, so that the few which are read can vouch for the others' names.
@@ -43,13 +45,13 @@ def named_periods(entries: Sequence[Entry]) -> dict[Entry, Period]:
     named = sorted(set(periods.values()))
     neighbours = zip([named[0], *named], named, [*named[1:], named[-1]], strict=False)
     widened = {
-        own: Period(min(own.first, before.stop) - DAY, max(own.stop, after.first) + DAY)
+        own: Span(min(own.first, before.stop) - DAY, max(own.stop, after.first) + DAY)
         for before, own, after in neighbours
     }
     return {entry: widened[period] for entry, period in periods.items()}
 
 
-def _named_period(name: str) -> Period | None:
+def _named_period(name: str) -> Span | None:
     try:
         dates = [
             np.datetime64(f"{year}-{month}-{day}" if day else f"{year}-{whole_month}")
@@ -59,7 +61,7 @@ def _named_period(name: str) -> Period | None:
         return None
     if not dates:
         return None
-    return Period(min(dates).astype("datetime64[ns]"), (max(dates) + 1).astype("datetime64[ns]"))
+    return Span(min(dates).astype("datetime64[ns]"), (max(dates) + 1).astype("datetime64[ns]"))
 
 
 def check_alike(rows: Rows, names: Sequence[str], options: Options) -> None:

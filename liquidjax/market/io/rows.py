@@ -20,7 +20,8 @@ NOT_THE_SHARE = 2
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """
+    """What was read from some files, before it becomes bars.
+
     Attributes:
         frame: Has the columns of `Bars`, a categorical `symbol` ("" if unnamed), a `publisher`,
             and perhaps an `adjusted` close, a `split` ratio, a mark of a `real_jump`, a `roll_gap`,

@@ -17,7 +17,7 @@ from liquidjax.market.live.records import Bar, Part, Reader, ends_an_interval
 from liquidjax.market.live.subscription import Subscription, SymbolMapping
 from liquidjax.market.times import SECOND, iso, nanoseconds
 
-Event = Bar | jumps.Split
+Event = Bar | jumps.StockSplit
 
 _OF_A_GATEWAY = dbn.SystemCode.SUBSCRIPTION_ACK, dbn.SystemCode.END_OF_INTERVAL
 _HOUR = 3600 * nanoseconds(SECOND)
@@ -168,7 +168,7 @@ class Gatherer:
                 return part.close, part.instrument
         return recent.close.item(-1), self._last_instrument
 
-    def _adjust(self, split: jumps.Split) -> None:
+    def _adjust(self, split: jumps.StockSplit) -> None:
         def adjusted(part: Part) -> Part:
             prices = {name: getattr(part, name) * split.ratio for name in PRICES}
             return part._replace(**prices, volume=part.volume / split.ratio)

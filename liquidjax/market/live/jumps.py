@@ -14,7 +14,7 @@ SETTLEMENTS = ("adjust", "keep")
 CALM = 1.1  # No rule minds prices within this factor, and asking would take longer.
 
 
-class Split(NamedTuple):
+class StockSplit(NamedTuple):
     """Earlier prices are multiplied by `ratio`, and earlier volumes divided by it."""
 
     ratio: float
@@ -37,7 +37,7 @@ def check_tick(bar: Bar, close: float, subject: str) -> None:
 
 def find_split(
     row: Bar | Part, close: float, subject: str, settle: str | None, splits: str | None
-) -> Split | None:
+) -> StockSplit | None:
     """The split to apply before `row`. Refuses one that is only suspected.
 
     Args:
@@ -65,7 +65,7 @@ def find_split(
         )
     if not settle:
         warn(f"{jump}. The history was read with splits='adjust', so it is taken for a split.")
-    return Split(1 / adjusting.nearest_splits(ratios).item())
+    return StockSplit(1 / adjusting.nearest_splits(ratios).item())
 
 
 def _check_close(row: Bar | Part, subject: str) -> None:

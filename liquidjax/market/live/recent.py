@@ -28,7 +28,7 @@ def followed_by(bars: Bars, bar: Bar, extra: Mapping[str, float]) -> Bars:
     return replace_unchecked(bars, **columns, extra=own)
 
 
-def adjusted(bars: Bars, split: jumps.Split) -> Bars:
+def adjusted(bars: Bars, split: jumps.StockSplit) -> Bars:
     prices = {name: getattr(bars, name) * split.ratio for name in PRICES}
     return replace_unchecked(bars, **prices, volume=bars.volume / split.ratio)
 

@@ -115,6 +115,8 @@ def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | 
 
 
 class Exposure(NamedTuple):
+    """A P&L's regression on that of holding the market."""
+
     alpha_t: float | None
     beta: float | None
 
@@ -135,6 +137,8 @@ def against_holding(pnl: Series, held: Series, horizon: int) -> Exposure:
 
 
 class Comparison(NamedTuple):
+    """The result of a test of one forecast's errors against another's."""
+
     statistic: float
     p_value: float
 

@@ -36,7 +36,8 @@ class NoTableError(DataError):
 
 
 class Layout(NamedTuple):
-    """
+    """How a text table is laid out.
+
     Attributes:
         names: The header, if there is one.
         tickers: Each column's symbol, if a second header gives them.

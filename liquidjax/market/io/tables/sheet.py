@@ -21,7 +21,8 @@ PARQUET, FEATHER = b"PAR1", b"ARROW1"
 
 
 class Sheet(NamedTuple):
-    """
+    """A table's columns, before their meanings are known.
+
     Attributes:
         source: What to call it in an error.
         names: The header, or None if it has none.
