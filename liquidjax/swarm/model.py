@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from liquidjax import machine
 from liquidjax.cells import Cell
-from liquidjax.errors import ConfigError, DataError, RunError
+from liquidjax.errors import ConfigError, DataError, RunError, check_number
 from liquidjax.networks import Network, Steps
 from liquidjax.store import exports, models
 from liquidjax.store.arrays import Stored
@@ -82,6 +82,9 @@ class Model:
                 "A model needs one or more networks, all with the same numbers of features and"
                 f" outputs; got {sorted(sizes)}."
             )
+        if self.scaling is not None:
+            scaling = _checked_scaling(self.scaling, self.networks[0].spec.input_size)
+            object.__setattr__(self, "scaling", scaling)
 
     @property
     def params(self) -> PyTree:
@@ -155,6 +158,8 @@ class Model:
             The outputs, as `predict` gives them, and the next state.
         """
         x, dtype = self._checked(x), self._dtype
+        if not isinstance(dt, float):
+            dt = _one_number("dt", dt)
         if not (0 <= dt < np.inf and (self.scaling or np.isfinite(x).all())):
             raise DataError("x and dt must be finite, and dt not negative. Skip a hidden step.")
         x = x if self.scaling is None else self.scaling.apply(x)  # Before it is rounded.
@@ -343,6 +348,34 @@ def by_network(params: PyTree) -> list[PyTree]:
 def saved_name(choice: Any) -> str:
     """A function's stand-in is no valid name, so whatever needs it fails and says why."""
     return f"{label(choice)}, a function that was not saved" if callable(choice) else choice
+
+
+def _checked_scaling(scaling: Scaling, features: int) -> Scaling:
+    """With a NumPy vector for each of its mean and spread, however they were given."""
+    if not isinstance(scaling, Scaling):
+        raise ConfigError(f"scaling is a swarm.Scaling; got {type(scaling).__name__}.")
+
+    def vector(name: str) -> Float[np.ndarray, " features"]:
+        values = as_floats(name, getattr(scaling, name)).ravel()
+        if len(values) not in (1, features):
+            raise ConfigError(f"This model has {features} features, and {name} has {len(values)}.")
+        return np.resize(values, features)
+
+    mean, spread = vector("mean"), vector("spread")
+    if not (np.isfinite(mean).all() and (spread >= 0).all()):  # A NaN would hide its feature.
+        raise ConfigError(
+            "A scaling's mean must be finite, and its spread neither NaN nor negative. For data"
+            " with gaps, use np.nanmean and np.nanstd."
+        )
+    if scaling.clip != math.inf:
+        check_number("clip", scaling.clip, above=0)
+    return Scaling(mean, spread, float(scaling.clip))
+
+
+def _one_number(name: str, given: ArrayLike) -> float:
+    if (values := as_floats(name, given)).size != 1:
+        raise DataError(f"{name} must be one number; got shape {values.shape}.")
+    return values.item()
 
 
 def _parts(count: int, length: int) -> list[slice]:

@@ -7,6 +7,7 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit
 
@@ -177,6 +178,14 @@ def test_a_scaling_may_clip_nothing_and_hide_a_feature(tmp_path):
     close(swarm.load(tmp_path).predict(X), model_of("gru").predict(X * [100, 0]))
 
 
+def test_a_scaling_may_be_given_as_pandas_or_numpy_computes_it():
+    expected = model_of("gru", scaling=SCALING)
+    for kind in (list, pd.Series, lambda values: values[None, None]):
+        model = model_of("gru", scaling=swarm.Scaling(kind(SCALING.mean), kind(SCALING.spread), 3))
+        np.testing.assert_array_equal(model.predict(X), expected.predict(X))
+        close(model.step(model.start(), X[0, 0], np.ones(1))[0], expected.predict(X)[0, 0])
+
+
 def test_each_of_several_own_cells_is_found_by_its_name(tmp_path):
     other = cells.Cell("other", DECAY.init, lambda p, h, x, dt: DECAY.step(p, h, x, dt, 2.0))
     networks = network(PARTICLES["own"]), network({"cell": other, "hidden_size": 3})
@@ -252,6 +261,14 @@ ONE_OUTPUT, START = network(PARTICLES["gru"], outputs=1), UNLIKE.start()
         (lambda _: swarm.Model(networks=()), "one or more networks"),
         (lambda _: swarm.Model(networks=(UNLIKE,)), "swarm.Networks"),
         (lambda _: swarm.Model(networks=(*UNLIKE.networks, ONE_OUTPUT)), "same numbers"),
+        (lambda _: model_of("gru", scaling=(0, 1, 6)), "swarm.Scaling"),
+        (lambda _: model_of("gru", scaling=swarm.Scaling(np.ones(3), 1, 6)), "mean has 3"),
+        (lambda _: model_of("gru", scaling=swarm.Scaling([0, np.nan], 1, 6)), "nanmean"),
+        (lambda _: model_of("gru", scaling=swarm.Scaling(0, [1, np.nan], 6)), "nanstd"),
+        (lambda _: model_of("gru", scaling=swarm.Scaling(0, 1, None)), "clip"),
+        (lambda _: model_of("gru", scaling=swarm.Scaling(0, 1, -1)), "clip"),
+        (lambda _: UNLIKE.step(START, X[0, 0], DT[0]), "one number"),
+        (lambda _: UNLIKE.step(START, X[0, 0], None), "finite"),
         (lambda _: UNLIKE.predict(X[0]), r"\[n, time, 2\]"),
         (lambda _: UNLIKE.predict(swarm.Sequences(X, X), DT), "their own dt"),
         (lambda _: UNLIKE.score(swarm.Sequences(X, X[..., :1])), "2 outputs"),
