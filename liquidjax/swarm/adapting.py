@@ -82,6 +82,7 @@ def adapt(
         swarm.check_init(particles)
         network = dataclasses.replace(model.networks[0], spec=particles[0].spec(*swarm.sizes))
         model = dataclasses.replace(model, networks=(network,))
+    model = dataclasses.replace(model, loss=swarm.loss, output_weights=swarm.output_weights)
 
     starts = [start] if start else _draw(model.params, rank, alpha, targets, particles[0]["seed"])
     family = Adapted(tuple((n.family, n.spec) for n in model.networks), tuple(starts))
@@ -94,7 +95,9 @@ def adapt(
         first, adapter = model.networks[0], found.params
         return dataclasses.replace(
             found,
-            hyperparameters=particle.hyperparameters if is_one else _training(particle),
+            hyperparameters=particle.hyperparameters
+            if is_one
+            else _cell(model) | _training(particle),
             family=first.family,
             spec=first.spec,
             adapter=adapter,
@@ -216,6 +219,13 @@ def _adapting(particle: Particle, family: Adapted, start: int) -> Particle:
 def _training(particle: Particle) -> dict[str, Any]:
     own = particle.family.hyperparameters
     return {name: value for name, value in particle.values.items() if name not in own}
+
+
+def _cell(model: Model) -> dict[str, Any]:
+    """The hyperparameters that shape its network, if it has only one."""
+    first, *others = model.networks
+    names = () if others else first.family.hyperparameters
+    return {name: value for name, value in first.hyperparameters.items() if name in names}
 
 
 def _several(given: Any) -> list:

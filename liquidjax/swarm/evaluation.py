@@ -169,6 +169,11 @@ def set_up(
             )
         if len(init.require_model().networks) > 1:
             raise ConfigError("init is a trial of one network, and this one has an average.")
+        if init.require_model().scaling is not None and frozen is None:
+            raise ConfigError(
+                "init has a model that scales its inputs, and training does not. Train the"
+                " unscaled trial further on scaled data, or adapt this one."
+            )
         base = init.particle | {name: v for name, v in form.items() if v != _DEFAULTS[name]}
         if scoring["loss"] is None:
             given = scoring["output_weights"]
@@ -196,7 +201,7 @@ def _with_folds(
     if folds is None:
         return train, validation, ()
     if isinstance(folds, list | tuple):
-        folding.check(folds, train, validation or train)
+        folding.check(folds, train, validation)
         return train, validation or train, folds
     if validation is not None:
         raise ConfigError(f"folds={folds!r} takes its validation from train. Give None for it.")

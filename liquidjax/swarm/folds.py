@@ -57,7 +57,9 @@ def cross_validation(data: Sequences, count: int, seed: int) -> tuple[Sequences,
     return data, folds
 
 
-def check(folds: Sequence[Fold], train: Sequences, validation: Sequences) -> None:
+def check(folds: Sequence[Fold], train: Sequences, validation: Sequences | None) -> None:
+    """Refuses folds that do not fit. Without `validation`, both of a fold's parts are `train`'s."""
+    is_one_set, validation = validation is None, validation or train
     if not folds:
         raise ConfigError("folds is empty. Give a number of folds, or a swarm.Fold for each.")
     for fold in folds:
@@ -68,6 +70,11 @@ def check(folds: Sequence[Fold], train: Sequences, validation: Sequences) -> Non
             raise ConfigError(
                 f"A fold is a swarm.Fold of two ranges, within the {len(train)} training and the"
                 f" {len(validation)} validation sequences; got {fold!r}."
+            )
+        if is_one_set and any(place % len(train) in fold.validation for place in fold.train):
+            raise ConfigError(
+                f"{fold!r} would train on its own validation sequences, of the {len(train)}."
+                " Give it two ranges that do not overlap."
             )
 
 

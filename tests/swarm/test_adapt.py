@@ -66,6 +66,20 @@ def test_training_goes_on_from_an_adapter_with_its_own_rank_and_alpha():
     assert further.score(DATA[1]) == pytest.approx(further.val_loss, rel=1e-4)
 
 
+def test_an_adapted_model_of_one_network_can_be_adapted_again(tmp_path):
+    adapt(model_of("own", scaling=SCALING), learning_rate=0.01).save(tmp_path)
+    first = swarm.load(tmp_path, DECAY)
+    assert (first.particle["hidden_size"], first.particle["speed"]) == (6, 0.4)
+    assert adapt(first, learning_rate=1e-30).val_loss == pytest.approx(first.val_loss, rel=1e-4)
+    with pytest.raises(LiquidJaxError, match="scales its inputs"):
+        swarm.evaluate([{}], *DATA, init=first)
+
+
+def test_an_adapted_model_scores_by_the_loss_that_it_was_adapted_under():
+    found = adapt(rank=2, loss=lambda outputs, y: abs(outputs - y).mean(axis=-1))
+    assert found.score(DATA[1]) == pytest.approx(found.val_loss, rel=1e-4)
+
+
 def test_without_validation_the_last_epoch_is_kept(adapted):
     blind = adapt(data=(DATA[0], None), rank=2, learning_rate=RATES[0])
     assert (blind.best_epoch, blind.val_loss) == (4, None)

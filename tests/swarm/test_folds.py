@@ -169,6 +169,15 @@ def test_without_validation_the_last_epoch_is_kept():
     np.testing.assert_allclose(blind.predict(train), seeing.predict(train), atol=1e-5)
 
 
+def test_folds_of_ones_own_are_scored_on_their_validation_sequences():
+    x = np.random.default_rng(0).normal(size=(60, 5, 2))
+    folds = [swarm.Fold(range(20), range(20, 40)), swarm.Fold(range(40), range(40, 60))]
+    [trial] = swarm.evaluate([NETWORK], swarm.Sequences(x, x), None, epochs=2, folds=folds)
+    for own, fold in zip(trial.folds, folds, strict=True):
+        held_out = swarm.Sequences(x[fold.validation], x[fold.validation])
+        assert own.score(held_out) == pytest.approx(own.val_loss, rel=1e-4)
+
+
 SHORT = swarm.Sequences.windows(np.ones((12, 2)), np.ones(12), length=8, stride=1)
 
 
@@ -182,6 +191,8 @@ SHORT = swarm.Sequences.windows(np.ones((12, 2)), np.ones(12), length=8, stride=
         ((task()[0], None), {"folds": []}, "empty"),
         (task(), {"folds": [(range(9), range(9))]}, "swarm.Fold"),
         (task(), {"folds": [swarm.Fold(range(9), range(65))]}, "within"),
+        ((SHORT, None), {"folds": [swarm.Fold(range(3), range(2, 5))]}, "own validation"),
+        ((SHORT, None), {"folds": [swarm.Fold(range(3, 6), range(2))]}, "own validation"),
         ((labelled(), None), {"metric": "auroc"}, "Give some, or folds"),
         ((labelled(), None), {"metric": "auroc", "folds": 40}, "two classes"),
     ],
