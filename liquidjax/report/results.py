@@ -68,11 +68,14 @@ def members(summary: Summary, trials: Sequence[Summary]) -> list[Row]:
     thresholds = hyperparameters.of("trading")
     every = (name for number in summary["ensemble"] for name in trials[number]["hyperparameters"])
     names = [name for name in dict.fromkeys(every) if name not in thresholds]
-    rows: list[Row] = [("trial", "validation loss", "best epoch", *names)]
+    ranking = {"val_loss": "validation loss"}
+    if summary["best"].get("val_metric") is not None:
+        ranking = {"val_metric": "validation metric"} | ranking
+    rows: list[Row] = [("trial", *ranking.values(), "best epoch", *names)]
     for trial in (trials[number] for number in summary["ensemble"]):
         values = (_value(trial["hyperparameters"].get(name)) for name in names)
-        loss, epochs = f"{trial['val_loss']:.4f}", str(trial["best_epoch"])
-        rows.append((str(trial["trial"]), loss, epochs, *values))
+        scores = (f"{trial[name]:.4f}" for name in ranking)
+        rows.append((str(trial["trial"]), *scores, str(trial["best_epoch"]), *values))
     return rows
 
 

@@ -238,6 +238,15 @@ def test_the_report_draws_choices_and_shows_any_name_as_text(tmp_path):
 
 
 @pytest.mark.usefixtures("blank_charts")
+def test_the_report_gives_each_member_the_metric_that_ranked_it(tmp_path):
+    def worst_error(outputs, y):
+        return np.abs(outputs - y).max()
+
+    result = tune(generations=1, epochs=2, ensemble=2, metric=worst_error, maximize=False)
+    result.report(path := tmp_path / "search.html")
+    assert all(f"{record['val_metric']:.4f}" in path.read_text() for record in result.members)
+
+
 def test_a_resumed_search_writes_the_same_report(found, folder, tmp_path):
     found.report(path := tmp_path / "search.html")
     first = path.read_text()
