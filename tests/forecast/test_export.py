@@ -166,7 +166,8 @@ def test_the_manuals_loop_equals_predict_after_a_roll(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     forecaster.export("model.onnx")
     page = (FIXTURES.parents[1] / "docs/export.md").read_text()
-    [loop] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [loop] = (block for block in blocks if "market.simulate(1200).bars" in block)
     exec(loop.replace("market.simulate(1200).bars", "rolled"), names := {"rolled": rolled})
     expected = forecaster.predict(rolled)["forecast"].iloc[-1]
     assert names["forecast"].item() == pytest.approx(expected, rel=1e-4)
