@@ -13,7 +13,7 @@ from absl import app, flags
 
 from liquidjax import optim, swarm
 from liquidjax.networks.cfc import CfC
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan

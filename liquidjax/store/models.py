@@ -34,7 +34,7 @@ def read(path: Path) -> Stored:
 
 
 def write(folder: Path, stored: Stored) -> None:
-    """Replaces all that the folder holds. Check a user's path with `check_replaceable` first."""
+    """Replaces all that the folder holds. For a path that a user gave, use `save`."""
     description = {"kind": KIND, "format": FORMAT} | stored.description
     content = arrays.encode(Stored(stored.arrays, description))
     with explaining_failure(folder):
@@ -44,21 +44,28 @@ def write(folder: Path, stored: Stored) -> None:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def check_replaceable(folder: Path) -> None:
-    """Refuses a path at which `write` would destroy anything but a model."""
+def save(folder: Path, stored: Stored) -> None:
+    """As `write`, but it refuses to destroy anything except a model of the same kind."""
     with explaining_failure(folder):
-        names = {entry.name for entry in _entries(folder)}
-        if not folder.exists() or (folder.is_dir() and not names):
-            return
-        try:
-            if names <= {FILE, *upgrade.CHECKPOINT_ENTRIES} and folder.is_dir() and read(folder):
-                return
-        except RunError:
-            pass
-    raise ConfigError(
-        f"{folder} holds something other than a model, which saving would destroy. Choose another"
-        " path, or remove it first."
-    )
+        is_free = not folder.exists() or (folder.is_dir() and not _entries(folder))
+        if not is_free and not _is_like(folder, stored):
+            raise ConfigError(
+                f"{folder} holds something other than a model of this kind, which saving would"
+                " destroy. Choose another path, or remove it first."
+            )
+    write(folder, stored)
+
+
+def _is_like(folder: Path, stored: Stored) -> bool:
+    """Whether it holds only a model, which is a market's just if `stored` is."""
+    names = {entry.name for entry in _entries(folder)}
+    if not (folder.is_dir() and names <= {FILE, *upgrade.CHECKPOINT_ENTRIES}):
+        return False
+    try:
+        earlier = read(folder)
+    except RunError:
+        return False
+    return len({"market" in each.description.get("notes", ()) for each in (earlier, stored)}) == 1
 
 
 def weights_of(stored: Stored, network: int) -> list[np.ndarray]:

@@ -110,6 +110,9 @@ class TrialFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other processes out. The system frees the lock when its holder dies."""
+        if self.path.is_dir() and not os.access(self.path, os.W_OK):  # It can only be read.
+            yield
+            return
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         with explaining_failure(self.path):
             self.path.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.search.space import Choice, Dimension
 from liquidjax.store.records import Json
 from liquidjax.swarm import descriptions, losses, optimizers
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.forms import label
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences

@@ -224,8 +224,7 @@ class Model:
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes the folder `path`, for `swarm.load`. It replaces an earlier model only."""
-        models.check_replaceable(folder := local_path(path))
-        models.write(folder, self.stored())
+        models.save(local_path(path), self.stored())
 
     def stored(self) -> Stored:
         """The content of its file."""

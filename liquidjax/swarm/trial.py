@@ -141,8 +141,7 @@ class Trial:
             for number, (_, factors) in enumerate(adapter)
             for name in "ab"
         }
-        models.check_replaceable(folder := local_path(path))
-        models.write(folder, Stored({**arrays, **factors}, description | {"trial": own}))
+        models.save(local_path(path), Stored({**arrays, **factors}, description | {"trial": own}))
 
     def require_model(self) -> Model:
         """The model, or an error that says why there is none."""
@@ -175,13 +174,13 @@ def load(path: str | os.PathLike, cell: Cell | Sequence[Cell] | None = None) -> 
     cells = cell if isinstance(cell, Sequence) else [cell] if cell else []
     stored = models.read(folder)
     model = Model.from_stored(stored, path, cells)
+    if (record := stored.description.get("trial")) is None:
+        return model
     first = model.networks[0]
     if any(given not in BUILT_IN.values() for given in cells) and not any(
         descriptions.has_own_cell(network.family) for network in model.networks
     ):
         raise ConfigError(f"{path} holds the built-in cell {first.family.name!r}. Leave cell= out.")
-    if (record := stored.description.get("trial")) is None:
-        return model
     adapter = {
         target["path"]: Factors(
             stored.arrays[f"adapter_{number}/a"],

@@ -65,7 +65,7 @@ def test_the_chosen_optimizer_trains_the_search_and_the_refit(bars, tmp_path, mo
     def refuse(self, particles, *_):
         raise LiquidJaxError(f"{self.optimizer} at {particles[0]['momentum']}")
 
-    monkeypatch.setattr("liquidjax.swarm.evaluation.Swarm.evaluate", refuse)
+    monkeypatch.setattr("liquidjax.swarm.engine.Swarm.evaluate", refuse)
     with pytest.raises(LiquidJaxError, match=r"^sgd at 0.5$"):
         liquidjax.refit(run, bars, tmp_path / "live", progress=False)
 

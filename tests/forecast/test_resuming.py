@@ -17,7 +17,7 @@ from liquidjax import LiquidJaxError, LiquidJaxWarning, machine, market
 from liquidjax.forecast.tuning import conclusion, searching
 from liquidjax.store import atomic
 from liquidjax.store.runs import RunFolder
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from tests.processes import COMMAND, Fork, finish
 from tests.small import SMALL, contents, flags, trials
 

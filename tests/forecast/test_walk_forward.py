@@ -25,7 +25,7 @@ from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Schedule
 from liquidjax.market.bars import COLUMNS
 from liquidjax.report import drawing
-from liquidjax.swarm import evaluation, sequences
+from liquidjax.swarm import engine, sequences
 from tests.small import blank_chart, contents, flags
 
 pytestmark = [
@@ -298,7 +298,7 @@ def test_a_refit_is_padded_to_a_shared_shape_which_changes_no_weight(monkeypatch
             shapes.append(jax.tree.map(np.shape, (padded := pad(windows)).arrays))
             return padded
 
-        monkeypatch.setattr(evaluation, "padded", watched)
+        monkeypatch.setattr(engine, "padded", watched)
         particle, windows = (
             settings.particle({"hidden_size": 4}),
             dataset.training(slice(200, stop)),

@@ -12,6 +12,7 @@ import liquidjax
 from liquidjax import LiquidJaxError
 from liquidjax.store import models
 from liquidjax.store.arrays import Stored
+from liquidjax.store.trials import SearchFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ARRAYS = {"network_0/kernel": np.arange(6, dtype=np.float32).reshape(2, 3), "mean": np.ones(2)}
@@ -57,10 +58,23 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_model_replaces_an_old_one_whole_and_nothing_else(tmp_path):
     folder = shutil.copytree(FIXTURES / "trial-1", tmp_path / "trial")
-    models.check_replaceable(folder)
-    models.write(folder, STORED)
+    models.save(folder, STORED)
     assert [path.name for path in folder.iterdir()] == [models.FILE]
     (folder / "notes.txt").write_text("Mine.")
     for path in (folder, folder / "notes.txt", FIXTURES / "adapter-1"):
         with pytest.raises(LiquidJaxError, match="other than a model"):
-            models.check_replaceable(path)
+            models.save(path, STORED)
+
+
+def test_a_markets_model_is_not_replaced_by_one_of_arrays(tmp_path):
+    models.write(tmp_path, models.read(FIXTURES / "format-2/folds/model"))
+    with pytest.raises(LiquidJaxError, match="would destroy"):
+        models.save(tmp_path, STORED)
+    liquidjax.load(tmp_path).model.save(tmp_path)
+    assert liquidjax.load(tmp_path).horizon
+
+
+def test_a_folder_that_cannot_be_written_takes_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.access", lambda *_: False)  # As root, no permission would bind.
+    with SearchFolder(tmp_path).locked():
+        assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ from liquidjax.errors import COUNT, SHARE
 from liquidjax.hyperparameters import Hyperparameter
 from liquidjax.networks.cfc import CfC
 from liquidjax.networks.family import Family
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from liquidjax import LiquidJaxError, swarm
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.folds import cross_validation
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.plan import Plan

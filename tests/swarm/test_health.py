@@ -7,7 +7,7 @@ import pytest
 
 from liquidjax import LiquidJaxWarning, optim, swarm
 from liquidjax.optim.optimizers import OPTIMIZERS
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.training.group import draw_epoch
 from liquidjax.swarm.training.history import Budget
 from liquidjax.swarm.training.monitoring import LOOK_AHEAD, MonitorOptions

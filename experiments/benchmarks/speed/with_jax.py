@@ -11,7 +11,7 @@ import optax
 
 from liquidjax import cfc, machine, swarm
 from liquidjax.networks.cfc import CfC
-from liquidjax.swarm.evaluation import Swarm
+from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.forms import Parser
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.plan import Plan

@@ -1,0 +1,299 @@
+"""A swarm's data on the device, and the training of any particles on it."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
+
+from liquidjax.errors import ConfigError, warn
+from liquidjax.hosts import ALONE, Hosts
+from liquidjax.hyperparameters import HYPERPARAMETERS
+from liquidjax.optim import Monitor, optimizers
+from liquidjax.optim.optimizers import Recipe
+from liquidjax.swarm import folds as folding
+from liquidjax.swarm import forms, losses, metrics
+from liquidjax.swarm.folds import Fold
+from liquidjax.swarm.forms import FORM
+from liquidjax.swarm.losses import Loss
+from liquidjax.swarm.model import Model
+from liquidjax.swarm.optimizers import as_given
+from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.sequences import Sequences, padded, scored_targets
+from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
+from liquidjax.swarm.training.group import GroupRun
+from liquidjax.swarm.training.loop import Portion
+from liquidjax.swarm.training.native import unimplemented
+from liquidjax.swarm.training.network import PaddedNetwork
+from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes
+from liquidjax.swarm.trial import Trial, as_trial
+
+
+class Swarm:
+    """`evaluate` for a whole search: the data goes to the device once.
+
+    With several `folds`, a particle is that many members, pooled into one trial. `backend` is
+    what the user asked for, and the `plan` has what that came to on this machine.
+    """
+
+    def __init__(
+        self,
+        train: Sequences,
+        validation: Sequences | None,
+        plan: Plan,
+        keeps_outputs: bool = False,
+        folds: Sequence[Fold] = (),
+        optimizer: str | Recipe = "adamw",
+        loss: str | Loss | None = None,
+        monitor: Monitor | MonitorOptions | None = None,
+        output_weights: ArrayLike | None = None,
+        init: Trial | None = None,
+        backend: str = "auto",
+        frozen: PyTree = None,
+    ) -> None:
+        optimizers.recipe(optimizer)
+        self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
+        self._folds, self._validation, self._is_frozen = folds, validation, frozen is not None
+        self._target_loss = losses.choose(loss, train, validation, output_weights=output_weights)
+        self.loss = train.loss if loss is None else loss
+        self.output_weights = (
+            None if output_weights is None else tuple(np.ravel(output_weights).tolist())
+        )
+        self._portions: Sequence[Portion | None] = [None]
+        if validation is None:  # Data of similar length then shares a compiled program.
+            self._portions, train = (
+                folding.portions([Fold(range(len(train)), range(0))]),
+                padded(train),
+            )
+        elif list(folds) not in ([], [Fold(range(len(train)), range(len(validation)))]):
+            self._portions = folding.portions(folds)
+        self._trainer = Trainer(train, validation, frozen, monitor)
+        self._keeps_outputs, self._backend = keeps_outputs, backend
+
+    def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
+        """Warns of what the user probably did not mean."""
+        warn_if_ignored(particles, self.optimizer)
+        if particles and self._validation is not None:
+            _warn_if_misread(self.train, self._validation)
+            _warn_if_throttled(budget)
+        dt, mask = self.train.arrays.dt, self.train.arrays.mask
+        typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
+        for family in dict.fromkeys(particle.family for particle in particles):
+            family.check_dt([p.values for p in particles if p.family == family], typical)
+
+    def check_fits(self, particles: Sequence[Particle]) -> None:
+        """Refuses to begin if none of these could be trained, even alone."""
+        planner = self.planner(particles)
+        if not planner.groups():
+            least = min(planner.bytes(planner.group([i])) for i in range(len(planner.demands)))
+            needed = self.plan.memory_mb + (least - planner.room) / 10**6
+            raise ConfigError(
+                f"The smallest network asked for needs about {needed:,.0f} MB with the data, and"
+                f" {self.plan.memory_mb:,} MB can be used. Lower hidden_size, or raise memory_mb."
+            )
+
+    def best_count(self, models: Sequence[Model], metric: metrics.Metric | None) -> int:
+        """How many of the first of `models` make the average that validates best.
+
+        With folds, only the last one's sequences count, as only its networks are kept.
+        """
+        if (data := self._validation) is None or len(models) == 1:
+            return 1
+        ranges = [fold.validation for fold in self._folds[-1:]]
+        loss = dataclasses.replace(metrics.choose(self._target_loss, data, self.loss), folds=ranges)
+        judges = [dataclasses.replace(metric, folds=ranges), loss] if metric else [loss]
+        own = ranges[0] if ranges else slice(None)
+        total, ranks = np.zeros(()), []
+        for count, model in enumerate(models, 1):
+            total = total + model.predict(data).reshape(loss.y.shape)[own]
+            ranks.append([judge.to_minimize(judge.of_fold(0, total / count)) for judge in judges])
+        return 1 + ranks.index(min(ranks))
+
+    def check_init(self, particles: Sequence[Particle]) -> None:
+        """Refuses a network that `init`'s weights do not fit."""
+        if self.init is None:
+            return
+        self.init.require_model().check_sizes(self.train)
+        form, shapes = self.init.family.form, jax.tree.map(np.shape, self.init.params)
+        for particle in particles:
+            own = particle.family.shapes(particle.spec(*self.sizes))
+            if particle.family.form != form or jax.tree.map(np.shape, own) != shapes:
+                asked, has = particle.family.form | dict(particle.values), self.init.particle | form
+                fixed = (*FORM[:-1], "hidden_size", "backbone_depth", "backbone_width")
+                changed = [name for name in fixed if asked.get(name) != has.get(name)]
+                raise ConfigError(
+                    f"With init=, a network keeps that trial's shape, and its {changed[0]} is"
+                    f" {forms.label(has.get(changed[0]))}. Leave {changed[0]} out."
+                )
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.train.input_size, self.train.output_size
+
+    def context(self, particle: Particle, budget: Budget) -> dict[str, Any]:
+        """The fields of a trial that say how it was trained."""
+        return {
+            "optimizer": as_given(particle.optimizer or self.optimizer),
+            "loss": self.loss,
+            "output_weights": self.output_weights,
+            "metric": budget.metric and budget.metric.name,
+        }
+
+    def with_optimizer(self, name: str) -> "Swarm":
+        """The same swarm, sharing its data on the device, under another optimizer."""
+        optimizers.recipe(name)
+        other = copy.copy(self)
+        other.optimizer = name
+        return other
+
+    def planner(self, particles: Sequence[Particle], has_metric: bool = False) -> Planner:
+        demands = [demand for demand in map(self._demand, particles) for _ in self._portions]
+        room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
+        if (self._keeps_outputs or has_metric) and self._validation is not None:
+            output_bytes = 3 * tree_bytes(self._validation.arrays.y)
+        return Planner(self.plan, demands, self.train.length, room, output_bytes)
+
+    def evaluate(
+        self,
+        particles: Sequence[Particle],
+        budget: Budget,
+        observe: Observer | None = None,
+        hosts: Hosts = ALONE,
+    ) -> dict[int, Trial]:
+        """Trials by their particle's index, in order: all of them, or this host's share."""
+        if (count := len(self._portions)) == 1:
+            return self._train(particles, budget, observe, hosts)
+        # A particle's folds stay on one host, to be pooled there.
+        mine = range(hosts.index, len(particles), hosts.count)
+        members = self._train([particles[i] for i in mine], budget, observe, ALONE)
+        return {
+            i: folding.pool(
+                [members[n * count + k] for k in range(count)], self._folds, self._weights
+            )
+            for n, i in enumerate(mine)
+        }
+
+    @functools.cached_property
+    def _weights(self) -> list[float]:
+        """Of each fold's validation targets."""
+        _, weight = scored_targets(cast(Sequences, self._validation))
+        return [weight[fold.validation].sum(dtype=float) for fold in self._folds]
+
+    def alone(self, particle: Particle, budget: Budget) -> GroupRun:
+        """One particle (its last fold) ready to train by itself, for timing."""
+        planner, particles = self.planner([particle]), [particle] * len(self._portions)
+        job = self._job(planner.group([len(particles) - 1]), particles, planner)
+        with self._precision():
+            return self._trainer.prepare(job, budget, jax.local_devices()[0])
+
+    def _demand(self, particle: Particle) -> Demand:
+        spec, optimizer = particle.spec(*self.sizes), particle.optimizer or self.optimizer
+        lacked = unimplemented(particle.values)
+        demand = Demand(particle.family, spec, particle["batch_size"], optimizer, lacked)
+        demand.check_backend(self._backend)
+        return demand
+
+    def _precision(self) -> contextlib.AbstractContextManager:
+        if self.plan.precision == "default":
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.plan.precision)
+
+    def _train(
+        self, particles: Sequence[Particle], budget: Budget, observe: Observer | None, hosts: Hosts
+    ) -> dict[int, Trial]:
+        """A group that runs out of memory is retried smaller, until nothing smaller is left."""
+        if not self._is_frozen:
+            self.check_init(particles)
+        planner = self.planner(particles, budget.metric is not None)
+        particles = [particle for particle in particles for _ in self._portions]
+        devices = jax.device_count() if hosts.count > 1 else jax.local_device_count()
+        shares = distribute(planner.groups(), hosts.count, devices)
+        rounds = collections.deque([shares.pop(hosts.index)])
+        elsewhere = {i for share in shares for group in share for i in group.indices}
+        histories: dict[int, History] = {}
+        while rounds:
+            groups = rounds.popleft()
+            jobs = [self._job(group, particles, planner) for group in groups]
+            with self._precision():
+                results = self._trainer.run(jobs, budget, observe, planner.room)
+            for group, result in zip(groups, results, strict=True):
+                if result is not None:
+                    histories.update(zip(group.indices, result, strict=True))
+                elif smaller := planner.smaller(group):
+                    rounds.append(smaller)
+                elif len(groups) > 1:  # It may have been crowded out by another group.
+                    rounds.append([group])
+        for history in () if self._keeps_outputs else histories.values():
+            history.outputs = None
+        for history in histories.values() if self._validation is None else ():
+            history.val_losses = []  # The loop put the training loss in their place.
+        return {
+            i: as_trial(p, planner.demands[i].spec, histories.get(i), **self.context(p, budget))
+            for i, p in enumerate(particles)
+            if i not in elsewhere
+        }
+
+    def _job(self, group: Group, particles: Sequence[Particle], planner: Planner) -> Job:
+        folds = len(self._portions)
+        specs = [planner.demands[i].spec for i in group.indices]
+        traced = group.family.traced(group.envelope, specs)
+        members = [
+            particles[i].member(own, self._portions[i % folds])
+            for i, own in zip(group.indices, traced, strict=True)
+        ]
+
+        def label(i: int) -> str:
+            particle = f"particle {i // folds}" if len(particles) > folds else ""
+            return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
+
+        model = PaddedNetwork(
+            group.family, group.envelope, planner.output_bytes > 0, self._target_loss
+        )
+        optimizer = planner.demands[group.indices[0]].optimizer
+        labels, size = list(map(label, group.indices)), planner.bytes(group)
+        first = None
+        if self.init is not None and not self._is_frozen:
+            padded = group.family.padded(self.init.params, specs[0], group.envelope)
+            first = np.concatenate(jax.tree.leaves(padded), axis=None)
+        return Job(model, group.tile, members, size, optimizer, labels, first, group.native)
+
+
+def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Recipe) -> None:
+    """A value that any of the particles' optimizers reads is taken to be meant for that one."""
+    used = list(dict.fromkeys(particle.optimizer or optimizer for particle in particles))
+    for name in optimizers.DIMENSIONS:
+        is_set = any(particle[name] != HYPERPARAMETERS[name].default for particle in particles)
+        if is_set and all(name in optimizers.recipe(one).ignores for one in used):
+            shown = forms.label(as_given(used[0]))
+            warn(f"The optimizer {shown} has no {name}, so setting it changes nothing.")
+
+
+def _warn_if_misread(train: Sequences, validation: Sequences) -> None:
+    if (train.arrays.dt is None) != (validation.arrays.dt is None):
+        warn("Only one of train and validation has dt, so the other's steps are all 1 apart.")
+    if (
+        not train.has_target_at_each_step
+        and train.loss == "mse"
+        and train.output_size == train.length
+    ):
+        warn(
+            f"y is [n, {train.length}], which is read as {train.length} outputs at the last step."
+            " For a target at each step, give y[..., None]."
+        )
+
+
+def _warn_if_throttled(budget: Budget) -> None:
+    if budget.schedule is None:
+        return
+    if all(budget.factors(epoch, 2).max() <= 0.1 for epoch in range(budget.epochs)):
+        warn(
+            "The schedule never rises above 0.1. It is a factor on each particle's learning rate,"
+            " not a rate, and counts epochs, not steps: give it a peak of 1."
+        )
