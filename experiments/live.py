@@ -13,6 +13,7 @@ It has not met the real service.
 
 import contextlib
 import queue
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,12 +25,8 @@ import pandas as pd
 from absl import app, flags
 
 import liquidjax
+from liquidjax import DataError, RunError, Stream
 from liquidjax.cli import as_script
-from liquidjax.errors import DataError, RunError
-from liquidjax.forecast.forecasting.stream import Stream
-from liquidjax.market.live.jumps import SETTLEMENTS
-from liquidjax.market.live.records import Priced
-from liquidjax.market.live.subscription import live_symbol
 
 _RUN = flags.DEFINE_string("run", None, "A finished run's folder.", required=True)
 _ADAPTER = flags.DEFINE_string("adapter", None, "An adapter from `liquidjax adapt`, to apply.")
@@ -40,8 +37,10 @@ _SYMBOL = flags.DEFINE_string("symbol", None, "Such as NQ.v.0, NQ.FUT or SPY.", 
 _STYPE = flags.DEFINE_enum("stype_in", "continuous", ["continuous", "raw_symbol"], "Its kind.")
 _DATASET = flags.DEFINE_string("dataset", "GLBX.MDP3", "Databento's dataset.")
 _SCHEMA = flags.DEFINE_string("schema", "ohlcv-1m", "The model's bars, finer ones, or trades.")
-_SPLITS = flags.DEFINE_enum("splits", None, SETTLEMENTS, "Settles any in the history.")
-_SETTLE = flags.DEFINE_enum("settle", None, SETTLEMENTS, "For the first jump that is refused.")
+_SPLITS = flags.DEFINE_enum("splits", None, ["adjust", "keep"], "Settles any in the history.")
+_SETTLE = flags.DEFINE_enum(
+    "settle", None, ["adjust", "keep"], "For the first jump that is refused."
+)
 _GATEWAY = flags.DEFINE_string("gateway", None, "Default: Databento's own for the dataset.")
 _PORT = flags.DEFINE_integer("port", 13000, "The gateway's.")
 
@@ -52,6 +51,11 @@ _ALL_THERE_IS = 0
 
 class SubscriptionError(RunError):
     """The gateway has refused a subscription, as it does if it cannot replay so far back."""
+
+
+def live_symbol(symbol: str) -> str:
+    """A stream on ES.FUT follows the most traded contract, which the feed calls ES.v.0."""
+    return re.sub(r"\.FUT$", ".v.0", symbol)
 
 
 def session(start: int) -> Iterator[databento.DBNRecord]:
@@ -118,7 +122,7 @@ class Follower:
                     is_next_day = min(record.ts_index, time_ns()) >= midnight
                     if is_next_day and _STYPE.value == "continuous":
                         break
-                    is_priced = isinstance(record, Priced)
+                    is_priced = isinstance(record, dbn.TradeMsg | dbn.OHLCVMsg)
                     if record.ts_index >= start or not is_priced:  # The replay begins earlier.
                         self._report(self._push(record))
             self._report(self._stream.flush(midnight))

@@ -9,10 +9,14 @@ from typing import Any
 __version__ = "0.2.0"
 
 _HOMES = {
+    "ConfigError": "errors",
+    "DataError": "errors",
     "Forecaster": "forecast.forecasting.forecaster",
     "LiquidJaxError": "errors",
     "LiquidJaxWarning": "errors",
     "Run": "forecast.tuning.run",
+    "RunError": "errors",
+    "Stream": "forecast.forecasting.stream",
     "adapt": "forecast.adapters.adapting",
     "default_config": "config",
     "load": "forecast.forecasting.forecaster",

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Float, Float32
 
 from liquidjax.config import Sections
+from liquidjax.forecast.scales import CLIP, fit_scales
 from liquidjax.market import Bars, targets
 from liquidjax.market.bars import elapsed
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.returns import Series
-from liquidjax.market.scales import CLIP, fit_scales
 from liquidjax.market.splits import Split
 from liquidjax.market.targets import Frame, Target
 from liquidjax.swarm import Fold, Scaling, Sequences

@@ -14,7 +14,7 @@ from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import MonitorOptions
 from liquidjax.swarm.trial import Trial, load
-from liquidjax.swarm.tuning import Search, tune
+from liquidjax.swarm.tuning.driver import Search, tune
 
 __all__ = [
     "Fold",

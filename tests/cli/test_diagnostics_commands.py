@@ -77,7 +77,7 @@ def test_optimizers_races_a_runs_winner_on_its_bars_before_the_holdout(cli, run,
     raced = []
 
     def note(swarm, particle, *_):
-        raced.append((len(swarm.train.table.x), particle["hidden_size"], particle["batch_size"]))
+        raced.append((len(swarm.train.arrays.x), particle["hidden_size"], particle["batch_size"]))
         raise liquidjax.LiquidJaxError("Noted.")
 
     monkeypatch.setattr(race, "_train_at_rates", note)

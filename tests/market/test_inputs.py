@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
+from liquidjax.forecast.scales import CLIP, fit_scales
 from liquidjax.market import leaks, other_markets, returns
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.other_markets import Market
-from liquidjax.market.scales import CLIP, fit_scales
 from liquidjax.market.targets import Return
 from liquidjax.swarm import Scaling
 

@@ -197,7 +197,7 @@ def test_too_little_memory_is_named_and_more_of_it_starts_the_search(found, tmp_
 def test_it_imports_no_market_code():
     code = "from liquidjax.swarm import tune; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "liquidjax.swarm.tuning" in loaded
+    assert "liquidjax.swarm.tuning.driver" in loaded
     assert not [
         m for m in loaded.split() if m.startswith(("liquidjax.market", "databento", "flax"))
     ]

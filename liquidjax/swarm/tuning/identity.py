@@ -18,8 +18,8 @@ from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.forms import label
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.spaces import SearchSpace
 from liquidjax.swarm.training import Budget
+from liquidjax.swarm.tuning.spaces import SearchSpace
 
 _PLAIN = (
     *("mode", "epochs", "patience", "seed", "layout", "windows_per_epoch", "precision"),

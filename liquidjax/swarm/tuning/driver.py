@@ -22,16 +22,17 @@ from liquidjax.store import arrays, models
 from liquidjax.store.paths import local_path
 from liquidjax.store.records import TrialRecord
 from liquidjax.store.trials import SearchFolder, TrialFolder
-from liquidjax.swarm import descriptions, identity
+from liquidjax.swarm import descriptions
 from liquidjax.swarm.evaluation import set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.sequences import Sequences
-from liquidjax.swarm.spaces import SearchSpace
 from liquidjax.swarm.training import Observer, Progress
 from liquidjax.swarm.trial import Trial, from_record, to_record
+from liquidjax.swarm.tuning import identity
+from liquidjax.swarm.tuning.spaces import SearchSpace
 
 MOST_MEMBERS = 8
 _RESULTS = ("val_loss", "train_loss", "status", "epochs", "best_epoch", "seconds")

@@ -1,0 +1,1 @@
+"""The search: its driver, its space, and what tells it from another."""
