@@ -1,6 +1,7 @@
 """What this process has to train on."""
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ def has_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+@functools.cache
 def host_device() -> jax.Device:
     """This process's CPU, unless JAX was told to do without one."""
     try:

@@ -37,6 +37,7 @@ INTERNAL = {
     "PeftAdapter": ("config", "replacements"),
     "Rows": ("of",),
     "Scorecard": ("without_verdict",),
+    "Stream": ("__init__",),
     "Sequences": ("arrays", "loss", "is_one_series", "reordered", "scaled", "steps"),
     "Trial": (
         *("__init__", "sensitivity", "family", "work"),

@@ -51,7 +51,7 @@ class Scaling(NamedTuple):
         xp = jnp if isinstance(x, jax.Array) else np
         with np.errstate(over="ignore", invalid="ignore"):
             x = (x - self.mean) / self.spread
-        return xp.clip(xp.where(xp.isnan(x), 0, x), -self.clip, self.clip)
+        return xp.minimum(xp.maximum(xp.where(xp.isnan(x), 0, x), -self.clip), self.clip)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -164,7 +164,8 @@ class Model:
             raise DataError("x and dt must be finite, and dt not negative. Skip a hidden step.")
         x = x if self.scaling is None else self.scaling.apply(x)  # Before it is rounded.
         given = self._checked_state(state), x.astype(dtype, copy=False), dtype.type(dt)
-        outputs, state = self._compiled_step(*given)
+        with jax.default_device(machine.host_device()):  # It is over before a GPU would begin.
+            outputs, state = self._compiled_step(*given)
         return np.asarray(outputs), np.asarray(state)
 
     def unroll(
@@ -322,13 +323,8 @@ class Model:
 
     @functools.cached_property
     def _compiled_step(self) -> Callable[..., Any]:
-        """For the CPU: a step is over before a GPU could have been sent its inputs."""
-        where = jax.sharding.SingleDeviceSharding(machine.host_device())
-        with jax.default_matmul_precision("highest"):
-            shapes = (self._ends[-1],), (self.networks[0].spec.input_size,), ()
-            given = (jax.ShapeDtypeStruct(shape, self._dtype, sharding=where) for shape in shapes)
-            unscaled = Model(networks=self.networks, has_memory=self.has_memory)
-            return jax.jit(unscaled.as_function()).lower(*given).compile()
+        step = Model(networks=self.networks, has_memory=self.has_memory).as_function()
+        return jax.jit(jax.default_matmul_precision("highest")(step))
 
     def __repr__(self) -> str:
         each = (f"{n.family.name} of {n.spec.hidden_size} units" for n in self.networks)

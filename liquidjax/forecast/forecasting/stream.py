@@ -26,6 +26,8 @@ from liquidjax.store.paths import local_path
 Extra = Mapping[str, float | None] | None
 Decision = tuple[float, float]
 
+_REHEARSALS = 10
+
 
 class _Given(NamedTuple):
     """What comes with a bar or a record."""
@@ -41,12 +43,14 @@ class Stream:
     def __init__(self, model: ForecastModel, state: StreamState) -> None:
         self._model, self._state = model, state
         self._target, self._wants_contract = model.target, state.gatherer.rolls
-        # A rehearsal fills every cache, so that the first real bar is as quick as the rest.
+        # Rehearsals compile the step and fill every cache, so the first real bar is quick too.
         self._is_zone_checked = True
         bars, gaps = state.bars, dict.fromkeys(model.inputs.columns)
         flat = (bars.close[-1],) * 4
-        self.update(self.next_time, *flat, 0, 0, extra=gaps, also=bars.also, settle="keep")
-        self._state, self._is_zone_checked = state, False
+        for _ in range(_REHEARSALS):
+            self.update(self.next_time, *flat, 0, 0, extra=gaps, also=bars.also, settle="keep")
+            self._state = state
+        self._is_zone_checked = False
 
     @property
     def time(self) -> np.datetime64:
