@@ -130,7 +130,8 @@ def _parse(
     names = list(map(str, range(width)))
     table = pyarrow.csv.read_csv(
         pa.BufferReader(body),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=not is_careful),
+        # After a bad row, Arrow's threaded reader can deadlock a thread, and Python never exits.
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
         pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
             newlines_in_values=is_careful,
