@@ -26,12 +26,12 @@ def write(
     metadata: Mapping[str, Any],
 ) -> None:
     """Replaces an earlier export, and refuses any other file. `metadata` is kept as JSON."""
+    out = local_path(path)
     try:
         from liquidjax.store.onnx_graph import trace
     except ModuleNotFoundError as error:
         raise ConfigError("Exporting needs the extra `onnx`. Run: pip install onnx") from error
 
-    out = local_path(path)
     with explaining_failure(out):
         if out.is_file() and out.stat().st_size and not _is_export(out):
             raise ConfigError(f"{out} is not an exported model, and would be lost. Name another.")
