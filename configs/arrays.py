@@ -28,7 +28,7 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.load = leaky_sums  # It takes the keys of `data`.
     config.data = {"sequences": 1250, "length": 20, "seed": 0}
-    config.search = {"particles": 6, "generations": 4, "method": "pso", "prune": False}
+    config.search = {"particles": 6, "generations": 4, "method": "guided", "prune": False}
     config.space = {
         "learning_rate": (1e-3, 3e-2),
         "hidden_size": (8, 32),

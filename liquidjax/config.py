@@ -42,15 +42,13 @@ class SearchSettings:
     """The `search` keys: how trials are proposed, ranked and averaged."""
 
     particles: int = keys.key(8, "The number of trials in each generation", PARTICLES)
-    generations: int = keys.free_key(
-        10, "The number of generations. PSO needs about ten to settle", COUNT
-    )
+    generations: int = keys.free_key(10, "The number of generations", COUNT)
     objective: str = keys.key(
         "loss", "The validation figure that ranks the trials", choices=("loss", "sharpe")
     )
     method: str = keys.key(
-        "pso",
-        "What proposes each generation. `random` shows what PSO adds",
+        "guided",
+        "What proposes each generation. `random` shows what the search adds",
         choices="search.methods:METHODS",
     )
     neighbourhood: str = keys.key(

@@ -173,6 +173,11 @@ class SearchFolder(TrialFolder):
     manifest, format, upgrade_manifest = "search.json", 3, upgrade.array_search
     manifest_shape: ClassVar = {"search": dict, "memory_mb": float | int, "ensemble": int | None}
 
+    def read_method(self) -> str | None:
+        """What chose the stored trials, if there are any."""
+        first = self.read_manifest()
+        return first["search"].get("method") if first and read_bytes(self.trials) else None
+
     @contextlib.contextmanager
     def opened(self, wanted: Json) -> Iterator[Json]:
         """Starts the `wanted` search, or takes up the same one. Yields its manifest."""

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import xml.etree.ElementTree as ET
+from copy import deepcopy
 
 import jax
 import numpy as np
@@ -114,14 +115,14 @@ def test_a_resumed_search_goes_on_as_an_unbroken_one(found, folder):
 
 
 def test_after_a_change_of_the_draws_scores_go_to_the_stored_points(monkeypatch, tmp_path):
-    first = tune(tmp_path, generations=1)
+    first = tune(tmp_path, generations=1, method="pso")
     draw, searchers, tell = pso.first_positions, [], pso.PSO.tell
     monkeypatch.setattr(pso, "first_positions", lambda *given: 1 - draw(*given))
-    assert not set(rates(tune(generations=1))) & set(rates(first))
+    assert not set(rates(tune(generations=1, method="pso"))) & set(rates(first))
 
-    monkeypatch.setattr(pso.PSO, "tell", lambda *a: searchers.append(a[0]) or tell(*a))
-    assert rates(tune(tmp_path, generations=1)) == rates(first)
-    [searcher] = searchers
+    monkeypatch.setattr(pso.PSO, "tell", lambda *a: tell(*a) or searchers.append(deepcopy(a[0])))
+    assert rates(tune(tmp_path, generations=2))[:4] == rates(first)
+    searcher = searchers[0]
     remembered = pso.decode(searcher._space, searcher._best_position)
     assert [point["learning_rate"] for point in remembered] == pytest.approx(rates(first))
     assert [score[0] for score in searcher._best_score] == list(first.table.val_loss)
@@ -183,7 +184,7 @@ class Shifted(swarm.Objective):
 
 def test_an_objective_ranks_the_trials_and_has_hyperparameters_of_its_own(tmp_path):
     space = SPACE | {"shift": (-1, 1)}
-    result = tune(space=space, objective=Shifted(), generations=2)
+    result = tune(space=space, objective=Shifted(), generations=2, method="pso")
     table = result.table
     assert table.objective.isna().equals(table["shift"] > 0.5)
     assert table.objective.isna().any()
@@ -195,7 +196,7 @@ def test_an_objective_ranks_the_trials_and_has_hyperparameters_of_its_own(tmp_pa
         assert result.records[number]["doubled"] == pytest.approx(2 * error, rel=1e-4)
     assert "best shifted error" in repr(result)
 
-    tune(tmp_path, space, objective=Shifted(), generations=1)
+    tune(tmp_path, space, objective=Shifted(), generations=1, method="pso")
     resumed = tune(tmp_path, space, objective=Shifted(), generations=2)
     assert resumed.table.drop(columns="seconds").equals(table.drop(columns="seconds"))
 

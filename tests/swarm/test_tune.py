@@ -184,8 +184,8 @@ def test_a_config_dict_is_a_space(found):
 
 
 def test_a_seed_that_is_ignored_is_warned_of(found):
-    with pytest.warns(LiquidJaxWarning, match="seed=3 is ignored"):
-        swarm.evaluate([found.best.hyperparameters], *DATA, seed=3, memory_mb=0.001)
+    with pytest.warns(LiquidJaxWarning, match="seed=99 is ignored"):
+        swarm.evaluate([found.best.hyperparameters], *DATA, seed=99, memory_mb=0.001)
 
 
 def test_too_little_memory_is_named_and_more_of_it_starts_the_search(found, tmp_path):

@@ -14,9 +14,12 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, RunError, check_number, warn
 from liquidjax.hosts import Hosts, connected_hosts
+from liquidjax.hyperparameters import in_order
 from liquidjax.report import search_page
 from liquidjax.report.progress import Display
-from liquidjax.search import Choice, methods
+from liquidjax.search import Choice, Searcher
+from liquidjax.search.methods import Method, Outcome
+from liquidjax.search.pruning import Curve
 from liquidjax.search.space import Point
 from liquidjax.store import arrays, models
 from liquidjax.store.paths import local_path
@@ -93,7 +96,8 @@ class Search:
         train: The sequences to train on.
         validation: The sequences that rank the trials, or None with `folds`.
         particles: Trials a generation. Each trial's seed is `seed` plus its number.
-        method: "pso", or its control, "random".
+        method: "guided", "pso", "random", an Optuna sampler, or any `search.Searcher`. Default:
+            "guided", but a stored search goes on under its own.
         neighbourhood: As for `search.PSO`.
         prune: Whether a trial that trails the earlier generations' median is stopped.
         halving: Whether to use successive halving. After a ninth of the epochs, and again after a
@@ -116,7 +120,7 @@ class Search:
         validation: Sequences | None,
         *,
         particles: int = 8,
-        method: str = "pso",
+        method: str | Searcher | None = None,
         neighbourhood: str = "star",
         prune: bool = False,
         halving: bool = False,
@@ -129,7 +133,7 @@ class Search:
             check_number("ensemble", ensemble, whole=True, at_least=1)
         self._data, self._settings = (train, validation), with_defaults(settings)
         self._design = identity.SearchDesign(
-            particles, method, neighbourhood, bool(prune), bool(halving), dict(start or {})
+            particles, neighbourhood, bool(prune), bool(halving), dict(start or {})
         )
         self._ensemble, self._objective = ensemble, objective
         if not isinstance(objective, Objective | None):
@@ -142,7 +146,15 @@ class Search:
         parser, self._swarm, self._budget = set_up(*self._data, self._settings, bool(objective))
         judged = objective.hyperparameters if objective else {}
         self._space = SearchSpace(space, parser, self._design.start, judged)
-        self._searcher()  # It checks its arguments.
+        self._method = Method(
+            method,
+            self._space.dimensions,
+            particles,
+            seed=self._settings["seed"],
+            start=self._space.start,
+            neighbourhood=neighbourhood,
+            effective=self._effective,
+        )
         self._swarm.check_init(self._space.least + self._space.greatest)
         self._swarm.check_fits(self._space.least)
         self._swarm.warn_of_slips(self._space.greatest, self._budget)
@@ -170,20 +182,20 @@ class Search:
             This search.
         """
         check_number("generations", generations, whole=True, at_least=1)
-        particles, searcher = self._design.particles, self._searcher()
         with connected_hosts() as hosts, contextlib.ExitStack() as stack:
             if hosts.count > 1:
                 hosts.check_agree(self._identity() | {"generations": generations})
             folder = self._open(workdir, hosts, stack)
-            done, visible = len(self.records) // particles, progress and hosts.index == 0
+            done = len(self.records) // self._design.particles
+            visible = progress and hosts.index == 0
             with Display(generations, done=done, visible=visible) as display:
-                for generation in range(max(done, generations)):
-                    if generation >= done:
-                        trained = self._advance(searcher.ask(), folder, hosts, display)
-                        if on_generation is not None:
-                            on_generation(trained)
-                    latest = self.records[generation * particles :][:particles]
-                    searcher.tell(list(map(_score, latest)), list(map(self._point, latest)))
+                for _ in range(done, generations):
+                    points = self._method.ask(self._outcomes(), hosts.from_first)
+                    trained = self._advance(points, folder, hosts, display)
+                    if hosts.index == 0:
+                        self._method.tell(self._outcomes())
+                    if on_generation is not None:
+                        on_generation(trained)
                 self._fetch_members(folder, hosts, display)
         return self
 
@@ -267,13 +279,31 @@ class Search:
     def __repr__(self) -> str:
         return f"Search({len(self.trials)} trials; {self._standing([])})"
 
-    def _searcher(self) -> methods.Searcher:
-        design, space = self._design, self._space
-        given = space.dimensions, design.particles, self._settings["seed"], space.start
-        return methods.searcher(design.method, *given, design.neighbourhood)
+    def _effective(self, point: Point) -> Point:
+        """The point as it takes effect, without the names that its network has no use for."""
+        particle = self._space.particle(point)
+        unused = particle.family.unused(particle.values)
+        values = {n: value for n, value in particle.hyperparameters.items() if n not in unused}
+        if self._objective is not None:
+            judged = self._objective.hyperparameters
+            values |= in_order({name: point[name] for name in point if name in judged}, judged)
+        return {name: values[name] for name in point if name in values}
+
+    def _outcomes(self) -> list[Outcome]:
+        return list(map(self._outcome, self.records, self.trials))
+
+    def _outcome(self, record: TrialRecord, trial: Trial) -> Outcome:
+        """Its curve is the objective's. An `Objective` has none, unless it goes by the loss."""
+        curve: Sequence[float] = ()
+        if self._objective is None and (metric := self._budget.metric):
+            curve = list(map(metric.to_minimize, trial.val_metrics))
+        elif record["objective"] == record["val_loss"]:
+            curve = trial.val_losses
+        return Outcome(self._point(record), _score(record), Curve(trial.status, curve))
 
     def _identity(self) -> dict[str, Any]:
-        asked = self._settings | {"objective": self._objective and self._objective.name}
+        asked = self._settings | {"method": self._method.name}
+        asked["objective"] = self._objective and self._objective.name
         return identity.of(self._design, self._space, self._swarm, self._budget, self._data, asked)
 
     def _open(
@@ -292,6 +322,8 @@ class Search:
                 return found | {"records": self.records}
             folder = workdir if isinstance(workdir, TrialFolder) else SearchFolder(workdir)
             if isinstance(folder, SearchFolder):
+                if stored := folder.read_method():
+                    self._method.default_to(stored)
                 first = stack.enter_context(folder.opened({"search": self._identity(), **found}))
                 found["memory_mb"] = self._settings["memory_mb"] or first["memory_mb"]
                 found["ensemble"] = self._ensemble or first["ensemble"]
@@ -300,6 +332,7 @@ class Search:
         found = hosts.from_first(read)
         self._swarm.plan = dataclasses.replace(self._swarm.plan, memory_mb=found["memory_mb"])
         self._ensemble = found["ensemble"]
+        self._method.default_to(hosts.from_first(lambda: self._method.name))
         if found["records"] != self.records:
             self.trials, self.records = [], []
             try:

@@ -23,7 +23,7 @@ from liquidjax.swarm.tuning.spaces import SearchSpace
 
 _PLAIN = (
     *("mode", "epochs", "patience", "seed", "layout", "windows_per_epoch", "precision"),
-    *("activation", "mixed_memory", "objective"),
+    *("activation", "mixed_memory", "objective", "method"),
 )
 
 
@@ -31,7 +31,6 @@ class SearchDesign(NamedTuple):
     """Those arguments of a `Search` that decide which points it tries, and for how long."""
 
     particles: int
-    method: str
     neighbourhood: str
     prune: bool
     halving: bool

@@ -1,0 +1,141 @@
+"""Searchers that are not ours: a user's object with `ask` and `tell`, or an Optuna sampler."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from liquidjax.errors import ConfigError, RunError, check_number, warn
+from liquidjax.search.space import Choice, Dimension, MixedSpace, Point
+
+
+class Foreign:
+    """A user's searcher, whose points are checked, and which is always asked before it is told.
+
+    So on resuming it lives through the stored generations again, and a seeded one goes on as if
+    it had never stopped.
+    """
+
+    def __init__(self, searcher: Any, space: MixedSpace, particles: int) -> None:
+        if _is_optunas(searcher, "Study"):
+            raise ConfigError("method takes an Optuna sampler, not a study. Give study.sampler.")
+        if _is_optunas(searcher, "BaseSampler"):
+            searcher = _Optuna(searcher, space, particles)
+        has_both = all(callable(getattr(searcher, name, None)) for name in ("ask", "tell"))
+        if isinstance(searcher, type) or not has_both:
+            raise ConfigError(
+                "method is a name, an Optuna sampler, or an object with ask() and"
+                f" tell(scores, points); got {searcher!r}."
+            )
+        self._searcher, self._space, self._particles = searcher, space, particles
+        self._asked: list[Point] = []
+
+    def ask(self) -> list[Point]:
+        self._asked = self._asked or self._checked(self._searcher.ask())
+        return self._asked
+
+    def tell(self, scores: Sequence[float | None], points: Sequence[Point]) -> None:
+        """`points` are as they took effect. The searcher gets every name back."""
+        asked, self._asked = self.ask(), []
+        whole = [own | point for own, point in zip(asked, points, strict=True)]
+        if _takes_points(self._searcher.tell):
+            self._searcher.tell(scores, whole)
+        elif whole == asked:
+            self._searcher.tell(scores)
+        else:
+            raise RunError(
+                "The trials are not at the points that the method asked for, and its tell cannot be"
+                " told so. Seed it as before, or let it take tell(scores, points)."
+            )
+
+    def _checked(self, points: Any) -> list[Point]:
+        if not isinstance(points, Sequence) or not all(isinstance(p, Mapping) for p in points):
+            raise ConfigError(
+                f"The method's ask() must give a list of dictionaries; got {points!r}."
+            )
+        if len(points) != self._particles:
+            raise ConfigError(
+                f"The method's ask() gave {len(points)} points, but particles is {self._particles}."
+            )
+        if others := sorted({name for point in points for name in point} - self._space.keys()):
+            warn(f"The method asks for {', '.join(others)}, which the search's space leaves out.")
+        return [{n: _value(n, each, point) for n, each in self._space.items()} for point in points]
+
+
+def _value(name: str, dimension: Dimension | Choice, point: Mapping[str, Any]) -> Any:
+    if name not in point:
+        if dimension.is_fixed:
+            return dimension.decode(0)
+        raise ConfigError(f"The method's ask() gave a point without {name}: {point}.")
+    value = point[name]
+    if isinstance(dimension, Choice):
+        is_inside = value in dimension.options
+    else:
+        check_number(f"The method's {name}", value, whole=dimension.scale == "integer")
+        is_inside = dimension.low <= value <= dimension.high
+    if not is_inside:
+        raise ConfigError(f"The method asks for {name}={value!r}, which is outside {dimension}.")
+    return value if isinstance(dimension, Choice) else dimension.clip(value)
+
+
+def _takes_points(tell: Any) -> bool:
+    try:
+        inspect.signature(tell).bind("scores", "points")
+    except TypeError:
+        return False
+    return True
+
+
+def _is_optunas(given: Any, name: str) -> bool:
+    """By name, so that Optuna is imported only by those who use it."""
+    kinds = type(given).__mro__
+    return any(kind.__name__ == name and kind.__module__.startswith("optuna.") for kind in kinds)
+
+
+class _Optuna:
+    """An Optuna sampler, in a study of its own. It is asked for a whole generation at once."""
+
+    def __init__(self, sampler: Any, space: MixedSpace, particles: int) -> None:
+        import optuna
+
+        self._study, self._particles = optuna.create_study(sampler=sampler), particles
+        self._space = {name: each for name, each in space.items() if not each.is_fixed}
+        self._distributions = {name: _distribution(each) for name, each in self._space.items()}
+
+    def ask(self) -> list[Point]:
+        self._running = [self._study.ask(self._distributions) for _ in range(self._particles)]
+        return [
+            {
+                name: each.options[trial.params[name]]
+                if isinstance(each, Choice)
+                else trial.params[name]
+                for name, each in self._space.items()
+            }
+            for trial in self._running
+        ]
+
+    def tell(self, scores: Sequence[float | None], points: Sequence[Point]) -> None:
+        from optuna.trial import TrialState
+
+        for trial, score, point in zip(self._running, scores, points, strict=True):
+            params = {
+                name: each.options.index(point[name])
+                if isinstance(each, Choice)
+                else each.clip(point[name])
+                for name, each in self._space.items()
+            }
+            if params != trial.params:  # It was stored by a sampler that drew otherwise.
+                self._study.tell(trial, state=TrialState.FAIL)
+                self._study.enqueue_trial(params)
+                trial = self._study.ask(self._distributions)
+            self._study.tell(trial, score, TrialState.FAIL if score is None else None)
+
+
+def _distribution(dimension: Dimension | Choice) -> Any:
+    """Optuna stores only plain options, so it chooses among their places."""
+    from optuna import distributions
+
+    if isinstance(dimension, Choice):
+        return distributions.CategoricalDistribution(range(len(dimension.options)))
+    if dimension.scale == "integer":
+        return distributions.IntDistribution(int(dimension.low), int(dimension.high))
+    return distributions.FloatDistribution(dimension.low, dimension.high, dimension.scale == "log")

@@ -1,0 +1,140 @@
+"""A search's `method`: the default, a stored one, and a searcher of the user's own."""
+
+import json
+
+import numpy as np
+import pytest
+
+from liquidjax import LiquidJaxError, LiquidJaxWarning, search, swarm
+from tests.swarm.common import NETWORK, task
+
+RATES = search.Dimension(3e-3, 1e-1, "log")
+SPACE = NETWORK | {"learning_rate": RATES}
+SETTINGS = {"particles": 4, "generations": 3, "epochs": 3, "progress": False}
+
+
+def tune(workdir=None, space=SPACE, **changes):
+    return swarm.tune(space, *task(), workdir, **SETTINGS | changes)
+
+
+def rates(result):
+    return list(result.table.learning_rate)
+
+
+def stored_method(folder):
+    return json.loads((folder / "search.json").read_text())["search"]["method"]
+
+
+class Climber:
+    """Draws rates around the best so far."""
+
+    def __init__(self, seed=0):
+        self.rng, self.told = np.random.default_rng(seed), []
+
+    def ask(self):
+        centre = min(self.told, default=(0, 0.01))[1]
+        return [{"learning_rate": RATES.clip(centre * f)} for f in self.rng.lognormal(0, 0.3, 4)]
+
+    def tell(self, scores, points):
+        self.told += zip(scores, (point["learning_rate"] for point in points), strict=True)
+
+
+class Deaf(Climber):
+    """Its `tell` takes no points."""
+
+    def ask(self):
+        self.asked = super().ask()
+        return self.asked
+
+    def tell(self, scores):
+        super().tell(scores, self.asked)
+
+
+class Asking:
+    def __init__(self, points):
+        self.ask, self.tell = lambda: points, lambda scores, points: None
+
+
+def test_the_default_is_the_guided_swarm(tmp_path):
+    result = tune(tmp_path)
+    assert stored_method(tmp_path) == "guided"
+    assert rates(result) == rates(tune(method="guided")) != rates(tune(method="pso"))
+
+
+@pytest.mark.parametrize("method", ["pso", "random"])
+def test_a_stored_search_goes_on_under_its_own_method(method, tmp_path):
+    tune(tmp_path, method=method, generations=1)
+    with pytest.raises(LiquidJaxError, match="differs in: method"):
+        tune(tmp_path, method="guided")
+    assert rates(tune(tmp_path)) == rates(tune(method=method))
+    assert stored_method(tmp_path) == method
+
+
+@pytest.mark.parametrize("kind", [Climber, Deaf])
+def test_a_searcher_of_ones_own_hears_of_every_trial_and_resumes(kind, tmp_path):
+    whole = tune(method=(searcher := kind()))
+    assert searcher.told == list(zip(whole.table.val_loss, rates(whole), strict=True))
+    tune(tmp_path, method=kind(), generations=2)
+    assert rates(tune(tmp_path, generations=2)) == rates(whole)[:8]  # It opens without one.
+    with pytest.raises(LiquidJaxError, match=rf"method is {kind.__name__}\(\)"):
+        tune(tmp_path)
+    assert rates(tune(tmp_path, method=kind())) == rates(whole)
+
+
+def test_a_searcher_that_draws_otherwise_is_told_of_the_stored_points(tmp_path):
+    first = tune(tmp_path / "a", method=Climber(), generations=1)
+    tune(tmp_path / "a", method=(other := Climber(1)), generations=2)
+    assert other.told[:4] == list(zip(first.table.val_loss, rates(first), strict=True))
+    tune(tmp_path / "b", method=Deaf(), generations=1)
+    with pytest.raises(LiquidJaxError, match="Seed it as before"):
+        tune(tmp_path / "b", method=Deaf(1))
+
+
+def test_an_optuna_sampler_is_pruned_and_resumes(tmp_path):
+    optuna = pytest.importorskip("optuna", reason="needs Optuna")
+    space = SPACE | {"weight_decay": search.Choice(0.0, 0.1)}
+
+    def run(workdir, seed, generations):
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=4)
+        return tune(workdir, space, method=sampler, generations=generations, halving=True)
+
+    whole = run(None, 0, 3)
+    assert set(whole.table.status) == {"ok", "pruned"}
+    assert set(whole.table.weight_decay) == {0.0, 0.1}
+    run(tmp_path, 0, 2)
+    assert rates(run(tmp_path, 0, 3)) == rates(whole)
+    assert rates(run(tmp_path, 1, 4))[:12] == rates(whole)
+    with pytest.raises(LiquidJaxError, match=r"study\.sampler"):
+        tune(method=optuna.create_study())
+
+
+def test_points_that_make_one_network_are_one_point():
+    """Without a backbone, dropout does nothing. So there are four networks, and not six."""
+    space = NETWORK | {"backbone_depth": (0, 1), "dropout": search.Choice(0.0, 0.1, 0.2)}
+    for seed in range(3):
+        table = tune(space=space, particles=2, generations=2, epochs=1, seed=seed).table
+        assert sorted(table.backbone_depth) == [0, 1, 1, 1]
+        assert table.dropout[table.backbone_depth == 1].is_unique
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [
+        ("bayes", "one of guided, pso, random"),
+        (Climber, "an object with ask"),
+        (len, "an object with ask"),
+        (Asking({"learning_rate": 0.01}), "list of dictionaries"),
+        (Asking([{"learning_rate": 0.01}] * 3), "3 points, but particles is 4"),
+        (Asking([{}] * 4), "without learning_rate"),
+        (Asking([{"learning_rate": 1.0}] * 4), "learning_rate=1.0, which is outside"),
+        (Asking([{"learning_rate": "high"}] * 4), "learning_rate must be a finite number"),
+    ],
+)
+def test_a_bad_method_is_named(method, cause):
+    with pytest.raises(LiquidJaxError, match=cause):
+        tune(method=method)
+
+
+def test_a_name_outside_the_space_is_warned_of():
+    with pytest.warns(LiquidJaxWarning, match="asks for momentum"):
+        tune(method=Asking([{"learning_rate": 0.01, "momentum": 0.5}] * 4), generations=1)
