@@ -16,6 +16,10 @@ _PURITY = (
     "It must be a pure JAX function: draw random numbers from init's key, change nothing outside"
     " it, and use jnp.where in place of `if` on a traced value."
 )
+_COMPLEX = (
+    "Keep the real and the imaginary parts as two real arrays, and join them inside step with"
+    " jax.lax.complex(real, imag)."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,9 +73,23 @@ class Cell:
         object.__setattr__(self, "hyperparameters", defaults)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A built-in cell is pickled by its name, or its copy would count as a user's own."""
-        is_built_in = _built_in(self.name) is self
-        return (_built_in, (self.name,)) if is_built_in else super().__reduce_ex__(protocol)
+        """A built-in cell is pickled as a call that gives it, or its copy would be a user's own."""
+        return _call_that_gives(self) or super().__reduce_ex__(protocol)
+
+
+def is_built_in(cell: Cell) -> bool:
+    """Whether the cell's code is this package's. Every layout of GRU-D is."""
+    return isinstance(cell, Cell) and _call_that_gives(cell) is not None
+
+
+def _call_that_gives(cell: Cell) -> tuple[Callable[..., Any], tuple] | None:
+    """For a built-in cell, a function and the arguments for which it returns that very cell."""
+    from liquidjax.cells.grud import gru_d, layout_of  # It is made with this module.
+
+    if _built_in(cell.name) is cell:
+        return _built_in, (cell.name,)
+    layout = layout_of(cell)
+    return None if layout is None else (gru_d, (layout.channels, layout.gappy))
 
 
 def _built_in(name: str) -> Cell | None:
@@ -120,9 +138,10 @@ def first_weights(
         params = jax.tree.map(jnp.asarray, cell.init(key, input_size, hidden_size, **true_width))
     for path, leaf in jax.tree.leaves_with_path(params):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            advice = _COMPLEX if jnp.iscomplexobj(leaf) else "Keep constants in step."
             raise ConfigError(
                 f"Every weight of the cell {cell.name!r} is trained, so it must be floating point,"
-                f" but params{jax.tree_util.keystr(path)} is {leaf.dtype}. Keep constants in step."
+                f" but params{jax.tree_util.keystr(path)} is {leaf.dtype}. {advice}"
             )
     return jax.tree.map(lambda leaf: leaf.astype(float), params)
 
@@ -147,6 +166,12 @@ def next_state(
             f"The step of the cell {cell.name!r} must return the next state, one JAX array of shape"
             f" {state.shape}; got {found}. For a state of several vectors, concatenate them and"
             " give the cell states=."
+        )
+    if jnp.iscomplexobj(after):
+        raise ConfigError(
+            f"The step of the cell {cell.name!r} returns a complex state, but a state is real and"
+            f" would lose its imaginary part. {_COMPLEX} Return jnp.concatenate([z.real, z.imag])"
+            " and give the cell states=2; or in a Flax cell, carry the pair (z.real, z.imag)."
         )
     return after.astype(state.dtype)
 

@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from liquidjax.cells.cell import Cell, uniform
-
-Params = dict[str, dict[str, Array]]
+from liquidjax.cells.cell import Cell
+from liquidjax.cells.dense import Layers, affine, layers
 
 
 def _init(
@@ -23,36 +22,24 @@ def _init(
     input_size: int,
     hidden_size: int,
     units: Any = None,
-) -> Params:
-    """Kernels are uniform within ±1 / √width, as PyTorch's are."""
-    limit = (hidden_size if units is None else units) ** -0.5
-    shape = 2 * len(gates), max(input_size, hidden_size), hidden_size
-    layers = [
-        (side + gate, n) for side, n in (("i", input_size), ("h", hidden_size)) for gate in gates
-    ]
-    draws = zip(layers, uniform(key, shape, -limit, limit), strict=True)
-    params = {name: {"kernel": draw[:rows]} for (name, rows), draw in draws}
+) -> Layers:
+    from_inputs = {"i" + gate: input_size for gate in gates}
+    from_units = {"h" + gate: hidden_size for gate in gates}
+    params = layers(key, from_inputs | from_units, hidden_size, units)
     for name, value in biases.items():
         params[name]["bias"] = jnp.full(hidden_size, value)
     return params
 
 
-def _maps(params: Params, names: str, z: Float[Array, " inputs"]) -> list[Float[Array, " hidden"]]:
-    """Several layers' maps of `z`, as one product."""
-    layers = [params[name] for name in names.split()]
-    products = jnp.split(z @ jnp.hstack([layer["kernel"] for layer in layers]), len(layers))
-    return [y + layer.get("bias", 0) for y, layer in zip(products, layers, strict=True)]
-
-
-def _gru(params: Params, h: Float[Array, " hidden"], x: Array, dt: Any) -> Float[Array, " hidden"]:
-    (xr, xz, xn), (hr, hz, hn) = _maps(params, "ir iz in", x), _maps(params, "hr hz hn", h)
+def _gru(params: Layers, h: Float[Array, " hidden"], x: Array, dt: Any) -> Float[Array, " hidden"]:
+    (xr, xz, xn), (hr, hz, hn) = affine(params, "ir iz in", x), affine(params, "hr hz hn", h)
     reset, kept = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
     return (1 - kept) * jnp.tanh(xn + reset * hn) + kept * h
 
 
-def _lstm(params: Params, state: Float[Array, " 2*hidden"], x: Array, dt: Any) -> Array:
+def _lstm(params: Layers, state: Float[Array, " 2*hidden"], x: Array, dt: Any) -> Array:
     h, c = jnp.split(state, 2)
-    i, f, g, o = map(jnp.add, _maps(params, "ii if ig io", x), _maps(params, "hi hf hg ho", h))
+    i, f, g, o = map(jnp.add, affine(params, "ii if ig io", x), affine(params, "hi hf hg ho", h))
     c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
     return jnp.concatenate([jax.nn.sigmoid(o) * jnp.tanh(c), c])
 

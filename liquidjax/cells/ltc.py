@@ -58,8 +58,16 @@ def _inflow(
     return conductance, drive
 
 
-def _step(params: Params, v: Units, x: Float[Array, " features"], dt: Float[Array, ""]) -> Units:
-    cm, gleak, span = jax.nn.softplus(params["cm"]), jax.nn.softplus(params["gleak"]), dt / UNFOLDS
+def _step(
+    params: Params,
+    v: Units,
+    x: Float[Array, " features"],
+    dt: Float[Array, ""],
+    time_scale: Any = 1.0,
+    dt_min: Any = 0.0,
+) -> Units:
+    span = jnp.maximum(dt, dt_min) / time_scale / UNFOLDS
+    cm, gleak = jax.nn.softplus(params["cm"]), jax.nn.softplus(params["gleak"])
     sensory, recurrent = _synapses(params, "sensory_"), _synapses(params, "")
     sensed, sensed_drive = _inflow(sensory, x * params["input_w"] + params["input_b"])
     steady, steady_drive = gleak + sensed + EPSILON, gleak * params["vleak"] + sensed_drive
@@ -71,5 +79,5 @@ def _step(params: Params, v: Units, x: Float[Array, " features"], dt: Float[Arra
     return jax.lax.scan(unfold, v, length=UNFOLDS)[0]
 
 
-LTC = Cell("ltc", _init, _step, pads=True)
+LTC = Cell("ltc", _init, _step, {"time_scale": 1.0, "dt_min": 0.0}, pads=True)
 """The liquid time-constant cell (Hasani et al. 2021), as a `Cell`, with ncps's solver."""
