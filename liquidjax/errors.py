@@ -92,9 +92,10 @@ def check_number(
     at_least: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    at_most: float | None = None,
 ) -> None:
     """Refuses anything but a finite number within the given limits."""
-    limits = {"at least": at_least, "above": above, "below": below}
+    limits = {"at least": at_least, "above": above, "below": below, "at most": at_most}
     if not (
         isinstance(value, numbers.Integral if whole else numbers.Real)
         and not isinstance(value, bool)
@@ -102,6 +103,7 @@ def check_number(
         and (at_least is None or number >= at_least)
         and (above is None or number > above)
         and (below is None or number < below)
+        and (at_most is None or number <= at_most)
     ):
         wanted = " and ".join(f"{words} {end}" for words, end in limits.items() if end is not None)
         kind = "a whole number" if whole else "a finite number"

@@ -79,6 +79,10 @@ HYPERPARAMETERS = {
         at_most="tau_max"),
     "tau_max": Hyperparameter(
         1.0, "log", POSITIVE, "cfc", "The longest time constant", space=(0.5, 10.0)),
+    "dt_min": Hyperparameter(
+        None, "log", NON_NEGATIVE, "cfc", "In mode tau, a shorter dt counts as this"),
+    "time_scale": Hyperparameter(
+        None, "log", POSITIVE, "cfc", "In the other modes, the dt that counts as 1"),
     "dropout": Hyperparameter(
         0.1, "linear", SHARE, "cfc", "The share of backbone units dropped", space=(0.0, 0.5),
         sweep=lambda _: (0.0, 0.5)),
@@ -95,6 +99,12 @@ HYPERPARAMETERS = {
         0.9, "linear", SHARE, "training", "Adam's β₁, or SGD's", sweep=lambda _: (0.5, 0.99)),
     "epsilon": Hyperparameter(
         1e-8, "log", POSITIVE, "training", "Adam's ε", sweep=lambda _: (1e-10, 1e-4)),
+    "anneal": Hyperparameter(
+        None, "linear", NON_NEGATIVE | {"at_most": 1}, "training",
+        "The share of the rate that a cosine takes off by the end", sweep=lambda _: (0.0, 1.0)),
+    "input_l1": Hyperparameter(
+        None, "log", NON_NEGATIVE, "training",
+        "How fast the inputs' weights shrink, so that useless inputs drop out"),
     "signal_high_bps": Hyperparameter(
         10.0, "linear", NON_NEGATIVE, "trading", "The forecast that takes a whole position",
         space=(1.0, 30.0), sweep=_half_to_double),

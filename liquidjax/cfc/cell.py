@@ -31,10 +31,12 @@ class TracedSpec(NamedTuple):
     dropout: Float[Array, ""] | float
     tau_min: Float[Array, ""] | float
     tau_max: Float[Array, ""] | float
+    dt_min: Float[Array, ""] | float
+    time_scale: Float[Array, ""] | float
 
     @classmethod
     def of(cls, spec: Spec) -> "TracedSpec":
-        return cls(None, float(spec.dropout), float(spec.tau_min), float(spec.tau_max))
+        return cls(None, *(float(getattr(spec, name)) for name in cls._fields[1:]))
 
 
 class StepTiming(NamedTuple):
@@ -87,6 +89,9 @@ def step(
         h, c = jnp.split(state, 2, axis=-1)
         h, *memory = equations.remember(c, apply("memory", h))
 
+    is_tau = spec.mode == "tau"
+    floored = jnp.where(timing.dt < traced.dt_min, traced.dt_min, timing.dt)
+    dt = floored if is_tau else timing.dt / traced.time_scale
     units, gates = list[Units](), []
     for i, own in enumerate(_by_cell(spec, h)):
         maps = apply(in_cell("recurrent", i), own)
@@ -97,16 +102,17 @@ def step(
         heads = jnp.split(maps, HEADS[spec.mode], axis=-1)
         match spec.mode:
             case "tau":
-                own, gate = equations.relax(own, timing.dt, traced.tau_min, traced.tau_max, *heads)
+                own, gate = equations.relax(own, dt, traced.tau_min, traced.tau_max, *heads)
             case "gated":
-                own, gate = equations.gated(timing.dt, *heads)
+                own, gate = equations.gated(dt, *heads)
             case "no_gate":
-                own, gate = equations.no_gate(timing.dt, *heads)
+                own, gate = equations.no_gate(dt, *heads)
             case "pure":
                 level, leak = (apply(in_cell(name, i), own) for name in ("level", "leak"))
-                own, gate = equations.pure(timing.dt, level, leak, *heads)
+                own, gate = equations.pure(dt, level, leak, *heads)
         units.append(own)
-        gates.append(gate)
+        unit = 1 if is_tau else traced.time_scale
+        gates.append(gate._replace(time_constant=unit * gate.time_constant))
 
     updated = jnp.concatenate(units + memory, axis=-1)
     return updated if timing.visible is None else jnp.where(timing.visible, updated, state), gates

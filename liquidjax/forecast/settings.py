@@ -94,6 +94,7 @@ class Settings(config.Sections):
             "seed": self.seed,
             "windows_per_epoch": windows,
             "schedule": decay,
+            "scale": False,  # A market's features, targets and times are scaled already.
         }
         if self.swarm.backend == "auto" and not self._is_cfc:
             found["backend"] = "jax"  # The kernel has no other cell, so it need not be built.

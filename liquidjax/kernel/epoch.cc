@@ -10,13 +10,14 @@
 
 namespace cfc {
 
-// The `count` sequences at `index`, a `tile` at a time. Python changes `*threads` as cores come
-// free, and sets it to zero to stop the work.
+// The `count` sequences at `index`, a `tile` at a time, and `stretch` steps of them at a time. No
+// such piece has more than `most_steps` in all. Python changes `*threads` as cores come free, and
+// sets it to zero to stop the work.
 struct Work {
   Arrays arrays;
   Loss loss;
   const std::int32_t* index;
-  Size count, tile;
+  Size count, tile, stretch, most_steps;
   const Size* threads;
 };
 
@@ -68,10 +69,12 @@ class Pass {
   Size prepare(Size sequences) {
     // With fewer multiply-adds a tile than this, threads lose more in meeting than they gain.
     constexpr Size kWorthSharing = 1 << 19;
-    bool is_shared = net_.size * work_.tile * work_.arrays.length >= kWorthSharing;
+    bool is_shared = net_.size * work_.most_steps >= kWorthSharing;
     team.resize(is_shared ? std::max<Size>(1, threads()) : 1);
     Size tiles = std::min(team.size(), (sequences + work_.tile - 1) / work_.tile);
-    while (Size(tapes_.size()) < tiles) tapes_.emplace_back(net_, work_.arrays, work_.tile);
+    while (Size(tapes_.size()) < tiles) {
+      tapes_.emplace_back(net_, work_.arrays, work_.tile, work_.most_steps);
+    }
     totals_.resize(tiles);
     return tiles;
   }
@@ -119,7 +122,8 @@ class Training {
 
   Totals add_gradient(Size first, Size end) {
     auto there_and_back = [&](Tape& tape, Size start, Size count) {
-      tape.forward(work_.index + start, count, &epoch_.dropout);
+      tape.start(work_.index + start, count, &epoch_.dropout);
+      tape.forward(work_.stretch);
       Totals totals = tape.score(work_.loss);
       tape.backward();
       return totals;
@@ -147,19 +151,40 @@ class Training {
   }
 };
 
-// `outputs`, unless null, gets `[sequences, labels, outputs]`.
+// Writes a tape's outputs to `outputs`, where each sequence has its own from its `places` on.
+inline void keep_outputs(const Tape& tape, const Arrays& arrays, const Size* places,
+                         Real* outputs) {
+  const Batch& batch = tape.batch();
+  auto keep = [&](Size target, Size r, Size step) {
+    Real* to = outputs + (places[batch.order[r]] + step) * arrays.outputs;
+    std::copy_n(tape.outputs()[target], arrays.outputs, to);
+  };
+  if (!arrays.has_step_targets) {
+    for (Size r = 0; r < tape.target_count(); ++r) keep(r, r, 0);
+    return;
+  }
+  for (Size t = 0; t < batch.steps; ++t) {
+    for (Size r = 0; r < batch.rows(t); ++r) keep(batch.first_target(t) + r, r, batch.begin + t);
+  }
+}
+
+// `outputs`, unless null, gets a row for each target, in the order of the sequences.
 inline Totals validation(const Spec& spec, const Work& work, Real* params, Real* outputs) {
   Network network(spec, params);
-  Size labels = work.arrays.labels, width = work.arrays.outputs;
+  std::vector<Size> places = {0};
+  for (Size i = 0; i < work.count; ++i) {
+    Size targets = work.arrays.has_step_targets ? work.arrays.length(work.index[i]) : 1;
+    places.push_back(places.back() + targets);
+  }
   auto score = [&](Tape& tape, Size first, Size count) {
-    tape.forward(work.index + first, count, nullptr);
-    for (Size r = 0; outputs && r < count; ++r) {
-      Real* own = outputs + (first + r) * labels * width;
-      for (Size t = 0; t < labels; ++t) {
-        std::copy_n(tape.outputs()[t * count + r], width, own + t * width);
-      }
+    Totals totals;
+    tape.start(work.index + first, count, nullptr);
+    while (!tape.batch().is_finished()) {
+      tape.forward(work.stretch);
+      if (outputs) keep_outputs(tape, work.arrays, &places[first], outputs);
+      if (tape.target_count()) totals += tape.score(work.loss);
     }
-    return tape.score(work.loss);
+    return totals;
   };
   return Pass(network, work).run(0, work.count, score, [](const Tape*, Size) {});
 }

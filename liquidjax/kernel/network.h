@@ -18,8 +18,8 @@ struct LayerSpec {
 struct Spec {
   Mode mode;
   Activation activation;
-  Size features, hidden, depth, width, has_memory;
-  double gain, dropout, tau_min, tau_max;
+  Size features, hidden, depth, width, has_memory, is_pooled;
+  double gain, dropout, tau_min, tau_max, dt_min, time_scale;
   Size layer_count;
   const LayerSpec* layers;
 };

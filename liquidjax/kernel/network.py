@@ -30,7 +30,7 @@ class FusedNetwork:
         tensor_ends: Where each tensor ends in the flat weights.
     """
 
-    def __init__(self, spec: cfc.Spec, dtype: np.dtype) -> None:
+    def __init__(self, spec: cfc.Spec, dtype: np.dtype, is_pooled: bool = False) -> None:
         self.dtype, self._library, self._layouts = dtype, library.load(dtype), layers.layouts(spec)
         shapes = layers.shapes(spec)
         self.shapes = {
@@ -52,10 +52,13 @@ class FusedNetwork:
             depth=spec.backbone_depth,
             width=spec.backbone_size,
             has_memory=spec.mixed_memory,
+            is_pooled=is_pooled,
             gain=ACTIVATIONS[spec.activation].gain,
             dropout=spec.dropout,
             tau_min=spec.tau_min,
             tau_max=spec.tau_max,
+            dt_min=spec.dt_min if spec.mode == "tau" else 0,
+            time_scale=1 if spec.mode == "tau" else spec.time_scale,
             layer_count=len(maps),
             layers=np.array(maps, np.int64),
         )
@@ -80,7 +83,7 @@ class FusedNetwork:
         return self._call("train", *map(ctypes.byref, (work, epoch, rule, state)))
 
     def validate(
-        self, work: structs.Work, params: Flat, outputs: Float[np.ndarray, "n labels out"] | None
+        self, work: structs.Work, params: Flat, outputs: Float[np.ndarray, "targets outputs"] | None
     ) -> structs.Totals:
         return self._call("validate", ctypes.byref(work), address(params), address(outputs))
 

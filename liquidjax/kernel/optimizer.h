@@ -11,7 +11,7 @@ using RuleCallback = void (*)(Real* gradient, const Real* params);
 
 struct Rule {
   enum Kind : Size { kAdamW, kSgd, kCallback } kind;
-  double learning_rate, gradient_clip, weight_decay, momentum, epsilon;
+  double learning_rate, gradient_clip, weight_decay, momentum, epsilon, input_l1;
   RuleCallback callback;
 };
 
@@ -54,6 +54,7 @@ class Optimizer {
     double update = rule_.kind == Rule::kAdamW ? adamw(scale, factor)
                     : rule_.kind == Rule::kSgd ? sgd(scale, factor)
                                                : call_back(weight, factor);
+    if (rule_.input_l1 > 0) shrink_inputs(rule_.learning_rate * factor * rule_.input_l1);
     transpose();
     return {norm, update};
   }
@@ -82,6 +83,19 @@ class Optimizer {
 
   void transpose() {
     team_.run(net_.layer_count, [&](Size layer) { net_.transpose_layer(layer); });
+  }
+
+  // Moves each weight that reads the step's input towards zero, by `most` or until it is there.
+  void shrink_inputs(Real most) {
+    for (const Layer& layer : net_.all) {
+      for (Size j = 0; j < layer.outputs; j += kLanes) {
+        Matrix kernel = layer.matrix.at(net_.weights.data, j).from(1);
+        for (Size i = 0; i < layer.features; ++i) {
+          Vector weights = load(kernel[i]);
+          store(kernel[i], weights - at_most(at_least(weights, -most), most));
+        }
+      }
+    }
   }
 
   // The root of the sum of `squares(first, end)` over parts of the weights. The parts are the same

@@ -28,8 +28,8 @@ class Spec(_Struct):
     """A network's form, sizes and layers."""
 
     _fields_ = (
-        *_fields(Size, "mode activation features hidden depth width has_memory"),
-        *_fields(Number, "gain dropout tau_min tau_max"),
+        *_fields(Size, "mode activation features hidden depth width has_memory is_pooled"),
+        *_fields(Number, "gain dropout tau_min tau_max dt_min time_scale"),
         ("layer_count", Size),
         ("layers", Address),
     )
@@ -39,16 +39,16 @@ class Arrays(_Struct):
     """The rows of some sequences, and the windows over them."""
 
     _fields_ = (
-        *_fields(Size, "length labels features outputs"),
-        *_fields(Address, "x dt mask y weight starts unscored"),
+        *_fields(Size, "longest has_step_targets features columns outputs"),
+        *_fields(Address, "x dt mask y weight starts unscored lengths"),
     )
 
 
 class Loss(_Struct):
     """A built-in loss, or a callback to the user's."""
 
-    MSE, CROSS_ENTROPY, CALLBACK = range(3)
-    _fields_ = (("kind", Size), ("callback", LossCallback))
+    MSE, BINARY_CROSS_ENTROPY, CROSS_ENTROPY, CALLBACK = range(4)
+    _fields_ = (("kind", Size), *_fields(Address, "learnt reported"), ("callback", LossCallback))
 
 
 class Work(_Struct):
@@ -58,7 +58,7 @@ class Work(_Struct):
         ("arrays", Arrays),
         ("loss", Loss),
         ("index", Address),
-        *_fields(Size, "count tile"),
+        *_fields(Size, "count tile stretch most_steps"),
         ("threads", ctypes.POINTER(Size)),
     )
 
@@ -80,7 +80,7 @@ class Rule(_Struct):
     ADAMW, SGD, CALLBACK = range(3)
     _fields_ = (
         ("kind", Size),
-        *_fields(Number, "learning_rate gradient_clip weight_decay momentum epsilon"),
+        *_fields(Number, "learning_rate gradient_clip weight_decay momentum epsilon input_l1"),
         ("callback", RuleCallback),
     )
 

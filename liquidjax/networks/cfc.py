@@ -45,11 +45,15 @@ class CfC(Family[cfc.Spec]):
         self.spec({"hidden_size": 1}, 1, 1)  # The spec checks the form.
 
     @property
-    def form(self) -> dict[str, Any]:
-        return {"cell": self.name, **vars(self)}
+    def cell_form(self) -> dict[str, Any]:
+        return {"cell": self.name, **self.variant}
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("mode", "activation", "mixed_memory")}
 
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> cfc.Spec:
-        return cfc.Spec(input_size=inputs, output_size=outputs, **values, **vars(self))
+        return cfc.Spec(input_size=inputs, output_size=outputs, **values, **self.variant)
 
     def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
         hidden, width, traced, inputs = shape
@@ -79,6 +83,12 @@ class CfC(Family[cfc.Spec]):
     ) -> tuple[Array, Array]:
         state, (hidden, _) = unrolling.scan(spec, shape.traced, params, *steps, state)
         return cfc.readout(spec, params, hidden), state
+
+    def input_weights(self, spec: cfc.Spec) -> dict[str, dict[str, bool]]:
+        return {
+            name: {part: name in cell.INPUT_LAYERS.values() and part == "kernel" for part in layer}
+            for name, layer in layers.shapes(spec).items()
+        }
 
     def time_constant(self, spec: cfc.Spec) -> float:
         return spec.tau_max if spec.mode == "tau" else 0.0
@@ -134,7 +144,7 @@ class CfC(Family[cfc.Spec]):
         return 2 * spec.input_size + 4 * units
 
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
-        names = [] if self.mode == "tau" else ["tau_min", "tau_max"]
+        names = ["time_scale"] if self.mode == "tau" else ["tau_min", "tau_max", "dt_min"]
         return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
 
     def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:

@@ -17,6 +17,7 @@ from liquidjax.networks.family import Family, Spec, Steps
 from liquidjax.networks.recurrent import CellSpec, Recurrent
 
 Wiring = cfc.Wiring
+_TIMES = ("tau_min", "tau_max", "dt_min", "time_scale")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +28,17 @@ class Wired(Family[cfc.Spec]):
     wiring: Wiring
 
     name = "cfc"
-    hyperparameters = {n: hyperparameters.of("cfc")[n] for n in ("tau_min", "tau_max")}  # noqa: RUF012
+    hyperparameters = {n: hyperparameters.of("cfc")[n] for n in _TIMES}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         cfc.Spec.wired(self.wiring)  # The spec checks that it is one.
 
     @property
-    def form(self) -> dict[str, Any]:
+    def cell_form(self) -> dict[str, Any]:
         return self.dense.form | {"wiring": self.wiring}
 
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> cfc.Spec:
-        return cfc.Spec.wired(self.wiring, outputs, **values, **vars(self.dense))
+        return cfc.Spec.wired(self.wiring, outputs, **values, **self.dense.variant)
 
     def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
         return cfc.init(key, spec)
@@ -57,7 +58,7 @@ class Wired(Family[cfc.Spec]):
         return {name: getattr(spec, name) for name in (*self.hyperparameters, "output_size")}
 
     def from_json(self, record: Mapping[str, Any]) -> cfc.Spec:
-        values = {name: record[name] for name in self.hyperparameters}
+        values = {name: record[name] for name in self.hyperparameters if name in record}
         return self.spec(values, self.wiring.sizes[0], record["output_size"])
 
     def kind(self, spec: cfc.Spec) -> Hashable:
@@ -68,6 +69,9 @@ class Wired(Family[cfc.Spec]):
 
     def traced(self, envelope: cfc.Spec, specs: Sequence[cfc.Spec]) -> list[MemberShape]:
         return self.dense.traced(envelope, specs)
+
+    def input_weights(self, spec: cfc.Spec) -> dict[str, dict[str, bool]]:
+        return self.dense.input_weights(spec)
 
     def step_floats(self, spec: cfc.Spec) -> int:
         return self.dense.step_floats(spec)

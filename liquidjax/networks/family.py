@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class Spec(Protocol):
     def state_size(self) -> int: ...
 
 
+POOLINGS = ("last", "mean")
 OwnSpec = TypeVar("OwnSpec", bound=Spec)
 
 
@@ -48,25 +49,35 @@ class Steps(NamedTuple):
     dt: Float[ArrayLike, "*n time"] | None = None
     mask: Bool[ArrayLike, "*n time"] | None = None
 
-    def of(self, sequences: slice) -> "Steps":
-        return jax.tree.map(lambda array: array[sequences], self)
 
-
+@dataclasses.dataclass(frozen=True)
 class Family(abc.ABC, Generic[OwnSpec]):
     """Networks of one form, which differ by their hyperparameters. A family must be hashable.
 
     A batch is compiled for one spec, its *envelope*. By default only equal specs share a batch. A
     family that can pad its networks with zeros overrides `kind`, `envelope`, `traced`, `sizes` and
     `trim`, so that unlike ones do. Every leaf of its weights is trained.
+
+    Attributes:
+        pooling: What is read out: the "last" state, or the "mean" of the visible ones so far.
     """
 
-    name: str
-    hyperparameters: Catalogue
+    name: ClassVar[str]
+    hyperparameters: ClassVar[Catalogue]
+    pooling: str = dataclasses.field(default="last", kw_only=True)
 
     @property
     def form(self) -> dict[str, Any]:
         """What a particle sets to get this family."""
+        return self.cell_form | ({"pooling": self.pooling} if self.is_pooled else {})
+
+    @property
+    def cell_form(self) -> dict[str, Any]:
         return {"cell": self.name}
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.pooling == "mean"
 
     @abc.abstractmethod
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> OwnSpec:
@@ -96,8 +107,45 @@ class Family(abc.ABC, Generic[OwnSpec]):
     def scan(
         self, spec: OwnSpec, params: PyTree, traced: PyTree, state: Array, steps: Steps
     ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
-        """One sequence's outputs from `state` on, and its last state. Every forecast is this."""
+        """One sequence's outputs from `state` on, and its last state, without any pooling."""
         raise NotImplementedError(f"A network of {self.name!r} is only ever trained.")
+
+    def outputs(
+        self, spec: OwnSpec, params: PyTree, traced: PyTree, steps: Steps, keys: Any, last: int
+    ) -> Float[Array, "last tile outputs"]:
+        """For training: the outputs at the `last` steps, which are given time first."""
+        x, dt, mask = cast(Any, steps)
+        states = self.unroll(spec, params, traced, x, dt, mask, keys)
+        if not self.is_pooled:  # Hidden steps hold the state, so the last is the last visible one.
+            return self.readout(spec, params, states[-last:])
+        visible = jnp.ones(states.shape[:2]) if steps.mask is None else jnp.asarray(steps.mask)
+        visible = visible.astype(states.dtype)[..., None]
+        add_up = functools.partial(jnp.sum, keepdims=True) if last == 1 else jnp.cumsum
+        means = add_up(visible * states, axis=0) / jnp.maximum(add_up(visible, axis=0), 1)
+        return self.readout(spec, params, means)
+
+    def state_size(self, spec: OwnSpec) -> int:
+        """With pooling, the state ends with the count of the steps and their outputs' mean."""
+        return spec.state_size + (1 + (spec.output_size or 0)) * self.is_pooled
+
+    def run(
+        self, spec: OwnSpec, params: PyTree, traced: PyTree, state: Array, steps: Steps
+    ) -> tuple[Float[Array, "time outputs"], Float[Array, " state"]]:
+        """`scan`, and then any pooling. Every forecast is this."""
+        if not self.is_pooled:
+            return self.scan(spec, params, traced, state, steps)
+        own, count, mean = jnp.split(state, [spec.state_size, spec.state_size + 1])
+        outputs, own = self.scan(spec, params, traced, own, steps)
+        visible = jnp.ones(len(outputs)) if steps.mask is None else jnp.asarray(steps.mask)
+        visible = visible.astype(outputs.dtype)[:, None]
+        counts = count[None] + visible.cumsum(axis=0)
+        # The readout is linear, so the mean of the outputs is the output of the mean.
+        means = mean[None] + (visible * (outputs - mean[None])).cumsum(axis=0) / counts.clip(min=1)
+        return means, jnp.concatenate([own, counts[-1], means[-1]])
+
+    def input_weights(self, spec: OwnSpec) -> PyTree:
+        """For each tensor, whether it is a matrix that reads the inputs."""
+        return jax.tree.map(lambda _: False, self.shapes(spec))
 
     def from_json(self, record: Mapping[str, Any]) -> OwnSpec:
         raise NotImplementedError(f"A network of {self.name!r} is only ever trained.")

@@ -24,6 +24,7 @@ class Network:
         hyperparameters: Those that it was trained under.
         epochs: For how many it was trained.
         trial: Its number in the search that found it, if one did.
+        encoding: What makes its inputs from raw ones, and restores its outputs, in a `Model`.
     """
 
     family: Family = dataclasses.field(repr=False)
@@ -32,6 +33,12 @@ class Network:
     hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     epochs: int | None = None
     trial: int | None = None
+    encoding: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def state_size(self) -> int:
+        """The length of its state."""
+        return self.family.state_size(self.spec)
 
     @property
     def time_constant(self) -> float:
@@ -52,10 +59,14 @@ class Network:
         if not (more := padded_spec.hidden_size - spec.hidden_size):
             outputs, after = _scan(family, padded_spec, params, traced, state, steps)
             return outputs, np.asarray(after)
-        vectors = state.reshape(*lead, -1, spec.hidden_size)
+        own, pooled = np.split(state, [spec.state_size], axis=-1)
+        vectors = own.reshape(*lead, -1, spec.hidden_size)
         wide = np.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, more)])
-        outputs, after = _scan(family, padded_spec, params, traced, wide.reshape(*lead, -1), steps)
-        return outputs, np.asarray(after).reshape(wide.shape)[..., :-more].reshape(state.shape)
+        state = np.concatenate([wide.reshape(*lead, -1), pooled], axis=-1)
+        outputs, after = _scan(family, padded_spec, params, traced, state, steps)
+        own, pooled = np.split(np.asarray(after), [padded_spec.state_size], axis=-1)
+        own = own.reshape(wide.shape)[..., :-more].reshape(*lead, -1)
+        return outputs, np.concatenate([own, pooled], axis=-1)
 
     @functools.cached_property
     def _padded(self) -> tuple[Spec, PyTree]:
@@ -72,6 +83,6 @@ class Network:
 def _scan(
     family: Family, spec: Spec, params: PyTree, traced: PyTree, state: Array, steps: Steps
 ) -> tuple[Array, Array]:
-    one = functools.partial(family.scan, spec, params, traced)
+    one = functools.partial(family.run, spec, params, traced)
     with jax.default_matmul_precision("highest"):  # Else a GPU's answer shifts with the batch.
         return (one if state.ndim == 1 else jax.vmap(one))(state, steps)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from liquidjax.cells.cell import Cell, first_weights, next_state, state_size, uniform
+from liquidjax.cells.cell import Cell, first_weights, is_built_in, next_state, state_size, uniform
 from liquidjax.cfc.cell import dense
 from liquidjax.errors import ConfigError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Catalogue, Hyperparameter
@@ -64,12 +64,14 @@ class Recurrent(Family[CellSpec]):
     @property
     def hyperparameters(self) -> Catalogue:  # type: ignore[override]
         return _COMMON | {
-            name: Hyperparameter(default, "log", {}, "cell", sweep=_around)
+            name: dataclasses.replace(HYPERPARAMETERS[name], default=default)
+            if is_built_in(self.cell) and name in HYPERPARAMETERS
+            else Hyperparameter(default, "log", {}, "cell", sweep=_around)
             for name, default in self.cell.hyperparameters.items()
         }
 
     @property
-    def form(self) -> dict[str, Any]:
+    def cell_form(self) -> dict[str, Any]:
         return {"cell": self.cell}
 
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int | None) -> CellSpec:
@@ -175,6 +177,15 @@ class Recurrent(Family[CellSpec]):
             return np.array(array[tuple(map(slice, true.shape))])
 
         return jax.tree.map(cut, params, self.shapes(spec))
+
+    def input_weights(self, spec: CellSpec) -> PyTree:
+        """The matrices that have a row for each of something other than the units."""
+        wider = self.shapes(dataclasses.replace(spec, hidden_size=2 * spec.hidden_size))
+
+        def reads_inputs(own: jax.ShapeDtypeStruct, other: jax.ShapeDtypeStruct) -> bool:
+            return own.ndim == 2 and own.shape[0] == other.shape[0]
+
+        return jax.tree.map(reads_inputs, self.shapes(spec), wider)
 
     def shapes(self, spec: CellSpec) -> PyTree:
         sizes = self.spec({"hidden_size": spec.hidden_size}, spec.input_size, spec.output_size)

@@ -65,7 +65,7 @@ class Stack(Family[StackSpec]):
         return self.base.hyperparameters
 
     @property
-    def form(self) -> dict[str, Any]:
+    def cell_form(self) -> dict[str, Any]:
         return self.base.form | {"layers": self.depth}
 
     def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> StackSpec:
@@ -140,6 +140,11 @@ class Stack(Family[StackSpec]):
 
     def shapes(self, spec: StackSpec) -> PyTree:
         return {name: self.base.shapes(layer) for name, layer in spec.layers.items()}
+
+    def input_weights(self, spec: StackSpec) -> PyTree:
+        return super().input_weights(spec) | {
+            "layer_0": self.base.input_weights(spec.layers["layer_0"])
+        }
 
     def size(self, spec: StackSpec) -> int:
         return sum(map(self.base.size, spec.layers.values()))

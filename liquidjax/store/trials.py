@@ -170,13 +170,13 @@ class TrialFolder:
 class SearchFolder(TrialFolder):
     """The `workdir` of a search on arrays."""
 
-    manifest, format, upgrade_manifest = "search.json", 3, upgrade.array_search
+    manifest, format, upgrade_manifest = "search.json", 4, upgrade.array_search
     manifest_shape: ClassVar = {"search": dict, "memory_mb": float | int, "ensemble": int | None}
 
-    def read_method(self) -> str | None:
-        """What chose the stored trials, if there are any."""
+    def read_settings(self) -> Json:
+        """Those under which the stored trials were made, if there are any."""
         first = self.read_manifest()
-        return first["search"].get("method") if first and read_bytes(self.trials) else None
+        return first["search"] if first and read_bytes(self.trials) else {}
 
     @contextlib.contextmanager
     def opened(self, wanted: Json) -> Iterator[Json]:

@@ -77,8 +77,14 @@ def manifest(record: Json) -> Json:
 
 
 def array_search(record: Json) -> Json:
-    """A `search.json` of formats 1 and 2, which kept the weights of one trial."""
-    if "ensemble" in record:
+    """A `search.json` of formats 1 to 3, which scaled nothing."""
+    if "scale" in record["search"]:
+        return record
+    search = record["search"] | {"scale": False}
+    if (metric := search.get("metric")) and metric[0] in ("accuracy", "auroc"):
+        search["metric"] = metric[:2]  # A name says which it is, with no sample of its values.
+    record = record | {"search": search}
+    if "ensemble" in record:  # Formats 1 and 2 kept the weights of one trial.
         return record
     unwritten = {
         "neighbourhood": "star",

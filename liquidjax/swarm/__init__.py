@@ -2,6 +2,8 @@
 
 from liquidjax.networks import Network
 from liquidjax.swarm.adapting import adapt
+from liquidjax.swarm.data.scaling import Scaling
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.diagnostics.influence import Sensitivity
 from liquidjax.swarm.diagnostics.race import Race, rank_optimizers
 from liquidjax.swarm.diagnostics.sweeps import sensitivity
@@ -9,11 +11,11 @@ from liquidjax.swarm.evaluation import evaluate
 from liquidjax.swarm.fitting import fit
 from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import hyperparameters_of
-from liquidjax.swarm.model import Model, Scaling
+from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import MonitorOptions
 from liquidjax.swarm.trial import Trial, load
+from liquidjax.swarm.tuning.defaults import default_space
 from liquidjax.swarm.tuning.driver import Search, tune
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "Sequences",
     "Trial",
     "adapt",
+    "default_space",
     "evaluate",
     "fit",
     "hyperparameters_of",

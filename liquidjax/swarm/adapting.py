@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from liquidjax import lora
 from liquidjax.errors import COUNT, ConfigError, DataError, check_number
 from liquidjax.hyperparameters import Hyperparameter
 from liquidjax.lora.adapter import Adapter, Factors, check_fit, pad, trim
 from liquidjax.lora.paths import Targets, by_path
-from liquidjax.networks import Family, Spec
+from liquidjax.networks import Family, Spec, Steps
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.evaluation import set_up, with_defaults
 from liquidjax.swarm.model import Model, by_network
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Observer
 from liquidjax.swarm.trial import Trial
 
@@ -58,15 +58,13 @@ def adapt(
     if not isinstance(trial, Trial | Model) or "init" in settings:
         raise ConfigError("adapt takes a trial or a model as its first argument.")
     model = trial.require_model() if isinstance(trial, Trial) else trial
-    for data in (train,) if validation is None else (train, validation):
-        model.check_sizes(data)
+    train, validation = model.matched(train), validation and model.matched(validation)
     if start is not None:
         _check_start(start, model)
     if not model.has_memory and train.length > 1:
         raise DataError("This model has no memory, so adapt it on sequences of one step.")
     if model.scaling is not None:
-        train = train.scaled(model.scaling.apply)
-        validation = validation and validation.scaled(model.scaling.apply)
+        train, validation = model.prescaled(train), validation and model.prescaled(validation)
 
     is_one = isinstance(trial, Trial) and len(model.networks) == 1
     catalogue = Particle.catalogue(model.networks[0].family if is_one else Adapted(()))
@@ -75,7 +73,7 @@ def adapt(
     if settings.get("loss") is None:
         settings = {"output_weights": model.output_weights} | settings | {"loss": model.loss}
     settings = with_defaults({"layout": "single"} | settings) | {"init": trial if is_one else None}
-    parser, swarm, budget = set_up(train, validation, settings, frozen=model.params)
+    parser, swarm, budget = set_up(train, validation, settings, frozen=model)
     particles = [parser.particle(own | rate) for rate in rates]
     if is_one:  # Its dropout or its time constants may have been changed.
         swarm.warn_of_slips(particles, budget)
@@ -162,8 +160,44 @@ class Adapted(Family[AdapterSpec]):
     def init(self, key: PRNGKeyArray, spec: AdapterSpec, start: Start) -> Adapter:
         return _widened(start.factors)
 
-    def unroll(self, spec: AdapterSpec, adapter: Adapter, traced: PyTree, *steps: Any) -> Array:
-        """The networks' mean outputs, since their readouts are adapted too.
+    def unroll(
+        self,
+        spec: AdapterSpec,
+        adapter: Adapter,
+        traced: PyTree,
+        x: Array,
+        dt: Any,
+        mask: Any,
+        keys: Any,
+    ) -> Float[Array, "time tile outputs"]:
+        """The networks' mean outputs, since their readouts are adapted too."""
+        outputs = [
+            family.outputs(own, weights, constants, Steps(x, dt, mask), keys, len(x))
+            for family, own, weights, constants in self._merged(adapter, traced)
+        ]
+        return jnp.stack(outputs).mean(axis=0)
+
+    def readout(self, spec: AdapterSpec, params: PyTree, states: Array) -> Array:
+        return states
+
+    def state_size(self, spec: AdapterSpec) -> int:
+        return sum(family.state_size(own) for family, own in self.networks)
+
+    def run(
+        self, spec: AdapterSpec, params: Adapter, traced: PyTree, state: Array, steps: Steps
+    ) -> tuple[Array, Array]:
+        outputs, after = [], []
+        for family, own, weights, constants in self._merged(params, traced):
+            before, state = jnp.split(state, [family.state_size(own)])
+            found, last = family.run(own, weights, constants, before, steps)
+            outputs.append(found)
+            after.append(last)
+        return jnp.stack(outputs).mean(axis=0), jnp.concatenate(after)
+
+    def _merged(
+        self, adapter: Adapter, traced: PyTree
+    ) -> list[tuple[Family, Spec, PyTree, PyTree]]:
+        """Each network's family, spec, adapted weights and constants.
 
         `W + s A B` is formed once for a tile, which costs less than two more products at each step.
         """
@@ -171,16 +205,10 @@ class Adapted(Family[AdapterSpec]):
         weights = _widened(frozen)
         for path, scale in start.scales.items():
             weights = lora.apply(weights, {path: adapter[path]}, scale)
-        outputs = [
-            family.readout(
-                own, params, family.unroll(own, params, family.traced(own, [own])[0], *steps)
-            )
+        return [
+            (family, own, params, family.traced(own, [own])[0])
             for (family, own), params in zip(self.networks, by_network(weights), strict=True)
         ]
-        return jnp.stack(outputs).mean(axis=0)
-
-    def readout(self, spec: AdapterSpec, params: PyTree, states: Array) -> Array:
-        return states
 
     def trim(self, params: Adapter, spec: AdapterSpec) -> Adapter:
         """Each target at its own rank, and with its own settings."""

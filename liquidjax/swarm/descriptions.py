@@ -4,26 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import PyTree
 
-from liquidjax.cells import BUILT_IN, Cell
+from liquidjax.cells import Cell
 from liquidjax.errors import ConfigError, RunError
-from liquidjax.networks import Family, Network, Spec, Steps
+from liquidjax.networks import Network
 from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.store.records import Json
-from liquidjax.swarm.forms import Parser, label
+from liquidjax.swarm import probes
+from liquidjax.swarm.data.encoding import Encoding
+from liquidjax.swarm.forms import Parser, has_own_cell, label
 
 
 def describe(network: Network) -> Json:
     family, form = network.family, network.family.form
     wiring = form.get("wiring")
-    sample = sample_outputs(family, network.spec, network.params) if has_own_cell(family) else None
+    own = (family, network.spec, network.params) if has_own_cell(family) else None
     return {
         "form": {name: label(value) for name, value in form.items()},
         "synapses": wiring and [matrix.astype(int).tolist() for matrix in wiring.synapses],
-        "own_cell_outputs": None if sample is None else sample.tolist(),
+        "own_cell_outputs": own and probes.outputs(*own).tolist(),
+        "own_cell_steps": own and probes.steps(*own),
         "spec": family.to_json(network.spec),
         "hyperparameters": {name: label(v) for name, v in network.hyperparameters.items()},
         "epochs": network.epochs,
@@ -32,7 +34,11 @@ def describe(network: Network) -> Json:
 
 
 def described(
-    description: Json, weights: Sequence[np.ndarray], cells: Sequence[Cell], source: object
+    description: Json,
+    weights: Sequence[np.ndarray],
+    encoding: Encoding,
+    cells: Sequence[Cell],
+    source: object,
 ) -> Network:
     """The inverse of `describe`. `cells` are the user's; `source` names the file in an error."""
     form, sample, spec = (description[key] for key in ("form", "own_cell_outputs", "spec"))
@@ -45,7 +51,8 @@ def described(
             )
     if description["synapses"]:
         live["wiring"] = Wiring(description["synapses"])
-    parser = Parser(live["wiring"].sizes[0] if "wiring" in live else spec["input_size"])
+    inputs = live["wiring"].sizes[0] if "wiring" in live else spec["input_size"]
+    parser = Parser(inputs, filling=encoding.filling)
     given = {key: live.get(key, value) for key, value in description["hyperparameters"].items()}
     numbers = {key: given[key] for key in parser.catalogue(form | live) if key in given}
     family = parser.particle(numbers | form | live).family
@@ -54,12 +61,15 @@ def described(
     if sample is None and params is None:
         raise RunError(f"{source} is damaged: its weights do not fit its description.")
     if sample is not None and (
-        params is None or not np.allclose(sample_outputs(family, spec, params), sample, 1e-3, 1e-3)
+        params is None
+        or not np.allclose(probes.outputs(family, spec, params), sample, 1e-3, 1e-3)
+        or probes.differ(description.get("own_cell_steps"), probes.steps(family, spec, params))
     ):
         raise ConfigError(
             f"The cell {name!r} has changed since {source} was saved. Give it as it was."
         )
-    return Network(family, spec, params, given, description["epochs"], description["trial"])
+    training = {name: description[name] for name in ("epochs", "trial")}
+    return Network(family, spec, params, given, **training, encoding=encoding)
 
 
 def named_weights(network: Network) -> dict[str, np.ndarray]:
@@ -77,25 +87,3 @@ def shaped(weights: Sequence[np.ndarray], shapes: PyTree) -> PyTree | None:
     if [leaf.size for leaf in weights] != [leaf.size for leaf in wanted]:
         return None
     return jax.tree.unflatten(tree, map(np.reshape, weights, (leaf.shape for leaf in wanted)))
-
-
-def has_own_cell(family: Family) -> bool:
-    cell = family.form["cell"]
-    return isinstance(cell, Cell) and cell not in BUILT_IN.values()
-
-
-def sample_outputs(family: Family, spec: Spec, params: PyTree | None) -> Float[np.ndarray, " n"]:
-    """A network's outputs for a fixed sequence: what tells one cell's code from another's.
-
-    Without `params`, they are those of its first weights.
-    """
-    rng, [traced] = np.random.RandomState(0), family.traced(spec, [spec])
-    x, dt = rng.normal(size=(4, spec.input_size)), rng.uniform(0.5, 2, 4)
-
-    def outputs(params: PyTree | None) -> jax.Array:
-        params = family.init(jax.random.key(0), spec, traced) if params is None else params
-        steps = Steps(jnp.asarray(x), jnp.asarray(dt))
-        return family.scan(spec, params, traced, jnp.zeros(spec.state_size), steps)[0]
-
-    with jax.default_matmul_precision("highest"):
-        return np.asarray(jax.jit(outputs)(params), float)[:, :4].ravel()

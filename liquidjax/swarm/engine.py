@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
 from liquidjax.errors import ConfigError, warn
@@ -19,20 +18,22 @@ from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor, optimizers
 from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm import folds as folding
-from liquidjax.swarm import forms, losses, metrics
+from liquidjax.swarm import forms, losses, metrics, units
+from liquidjax.swarm.data.encoding import Encoding
+from liquidjax.swarm.data.sequences import Sequences, padded
+from liquidjax.swarm.data.timing import Timing
 from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import FORM
 from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import as_given
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences, padded, scored_targets
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.loop import Portion
 from liquidjax.swarm.training.native import unimplemented
 from liquidjax.swarm.training.network import PaddedNetwork
-from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, tree_bytes
+from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, float_bytes
 from liquidjax.swarm.trial import Trial, as_trial
 
 
@@ -40,7 +41,8 @@ class Swarm:
     """`evaluate` for a whole search: the data goes to the device once.
 
     With several `folds`, a particle is that many members, pooled into one trial. `backend` is
-    what the user asked for, and the `plan` has what that came to on this machine.
+    what the user asked for, and the `plan` has what that came to on this machine. The data has
+    been matched to the `encoding`, which makes the networks' features and their `outputs`.
     """
 
     def __init__(
@@ -57,11 +59,25 @@ class Swarm:
         init: Trial | None = None,
         backend: str = "auto",
         frozen: PyTree = None,
+        encoding: Encoding | None = None,
+        outputs: int | None = None,
     ) -> None:
         optimizers.recipe(optimizer)
         self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
-        self._folds, self._validation, self._is_frozen = folds, validation, frozen is not None
-        self._target_loss = losses.choose(loss, train, validation, output_weights=output_weights)
+        self._folds, self._is_frozen = folds, frozen is not None
+        self.encoding = encoding = encoding or Encoding()
+        self.sizes = encoding.feature_count(train.input_size), outputs or train.output_size
+        self._target_loss = losses.choose(
+            loss, train, validation, output_weights=output_weights, outputs=outputs
+        )
+        self._units = units.for_training(
+            self._target_loss, encoding.outputs, train, is_weighted=output_weights is not None
+        )
+        # The features of the validation sequences, beside their targets as the user gave them.
+        self._validation = validation and encoding.encoded(validation)[0]
+        train = (
+            cast(Sequences, self._validation) if train is validation else encoding.encoded(train)[0]
+        )
         self.loss = train.loss if loss is None else loss
         self.output_weights = (
             None if output_weights is None else tuple(np.ravel(output_weights).tolist())
@@ -74,7 +90,8 @@ class Swarm:
             )
         elif list(folds) not in ([], [Fold(range(len(train)), range(len(validation)))]):
             self._portions = folding.portions(folds)
-        self._trainer = Trainer(train, validation, frozen, monitor)
+        held_out = self._validation and self._units.applied(self._validation)
+        self._trainer = Trainer(self._units.applied(train), held_out, frozen, monitor)
         self._keeps_outputs, self._backend = keeps_outputs, backend
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
@@ -83,8 +100,7 @@ class Swarm:
         if particles and self._validation is not None:
             _warn_if_misread(self.train, self._validation)
             _warn_if_throttled(budget)
-        dt, mask = self.train.arrays.dt, self.train.arrays.mask
-        typical = 1.0 if dt is None else float(np.median(dt if mask is None else dt[mask]))
+        typical = Timing.of(self.train.arrays).usual
         for family in dict.fromkeys(particle.family for particle in particles):
             family.check_dt([p.values for p in particles if p.family == family], typical)
 
@@ -106,21 +122,19 @@ class Swarm:
         """
         if (data := self._validation) is None or len(models) == 1:
             return 1
-        ranges = [fold.validation for fold in self._folds[-1:]]
-        loss = dataclasses.replace(metrics.choose(self._target_loss, data, self.loss), folds=ranges)
-        judges = [dataclasses.replace(metric, folds=ranges), loss] if metric else [loss]
-        own = ranges[0] if ranges else slice(None)
+        loss = metrics.with_folds(metrics.of_loss(self._target_loss, data), data, self._held_out)
+        judges = [judge.in_fold(-1) for judge in ([metric, loss] if metric else [loss])]
+        last = data[self._held_out[-1]]
         total, ranks = np.zeros(()), []
         for count, model in enumerate(models, 1):
-            total = total + model.predict(data).reshape(loss.y.shape)[own]
-            ranks.append([judge.to_minimize(judge.of_fold(0, total / count)) for judge in judges])
+            total = total + model.outputs_for(last, last.has_target_at_each_step)
+            ranks.append([judge.to_minimize(judge(total / count)) for judge in judges])
         return 1 + ranks.index(min(ranks))
 
     def check_init(self, particles: Sequence[Particle]) -> None:
         """Refuses a network that `init`'s weights do not fit."""
         if self.init is None:
             return
-        self.init.require_model().check_sizes(self.train)
         form, shapes = self.init.family.form, jax.tree.map(np.shape, self.init.params)
         for particle in particles:
             own = particle.family.shapes(particle.spec(*self.sizes))
@@ -133,10 +147,6 @@ class Swarm:
                     f" {forms.label(has.get(changed[0]))}. Leave {changed[0]} out."
                 )
 
-    @property
-    def sizes(self) -> tuple[int, int]:
-        return self.train.input_size, self.train.output_size
-
     def context(self, particle: Particle, budget: Budget) -> dict[str, Any]:
         """The fields of a trial that say how it was trained."""
         return {
@@ -144,6 +154,7 @@ class Swarm:
             "loss": self.loss,
             "output_weights": self.output_weights,
             "metric": budget.metric and budget.metric.name,
+            "encoding": self.encoding,
         }
 
     def with_optimizer(self, name: str) -> "Swarm":
@@ -157,8 +168,9 @@ class Swarm:
         demands = [demand for demand in map(self._demand, particles) for _ in self._portions]
         room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
         if (self._keeps_outputs or has_metric) and self._validation is not None:
-            output_bytes = 3 * tree_bytes(self._validation.arrays.y)
-        return Planner(self.plan, demands, self.train.length, room, output_bytes)
+            output_bytes = 3 * float_bytes() * len(self._validation.arrays.y) * self.sizes[1]
+        length, longest = len(self.train.arrays.steps), self.train.length
+        return Planner(self.plan, demands, length, room, output_bytes, longest)
 
     def evaluate(
         self,
@@ -173,18 +185,32 @@ class Swarm:
         # A particle's folds stay on one host, to be pooled there.
         mine = range(hosts.index, len(particles), hosts.count)
         members = self._train([particles[i] for i in mine], budget, observe, ALONE)
+        is_loss = budget.metric is None or budget.metric.is_loss
         return {
-            i: folding.pool(
-                [members[n * count + k] for k in range(count)], self._folds, self._weights
-            )
+            i: folding.pool([members[n * count + k] for k in range(count)], self._weights, is_loss)
             for n, i in enumerate(mine)
         }
 
+    @property
+    def _held_out(self) -> list[range]:
+        """Each fold's validation sequences."""
+        return [fold.validation for fold in self._folds] or [range(len(self._validation or ()))]
+
     @functools.cached_property
-    def _weights(self) -> list[float]:
+    def _weights(self) -> list[Float[np.ndarray, " targets"]]:
         """Of each fold's validation targets."""
-        _, weight = scored_targets(cast(Sequences, self._validation))
-        return [weight[fold.validation].sum(dtype=float) for fold in self._folds]
+        arrays = cast(Sequences, self._validation).arrays
+        (_, weight), places = arrays.scored_targets(), arrays.places
+        return [weight[places[own.start] : places[own.stop]] for own in self._held_out]
+
+    def _kept_outputs(self, history: History, fold: int) -> np.ndarray | None:
+        if history.outputs is None or not self._keeps_outputs:
+            return None
+        data, outputs = (
+            cast(Sequences, self._validation),
+            history.outputs[: len(self._weights[fold])],
+        )
+        return data.shaped(outputs, True) if data.has_target_at_each_step else outputs[:, None]
 
     def alone(self, particle: Particle, budget: Budget) -> GroupRun:
         """One particle (its last fold) ready to train by itself, for timing."""
@@ -230,8 +256,8 @@ class Swarm:
                     rounds.append(smaller)
                 elif len(groups) > 1:  # It may have been crowded out by another group.
                     rounds.append([group])
-        for history in () if self._keeps_outputs else histories.values():
-            history.outputs = None
+        for i, history in histories.items():
+            history.outputs = self._kept_outputs(history, i % len(self._portions))
         for history in histories.values() if self._validation is None else ():
             history.val_losses = []  # The loop put the training loss in their place.
         return {
@@ -254,7 +280,7 @@ class Swarm:
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
         model = PaddedNetwork(
-            group.family, group.envelope, planner.output_bytes > 0, self._target_loss
+            group.family, group.envelope, planner.output_bytes > 0, self._units.loss
         )
         optimizer = planner.demands[group.indices[0]].optimizer
         labels, size = list(map(label, group.indices)), planner.bytes(group)
@@ -262,7 +288,8 @@ class Swarm:
         if self.init is not None and not self._is_frozen:
             padded = group.family.padded(self.init.params, specs[0], group.envelope)
             first = np.concatenate(jax.tree.leaves(padded), axis=None)
-        return Job(model, group.tile, members, size, optimizer, labels, first, group.native)
+        job = Job(model, group.tile, members, size, optimizer, labels, first, group.native)
+        return job._replace(units=self._units)
 
 
 def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Recipe) -> None:
@@ -276,12 +303,13 @@ def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Recipe) -> N
 
 
 def _warn_if_misread(train: Sequences, validation: Sequences) -> None:
-    if (train.arrays.dt is None) != (validation.arrays.dt is None):
-        warn("Only one of train and validation has dt, so the other's steps are all 1 apart.")
+    if train.arrays.dt is None and validation.arrays.dt is not None:
+        warn("Only validation has dt, so the training sequences' steps are all 1 apart.")
     if (
         not train.has_target_at_each_step
         and train.loss == "mse"
-        and train.output_size == train.length
+        and train.output_size == train.length > 1
+        and train.schema.targets is None
     ):
         warn(
             f"y is [n, {train.length}], which is read as {train.length} outputs at the last step."

@@ -1,28 +1,41 @@
 """Particles in, trials out."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
-from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
-from liquidjax.errors import ConfigError, DataError, unknown_name, warn
+from liquidjax.errors import ConfigError, DataError, check_number, unknown_name, warn
 from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor
 from liquidjax.search import pruning
 from liquidjax.swarm import folds as folding
-from liquidjax.swarm import metrics
+from liquidjax.swarm import losses, metrics, units
+from liquidjax.swarm.data.encoding import Encoding
+from liquidjax.swarm.data.sequences import Sequences
+from liquidjax.swarm.data.timing import Timing
 from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import FORM, Parser
 from liquidjax.swarm.losses import Loss
+from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import Factory
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, MonitorOptions, Observer, Plan
 from liquidjax.swarm.trial import Trial
+
+# What a network has where neither its particle nor a keyword says.
+USUAL_FORM: dict[str, Any] = {
+    "mode": "tau",
+    "activation": "lecun_tanh",
+    "mixed_memory": False,
+    "optimizer": "adamw",
+}
+_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 100
+_SEQUENCES_TO_SEE = 30_000  # About a thousand steps of the optimizer.
 
 
 def evaluate(
@@ -30,19 +43,19 @@ def evaluate(
     train: Sequences,
     validation: Sequences | None,
     *,
-    mode: str = "tau",
-    epochs: int = 10,
-    patience: int = 10,
+    mode: str | None = None,
+    epochs: int | None = None,
+    patience: int | None = None,
     seed: int = 0,
     layout: str = "auto",
     windows_per_epoch: int | None = None,
     prune_against: Sequence[Trial] = (),
     memory_mb: float | None = None,
     precision: str = "default",
-    optimizer: str | Factory = "adamw",
+    optimizer: str | Factory | None = None,
     monitor: Monitor | MonitorOptions | None = None,
-    activation: str = "lecun_tanh",
-    mixed_memory: bool = False,
+    activation: str | None = None,
+    mixed_memory: bool | None = None,
     loss: str | Loss | None = None,
     schedule: Callable[[np.ndarray], ArrayLike] | None = None,
     backend: str = "auto",
@@ -52,6 +65,8 @@ def evaluate(
     init: Trial | None = None,
     folds: int | Sequence[Fold] | None = None,
     observe: Observer | None = None,
+    scale: bool = True,
+    outputs: int | None = None,
 ) -> list[Trial]:
     """Trains a network for each particle, with clipping by global norm.
 
@@ -59,41 +74,46 @@ def evaluate(
 
     Args:
         particles: A dictionary of hyperparameters for each network; see docs/swarm.md. It may
-            also set its `cell`, `layers`, `wiring`, `mode`, `activation`, `mixed_memory` and
-            `optimizer`.
+            also set its `cell`, `layers`, `wiring`, `mode`, `activation`, `mixed_memory`,
+            `pooling` and `optimizer`.
         train: The sequences to train on.
         validation: The sequences that pick each network's best epoch. With none and no `folds`,
             the last epoch is kept, and a trial has no `val_loss`.
-        mode: The CfC's: "tau", "gated", "no_gate" or "pure".
-        epochs: The most epochs.
-        patience: A network stops after this many epochs without improvement.
+        mode: The CfC's: "tau", the default, "gated", "no_gate" or "pure".
+        epochs: The most epochs. Default: 10, or for under 3,000 sequences more, up to 100.
+        patience: A network stops after this many epochs without improvement. Default: 10, or a
+            third of the default epochs if that is more.
         seed: For weights, order and dropout, unless a particle has its own `seed`.
         layout: "single" is one vmapped batch; "grouped" is batches of like cost; "auto" chooses.
         windows_per_epoch: Caps an epoch with a seeded sample of the training sequences.
         prune_against: Earlier trials. A network that trails their median is stopped early.
         memory_mb: What training may use on each device. Default: most of what is free.
         precision: Of matrix products. On a GPU, "highest" is float32 and "default" TensorFloat-32.
-        optimizer: "adamw", "adam", "sgd", "hn_adam", "bge_adam", or a function from the learning
-            rate to any of optax's, such as `optax.lion`.
+        optimizer: "adamw", the default, "adam", "sgd", "hn_adam", "bge_adam", or a function from
+            the learning rate to any of optax's, such as `optax.lion`.
         monitor: The window, metrics and thresholds behind each trial's `health` and `convergence`.
             Default: only the loss and the gradient norm, which the flags need.
-        activation: The backbone's: "lecun_tanh", "silu", "relu", "tanh" or "gelu".
-        mixed_memory: Whether an LSTM step runs before each update.
-        loss: "mse", "cross_entropy", or a function `(outputs, y)` that reduces their last axis.
-            Default: "cross_entropy" for `Sequences.classes`, and otherwise "mse".
+        activation: The backbone's: "lecun_tanh", the default, "silu", "relu", "tanh" or "gelu".
+        mixed_memory: Whether an LSTM step runs before each update. By default none does.
+        loss: "mse", "cross_entropy", "binary_cross_entropy", or a function `(outputs, y)` that
+            reduces their last axis. Default: the one that the targets or labels call for.
         schedule: A function from the epochs done, such as 2.25, to a factor on the learning rate:
             `optax.cosine_decay_schedule(1.0, epochs)`, for one.
         backend: "native" trains dense CfCs in the CPU kernel, and "jax" all in JAX. "auto" is
             "native" on a CPU that has a C++ compiler, unless the layout is "single".
         metric: What picks the best epoch, stops, prunes and ranks, in place of the validation
-            loss: "accuracy", "auroc", or a function `(outputs, y)` of all the validation targets.
+            loss: "accuracy", "auroc", "auprc", or a function `(outputs, y)` of all the validation
+            targets.
         maximize: Whether more of that function is better.
         output_weights: Each output's, or class's, weight in a named loss.
         init: A trial to train further. Every network starts from its weights, and takes its
-            hyperparameters, optimizer and loss where they are left out.
+            scaling. It takes its hyperparameters, optimizer and loss where they are left out.
         folds: With no `validation`, how many folds to cut `train` into; or a `Fold` for each. A
             particle trains once in each fold, and its figures are their means.
         observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
+        scale: Whether the inputs and the targets are scaled, and the time constants that a particle
+            leaves out come from `dt`. Losses and outputs are in your units either way.
+        outputs: How many a network has, for a `loss` that takes more than there are targets.
 
     Returns:
         A trial for each particle, in the order given.
@@ -136,48 +156,106 @@ def set_up(
     validation: Sequences | None,
     settings: Mapping[str, Any],
     keeps_outputs: bool = False,
-    frozen: PyTree = None,
+    frozen: Model | None = None,
 ) -> tuple[Parser, Swarm, Budget]:
-    """Checks `evaluate`'s keywords, and gives each to the part that reads it."""
+    """Checks `evaluate`'s keywords, and gives each to the part that reads it.
+
+    With a model that is `frozen`, only adapters of it are trained.
+    """
 
     def some(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
     train, validation, folds = _with_folds(train, validation, **some("folds", "seed"))
-    form, scoring = (
-        some("mode", "activation", "mixed_memory", "optimizer"),
-        some("loss", "output_weights"),
+    init, scoring = (
+        _checked_init(settings["init"], frozen),
+        some("loss", "output_weights", "outputs"),
     )
-    base: dict[str, Any] = {}
-    if (init := settings["init"]) is not None:
-        if not isinstance(init, Trial):
-            raise ConfigError(
-                f"init is a trial, as evaluate returns it; got {type(init).__name__}."
-            )
-        if len(init.require_model().networks) > 1:
-            raise ConfigError("init is a trial of one network, and this one has an average.")
-        if init.require_model().scaling is not None and frozen is None:
-            raise ConfigError(
-                "init has a model that scales its inputs, and training does not. Train the"
-                " unscaled trial further on scaled data, or adapt this one."
-            )
-        base = init.particle | {name: v for name, v in form.items() if v != _DEFAULTS[name]}
-        if scoring["loss"] is None:
-            given = scoring["output_weights"]
-            scoring = {
-                "loss": init.loss,
-                "output_weights": init.output_weights if given is None else given,
-            }
-    parser = Parser(train.input_size, **form, seed=settings["seed"], base=base)
+    if scoring["outputs"] is not None:
+        check_number("outputs", scoring["outputs"], whole=True, at_least=1)
+    if settings["scale"] not in (True, False):
+        raise ConfigError(f"scale must be True or False; got {settings['scale']!r}.")
+    if init is not None and scoring["loss"] is None:
+        given = scoring["output_weights"]
+        scoring["loss"] = init.loss
+        scoring["output_weights"] = init.output_weights if given is None else given
+
+    times: dict[str, float] = {}
+    if earlier := frozen or (init and init.require_model()):
+        encoding, scoring["outputs"] = earlier.encoding, earlier.output_size
+        match = earlier.matched
+    else:
+        learnt = _learnt(train, folds)
+        encoding = _fitted(learnt, settings["scale"], scoring)
+        match = functools.partial(_matched, encoding, encoding.matched(learnt))
+        if settings["scale"]:
+            times = Timing.of(learnt.arrays).defaults(train.has_target_at_each_step)
+    is_one_set, train = validation is train, match(train)
+    validation = train if is_one_set else validation and match(validation)
+
+    form = {name: settings[name] for name in USUAL_FORM if settings[name] is not None}
+    parser = Parser(
+        encoding.feature_count(train.input_size),
+        **USUAL_FORM | form,
+        seed=settings["seed"],
+        base=None if init is None else init.particle | form,
+        times=times,
+        filling=encoding.filling,
+    )
     plan = Plan.for_this_machine(**some("layout", "memory_mb", "precision", "backend"))
-    keywords = scoring | some("monitor", "init", "backend") | {"frozen": frozen}
+    keywords = scoring | some("monitor", "init", "backend")
+    keywords |= {"frozen": frozen and frozen.params, "encoding": encoding}
     swarm = Swarm(train, validation, plan, keeps_outputs, folds, parser.optimizer, **keywords)
     if validation is None and settings["metric"] is not None:
         raise ConfigError("A metric is of the validation sequences. Give some, or folds.")
-    ranked = validation or train, swarm.loss, [fold.validation for fold in folds]
+    ranked = validation or train, swarm.loss, swarm.sizes[1], [fold.validation for fold in folds]
     metric = metrics.to_rank(settings["metric"], settings["maximize"], *ranked)
-    budget = Budget(**some("epochs", "patience", "windows_per_epoch", "schedule"), metric=metric)
+    limits = _usual_limits(len(train))
+    limits |= {name: settings[name] for name in limits if settings[name] is not None}
+    budget = Budget(**limits, **some("windows_per_epoch", "schedule"), metric=metric)
     return parser, swarm, budget
+
+
+def _usual_limits(sequences: int) -> dict[str, Any]:
+    epochs = min(max(round(_SEQUENCES_TO_SEE / sequences), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    return {"epochs": epochs, "patience": max(_FEWEST_EPOCHS, epochs // 3)}
+
+
+def _checked_init(init: Trial | None, frozen: Model | None) -> Trial | None:
+    if init is None:
+        return None
+    if not isinstance(init, Trial):
+        raise ConfigError(f"init is a trial, as evaluate returns it; got {type(init).__name__}.")
+    if len(init.require_model().networks) > 1:
+        raise ConfigError("init is a trial of one network, and this one has an average.")
+    if init.require_model().scaling is not None and frozen is None:
+        raise ConfigError(
+            "init has a model with a scaling of your own, which training does not apply. Train"
+            " the trial without it further, on scaled data, or adapt this one."
+        )
+    return init
+
+
+def _learnt(train: Sequences, folds: Sequence[Fold]) -> Sequences:
+    """The sequences that any fold trains on."""
+    is_learnt = np.full(len(train), not folds)
+    for fold in folds:
+        is_learnt[np.asarray(fold.train) % len(train)] = True
+    return train if is_learnt.all() else train[is_learnt]
+
+
+def _fitted(train: Sequences, scale: bool, scoring: Mapping[str, Any]) -> Encoding:
+    Encoding().matched(train)  # It needs targets.
+    loss, outputs = scoring["loss"] or train.loss, scoring["outputs"] or train.output_size
+    losses.choose(loss, train, outputs=outputs)  # A faulty loss is refused before it is used.
+    return Encoding.fit(train, scale, units.output_scaling(loss, train, outputs) if scale else None)
+
+
+def _matched(encoding: Encoding, train: Sequences, data: Sequences) -> Sequences:
+    data = encoding.matched(data)
+    if (data.input_size, data.output_size) != (train.input_size, train.output_size):
+        raise DataError(f"Training and validation data differ: {train} against {data}.")
+    return data
 
 
 def _with_folds(

@@ -14,7 +14,7 @@ from liquidjax.networks import Spec
 from liquidjax.networks.cfc_unpadded import differentiable
 from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm import losses, optimizers
-from liquidjax.swarm.sequences import Arrays
+from liquidjax.swarm.data.arrays import Arrays
 from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.network import PaddedNetwork
 
@@ -68,7 +68,7 @@ def fit(
     Returns:
         The trained vectors, and each particle's training loss just before each step.
     """
-    family, arrays = differentiable(spec), _arrays(spec, x, y, dt, mask)
+    family, arrays = differentiable(spec), jax.tree.map(jnp.asarray, _arrays(spec, x, y, dt, mask))
     vectors, count, weights = jnp.asarray(vectors, float), len(arrays.starts), family.size(spec)
     if vectors.shape[1:] != (weights,):
         raise DataError(f"vectors must have shape [particles, {weights}]; got {vectors.shape}.")
@@ -137,13 +137,12 @@ def _arrays(spec: Spec, x: Any, y: Any, dt: Any, mask: Any) -> Arrays:
             raise DataError(f"{name} must have shape {steps}; got {jnp.shape(values)}.")
         return None if values is None else jnp.asarray(values, dtype).ravel()
 
-    return Arrays(
+    return Arrays.dense(
+        count,
+        length,
         x=x.reshape(-1, spec.input_size),
         dt=column("dt", dt, float),
         mask=column("mask", mask, bool),
         y=y.reshape(-1, spec.output_size),
-        weight=None,
-        starts=length * jnp.arange(count),
-        unscored=jnp.zeros(count, int),
-        steps=jnp.arange(length),
+        has_step_targets=y.ndim == 3,
     )

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.optim.monitoring.flags import FLAGS
-from liquidjax.swarm.sequences import Sequences, scored_targets
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.training.loop import Portion
 from liquidjax.swarm.trial import Trial
 
@@ -37,12 +38,12 @@ def cross_validation(data: Sequences, count: int, seed: int) -> tuple[Sequences,
     total, starts = len(data), np.asarray(data.arrays.starts)
     parts = np.array_split(np.arange(total), count)
     if not data.is_one_series:
-        order = np.random.default_rng(seed).permutation(total)
-        if data.loss == "cross_entropy":
-            y, weight = scored_targets(data)
-            classes = (y * weight[..., None]).sum(axis=1).argmax(axis=1)
-            order = order[np.argsort(classes[order], kind="stable")]
-        data = data.reordered(np.concatenate([order[k::count] for k in range(count)]))
+        order = data.shuffled_by_class(seed)
+        data = (
+            data[np.concatenate([order[k::count] for k in range(count)])]
+            if total >= count
+            else data
+        )
 
     def fold(own: np.ndarray) -> Fold:
         first, stop = int(own[0]), int(own[-1]) + 1
@@ -91,8 +92,13 @@ def portions(folds: Sequence[Fold]) -> list[Portion]:
     return [portion(number, fold) for number, fold in enumerate(folds)]
 
 
-def pool(trials: Sequence[Trial], folds: Sequence[Fold], weights: Sequence[float]) -> Trial:
-    """One trial from a particle's folds: their figures' means by `weights`, and the last model."""
+def pool(
+    trials: Sequence[Trial], weights: Sequence[Float[np.ndarray, " targets"]], is_loss: bool
+) -> Trial:
+    """One trial from a particle's folds: their figures' means, and the last model.
+
+    A loss counts by the `weights` of each fold's targets, and any other metric by their number.
+    """
     whole = dataclasses.replace(
         trials[-1],
         status=min((trial.status for trial in trials), key=_WORST_FIRST.index),
@@ -104,17 +110,14 @@ def pool(trials: Sequence[Trial], folds: Sequence[Fold], weights: Sequence[float
         lacking = ("val_loss", "val_metric", "train_loss", "best_epoch", "model", "outputs")
         return dataclasses.replace(whole, **dict.fromkeys(lacking))  # type: ignore[arg-type]
 
-    def mean(name: str) -> float:
-        return float(np.average([getattr(trial, name) for trial in trials], weights=weights))
+    def mean(name: str, is_weighted: bool) -> float:
+        shares = [np.sum(own if is_weighted else own > 0) for own in weights]
+        return float(np.average([getattr(trial, name) for trial in trials], weights=shares))
 
-    outputs = [
-        trial.outputs[: len(fold.validation)]
-        for trial, fold in zip(trials, folds, strict=True)
-        if trial.outputs is not None
-    ]
+    outputs = [trial.outputs for trial in trials if trial.outputs is not None]
     return dataclasses.replace(
         whole,
-        val_loss=mean("val_loss"),
-        val_metric=mean("val_metric") if whole.metric else None,
+        val_loss=mean("val_loss", is_weighted=True),
+        val_metric=mean("val_metric", is_loss) if whole.metric else None,
         outputs=np.concatenate(outputs) if outputs else None,
     )

@@ -6,18 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from liquidjax import cells, hyperparameters
-from liquidjax.cells.cell import digest
-from liquidjax.errors import ConfigError, check_number, unknown_name
+from liquidjax.cells.cell import digest, is_built_in
+from liquidjax.cells.grud import gru_d
+from liquidjax.errors import ConfigError, check_choice, check_number, unknown_name
 from liquidjax.networks import CfC, Family, Recurrent, Stack, Wired
 from liquidjax.networks.cfc_unpadded import Wiring
+from liquidjax.networks.family import POOLINGS
 from liquidjax.networks.recurrent import check_padding
 from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm import optimizers
+from liquidjax.swarm.data.gaps import Filling
 from liquidjax.swarm.particle import Particle, as_mapping, plain
 
 _OF_CFC = ("mode", "activation", "mixed_memory", "wiring")
 # What a particle may set beside its numbers. Networks that differ in these train apart.
-FORM = ("cell", "layers", *_OF_CFC, "optimizer")
+FORM = ("cell", "layers", *_OF_CFC, "pooling", "optimizer")
 MOST_LAYERS = 64
 
 
@@ -25,6 +28,7 @@ class Parser:
     """A reader of particles, for data of so many `inputs`.
 
     `base` is what each particle starts from, and the other arguments are `evaluate`'s keywords.
+    `times` are the defaults that the data sets, and `filling` is what made its features.
     A user's cell or optimizer is checked once a parser, so make a new one for each call.
     """
 
@@ -37,8 +41,10 @@ class Parser:
         optimizer: Any = "adamw",
         seed: int = 0,
         base: Mapping[str, Any] | None = None,
+        times: Mapping[str, float] | None = None,
+        filling: Filling | None = None,
     ) -> None:
-        self.base = dict(base or {})
+        self.base, self._times, self._filling = dict(base or {}), dict(times or {}), filling
         self._inputs, self._cfc, self._seed = inputs, CfC(mode, activation, mixed_memory), seed
         self._digest, self._optimizers = functools.cache(digest), dict[int, str | Recipe]()
         self.optimizer = self._optimizer(optimizer)
@@ -53,19 +59,26 @@ class Parser:
                 whose = "A wired CfC" if isinstance(family, Wired) else f"The cell {family.name!r}"
                 raise ConfigError(f"{whose} has no {name}. It takes: {', '.join(known)}.")
         numbers = {name: given[name] for name in given if name not in FORM}
+        numbers = self._timed(family, numbers)
         particle = Particle.parse(numbers, family, self._seed, FORM)
         family = self._checked(family, particle.values)
         layers = form.get("layers", 1)
         check_number("layers", layers, whole=True, at_least=1, below=MOST_LAYERS + 1)
+        if layers > 1 and _is_gru_d(family.form["cell"]) and self._gru_d() is not cells.GRUD:
+            raise ConfigError("On data with gaps, GRU-D has one layer. Leave layers out.")
+        check_choice("pooling", pooling := form.get("pooling", "last"), POOLINGS)
+        family = Stack(family, layers) if layers > 1 else family
         return dataclasses.replace(
             particle,
-            family=Stack(family, layers) if layers > 1 else family,
+            family=dataclasses.replace(family, pooling=pooling),
             optimizer=self._optimizer(form["optimizer"]) if "optimizer" in form else self.optimizer,
             form=form,
         )
 
     def catalogue(self, form: Mapping[str, Any]) -> hyperparameters.Catalogue:
-        return Particle.catalogue(self.family(form))
+        rows = Particle.catalogue(family := self.family(form))
+        times = self._timed(family, {}).items()
+        return {**rows, **{name: dataclasses.replace(rows[name], default=t) for name, t in times}}
 
     def names(self, form: Mapping[str, Any]) -> list[str]:
         """All that a particle of this form may set."""
@@ -82,7 +95,9 @@ class Parser:
         if isinstance(cell, str):
             if cell not in cells.BUILT_IN:
                 raise unknown_name("cell", cell, ["cfc", *cells.BUILT_IN])
-            return Recurrent(cells.BUILT_IN[cell])
+            cell = cells.BUILT_IN[cell]
+        if _is_gru_d(cell):
+            return Recurrent(self._gru_d())
         if not isinstance(cell, cells.Cell):
             raise ConfigError(
                 f"cell is one of cfc, {', '.join(cells.BUILT_IN)}, or a cells.Cell; got {cell!r}."
@@ -93,10 +108,27 @@ class Parser:
             raise ConfigError(f"Rename {clashes[0]} in the cell {cell.name!r}: the swarm has one.")
         return Recurrent(cell)
 
+    def _timed(self, family: Family, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """With the data's times for those left out. A user's cell reads `dt` in its own way."""
+        if has_own_cell(family):
+            return dict(numbers)
+        used = family.hyperparameters.keys() - family.unused({})
+        times = {name: time for name, time in self._times.items() if name in used}
+        for name, other, bounded in (("tau_min", "tau_max", min), ("tau_max", "tau_min", max)):
+            if name in times and isinstance(numbers.get(other), float | int):
+                times[name] = bounded(times[name], numbers[other])
+        return times | dict(numbers)
+
+    def _gru_d(self) -> cells.Cell:
+        filling = self._filling
+        if filling is None or filling.feature_count == len(filling.order):
+            return cells.GRUD
+        return gru_d(len(filling.order), len(filling.fading))
+
     def _checked(self, family: Family, values: Mapping[str, Any]) -> Family:
         if isinstance(family, Wired) and family.wiring.sizes[0] != self._inputs:
             raise ConfigError(f"{family.wiring} does not fit data of {self._inputs} features.")
-        if not isinstance(family, Recurrent) or family.cell in cells.BUILT_IN.values():
+        if not isinstance(family, Recurrent) or is_built_in(family.cell):
             return family
         cell = family.cell
         # A cell that pads must have one digest for all its widths.
@@ -112,6 +144,15 @@ class Parser:
         if id(given) not in self._optimizers:
             self._optimizers[id(given)] = optimizers.choose(given)
         return self._optimizers[id(given)]
+
+
+def has_own_cell(family: Family) -> bool:
+    cell = family.form["cell"]
+    return isinstance(cell, cells.Cell) and not is_built_in(cell)
+
+
+def _is_gru_d(cell: Any) -> bool:
+    return is_built_in(cell) and cell.name == cells.GRUD.name
 
 
 def hyperparameters_of(particle: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """Figures of a whole set of outputs, such as accuracy, which rank trials in place of the loss."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,84 +11,116 @@ from jaxtyping import Bool, Float
 
 from liquidjax.errors import ConfigError, DataError, check_choice, warn
 from liquidjax.swarm import losses
-from liquidjax.swarm.sequences import Sequences, scored_targets
+from liquidjax.swarm.data.sequences import Sequences
 
 Outputs = Float[np.ndarray, "targets outputs"]
 PerTarget = Float[np.ndarray, " targets"]
+Truth = Bool[np.ndarray, " targets"]
 Function = Callable[[Any, Any], Any]  # Of the outputs and the targets, both `Outputs`.
 
 
-def accuracy(logits: Outputs, y: Outputs, weight: PerTarget) -> float:
-    return float(np.average(_both(logits).argmax(axis=1) == _classes(y), weights=weight))
-
-
-def auroc(logits: Outputs, y: Outputs, weight: PerTarget) -> float:
-    """With more than two classes, the mean over each that occurs against all the others."""
-    logits, classes = _both(logits), _classes(y)
-
-    def area(k: int) -> float:
-        # Log-odds rank as probabilities do, but do not round to 1 and tie.
-        odds = logits[:, k] - np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
-        return _area(odds, classes == k, weight)
-
-    return float(np.mean([area(k) for k in np.unique(classes)]))
-
-
-def _area(scores: PerTarget, is_positive: Bool[np.ndarray, " targets"], weight: PerTarget) -> float:
+def auroc(scores: PerTarget, is_positive: Truth) -> float:
     """The chance that a positive outscores a negative, counting a tie as half."""
-    ranks = np.unique(scores, return_inverse=True)[1]
-    positive, negative = (np.bincount(ranks, weight * own) for own in (is_positive, ~is_positive))
+    positive, negative = _by_score(scores, is_positive)
     return positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum())
 
 
-def _both(logits: Outputs) -> Outputs:
-    """One output is the logit of the class 1."""
-    return logits if logits.shape[1] > 1 else np.hstack([np.zeros_like(logits), logits])
+def auprc(scores: PerTarget, is_positive: Truth) -> float:
+    """The average precision: the mean, over the positives, of the precision down to each."""
+    positive, negative = (counts[::-1] for counts in _by_score(scores, is_positive))
+    return positive @ (positive.cumsum() / (positive + negative).cumsum()) / positive.sum()
 
 
-def _classes(y: Outputs) -> np.ndarray:
-    return _both(y - 0.5).argmax(axis=1)
+def _by_score(scores: PerTarget, is_positive: Truth) -> tuple[np.ndarray, np.ndarray]:
+    """How many positives, and negatives, have each score, from the lowest up."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    return np.bincount(ranks, is_positive), np.bincount(ranks, ~is_positive)
 
 
-_OF_CLASSES = {"accuracy": accuracy, "auroc": auroc}
+_AREAS = {"auroc": auroc, "auprc": auprc}
+OF_CLASSES = ("accuracy", *_AREAS)
+
+
+def _accuracy(are_apart: bool, logits: Outputs, y: Outputs) -> float:
+    if are_apart:
+        return float(((logits > 0) == y)[~np.isnan(y)].mean())
+    return float(np.mean(logits.argmax(axis=1) == y.argmax(axis=1)))
+
+
+def _mean_area(
+    name: str, are_apart: bool, counted: Sequence[int], logits: Outputs, y: Outputs
+) -> float:
+    """Over each of the `counted` classes or labels that has both positives and negatives."""
+
+    def area(k: int) -> float:
+        scores, is_known = logits[:, k], ~np.isnan(y[:, k])
+        if not are_apart:  # Log-odds rank as probabilities do, but do not round to 1 and tie.
+            scores = scores - np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
+        return _AREAS[name](scores[is_known], y[is_known, k] == 1)
+
+    return float(np.mean([area(k) for k in _mixed(y) if k in counted]))
+
+
+def _mixed(y: Outputs) -> list[int]:
+    """The columns that have both a 0 and a 1."""
+    return np.flatnonzero((y == 0).any(axis=0) & (y == 1).any(axis=0)).tolist()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Metric:
-    """A metric of outputs for one set of sequences."""
+    """A metric of outputs for one set of sequences, with a row for each of their targets.
+
+    Attributes:
+        function: Gives one figure, or one for each target.
+        weight: A target counts where this is above zero. Only a loss is weighted by it.
+        folds: The targets that each fold validates on, if there are any.
+    """
 
     name: str
     maximize: bool
-    function: Callable[[Outputs, Outputs, PerTarget], float]
-    y: Float[np.ndarray, "n labels outputs"]
-    weight: Float[np.ndarray, "n labels"]
-    folds: Sequence[range] = ()  # The sequences that each fold validates on, if there are any.
+    function: Function
+    y: Float[np.ndarray, "targets columns"]
+    weight: Float[np.ndarray, " targets"]
+    is_loss: bool = False
+    folds: Sequence[slice] = ()
 
-    def __call__(self, outputs: Float[np.ndarray, "n labels outputs"]) -> float:
+    def __call__(self, outputs: Outputs) -> float:
+        """Padding may follow the outputs."""
         counts = self.weight > 0
-        outputs = np.asarray(outputs)[counts].astype(float)
+        outputs = np.asarray(outputs)[: len(counts)][counts].astype(float)
         if not np.isfinite(outputs).all():
             return math.nan
-        return self.function(
-            outputs, self.y[counts].astype(float), self.weight[counts].astype(float)
-        )
+        try:
+            values = np.asarray(self.function(outputs, self.y[counts].astype(float)), float)
+        except (TypeError, ValueError, IndexError) as error:
+            raise ConfigError(
+                "metric(outputs, y) takes two NumPy arrays [targets, outputs]; for classes, logits"
+                f" and one-hot rows. It raised: {error}"
+            ) from error
+        if values.shape not in ((), (len(outputs),)):
+            raise ConfigError(
+                "metric(outputs, y) must return one number, or one for each target. Given shape"
+                f" {outputs.shape}, it returned {values.shape}."
+            )
+        weight = self.weight[counts] if self.is_loss and values.ndim else None
+        return float(np.average(values, weights=weight))
 
-    def of_fold(self, fold: int, outputs: Float[np.ndarray, "n labels outputs"]) -> float:
-        """From the outputs for that fold's sequences, which padding may follow."""
+    def in_fold(self, fold: int) -> "Metric":
+        """The metric of that fold's targets."""
         if not self.folds:
-            return self(outputs)
+            return self
         own = self.folds[fold]
-        return dataclasses.replace(self, y=self.y[own], weight=self.weight[own])(
-            outputs[: len(own)]
-        )
+        return dataclasses.replace(self, y=self.y[own], weight=self.weight[own], folds=())
 
     def to_minimize(self, value: float) -> float:
         """Lower is better."""
         return -value if self.maximize else value
 
-    def sample(self) -> float:
+    def sample(self, width: int) -> float:
         """Its value for fixed outputs: what tells one function from another."""
-        return self(np.nan_to_num(self.y) + np.random.RandomState(0).normal(size=self.y.shape))
+        noise = np.random.RandomState(0).normal(size=(len(self.y), width))
+        outputs = noise + (np.nan_to_num(self.y) if width == self.y.shape[1] else 0)
+        return dataclasses.replace(self, is_loss=True)(outputs)
 
 
 def to_rank(
@@ -95,6 +128,7 @@ def to_rank(
     maximize: bool | None,
     data: Sequences,
     loss: Any,
+    outputs: int,
     folds: Sequence[range] = (),
 ) -> Metric | None:
     """What `evaluate`'s arguments ask trials to be ranked by. It is tried once, to fail early."""
@@ -104,10 +138,10 @@ def to_rank(
         if maximize:
             raise ConfigError("maximize=True needs a metric=. The loss is always minimized.")
         return None
-    chosen = dataclasses.replace(choose(metric, data, loss), folds=folds)
-    chosen.sample()
-    for own in folds if metric in tuple(_OF_CLASSES) else ():
-        _check_classes(str(metric), chosen.y[own][chosen.weight[own] > 0], loss)
+    chosen = with_folds(choose(metric, data, loss, outputs), data, folds)
+    chosen.sample(outputs)
+    for fold in map(chosen.in_fold, range(len(folds))) if metric in tuple(_AREAS) else ():
+        _check_mixed(str(metric), fold.y[fold.weight > 0])
     if callable(metric):
         if maximize is None:
             warn(f"A lower {chosen.name} is taken to be better. Say so with maximize=False.")
@@ -117,40 +151,49 @@ def to_rank(
     return chosen
 
 
-def choose(metric: str | Function, data: Sequences, loss: Any) -> Metric:
-    """The metric that `metric` names, for a network that was trained under `loss`."""
-    y, weight = scored_targets(data)
+def with_folds(metric: Metric, data: Sequences, folds: Sequence[range]) -> Metric:
+    """For folds that validate on these of the sequences."""
+    places = data.arrays.places
+    return dataclasses.replace(
+        metric, folds=[slice(places[f.start], places[f.stop]) for f in folds]
+    )
+
+
+def of_loss(loss: losses.Loss, data: Sequences, name: str = "loss") -> Metric:
+    return Metric(name, False, loss, *data.arrays.scored_targets(), is_loss=True)
+
+
+def choose(metric: str | Function, data: Sequences, loss: Any, outputs: int) -> Metric:
+    """The metric that `metric` names, for so many `outputs` that were trained under `loss`."""
     if callable(metric):
-        return Metric(getattr(metric, "__name__", "metric"), False, _mean_of(metric), y, weight)
-    check_choice("metric", metric, [*_OF_CLASSES, *losses.NAMES])
+        name = getattr(metric, "__name__", "metric")
+        if metric is loss:
+            return of_loss(metric, data, name)
+        return Metric(name, False, metric, *data.arrays.scored_targets())
+    check_choice("metric", metric, [*OF_CLASSES, *losses.NAMES])
     if metric in losses.NAMES:
-        return Metric(metric, False, _mean_of(losses.choose(metric, data)), y, weight)
-    _check_classes(metric, y[weight > 0], loss)
-    return Metric(metric, True, _OF_CLASSES[metric], y, weight)
+        return of_loss(losses.choose(metric, data, outputs=outputs), data, metric)
+    function = _of_classes(metric, data, loss, outputs)
+    return Metric(metric, True, function, *data.arrays.scored_targets())
 
 
-def _mean_of(function: Function) -> Callable[[Outputs, Outputs, PerTarget], float]:
-    def mean(outputs: Outputs, y: Outputs, weight: PerTarget) -> float:
-        try:
-            values = np.asarray(function(outputs, y), float)
-        except (TypeError, ValueError, IndexError) as error:
-            raise ConfigError(
-                "metric(outputs, y) takes two NumPy arrays [targets, outputs]; for classes, logits"
-                f" and one-hot rows. It raised: {error}"
-            ) from error
-        if values.shape not in ((), weight.shape):
-            raise ConfigError(
-                "metric(outputs, y) must return one number, or one for each target. Given shape"
-                f" {outputs.shape}, it returned {values.shape}."
-            )
-        return float(np.average(values, weights=weight) if values.ndim else values)
-
-    return mean
-
-
-def _check_classes(name: str, y: Outputs, loss: Any) -> None:
-    is_one_hot = np.isin(y, (0, 1)).all() and (y.shape[1] == 1 or (y.sum(axis=1) == 1).all())
-    if not is_one_hot or (name == "accuracy" and y.shape[1] == 1 and loss == "mse"):
+def _of_classes(name: str, data: Sequences, loss: Any, outputs: int) -> Function:
+    y = data.targets()
+    are_apart = y.shape[1] == 1 or "binary_cross_entropy" in (loss, data.loss)
+    is_of_classes = np.isin(y[~np.isnan(y)], (0, 1)).all() and (are_apart or (y.sum(1) == 1).all())
+    are_logits = not (name == "accuracy" and are_apart and loss == "mse")
+    if not (is_of_classes and are_logits and outputs == y.shape[1]):
         raise DataError(f"{name} is for classes. Make the data with Sequences.classes(x, labels).")
-    if name == "auroc" and len(np.unique(_classes(y))) < 2:
-        raise DataError("auroc needs two classes among the targets, and these are all of one.")
+    if name == "accuracy":
+        return functools.partial(_accuracy, are_apart)
+    _check_mixed(name, y)
+    counted: Sequence[int] = range(outputs)
+    if outputs == 2 and not are_apart:  # Text does not say which is positive, so the rarer is.
+        is_text = any(isinstance(column.category, str) for column in data.schema.targets or ())
+        counted = [0 if is_text and y[:, 0].sum() < y[:, 1].sum() else 1]
+    return functools.partial(_mean_area, name, are_apart, counted)
+
+
+def _check_mixed(name: str, y: Outputs) -> None:
+    if not _mixed(y):
+        raise DataError(f"{name} needs two classes among the targets, and these are all of one.")

@@ -1,4 +1,4 @@
-"""A model: the average of some networks, behind the scaling of their inputs."""
+"""A model: the average of some networks, between raw inputs and outputs in raw units."""
 
 import dataclasses
 import functools
@@ -6,61 +6,50 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+import pandas as pd
+from jaxtyping import Array, Float, Int, PyTree
 from numpy.typing import ArrayLike
+from scipy import special
 
 from liquidjax import machine
 from liquidjax.cells import Cell
-from liquidjax.errors import ConfigError, DataError, RunError, check_number
+from liquidjax.errors import ConfigError, DataError, RunError
 from liquidjax.networks import Network, Steps
 from liquidjax.store import exports, models
 from liquidjax.store.arrays import Stored
 from liquidjax.store.paths import local_path
 from liquidjax.swarm import descriptions, losses, metrics
+from liquidjax.swarm.data import scaling as scalings
+from liquidjax.swarm.data.arrays import Arrays, spans
+from liquidjax.swarm.data.columns import as_floats, clock_of
+from liquidjax.swarm.data.encoding import Encoding
+from liquidjax.swarm.data.scaling import Scaling
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.forms import label
-from liquidjax.swarm.sequences import Sequences, as_floats, as_steps
 
 State = Float[np.ndarray, " state"]
 
-_STEPS_AT_ONCE = 2**15
+_STEPS_AT_ONCE = 2**13
 _CHUNK = 4096
 _COMPANION = "companion_"
 _EXPORT_FORMAT = 1
 _NO_CLIP = float(np.finfo(np.float32).max)  # JSON has no infinity.
 
 
-class Scaling(NamedTuple):
-    """What turns raw inputs into those that the networks take.
-
-    Attributes:
-        mean, spread: Each feature's. An infinite spread hides the feature.
-        clip: The most spreads from its mean that a value may lie.
-    """
-
-    mean: Float[np.ndarray, " features"]
-    spread: Float[np.ndarray, " features"]
-    clip: float
-
-    def apply(self, x: Any) -> Any:
-        """Returns `x`, a NumPy or a JAX array, scaled. A NaN becomes zero, which is the mean."""
-        xp = jnp if isinstance(x, jax.Array) else np
-        with np.errstate(over="ignore", invalid="ignore"):
-            x = (x - self.mean) / self.spread
-        return xp.minimum(xp.maximum(xp.where(xp.isnan(x), 0, x), -self.clip), self.clip)
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Model:
     """The average of one or more trained networks, of any cells. For classes, it is of logits.
 
+    It takes raw data, and applies the scaling and the filling of gaps that it was trained with.
+
     Attributes:
-        networks: The best first.
-        scaling: Is applied to every input, if there is one.
+        networks: The best first. All must have been trained on the same data.
+        scaling: One of your own, if any, which is applied to every input first.
         has_memory: If not, every step starts from a zero state.
         loss, output_weights: Those that it was trained under, which `score` takes by default.
         notes: Any JSON, which is saved with the model.
@@ -82,9 +71,42 @@ class Model:
                 "A model needs one or more networks, all with the same numbers of features and"
                 f" outputs; got {sorted(sizes)}."
             )
+        if any((network.encoding or Encoding()) != self.encoding for network in self.networks[1:]):
+            raise ConfigError(
+                "These networks were trained on different data, so they scale their inputs and"
+                " outputs differently. Average their predictions instead."
+            )
         if self.scaling is not None:
-            scaling = _checked_scaling(self.scaling, self.networks[0].spec.input_size)
-            object.__setattr__(self, "scaling", scaling)
+            object.__setattr__(self, "scaling", scalings.checked(self.scaling, self.input_size))
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.networks[0].encoding or Encoding()
+
+    @property
+    def input_size(self) -> int:
+        """The raw inputs at each step."""
+        return self.encoding.channel_count(self.networks[0].spec.input_size)
+
+    @property
+    def output_size(self) -> int:
+        """The outputs at each step."""
+        return self.networks[0].spec.output_size or 0
+
+    @property
+    def channels(self) -> list[str] | None:
+        """The inputs' names, if they had any. A category's indicator is "name=category"."""
+        schema = self.encoding.schema
+        return list(map(str, schema.channels)) if schema and schema.channels else None
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """What each output is the logit of: its class, or of several labels, that label."""
+        schema = self.encoding.schema
+        if not (schema and schema.targets) or schema.loss == "mse":
+            return None
+        is_one_label = schema.loss == "cross_entropy"
+        return [column.category if is_one_label else str(column) for column in schema.targets]
 
     @property
     def params(self) -> PyTree:
@@ -104,69 +126,90 @@ class Model:
         """Runs the model on some sequences, each from a zero state.
 
         Args:
-            x: The inputs, `[n, time, features]`; or `Sequences`, which have their own dt and mask.
-            dt: The time since the previous step, `[n, time]`. Default: 1, whatever training had.
-            mask: False where a step is hidden, `[n, time]`. Only there may `x` and `dt` be NaN.
+            x: `Sequences`, which have their own dt and mask; or inputs as `Sequences` takes them.
+            dt: The time since the previous step, `[n, time]`. It is needed if training had it.
+            mask: False where a step is hidden, `[n, time]`.
 
         Returns:
-            The outputs at every step; for classes, their logits. A hidden step repeats the output
-            before it, so `[:, -1]` is the last visible step's. For `Sequences`, they are shaped as
-            its targets.
+            The outputs in the targets' units; for classes, their logits. For `Sequences` they are
+            shaped as its targets, or as training's if it has none. For arrays they are at every
+            step, and a hidden step repeats the output before it. Where the sequences are a table's
+            or of unlike lengths, their steps are end to end, as `Sequences.step_ids` has them.
         """
-        if isinstance(x, Sequences):
-            if dt is not None or mask is not None:
-                raise DataError("Sequences have their own dt and mask. Give neither beside them.")
-            self.check_sizes(x)
-            last = slice(None) if x.has_target_at_each_step else -1
-            parts = map(x.steps, _parts(len(x), x.length))
-            return np.concatenate([self._outputs(*steps)[:, last] for steps in parts])
-        x = self._checked(x, "n", "time")
-        steps = as_steps(x, dt, mask, may_have_gaps=self.scaling is not None)
-        return np.concatenate([self._outputs(*steps.of(part)) for part in _parts(*x.shape[:2])])
+        by_step, schema = True, self.encoding.schema
+        if not isinstance(x, Sequences):
+            x = Sequences(x, None, dt, mask)
+        elif dt is not None or mask is not None:
+            raise DataError("Sequences have their own dt and mask. Give neither beside them.")
+        else:
+            by_step = (x.schema if x.output_size else schema or x.schema).has_step_targets
+        features, _ = self.encoding.encoded(self.prescaled(self.matched(x, with_targets=False)))
+        return x.shaped(self.outputs_for(features, by_step), by_step)
+
+    def predict_proba(
+        self, x: Sequences | ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
+    ) -> Float[np.ndarray, "n *time classes"]:
+        """Returns the probability of each of the `classes`, for what `predict` takes."""
+        loss, schema = self.loss, self.encoding.schema
+        if loss not in tuple(losses.NAMES):  # The user's own loss takes what its labels call for.
+            loss = schema.loss if schema and schema.target_size == self.output_size else "mse"
+        if loss == "mse":
+            raise ConfigError("This model's outputs are quantities, not logits. Use predict.")
+        logits = self.predict(x, dt, mask).astype(float)
+        are_apart = loss == "binary_cross_entropy" or self.output_size == 1
+        return special.expit(logits) if are_apart else special.softmax(logits, axis=-1)
 
     def score(self, test: Sequences, metric: str | metrics.Function | None = None) -> float:
         """Scores the model on some data.
 
         Args:
-            test: Sequences with as many features and outputs as it was trained on.
-            metric: As `evaluate` takes it, or "mse" or "cross_entropy". Default: training's loss.
+            test: Sequences with the channels and the targets that it was trained on.
+            metric: As `evaluate` takes it, or a loss's name. Default: training's loss.
 
         Returns:
             That figure, over all the targets.
         """
-        self.check_sizes(test)
+        test, weights, width = self.matched(test), self.output_weights, self.output_size
         if metric is None:
-            metric = losses.choose(self.loss, test, output_weights=self.output_weights)
-        chosen = metrics.choose(metric, test, self.loss)
-        return chosen(self.predict(test).reshape(chosen.y.shape))
+            loss = losses.choose(self.loss, test, output_weights=weights, outputs=width)
+            chosen = metrics.of_loss(loss, test)
+        else:
+            chosen = metrics.choose(metric, test, self.loss, width)
+        return chosen(self.predict(test).reshape(-1, width))
 
     def start(self) -> State:
-        """Returns the state before any step: the networks' own, end to end."""
-        return np.zeros(sum(network.spec.state_size for network in self.networks), self._dtype)
+        """Returns the state before any step: the networks' own, and what is kept of the inputs."""
+        return np.zeros(self._ends[-1] + self.encoding.state_size, self._dtype)
 
     def step(
-        self, state: State, x: ArrayLike, dt: float = 1.0
+        self, state: State, x: ArrayLike | Mapping[str, Any], dt: Any = None
     ) -> tuple[Float[np.ndarray, " outputs"], State]:
         """Takes one step of one sequence. The first call compiles it.
 
         Args:
             state: From `start`, or from the step before.
-            x: The step's inputs, `[features]`.
-            dt: The time since the step before.
+            x: The step's inputs, `[channels]`, with NaN for any that was not read. If they have
+                names, it may be a dictionary or a Series of those that were.
+            dt: The time since the step before. It is needed if training had it.
 
         Returns:
             The outputs, as `predict` gives them, and the next state.
         """
-        x, dtype = self._checked(x), self._dtype
-        if not isinstance(dt, float):
-            dt = _one_number("dt", dt)
-        if not (0 <= dt < np.inf and (self.scaling or np.isfinite(x).all())):
+        encoding, dtype = self.encoding, self._dtype
+        is_named = isinstance(x, Mapping | pd.Series) and encoding.schema is not None
+        x = encoding.schema.readings(x) if is_named and self.channels else x  # type: ignore[union-attr, arg-type]
+        if (x := as_floats("x", x)).shape != (self.input_size,):
+            raise DataError(f"x must have shape [{self.input_size}]; got {x.shape}.")
+        if encoding.schema is not None:
+            encoding.schema.check_clock(clock_of(dt))
+        dt = dt if isinstance(dt, float) else 1.0 if dt is None else _one_number("dt", dt)
+        x = x if self.scaling is None else self.scaling.apply(x)
+        if not 0 <= dt < np.inf or (np.isinf(x) if encoding.filling else ~np.isfinite(x)).any():
             raise DataError("x and dt must be finite, and dt not negative. Skip a hidden step.")
-        x = x if self.scaling is None else self.scaling.apply(x)  # Before it is rounded.
-        given = self._checked_state(state), x.astype(dtype, copy=False), dtype.type(dt)
+        x = encoding.scaled(x).astype(dtype, copy=False)  # It is scaled before it is rounded.
         with jax.default_device(machine.host_device()):  # It is over before a GPU would begin.
-            outputs, state = self._compiled_step(*given)
-        return np.asarray(outputs), np.asarray(state)
+            outputs, state = self._compiled_step(self._checked_state(state), x, dtype.type(dt))
+        return encoding.restored(np.asarray(outputs)), np.asarray(state)
 
     def unroll(
         self, state: State, x: ArrayLike, dt: ArrayLike | None = None
@@ -177,38 +220,27 @@ class Model:
 
         Args:
             state: As for `step`.
-            x: The inputs, `[time, features]`.
-            dt: The time since the previous step, `[time]`. Default: 1.
+            x: The inputs, `[time, channels]`.
+            dt: The time since the previous step, `[time]`. It is needed if training had it.
 
         Returns:
             The outputs at every step, and the state after the last.
         """
-        x = self._checked(x, "time")
-        dt = np.ones(len(x)) if dt is None else as_floats("dt", dt)
-        as_steps(x[None], dt[None], may_have_gaps=self.scaling is not None)
-        parts = []
-        for first in range(0, len(x), _CHUNK):  # One compiled program then serves any length.
-            count = min(_CHUNK, len(x) - first)
-            steps = Steps(_chunk(x[first:]), _chunk(dt[first:]), np.arange(_CHUNK) < count)
-            outputs, state = self._scan(self._checked_state(state), steps)
-            parts.append(outputs[:count])
-        return np.concatenate(parts), state
+        if np.ndim(x) != 2 or not np.size(x):
+            raise DataError(f"x must have shape [time, {self.input_size}]; got {np.shape(x)}.")
+        data = Sequences([x], None, None if dt is None else [dt])  # type: ignore[arg-type]
+        own, kept = np.split(self._checked_state(state), self._ends[-1:])
+        features, kept = self.encoding.encoded(self.prescaled(self.matched(data, False)), kept)
+        outputs, own = self._unroll(own, features.arrays, np.arange(data.length))
+        return self.encoding.restored(outputs), np.concatenate([own, kept])
 
     def as_function(self) -> Callable[[Array, Array, Array], tuple[Array, Array]]:
         """Returns `step` as a pure function of JAX arrays, in the precision of its `state`."""
 
         def step(state: Array, x: Array, dt: Array) -> tuple[Array, Array]:
             x = x if self.scaling is None else self.scaling.apply(x)
-            steps, outputs, after = Steps(x[None], dt.reshape(1)), [], []
-            before = state if self.has_memory else jnp.zeros_like(state)
-            for network, own in zip(self.networks, jnp.split(before, self._ends[:-1]), strict=True):
-                family, spec = network.family, network.spec
-                params = jax.tree.map(lambda leaf: np.asarray(leaf, state.dtype), network.params)
-                found, own = family.scan(spec, params, family.traced(spec, [spec])[0], own, steps)
-                outputs.append(found[0])
-                after.append(own)
-            mean = jnp.stack(outputs).mean(axis=0)
-            return mean, jnp.concatenate(after) if self.has_memory else state
+            outputs, state = self._scaled_step(state, self.encoding.scaled(x), dt)
+            return self.encoding.restored(outputs), state
 
         return step
 
@@ -218,9 +250,10 @@ class Model:
         Args:
             path: The file. Exporting replaces an earlier export, and refuses any other file.
         """
-        sizes = {"state": self._ends[-1], "x": self.networks[0].spec.input_size, "dt": 1}
+        sizes = {"state": len(self.start()), "x": self.input_size, "dt": 1}
         inputs = {name: jax.ShapeDtypeStruct((size,), np.float32) for name, size in sizes.items()}
         metadata = {"format": _EXPORT_FORMAT, "kind": "model", "loss": saved_name(self.loss)}
+        metadata |= {"channels": self.channels, "classes": self.classes}
         exports.write(path, self.as_function(), inputs, ["outputs", "next_state"], metadata)
 
     def save(self, path: str | os.PathLike) -> None:
@@ -240,7 +273,9 @@ class Model:
         }
         if self.scaling is not None:
             arrays |= {"scaling/mean": self.scaling.mean, "scaling/spread": self.scaling.spread}
+        encoding = self.encoding.stored()
         description = {
+            **encoding.description,
             "networks": list(map(descriptions.describe, self.networks)),
             "scaling": self.scaling and {"clip": min(float(self.scaling.clip), _NO_CLIP)},
             "has_memory": self.has_memory,
@@ -248,7 +283,7 @@ class Model:
             "output_weights": self.output_weights,
             "notes": dict(self.notes),
         }
-        return Stored(arrays, description)
+        return Stored({**arrays, **encoding.arrays}, description)
 
     @staticmethod
     def from_stored(stored: Stored, source: object, cells: Sequence[Cell] = ()) -> "Model":
@@ -256,9 +291,12 @@ class Model:
         arrays, description = stored
         try:
             scaling, weights = description["scaling"], description["output_weights"]
+            encoding = Encoding.from_stored(arrays, description)
             return Model(
                 networks=tuple(
-                    descriptions.described(own, models.weights_of(stored, number), cells, source)
+                    descriptions.described(
+                        own, models.weights_of(stored, number), encoding, cells, source
+                    )
                     for number, own in enumerate(description["networks"])
                 ),
                 scaling=scaling
@@ -269,45 +307,86 @@ class Model:
         except (KeyError, TypeError) as error:
             raise RunError(f"The model {source} is damaged: {error!r}.") from error
 
-    def check_sizes(self, data: Sequences) -> None:
-        """Refuses data with other numbers of features or outputs."""
-        if not isinstance(data, Sequences):
-            raise DataError(f"The data must be a swarm.Sequences(x, y); got {type(data).__name__}.")
-        inputs, outputs = self.networks[0].spec.input_size, self.networks[0].spec.output_size
-        if (data.input_size, data.output_size) != (inputs, outputs):
-            raise DataError(f"This model has {inputs} features and {outputs} outputs; got {data}.")
+    def matched(self, data: Sequences, with_targets: bool = True) -> Sequences:
+        """`data` with training's columns. It refuses any that cannot be given them."""
+        data, schema = self.encoding.matched(data, with_targets), self.encoding.schema
+        inputs, targets = self.input_size, schema.target_size if schema else self.output_size
+        if data.input_size != inputs or (with_targets and data.output_size != targets):
+            raise DataError(f"This model has {inputs} features and {targets} outputs; got {data}.")
+        return data
 
-    def _checked(self, x: ArrayLike, *axes: str) -> np.ndarray:
-        x, features = as_floats("x", x), self.networks[0].spec.input_size
-        if x.shape[len(axes) :] != (features,) or not x.size:
-            shape = ", ".join([*axes, str(features)])
-            raise DataError(f"x must have shape [{shape}], none zero; got {x.shape}.")
-        return x
+    def prescaled(self, data: Sequences) -> Sequences:
+        """With the user's own `scaling`, if there is one."""
+        return (
+            data if self.scaling is None else data.with_arrays(x=self.scaling.apply(data.arrays.x))
+        )
+
+    def outputs_for(self, features: Sequences, by_step: bool) -> Float[np.ndarray, "rows outputs"]:
+        """For sequences that are encoded already: a row for each step in turn, or each sequence."""
+        arrays, lengths = features.arrays, features.arrays.each_length
+        places = lengths.cumsum() - lengths
+        outputs = np.empty((lengths.sum(), self.output_size), self._dtype)
+        length = len(arrays.steps) if len(arrays.steps) <= _CHUNK else 0
+        for i in np.flatnonzero(lengths > length):  # A long sequence pads no other.
+            rows = arrays.starts[i] + np.arange(lengths[i])
+            outputs[places[i] :][: len(rows)], _ = self._unroll(self._zeros(), arrays, rows)
+        short = np.flatnonzero(lengths <= length)
+        count = max(1, min(len(short), _STEPS_AT_ONCE // max(1, length)))
+        for first in range(0, len(short), count):
+            part = np.resize(short[first:], count)  # The last part repeats some, for one shape.
+            is_step = arrays.steps < lengths[part, None]
+            rows = np.where(is_step, arrays.starts[part, None] + arrays.steps, 0)
+            found, _ = self._scan(self._zeros(count), arrays.steps_at(rows, is_step))
+            outputs[(places[part, None] + arrays.steps)[is_step]] = found[is_step]
+        if not self.has_memory and arrays.mask is not None:  # No state holds a hidden step's.
+            is_own = arrays.mask[spans(arrays.starts, lengths)]
+            is_own[places] = True
+            outputs = outputs[np.maximum.accumulate(np.where(is_own, np.arange(len(outputs)), 0))]
+        return self.encoding.restored(outputs if by_step else outputs[places + lengths - 1])
 
     def _checked_state(self, state: State) -> State:
-        if np.shape(state) != (size := self._ends[-1],):
+        if np.shape(state) != (size := self._ends[-1] + self.encoding.state_size,):
             raise DataError(f"state must have shape [{size}], as start() gives it.")
         return np.asarray(state, self._dtype)
 
-    def _outputs(self, x: Any, dt: Any, mask: Any) -> Float[np.ndarray, "n time outputs"]:
-        states = np.tile(self.start(), (len(x), 1))
-        outputs = self._scan(states, Steps(x, dt, mask))[0].astype(self._dtype)
-        if self.has_memory or mask is None:
-            return outputs
-        last_visible = np.maximum.accumulate(np.where(mask, np.arange(x.shape[1]), 0), axis=1)
-        return np.take_along_axis(outputs, last_visible[..., None], axis=1)
+    def _zeros(self, *count: int) -> Float[np.ndarray, "*count state"]:
+        """The networks' first states."""
+        return np.zeros((*count, self._ends[-1]), self._dtype)
+
+    def _unroll(
+        self, state: State, arrays: Arrays, rows: Int[np.ndarray, " time"]
+    ) -> tuple[Float[np.ndarray, "time outputs"], State]:
+        """In chunks, so that one compiled program, and little memory, serve any length."""
+        parts = []
+        for own in np.split(rows, range(_CHUNK, len(rows), _CHUNK)):
+            steps = arrays.steps_at(np.resize(own, _CHUNK), np.arange(_CHUNK) < len(own))
+            outputs, state = self._scan(state, steps)
+            parts.append(outputs[: len(own)])
+        return np.concatenate(parts), state
+
+    def _scaled_step(self, state: Array, scaled: Array, dt: Array) -> tuple[Array, Array]:
+        *states, kept = jnp.split(state, self._ends)
+        features, kept = self.encoding.step(kept, scaled.astype(state.dtype), dt.reshape(()))
+        steps, outputs, after = Steps(features[None], dt.reshape(1)), [], []
+        for network, own in zip(self.networks, states, strict=True):
+            family, spec = network.family, network.spec
+            params = jax.tree.map(lambda leaf: np.asarray(leaf, state.dtype), network.params)
+            before = own if self.has_memory else jnp.zeros_like(own)
+            found, last = family.run(spec, params, family.traced(spec, [spec])[0], before, steps)
+            outputs.append(found[0])
+            after.append(last if self.has_memory else own)
+        return jnp.stack(outputs).mean(axis=0), jnp.concatenate([*after, kept])
 
     def _scan(
         self, state: Float[np.ndarray, "*n state"], steps: Steps
     ) -> tuple[Float[np.ndarray, "*n time outputs"], Float[np.ndarray, "*n state"]]:
         """The networks' mean output, in float64."""
-        x, shape = np.asarray(steps.x), np.shape(steps.x)[:-1]
-        x = np.asarray(x if self.scaling is None else self.scaling.apply(x), state.dtype)
+        x, shape = np.asarray(steps.x, state.dtype), np.shape(steps.x)[:-1]
         dt = None if steps.dt is None else np.asarray(steps.dt, state.dtype)
         steps, before = Steps(x, dt, steps.mask), state
         if not self.has_memory:  # Each step is a sequence of its own.
             steps = jax.tree.map(lambda a: a.reshape(-1, 1, *a.shape[len(shape) :]), steps)
-            before = np.tile(self.start(), (math.prod(shape), 1))
+            before = self._zeros(math.prod(shape))
         pairs = zip(self.networks, np.split(before, self._ends[:-1], axis=-1), strict=True)
         outputs, after = zip(*(network.scan(own, steps) for network, own in pairs), strict=True)
         mean = np.mean(outputs, axis=0, dtype=np.float64).reshape(*shape, -1)
@@ -315,7 +394,7 @@ class Model:
 
     @functools.cached_property
     def _ends(self) -> list[int]:
-        return np.cumsum([network.spec.state_size for network in self.networks]).tolist()
+        return np.cumsum([network.state_size for network in self.networks]).tolist()
 
     @functools.cached_property
     def _dtype(self) -> np.dtype:
@@ -323,8 +402,7 @@ class Model:
 
     @functools.cached_property
     def _compiled_step(self) -> Callable[..., Any]:
-        step = Model(networks=self.networks, has_memory=self.has_memory).as_function()
-        return jax.jit(jax.default_matmul_precision("highest")(step))
+        return jax.jit(jax.default_matmul_precision("highest")(self._scaled_step))
 
     def __repr__(self) -> str:
         each = (f"{n.family.name} of {n.spec.hidden_size} units" for n in self.networks)
@@ -345,40 +423,7 @@ def saved_name(choice: Any) -> str:
     return f"{label(choice)}, a function that was not saved" if callable(choice) else choice
 
 
-def _checked_scaling(scaling: Scaling, features: int) -> Scaling:
-    """With a NumPy vector for each of its mean and spread, however they were given."""
-    if not isinstance(scaling, Scaling):
-        raise ConfigError(f"scaling is a swarm.Scaling; got {type(scaling).__name__}.")
-
-    def vector(name: str) -> Float[np.ndarray, " features"]:
-        values = as_floats(name, getattr(scaling, name)).ravel()
-        if len(values) not in (1, features):
-            raise ConfigError(f"This model has {features} features, and {name} has {len(values)}.")
-        return np.resize(values, features)
-
-    mean, spread = vector("mean"), vector("spread")
-    if not (np.isfinite(mean).all() and (spread >= 0).all()):  # A NaN would hide its feature.
-        raise ConfigError(
-            "A scaling's mean must be finite, and its spread neither NaN nor negative. For data"
-            " with gaps, use np.nanmean and np.nanstd."
-        )
-    if scaling.clip != math.inf:
-        check_number("clip", scaling.clip, above=0)
-    return Scaling(mean, spread, float(scaling.clip))
-
-
 def _one_number(name: str, given: ArrayLike) -> float:
     if (values := as_floats(name, given)).size != 1:
         raise DataError(f"{name} must be one number; got shape {values.shape}.")
     return values.item()
-
-
-def _parts(count: int, length: int) -> list[slice]:
-    size = max(1, _STEPS_AT_ONCE // length)
-    return [slice(first, first + size) for first in range(0, count, size)]
-
-
-def _chunk(rows: np.ndarray) -> np.ndarray:
-    """The first `_CHUNK` of them, padded with zeros."""
-    rows = rows[:_CHUNK]
-    return np.pad(rows, [(0, _CHUNK - len(rows)), (0, 0)][: rows.ndim])

@@ -106,7 +106,7 @@ class Particle:
     def member(self, traced: Any = None, portion: loop.Portion | None = None) -> loop.Member:
         """As the training loop takes it."""
         values: dict[str, Any] = {
-            name: (np.int32 if row.limits.get("whole") else float)(self[name])
+            name: (np.int32 if row.limits.get("whole") else float)(self.values.get(name, 0))
             for name, row in of("training").items()
         }
         return loop.Member(values, traced, portion)

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
-from liquidjax.cells import BUILT_IN, Cell
+from liquidjax.cells import Cell
+from liquidjax.cells.cell import is_built_in
 from liquidjax.errors import ConfigError, RunError
 from liquidjax.lora.adapter import Adapter, Factors
 from liquidjax.networks import Family, Network, Spec
@@ -20,12 +21,13 @@ from liquidjax.store import models
 from liquidjax.store.arrays import Stored
 from liquidjax.store.paths import local_path
 from liquidjax.store.records import Learning, TrialRecord
-from liquidjax.swarm import descriptions, losses, metrics
-from liquidjax.swarm.forms import label
+from liquidjax.swarm import losses, metrics
+from liquidjax.swarm.data.encoding import Encoding
+from liquidjax.swarm.data.sequences import Sequences
+from liquidjax.swarm.forms import has_own_cell, label
 from liquidjax.swarm.model import Model, saved_name
 from liquidjax.swarm.optimizers import Factory
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import History
 
 _FIGURES = ("val_loss", "train_loss", "epochs", "best_epoch", "health")
@@ -104,6 +106,7 @@ class Trial:
     loss: str | losses.Loss = dataclasses.field(default="mse", repr=False)
     output_weights: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     metric: str | None = dataclasses.field(default=None, repr=False)
+    encoding: Encoding | None = dataclasses.field(default=None, repr=False)
 
     @property
     def particle(self) -> dict[str, Any]:
@@ -121,6 +124,12 @@ class Trial:
     ) -> Float[np.ndarray, "n *time outputs"]:
         """Returns what this trial's `Model.predict` does for `x`, `dt` and `mask`."""
         return self.require_model().predict(x, dt, mask)
+
+    def predict_proba(
+        self, x: Sequences | ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
+    ) -> Float[np.ndarray, "n *time classes"]:
+        """Returns what this trial's `Model.predict_proba` does for `x`, `dt` and `mask`."""
+        return self.require_model().predict_proba(x, dt, mask)
 
     def score(self, test: Sequences, metric: str | metrics.Function | None = None) -> float:
         """Returns what this trial's `Model.score` does for `test` and `metric`."""
@@ -153,7 +162,13 @@ class Trial:
     def with_weights(self, params: PyTree, number: int | None = None) -> "Trial":
         """With a model that has these weights. `number` is the trial's in its search."""
         network = Network(
-            self.family, self.spec, params, self.hyperparameters, self.best_epoch, number
+            self.family,
+            self.spec,
+            params,
+            self.hyperparameters,
+            self.best_epoch,
+            number,
+            self.encoding,
         )
         model = Model(networks=(network,), loss=self.loss, output_weights=self.output_weights)
         return dataclasses.replace(self, model=model)
@@ -177,8 +192,8 @@ def load(path: str | os.PathLike, cell: Cell | Sequence[Cell] | None = None) -> 
     if (record := stored.description.get("trial")) is None:
         return model
     first = model.networks[0]
-    if any(given not in BUILT_IN.values() for given in cells) and not any(
-        descriptions.has_own_cell(network.family) for network in model.networks
+    if not all(map(is_built_in, cells)) and not any(
+        has_own_cell(network.family) for network in model.networks
     ):
         raise ConfigError(f"{path} holds the built-in cell {first.family.name!r}. Leave cell= out.")
     adapter = {
@@ -193,6 +208,7 @@ def load(path: str | os.PathLike, cell: Cell | Sequence[Cell] | None = None) -> 
     live: dict[str, Any] = {name: given[name] for name in ("cell", "wiring") if name in given}
     live |= {"optimizer": record["optimizer"]} if "optimizer" in record["hyperparameters"] else {}
     context = {"family": first.family, "spec": first.spec, "loss": model.loss}
+    context["encoding"] = first.encoding
     context |= {name: record[name] for name in ("optimizer", "metric")}
     trial = from_record(record, record["hyperparameters"] | live, **context)
     return dataclasses.replace(

@@ -13,10 +13,10 @@ from liquidjax.errors import ConfigError, DataError, RunError, check_number, unk
 from liquidjax.networks import Spec
 from liquidjax.optim.monitoring.reports import Plain
 from liquidjax.optim.optimizers import OPTIMIZERS
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.evaluation import set_up, with_defaults
 from liquidjax.swarm.particle import Particle, as_mapping
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget, Observer, Progress
 from liquidjax.swarm.trial import Trial
 

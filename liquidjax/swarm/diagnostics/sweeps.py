@@ -14,12 +14,12 @@ from liquidjax.optim.monitoring.tracker import Twins
 from liquidjax.report.progress import Display
 from liquidjax.search import Dimension
 from liquidjax.search.space import Space
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.diagnostics.influence import Sensitivity, Sweep, weigh
 from liquidjax.swarm.engine import warn_if_ignored
 from liquidjax.swarm.evaluation import set_up, with_defaults
 from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.particle import Particle, as_mapping
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Observer, Progress
 from liquidjax.swarm.trial import Trial
 

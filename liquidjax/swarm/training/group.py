@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,6 +32,7 @@ class GroupRun:
         self, job: Job, shared: loop.Shared, budget: Budget, monitoring: MonitorOptions
     ) -> None:
         self._tile, self._shared, self._budget = job.tile, shared, budget
+        self._units = job.units
         self._members = members = job.members
         sequences = len(shared.train.starts)
         self._epoch_size = min(sequences, budget.windows_per_epoch or sequences)
@@ -40,7 +42,9 @@ class GroupRun:
         ]
         self._stacked = stacked(members, shared)
         metrics = tuple(monitoring.monitor.metrics)
-        rule = UpdateRule(job.optimizer, metrics, budget.schedule is not None)
+        scheduled = budget.schedule is not None or any(member.anneal for member in members)
+        shrinks_inputs = any(member.input_l1 for member in members)
+        self._rule = rule = UpdateRule(job.optimizer, metrics, scheduled, shrinks_inputs)
         self._programs = programs_for(job, self._stacked, shared, self._epoch_size, rule)
         self._norm_names = rule.norm_names(self._programs.shapes)
         self._probes = {
@@ -109,13 +113,23 @@ class GroupRun:
         infos = jax.device_get(infos)
         share = (time.perf_counter() - began) / len(active)
         for i in active:
-            history, info = self.histories[i], _member(infos, i)
+            history, info = self.histories[i], self._restored(_member(infos, i))
             curves = {} if info.trace is None else self._curves(i, info.trace[:iterations], order)
             history.logbook.extend(curves, int(info.counts.steps), share)
             history.record(info, share, self._budget, self._parts[i][0])
             if self._budget.metric and history.best_epoch == epoch + 1:
                 self._best_by_metric[i] = np.array(np.asarray(state.params)[i])
         return state
+
+    def _restored(self, info: loop.Info) -> Any:
+        """In the user's units."""
+        unit, scaling, outputs = self._units.loss_unit, self._units.outputs, info.outputs
+        restored: dict[str, Any] = {
+            "train_loss": unit * float(info.train_loss),
+            "val_loss": unit * float(info.val_loss),
+            "outputs": outputs if scaling is None or outputs is None else scaling.restored(outputs),
+        }
+        return info._replace(**restored)
 
     def _curves(
         self, i: int, trace: Float[np.ndarray, "tiles columns"], order: loop.EpochOrder
@@ -126,14 +140,17 @@ class GroupRun:
         if order.factors is not None:
             rates = rates * np.asarray(order.factors[i, : len(rates)])
         # The division is done here: on the device it changes how XLA rounds the gradient's.
-        curves = {"loss": losses / weights, "learning_rate": rates}
+        losses = self._units.loss_unit * (losses / weights).astype(float)
+        curves = {"loss": losses, "learning_rate": rates}
         return curves | dict(zip(self._norm_names, norms, strict=True))
 
     def _order(self, epoch: int, active: list[int]) -> tuple[loop.EpochOrder, np.int32]:
         members, draw = len(self._members), functools.cache(draw_epoch)
         salt, count = np.zeros(members, np.uint32), np.zeros(members, np.int32)
         order = np.zeros((members, self._epoch_size), np.int32)
-        factors = self._budget.schedule and np.zeros(order.shape, self._stacked.learning_rate.dtype)
+        factors = None
+        if self._rule.scheduled:
+            factors = np.zeros(order.shape, self._stacked.learning_rate.dtype)
         for i in active:
             _, first, sequences = self._parts[i]
             salt[i], shuffled = draw(int(self._members[i].seed), epoch, sequences)
@@ -141,7 +158,7 @@ class GroupRun:
             order[i, : count[i]] = (first + shuffled[: count[i]]) % len(self._shared.train.starts)
             if factors is not None:
                 steps = -(-count[i] // int(self._members[i].batch_size))
-                factors[i, :steps] = self._budget.factors(epoch, steps)
+                factors[i, :steps] = self._budget.factors(epoch, steps, self._members[i].anneal)
         iterations = max(
             loop.tiles_needed(count[i], int(self._members[i].batch_size), self._tile)
             for i in active

@@ -29,6 +29,7 @@ class Budget:
         prune_above: For each fold and epoch, the best validation loss above which a member stops.
         schedule: From the epochs done, as an array of fractions, to factors on the learning rate.
         metric: Takes the validation loss's place in all of the above, and picks the best epoch.
+        stop_after: Ends training after this epoch, with the schedule of all the `epochs`.
     """
 
     epochs: int
@@ -37,6 +38,7 @@ class Budget:
     prune_above: tuple[tuple[float, ...], ...] = ()
     schedule: Callable[[np.ndarray], ArrayLike] | None = None
     metric: Metric | None = None
+    stop_after: int | None = None
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, whole=True, at_least=1)
@@ -53,11 +55,14 @@ class Budget:
         first = self.metric.to_minimize(result.val_metric) if self.metric else result.val_loss
         return first, result.val_loss
 
-    def factors(self, epoch: int, steps: int) -> Float[np.ndarray, " steps"]:
+    def factors(self, epoch: int, steps: int, anneal: Any = 0.0) -> Float[np.ndarray, " steps"]:
         """The factor on the learning rate at each of an epoch's steps."""
+        done = epoch + np.arange(steps) / steps
+        annealed = 1 - anneal * (1 - np.cos(np.pi * done / self.epochs)) / 2
+        if self.schedule is None:
+            return annealed
         if not callable(self.schedule):
             raise ConfigError(f"schedule is a function of the epochs done; got {self.schedule!r}.")
-        done = epoch + np.arange(steps) / steps
         try:
             factors = np.broadcast_to(np.asarray(self.schedule(done), float), steps)
         except (TypeError, ValueError):  # It is written for one number at a time.
@@ -67,7 +72,7 @@ class Budget:
             raise ConfigError(
                 f"schedule must give finite factors, at least 0; got {factors[at]} at {done[at]:g}."
             )
-        return factors
+        return annealed * factors
 
 
 @dataclasses.dataclass
@@ -108,7 +113,7 @@ class History:
             self.best_epoch = epochs
             self.outputs = None if info.outputs is None else np.array(info.outputs)
         self.stopped = (
-            epochs >= budget.epochs
+            epochs >= (budget.stop_after or budget.epochs)
             or epochs - self.best_epoch >= budget.patience
             or math.isnan(info.val_loss)  # Weights that are NaN stay NaN.
         )
@@ -120,7 +125,7 @@ class History:
 
     def _leads(self, metric: Metric, info: loop.Info, fold: int) -> bool:
         """Measures the latest epoch, and says whether it is the best yet."""
-        self.val_metrics.append(metric.of_fold(fold, np.asarray(info.outputs)))
+        self.val_metrics.append(metric.in_fold(fold)(np.asarray(info.outputs)))
         rank = self._rank(len(self.val_losses), metric)
         is_finite = all(map(math.isfinite, rank))
         return is_finite and (not self.best_epoch or rank < self._rank(self.best_epoch, metric))

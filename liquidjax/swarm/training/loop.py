@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UIn
 
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.monitor import parameter_names
-from liquidjax.swarm.sequences import Arrays, Batch
+from liquidjax.swarm.data.arrays import Arrays, Batch
 
 _KEY_KIND = "threefry2x32"
 
@@ -32,11 +32,13 @@ class UpdateRule(NamedTuple):
         optimizer: Its name in `optimizers.OPTIMIZERS`, or the entry of one that has none.
         metrics: Which of the monitor's metrics each step records.
         scheduled: Whether each step has its own factor on the learning rate.
+        shrinks_inputs: Whether any member has an `input_l1`.
     """
 
     optimizer: str | optimizers.Recipe = "adamw"
     metrics: tuple[str, ...] = ()
     scheduled: bool = False
+    shrinks_inputs: bool = False
 
     def transformation(
         self, member: Any, shapes: PyTree, sizes: PyTree | None = None
@@ -87,6 +89,7 @@ class Trainable(Protocol):
     """What the loop trains. It must be hashable: equal models share a compiled program.
 
     A model that pads its weights also has `sizes(traced)`: each tensor's true number of elements.
+    For `input_l1` it has `input_weights()`: whether each tensor reads the inputs.
     """
 
     def __hash__(self) -> int: ...
@@ -169,7 +172,7 @@ class Info(NamedTuple):
     train_loss: Float[Array, ""]
     val_loss: Float[Array, ""]
     improved: Array
-    outputs: Float[Array, "sequences ..."] | None
+    outputs: Float[Array, "targets outputs"] | None  # Of each sequence in turn, and then padding.
     counts: Counts
     # For each tile: its batch's weight (0 if it took no step) and loss, then the rule's norms.
     trace: Float[Array, "sequences columns"] | None
@@ -235,10 +238,14 @@ def run_epoch(
     def step(p: _Progress) -> tuple[_Progress, list[Array]]:
         mean = p.batch_gradient / p.batch_weight
         updates, moments = optimizer.update(mean, p.optimizer, p.params)
-        if order.factors is not None:  # Each optimizer's update is in proportion to its rate.
-            updates *= jnp.take(order.factors, p.steps, mode="clip")
+        factor = 1 if order.factors is None else jnp.take(order.factors, p.steps, mode="clip")
+        updates *= factor  # Each optimizer's update is in proportion to its rate.
+        params = optax.apply_updates(p.params, updates)
+        if rule.shrinks_inputs:
+            most = member.learning_rate * factor * member.input_l1 * _input_weights(model, shapes)
+            params -= jnp.clip(params, -most, most)
         p = p._replace(
-            params=optax.apply_updates(p.params, updates),
+            params=params,
             optimizer=moments,
             batch_gradient=jnp.zeros_like(mean),
             batch_loss=zero,
@@ -279,29 +286,59 @@ def run_epoch(
     return State(progress.params, progress.optimizer, *best), info
 
 
+def _input_weights(model: Any, shapes: PyTree) -> Bool[Array, " n"]:
+    return ravel(
+        jax.tree.map(lambda x, reads: jnp.full(x.shape, reads), shapes, model.input_weights())
+    )
+
+
 def _add_tile(
     loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, train: Arrays
 ) -> tuple[_Progress, Bool[Array, ""]]:
     """Adds the next tile to the batch, and says whether the batch is now ready for a step."""
     batch_end = jnp.minimum((p.cursor // member.batch_size + 1) * member.batch_size, order.taken)
     places = p.cursor + jnp.arange(tile)
-    index = jnp.take(order.sequences, places, mode="clip")
-    batch = train.gather(index, live=places < batch_end)
-    own = index if member.portion is None else index - member.portion.first
-    key_data = jnp.stack([jnp.full(tile, order.salt), own.astype(jnp.uint32)], axis=1)
-    keys = jax.random.wrap_key_data(key_data, impl=_KEY_KIND)
-    (total, _), gradient = jax.value_and_grad(loss, has_aux=True)(p.params, batch, keys)
-    weight = batch.weight.sum()
-    p = p._replace(
-        cursor=jnp.minimum(p.cursor + tile, batch_end),
-        batch_gradient=p.batch_gradient + gradient,
-        batch_loss=p.batch_loss + total,
-        batch_weight=p.batch_weight + weight,
-        epoch_loss=p.epoch_loss + total,
-        epoch_weight=p.epoch_weight + weight,
-        positions=p.positions + (batch.weight > 0).sum(dtype=p.positions.dtype),
-    )
+    index, live = jnp.take(order.sequences, places, mode="clip"), places < batch_end
+
+    def add(p: _Progress, index: Int[Array, " some"], batch: Batch) -> _Progress:
+        own = index if member.portion is None else index - member.portion.first
+        key_data = jnp.stack([jnp.full(len(own), order.salt), own.astype(jnp.uint32)], axis=1)
+        keys = jax.random.wrap_key_data(key_data, impl=_KEY_KIND)
+        (total, _), gradient = jax.value_and_grad(loss, has_aux=True)(p.params, batch, keys)
+        weight = batch.weight.sum()
+        return p._replace(
+            batch_gradient=p.batch_gradient + gradient,
+            batch_loss=p.batch_loss + total,
+            batch_weight=p.batch_weight + weight,
+            epoch_loss=p.epoch_loss + total,
+            epoch_weight=p.epoch_weight + weight,
+            positions=p.positions + (batch.weight > 0).sum(dtype=p.positions.dtype),
+        )
+
+    p = _add_long(add, add(p, index, train.gather(index, live)), train, index, live)
+    p = p._replace(cursor=jnp.minimum(p.cursor + tile, batch_end))
     return p, (p.cursor == batch_end) & (p.batch_weight > 0)
+
+
+def _add_long(
+    add: Callable[[Any, Array, Batch], Any],
+    sums: Any,
+    arrays: Arrays,
+    index: Int[Array, " n"],
+    live: Bool[Array, " n"],
+) -> Any:
+    """Adds each of these sequences that is too long for a tile, alone, so that it pads no other."""
+    if arrays.lengths is None or arrays.longest == len(arrays.steps):
+        return sums
+    is_long = live & (arrays.lengths[index] > len(arrays.steps))
+    longs = index[jnp.argsort(~is_long)]
+
+    def add_one(k: Array, sums: Any) -> Any:
+        return add(
+            sums, longs[k][None], arrays.gather(longs[k][None], is_long.any()[None], arrays.longest)
+        )
+
+    return jax.lax.fori_loop(0, is_long.sum(), add_one, sums)
 
 
 def _validate(
@@ -310,15 +347,39 @@ def _validate(
     params: Float[Array, " n"],
     arrays: Arrays,
     held_out: Int[Array, " count"],
-) -> tuple[Float[Array, ""], Any]:
-    count = len(held_out)
+) -> tuple[Float[Array, ""], Float[Array, "targets outputs"] | None]:
+    """The sequences that are `held_out` are neighbours."""
+    tile = min(tile, len(held_out))
+    padded = jnp.pad(held_out, (0, -len(held_out) % tile), constant_values=-1)
+    index, live = jnp.maximum(padded, 0), padded >= 0
 
-    def score(index: Int[Array, " tile"]) -> tuple[Array, Array, Any]:
-        batch = arrays.gather(jnp.maximum(index, 0), live=index >= 0)
+    def score(batch: Batch) -> tuple[Array, Array, Any]:
         total, outputs = loss(params, batch, None)
         return total, batch.weight.sum(), outputs
 
-    padded = jnp.pad(held_out, (0, -count % tile), constant_values=-1)
-    losses, weights, outputs = jax.lax.map(score, padded.reshape(-1, tile))
-    outputs = jax.tree.map(lambda tiles: tiles.reshape(-1, *tiles.shape[2:])[:count], outputs)
-    return losses.sum() / weights.sum(), outputs
+    def placed(kept: Array, index: Array, live: Array, outputs: Array) -> Array:
+        """With the outputs of these ragged sequences in their places. The padding is dropped."""
+        if not arrays.has_step_targets:
+            return kept.at[jnp.where(live, index - held_out[0], len(kept))].set(
+                outputs[:, 0], mode="drop"
+            )
+        steps = jnp.arange(outputs.shape[1])[None, :]
+        rows = (arrays.starts[index] - arrays.starts[held_out[0]])[:, None] + steps
+        is_step = live[:, None] & (steps < arrays.lengths[index][:, None])  # type: ignore[index]
+        return kept.at[jnp.where(is_step, rows, len(kept))].set(outputs, mode="drop")
+
+    def add(sums: tuple, index: Int[Array, " 1"], batch: Batch) -> tuple:
+        total, weight, outputs = score(batch)
+        kept = None if outputs is None else placed(sums[2], index, index >= 0, outputs)
+        return sums[0] + total, sums[1] + weight, kept
+
+    tiles = index.reshape(-1, tile), live.reshape(-1, tile)
+    totals, weights, outputs = jax.lax.map(lambda own: score(arrays.gather(*own)), tiles)
+    if outputs is not None and arrays.lengths is None:
+        outputs = jax.lax.collapse(jax.lax.collapse(outputs, 0, 2)[: len(held_out)], 0, 2)
+    elif outputs is not None:
+        kept = jnp.zeros((len(arrays.y), outputs.shape[-1]), outputs.dtype)
+        outputs = placed(kept, index, live, jax.lax.collapse(outputs, 0, 2))
+    sums = totals.sum(), weights.sum(), outputs
+    total, weight, outputs = _add_long(add, sums, arrays, index, live)
+    return total / weight, outputs

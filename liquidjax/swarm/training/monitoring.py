@@ -89,7 +89,8 @@ class SensitivityProbe:
         self._member = stacked([member], shared)
         twins = (member._replace(values=member.values | change) for change in tracker.twins())
         self._twins = [stacked([twin], shared) for twin in twins]
-        rule = UpdateRule(job.optimizer)
+        self._loss_unit = job.units.loss_unit
+        rule = UpdateRule(job.optimizer, shrinks_inputs=bool(member.input_l1))
         self._program = programs_for(job, self._member, self._shared, epoch_size, rule).epoch
 
     def measure(self, state: loop.State, order: loop.EpochOrder, steps: int) -> None:
@@ -115,7 +116,8 @@ class SensitivityProbe:
             infos.append(info)
         # The first batch is scored before the twins differ, and one with no target has no loss.
         scored = [info for info in jax.device_get(infos[1:]) if info.counts.steps[0]]
-        return sum(float(info.train_loss[0]) for info in scored) / max(1, len(scored))
+        total = sum(float(info.train_loss[0]) for info in scored)
+        return self._loss_unit * total / max(1, len(scored))
 
     def _train(
         self,

@@ -17,11 +17,15 @@ from liquidjax import hyperparameters, machine
 from liquidjax.kernel import structs
 from liquidjax.kernel.network import Flat, FusedNetwork
 from liquidjax.swarm import losses
-from liquidjax.swarm.sequences import Arrays
+from liquidjax.swarm.data.arrays import Arrays
 from liquidjax.swarm.training import loop
-from liquidjax.swarm.training.network import PaddedNetwork
+from liquidjax.swarm.training.network import STRETCH, PaddedNetwork
 
-_LOSSES = {losses.mse: structs.Loss.MSE, losses.cross_entropy: structs.Loss.CROSS_ENTROPY}
+_LOSSES = {
+    "mse": structs.Loss.MSE,
+    "binary_cross_entropy": structs.Loss.BINARY_CROSS_ENTROPY,
+    "cross_entropy": structs.Loss.CROSS_ENTROPY,
+}
 _RULES: dict[Any, int] = {
     "adamw": structs.Rule.ADAMW,
     "adam": structs.Rule.ADAMW,
@@ -32,7 +36,7 @@ _TRACE = ("weight", "loss", "gradient_norm", "update_norm")
 _IMPLEMENTED = {
     *("hidden_size", "backbone_depth", "backbone_width", "tau_min", "tau_max", "dropout"),
     *("seed", "batch_size", "learning_rate", "gradient_clip"),
-    *("weight_decay", "momentum", "epsilon"),
+    *("weight_decay", "momentum", "epsilon", "anneal", "input_l1", "dt_min", "time_scale"),
 }
 
 
@@ -64,7 +68,8 @@ class NativeLoop:
     ) -> None:
         self._model, self._rule, self._tile, self._threads = model, rule, tile, threads
         self._dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
-        self._network = FusedNetwork(cast(Any, model.envelope), self._dtype)
+        self._network = FusedNetwork(cast(Any, model.envelope), self._dtype, model.family.is_pooled)
+        self._width = model.envelope.output_size or 0
         self._errors: list[BaseException] = []
         self.shapes = self._network.shapes
 
@@ -127,11 +132,8 @@ class NativeLoop:
             gradient = structs.view(gradient_at, self._dtype, len(params))
             gradient[:], moments = _update(self._called_rule, member, gradient, moments, params)
 
-        if is_own := isinstance(moments, Moments):
-            rule = self._own_rule(member)
-        else:
-            callback = structs.RuleCallback(self._guarded(update))
-            rule = structs.Rule(kind=structs.Rule.CALLBACK, callback=callback)
+        is_own = isinstance(moments, Moments)
+        rule = self._update_rule(member, structs.RuleCallback(self._guarded(update)))
         own = moments._asdict() | {"steps": int(moments.steps)} if is_own else {}
         flat = structs.State(size=len(params), params=params, **own)
         totals = self._network.train(work, epoch, rule, flat)
@@ -140,13 +142,13 @@ class NativeLoop:
 
     def _validate(
         self, params: Any, arrays: Arrays, portion: loop.Portion | None
-    ) -> tuple[Any, Float[np.ndarray, "n labels outputs"] | None]:
+    ) -> tuple[Any, Float[np.ndarray, "targets outputs"] | None]:
         held_out = np.arange(len(arrays.starts)) if portion is None else portion.held_out
-        work, outputs = self._work(arrays, np.asarray(held_out[held_out >= 0], np.int32)), None
+        index, outputs = np.asarray(held_out[held_out >= 0], np.int32), None
         if self._model.keeps_outputs:
-            outputs = np.zeros(
-                (len(held_out), work.arrays.labels, work.arrays.outputs), self._dtype
-            )
+            targets = np.diff(arrays.places)[index].sum()
+            outputs = np.zeros((targets, self._width), self._dtype)
+        work = self._work(arrays, index, min(STRETCH, arrays.longest))
         return self._mean_loss(self._network.validate(work, params, outputs)), outputs
 
     def _mean_loss(self, totals: structs.Totals) -> Any:
@@ -158,29 +160,43 @@ class NativeLoop:
         unasked = [i for i, name in enumerate(_TRACE) if i > 1 and name not in self._rule.metrics]
         return np.delete(trace, unasked, axis=1) if self._rule.metrics else None
 
-    def _work(self, arrays: Arrays, index: Int[np.ndarray, " n"]) -> structs.Work:
-        named = jax.tree.map(np.asarray, arrays._asdict())
+    def _work(
+        self, arrays: Arrays, index: Int[np.ndarray, " n"], stretch: int | None = None
+    ) -> structs.Work:
+        named = dict(vars(jax.tree.map(np.asarray, arrays)))
         for name in ("x", "dt", "y", "weight"):
             if named[name] is not None:
                 named[name] = np.ascontiguousarray(named[name], self._dtype)
-        length, outputs = len(named.pop("steps")), arrays.y.shape[1]
-        labels = length if len(arrays.y) == len(arrays.x) else 1
-        sizes = {"length": length, "labels": labels, "features": arrays.x.shape[1]}
+        del named["steps"]
+        sizes = {"features": arrays.x.shape[1], "columns": arrays.y.shape[1]}
+        most_steps = arrays.most_steps(self._tile, stretch)
         return structs.Work(
-            arrays=structs.Arrays(**sizes, outputs=outputs, **named),
-            loss=self._loss(labels * self._tile, outputs),
+            arrays=structs.Arrays(**sizes, outputs=self._width, **named),
+            loss=self._loss(
+                most_steps if arrays.has_step_targets else self._tile, sizes["columns"]
+            ),
             index=index,
             count=len(index),
             tile=self._tile,
+            stretch=stretch or arrays.longest,
+            most_steps=most_steps,
             threads=ctypes.pointer(self._threads),
         )
 
-    def _loss(self, most: int, outputs: int) -> structs.Loss:
-        if (target_loss := self._model.target_loss) in _LOSSES:
-            return structs.Loss(kind=_LOSSES[target_loss])
+    def _loss(self, most: int, columns: int) -> structs.Loss:
+        target_loss = self._model.target_loss
+        if target_loss in losses.NAMES.values():
+            target_loss = losses.ByOutput(target_loss.__name__, (1.0,) * columns, (1.0,) * columns)
+        if isinstance(target_loss, losses.ByOutput):
+            is_binary = target_loss.name == "cross_entropy" and columns == 1
+            return structs.Loss(
+                kind=_LOSSES["binary_cross_entropy" if is_binary else target_loss.name],
+                learnt=np.array(target_loss.learnt, self._dtype),
+                reported=np.array(target_loss.reported, self._dtype),
+            )
 
         def score(count: int, *addresses: int) -> float:
-            shapes = (count, outputs), (count, outputs), (count,)
+            shapes = (count, self._width), (count, columns), (count,)
             arrays = [
                 structs.view(at, self._dtype, *shape)
                 for at, shape in zip(addresses, shapes, strict=True)
@@ -194,10 +210,11 @@ class NativeLoop:
         callback = structs.LossCallback(self._guarded(score))
         return structs.Loss(kind=structs.Loss.CALLBACK, callback=callback)
 
-    def _own_rule(self, member: loop.Member) -> structs.Rule:
-        names = ("learning_rate", "gradient_clip", "momentum", "epsilon")
+    def _update_rule(self, member: loop.Member, callback: Any) -> structs.Rule:
+        names = ("learning_rate", "gradient_clip", "momentum", "epsilon", "input_l1")
         return structs.Rule(
-            kind=_RULES[self._rule.optimizer],
+            kind=_RULES.get(self._rule.optimizer, structs.Rule.CALLBACK),
+            callback=callback,
             weight_decay=float(member.weight_decay) if self._rule.optimizer == "adamw" else 0,
             **{name: float(getattr(member, name)) for name in names},
         )

@@ -144,9 +144,10 @@ class Planner:
     """Cuts one swarm into groups.
 
     Attributes:
-        length: Steps a sequence.
+        length: Steps a sequence, or those that a tile pads ragged ones to.
         room: Bytes on a device for members, beside the shared data.
         output_bytes: What each member keeps of its validation outputs.
+        longest: The longest sequence's steps, which runs alone if it is longer than that.
     """
 
     plan: Plan
@@ -154,6 +155,7 @@ class Planner:
     length: int
     room: float
     output_bytes: int = 0
+    longest: int = 0
 
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
@@ -196,7 +198,8 @@ class Planner:
 
     def bytes(self, group: Group) -> int:
         """An upper estimate, beside the data that all share."""
-        steps = group.tile * self.length * group.family.step_floats(group.envelope)
+        alone = self.longest * (self.longest > self.length)
+        steps = (group.tile * self.length + alone) * group.family.step_floats(group.envelope)
         floats = _COPIES_OF_WEIGHTS * group.multiply_adds + len(group.indices) * steps
         return floats * float_bytes() + len(group.indices) * self.output_bytes
 

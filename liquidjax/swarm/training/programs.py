@@ -17,6 +17,7 @@ from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.loop import UpdateRule
 from liquidjax.swarm.training.native import NativeLoop
 from liquidjax.swarm.training.network import PaddedNetwork
+from liquidjax.swarm.units import Units
 
 _CPU_OPTIONS: dict[str, Any] = {
     # On the loop's many small kernels, LLVM's higher levels compile for longer and gain nothing.
@@ -31,7 +32,8 @@ class Job(NamedTuple):
 
     `labels` tell the members apart in summary lines and in TensorBoard. All start from
     `first_params`, if there are any, and not from their own draws. A `native` job is one member for
-    the CPU kernel, which uses as many `threads` as the trainer has for it at the time.
+    the CPU kernel, which uses as many `threads` as the trainer has for it at the time. Its losses
+    and outputs are reported in the user's `units`.
     """
 
     model: loop.Trainable
@@ -43,6 +45,7 @@ class Job(NamedTuple):
     first_params: Float[np.ndarray, " n"] | None = None
     native: bool = False
     threads: ctypes.c_int64 = ctypes.c_int64(1)
+    units: Units = Units()
 
 
 class Program:

@@ -12,9 +12,8 @@ import jax
 from jaxtyping import PyTree
 
 from liquidjax import machine
-from liquidjax.errors import DataError
 from liquidjax.optim import Monitor
-from liquidjax.swarm.sequences import Sequences
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.training import loop, plan
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.history import Budget, History
@@ -56,9 +55,6 @@ class Trainer:
         if not isinstance(monitor, MonitorOptions):
             monitor = MonitorOptions() if monitor is None else MonitorOptions(monitor=monitor)
         self._monitoring = monitor
-        sizes = {(s.input_size, s.output_size) for s in (train, validation) if s is not None}
-        if len(sizes) > 1:
-            raise DataError(f"Training and validation data differ: {train} against {validation}.")
         held_out = None if validation is None else validation.arrays
         self._shared = loop.Shared(train.arrays, held_out, frozen)
         self._copies: dict[jax.Device, loop.Shared] = {}

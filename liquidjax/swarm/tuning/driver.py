@@ -26,19 +26,20 @@ from liquidjax.store.paths import local_path
 from liquidjax.store.records import TrialRecord
 from liquidjax.store.trials import SearchFolder, TrialFolder
 from liquidjax.swarm import descriptions
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.evaluation import set_up, with_defaults, with_pruning
 from liquidjax.swarm.forms import label
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Observer, Progress
 from liquidjax.swarm.trial import Trial, from_record, to_record
-from liquidjax.swarm.tuning import identity
+from liquidjax.swarm.tuning import identity, refitting
 from liquidjax.swarm.tuning.spaces import SearchSpace
 
 MOST_MEMBERS = 8
 _RESULTS = ("val_loss", "train_loss", "status", "epochs", "best_epoch", "seconds")
+_KEPT = ("epochs", "patience", "scale")
 _ROUNDING = 1e-4  # By this share, a validation loss may differ on another processor.
 
 
@@ -131,7 +132,8 @@ class Search:
     ) -> None:
         if ensemble is not None:
             check_number("ensemble", ensemble, whole=True, at_least=1)
-        self._data, self._settings = (train, validation), with_defaults(settings)
+        self._data, self._stated = (train, validation), settings
+        self._asked_space, self._asked_method = space, method
         self._design = identity.SearchDesign(
             particles, neighbourhood, bool(prune), bool(halving), dict(start or {})
         )
@@ -141,20 +143,9 @@ class Search:
                 f"objective is a swarm.Objective; got {objective!r}. For a name or a function of"
                 " the outputs, use metric=."
             )
-        if validation is None and self._settings["folds"] is None:
+        if validation is None and with_defaults(settings)["folds"] is None:
             raise ConfigError("A search ranks its trials on validation. Give some, or folds=.")
-        parser, self._swarm, self._budget = set_up(*self._data, self._settings, bool(objective))
-        judged = objective.hyperparameters if objective else {}
-        self._space = SearchSpace(space, parser, self._design.start, judged)
-        self._method = Method(
-            method,
-            self._space.dimensions,
-            particles,
-            seed=self._settings["seed"],
-            start=self._space.start,
-            neighbourhood=neighbourhood,
-            effective=self._effective,
-        )
+        self._set_up(settings)
         self._swarm.check_init(self._space.least + self._space.greatest)
         self._swarm.check_fits(self._space.least)
         self._swarm.warn_of_slips(self._space.greatest, self._budget)
@@ -189,6 +180,8 @@ class Search:
             done = len(self.records) // self._design.particles
             visible = progress and hosts.index == 0
             with Display(generations, done=done, visible=visible) as display:
+                if on_generation is not None:  # It may ask for the model so far.
+                    self._fetch_members(folder, hosts, display)
                 for _ in range(done, generations):
                     points = self._method.ask(self._outcomes(), hosts.from_first)
                     trained = self._advance(points, folder, hosts, display)
@@ -217,12 +210,16 @@ class Search:
 
     @functools.cached_property
     def model(self) -> Model:
-        """The average of the best trials."""
+        """The average of the best trials. After folds, each is trained again on all of `train`."""
         best = self.best.require_model()
         each = [self.trials[record["trial"]].require_model() for record in self.members]
         if self._ensemble is None and self._objective is None:
             each = each[: self._swarm.best_count(each, self._budget.metric)]
-        return dataclasses.replace(best, networks=tuple(model.networks[0] for model in each))
+        networks = [model.networks[0] for model in each]
+        if self._data[1] is None:
+            trials = [self.trials[record["trial"]] for record in self.members[: len(each)]]
+            networks = refitting.on_everything(trials, self._data[0], self._settings)
+        return dataclasses.replace(best, networks=tuple(networks))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -245,7 +242,7 @@ class Search:
     def retrain(
         self, test: Sequences | None = None, *, seeds: int = 5, **settings: Any
     ) -> Retrained:
-        """Trains the best network afresh on several seeds, counting up from the search's.
+        """Trains the best network afresh on several seeds, none of which the search has used.
 
         Args:
             test: What to score them on, by the search's metric or loss. Default: validation.
@@ -257,9 +254,9 @@ class Search:
         """
         check_number("seeds", seeds, whole=True, at_least=2)
         if test is not None:
-            self.best.require_model().check_sizes(test)
+            self.best.require_model().matched(test)
         settings = with_defaults({**self._settings, **settings})
-        first, metric = settings["seed"], settings["metric"]
+        first, metric = settings["seed"] + len(self.trials), settings["metric"]
         parser, swarm, budget = set_up(*self._data, settings)  # The seed cuts the folds too.
         particles = [self.best.particle | {"seed": (first + k) % 2**31} for k in range(seeds)]
         swarm.warn_of_slips(parsed := list(map(parser.particle, particles)), budget)
@@ -278,6 +275,31 @@ class Search:
 
     def __repr__(self) -> str:
         return f"Search({len(self.trials)} trials; {self._standing([])})"
+
+    def _set_up(self, settings: Mapping[str, Any]) -> None:
+        design, objective = self._design, self._objective
+        self._settings = with_defaults(settings)
+        parser, self._swarm, self._budget = set_up(*self._data, self._settings, bool(objective))
+        self._settings |= {"epochs": self._budget.epochs, "patience": self._budget.patience}
+        judged = objective.hyperparameters if objective else {}
+        self._space = SearchSpace(self._asked_space, parser, design.start, judged)
+        self._method = Method(
+            self._asked_method,
+            self._space.dimensions,
+            design.particles,
+            seed=self._settings["seed"],
+            start=self._space.start,
+            neighbourhood=design.neighbourhood,
+            effective=self._effective,
+        )
+
+    def _continue(self, stored: Mapping[str, Any]) -> None:
+        """A stored search keeps those of its settings that this call leaves to their defaults."""
+        kept = {n: stored[n] for n in _KEPT if n in stored and self._stated.get(n) is None}
+        if any(self._settings[name] != value for name, value in kept.items()):
+            self._set_up({**self._stated, **kept})
+        if stored.get("method"):
+            self._method.default_to(stored["method"])
 
     def _effective(self, point: Point) -> Point:
         """The point as it takes effect, without the names that its network has no use for."""
@@ -313,26 +335,30 @@ class Search:
         stack: contextlib.ExitStack,
     ) -> TrialFolder | None:
         """Takes up the folder's trials on every host. A `TrialFolder` is its owner's to lock."""
-        folder = None
+        folder: TrialFolder | None = None
+
+        def find() -> dict[str, Any]:
+            nonlocal folder
+            folder = workdir if isinstance(workdir, TrialFolder | None) else SearchFolder(workdir)
+            return folder.read_settings() if isinstance(folder, SearchFolder) else {}
 
         def read() -> dict[str, Any]:
-            nonlocal folder
             found = {"memory_mb": self._swarm.plan.memory_mb, "ensemble": self._ensemble}
-            if workdir is None:
+            if folder is None:
                 return found | {"records": self.records}
-            folder = workdir if isinstance(workdir, TrialFolder) else SearchFolder(workdir)
             if isinstance(folder, SearchFolder):
-                if stored := folder.read_method():
-                    self._method.default_to(stored)
-                first = stack.enter_context(folder.opened({"search": self._identity(), **found}))
+                cells = identity.own_cells(self._space, self._swarm)
+                wanted = {"search": self._identity(), "own_cells": cells, **found}
+                first = stack.enter_context(folder.opened(wanted))
+                identity.check_cells(first.get("own_cells", {}), cells, folder.path)
                 found["memory_mb"] = self._settings["memory_mb"] or first["memory_mb"]
                 found["ensemble"] = self._ensemble or first["ensemble"]
             return found | {"records": folder.read_generations(self._design.particles)}
 
+        self._continue(hosts.from_first(find))
         found = hosts.from_first(read)
         self._swarm.plan = dataclasses.replace(self._swarm.plan, memory_mb=found["memory_mb"])
         self._ensemble = found["ensemble"]
-        self._method.default_to(hosts.from_first(lambda: self._method.name))
         if found["records"] != self.records:
             self.trials, self.records = [], []
             try:

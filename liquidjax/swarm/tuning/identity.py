@@ -10,20 +10,22 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from liquidjax.errors import RunError
 from liquidjax.networks.cfc_unpadded import Wiring
 from liquidjax.search.space import Choice, Dimension
 from liquidjax.store.records import Json
-from liquidjax.swarm import descriptions, losses, optimizers
+from liquidjax.swarm import losses, metrics, optimizers, probes
+from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.engine import Swarm
-from liquidjax.swarm.forms import label
+from liquidjax.swarm.evaluation import USUAL_FORM
+from liquidjax.swarm.forms import has_own_cell, label
 from liquidjax.swarm.particle import Particle
-from liquidjax.swarm.sequences import Sequences
 from liquidjax.swarm.training import Budget
 from liquidjax.swarm.tuning.spaces import SearchSpace
 
 _PLAIN = (
     *("mode", "epochs", "patience", "seed", "layout", "windows_per_epoch", "precision"),
-    *("activation", "mixed_memory", "objective", "method"),
+    *("activation", "mixed_memory", "objective", "method", "scale", "outputs"),
 )
 
 
@@ -47,8 +49,7 @@ def of(
 ) -> Json:
     """All that decides the trials, as JSON would give it back."""
     train, loss, metric, init = data[0], swarm.loss, budget.metric, swarm.init
-    by_cell = {particle.family.form["cell"]: particle for particle in space.greatest}
-    own = [p for p in by_cell.values() if descriptions.has_own_cell(p.family)]
+    settings = {**settings, **{n: v for n, v in USUAL_FORM.items() if settings[n] is None}}
     done, schedule, folds = (
         np.arange(0, budget.epochs, 0.5),
         settings["schedule"],
@@ -61,14 +62,18 @@ def of(
         "train": _digest(train.arrays),
         "validation": data[1] and _digest(data[1].arrays),
         "folds": list(map(str, folds)) if isinstance(folds, list | tuple) else folds,
-        "loss": loss if isinstance(loss, str) else _rounded(losses.sample(loss, train)),
+        "loss": loss
+        if isinstance(loss, str)
+        else _rounded(losses.sample(loss, train, swarm.sizes[1])),
         "schedule": schedule and _rounded(map(schedule, done)),
         "optimizer": _option(settings["optimizer"]),
         "output_weights": swarm.output_weights,
-        "metric": metric and [metric.name, metric.maximize, _rounded([metric.sample()])],
+        "metric": metric and [metric.name, metric.maximize],
         "init": init and [_digest(init.params), {n: _option(v) for n, v in init.particle.items()}],
-        "cell": [_behaviour(particle, train) for particle in own] or None,
+        "cell": [_behaviour(particle, swarm) for particle in _of_own_cells(space)] or None,
     }
+    if metric and metric.name not in metrics.OF_CLASSES:
+        found["metric"].append(_rounded([metric.sample(swarm.sizes[1])]))
     return json.loads(json.dumps(found, default=lambda number: number.item()))
 
 
@@ -84,9 +89,33 @@ def _option(value: Any) -> Any:
     return _rounded(optimizers.sample(value)) if callable(value) else label(value)
 
 
-def _behaviour(particle: Particle, train: Sequences) -> list[Any]:
-    family, spec = particle.family, particle.spec(train.input_size, train.output_size)
-    outputs = descriptions.sample_outputs(family, spec, None)
+def own_cells(space: SearchSpace, swarm: Swarm) -> dict[str, probes.Answers]:
+    """What each of the user's cells computes. It is compared within rounding, by `check_cells`."""
+    return {
+        particle.family.name: probes.steps(particle.family, particle.spec(*swarm.sizes), None)
+        for particle in _of_own_cells(space)
+    }
+
+
+def check_cells(
+    stored: Mapping[str, probes.Answers], found: Mapping[str, probes.Answers], folder: object
+) -> None:
+    for name, answers in found.items():
+        if probes.differ(stored.get(name), answers):
+            raise RunError(
+                f"{folder} holds a search that differs in: cell. The cell {name!r} has changed"
+                " since it began. Give it as it was, or choose another workdir."
+            )
+
+
+def _of_own_cells(space: SearchSpace) -> list[Particle]:
+    by_cell = {particle.family.form["cell"]: particle for particle in space.greatest}
+    return [particle for particle in by_cell.values() if has_own_cell(particle.family)]
+
+
+def _behaviour(particle: Particle, swarm: Swarm) -> list[Any]:
+    family = particle.family
+    outputs = probes.outputs(family, particle.spec(*swarm.sizes), None)
     return [family.name, family.form["cell"].hyperparameters, _rounded([np.abs(outputs).sum()])]
 
 

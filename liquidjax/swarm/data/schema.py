@@ -1,0 +1,156 @@
+"""What some data's columns and times mean, so that other data can be matched to them by name."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from liquidjax.errors import DataError, warn
+from liquidjax.store.records import Json
+from liquidjax.swarm.data.columns import Block, Column, as_floats, listed, plain
+
+_CLOCKS = {"number": "plain numbers", "duration": "dates or durations"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schema:
+    """What the numbers of some sequences stand for.
+
+    Attributes:
+        channels, targets: The columns of `x` and of `y`. None where they have no names.
+        events: The channels that came from a long table's rows, which other data may lack.
+        clock: What `dt` was: a "number", a "duration", which is kept in seconds, or None.
+        step: The width of the bins that a table's times were put in.
+        loss: The one that the targets call for.
+    """
+
+    channels: tuple[Column, ...] | None = None
+    targets: tuple[Column, ...] | None = None
+    events: tuple[str, ...] = ()
+    clock: str | None = None
+    step: float | None = None
+    is_table: bool = False
+    loss: str = "mse"
+    target_size: int
+    has_step_targets: bool
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def check_clock(self, clock: str | None) -> None:
+        """Refuses a `dt` that is not of the training data's kind, whose schema this is."""
+        if self.clock and not clock:
+            raise DataError(
+                "The training data has dt, the time since each step before, and this has none."
+                " Give it, as dt= for arrays or time= for a table."
+            )
+        if (self.clock or "number") != (clock or "number"):
+            raise DataError(
+                f"The training data's times are {_CLOCKS[self.clock or 'number']}, and these are"
+                f" {_CLOCKS[str(clock)]}, so their unit is not known. Give them alike."
+            )
+
+    def check_time(self, given: Self) -> None:
+        """Refuses data whose time is not that of the training data."""
+        self.check_clock(given.clock)
+        if self.is_table and given.is_table and self.step != given.step:
+            unit = " seconds" * (self.clock == "duration" and self.step is not None)
+            raise DataError(f"The training table has step={self.step}{unit}. Give this the same.")
+
+    def matched_inputs(
+        self, given: Self, x: Float[np.ndarray, "rows given"]
+    ) -> Float[np.ndarray, "rows channels"]:
+        """`x` with this schema's channels, in their order. Without names it stays as it is."""
+        if self.channels is None or given.channels is None or self.channels == given.channels:
+            return x
+        own, theirs = ({column.name for column in s.channels or ()} for s in (self, given))
+        optional = self.events if given.events else ()
+        if optional and not theirs & set(optional):
+            raise DataError(
+                f"The table has none of the training data's channels, which are {listed(optional)}."
+                f" It has {listed(given.events)}."
+            )
+        x = _matched("column", Block(given.channels, x), self.channels, optional)
+        if own - theirs and (unknown := sorted(set(given.events) - own)):
+            warn(
+                f"Training had no readings of {listed(unknown)}, so they are left out. It had"
+                f" {listed(sorted(own - theirs))}, which this table lacks."
+            )
+        return x
+
+    def matched_targets(
+        self, given: Self, y: Float[np.ndarray, "targets given"]
+    ) -> Float[np.ndarray, "targets columns"]:
+        """`y` with this schema's targets or classes, in their order."""
+        if self.targets is None or given.targets is None or self.targets == given.targets:
+            return y
+        columns, names = given.targets, {column.name for column in self.targets}
+        if len(names) == len({column.name for column in columns}) == 1:  # One needs no name.
+            columns = tuple(column._replace(name=min(names)) for column in columns)
+        if self.loss == given.loss == "cross_entropy":
+            occurring = (c for c, own in zip(columns, y.T, strict=True) if (own > 0).any())
+            if unknown := [c.category for c in occurring if c not in self.targets]:
+                raise DataError(
+                    f"The labels include {listed(unknown)}, and the training data's classes are"
+                    f" {listed(column.category for column in self.targets)}."
+                )
+        return _matched("target", Block(columns, y), self.targets)
+
+    def readings(self, named: Mapping[str, Any]) -> Float[np.ndarray, " channels"]:
+        """One step's inputs from some of their values by name. The others were not read."""
+        channels, given = self.channels or (), {str(name): own for name, own in named.items()}
+        if unknown := sorted(given.keys() - {column.name for column in channels}):
+            known = dict.fromkeys(column.name for column in channels)
+            raise DataError(f"There is no channel {listed(unknown)}. They are {listed(known, 12)}.")
+
+        def reading(name: str, category: Any) -> float:
+            if pd.isna(value := given.get(name)):
+                return np.nan
+            return (
+                as_floats(repr(name), value).item()
+                if category is None
+                else plain(value) == category
+            )
+
+        return np.array([reading(*column) for column in channels], float)
+
+    def to_json(self) -> Json:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, record: Json) -> Self:
+        lists: Json = {"events": tuple(record["events"])}
+        for name in ("channels", "targets"):
+            lists[name] = record[name] and tuple(map(Column._make, record[name]))
+        return cls(**record | lists)
+
+
+def _matched(
+    noun: str, given: Block, wanted: tuple[Column, ...], optional: Collection[str] = ()
+) -> Float[np.ndarray, "rows wanted"]:
+    """A category that `given` lacks is 0 wherever its variable is known."""
+    by_column = dict(zip(given.columns, given.values.T, strict=True))
+    by_name = {column.name: column for column in given.columns}
+    if lacking := dict.fromkeys(c.name for c in wanted if c.name not in (*by_name, *optional)):
+        raise DataError(
+            f"The data lacks the {noun} {listed(lacking)}, which training had. It has"
+            f" {listed(by_name)}."
+        )
+    matched = np.full((len(given.values), len(wanted)), np.nan, given.values.dtype)
+    for place, column in enumerate(wanted):
+        if column in by_column:
+            matched[:, place] = by_column[column]
+        elif (other := by_name.get(column.name)) and not np.isnan(by_column[other]).all():
+            if (column.category is None) != (other.category is None):
+                had, has = (
+                    "numbers" if c.category is None else "categories" for c in (column, other)
+                )
+                raise DataError(
+                    f"The {noun} {column.name!r} had {had} in training, and here it has {has}."
+                    " Give it the same type in both."
+                )
+            matched[:, place] = 0 * by_column[other]
+    return matched
