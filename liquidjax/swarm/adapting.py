@@ -58,7 +58,10 @@ def adapt(
     if not isinstance(trial, Trial | Model) or "init" in settings:
         raise ConfigError("adapt takes a trial or a model as its first argument.")
     model = trial.require_model() if isinstance(trial, Trial) else trial
-    train, validation = model.matched(train), validation and model.matched(validation)
+    train, validation = (
+        model.matched(train),
+        None if validation is None else model.matched(validation),
+    )
     if start is not None:
         _check_start(start, model)
     if not model.has_memory and train.length > 1:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -61,6 +62,7 @@ class Swarm:
         frozen: PyTree = None,
         encoding: Encoding | None = None,
         outputs: int | None = None,
+        scales_targets: bool = False,
     ) -> None:
         optimizers.recipe(optimizer)
         self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
@@ -70,15 +72,25 @@ class Swarm:
         self._target_loss = losses.choose(
             loss, train, validation, output_weights=output_weights, outputs=outputs
         )
-        self._units = units.for_training(
-            self._target_loss, encoding.outputs, train, is_weighted=output_weights is not None
-        )
+        self.loss = train.loss if loss is None else loss
+
+        def units_of(learnt: Sequences) -> units.Units:
+            scaling = encoding.outputs
+            if scales_targets:
+                scaling = units.output_scaling(self.loss, learnt, self.sizes[1])
+            return units.for_training(
+                self._target_loss, scaling, learnt, output_weights is not None
+            )
+
+        # Each fold's, since it must learn nothing of its validation targets, not even their mean.
+        self._units = [units_of(train)]
+        if folds and scales_targets and self._units[0].outputs is not None:
+            self._units = [units_of(train[np.array(fold.train) % len(train)]) for fold in folds]
         # The features of the validation sequences, beside their targets as the user gave them.
         self._validation = validation and encoding.encoded(validation)[0]
         train = (
             cast(Sequences, self._validation) if train is validation else encoding.encoded(train)[0]
         )
-        self.loss = train.loss if loss is None else loss
         self.output_weights = (
             None if output_weights is None else tuple(np.ravel(output_weights).tolist())
         )
@@ -90,8 +102,7 @@ class Swarm:
             )
         elif list(folds) not in ([], [Fold(range(len(train)), range(len(validation)))]):
             self._portions = folding.portions(folds)
-        held_out = self._validation and self._units.applied(self._validation)
-        self._trainer = Trainer(self._units.applied(train), held_out, frozen, monitor)
+        self._trainer = Trainer(train, self._validation, frozen, monitor)
         self._keeps_outputs, self._backend = keeps_outputs, backend
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
@@ -147,14 +158,14 @@ class Swarm:
                     f" {forms.label(has.get(changed[0]))}. Leave {changed[0]} out."
                 )
 
-    def context(self, particle: Particle, budget: Budget) -> dict[str, Any]:
+    def context(self, particle: Particle, budget: Budget, fold: int = -1) -> dict[str, Any]:
         """The fields of a trial that say how it was trained."""
         return {
             "optimizer": as_given(particle.optimizer or self.optimizer),
             "loss": self.loss,
             "output_weights": self.output_weights,
             "metric": budget.metric and budget.metric.name,
-            "encoding": self.encoding,
+            "encoding": dataclasses.replace(self.encoding, outputs=self._units_in(fold).outputs),
         }
 
     def with_optimizer(self, name: str) -> "Swarm":
@@ -165,7 +176,11 @@ class Swarm:
         return other
 
     def planner(self, particles: Sequence[Particle], has_metric: bool = False) -> Planner:
-        demands = [demand for demand in map(self._demand, particles) for _ in self._portions]
+        demands = [
+            demand._replace(data=fold % len(self._units))
+            for demand in map(self._demand, particles)
+            for fold in range(len(self._portions))
+        ]
         room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
         if (self._keeps_outputs or has_metric) and self._validation is not None:
             output_bytes = 3 * float_bytes() * len(self._validation.arrays.y) * self.sizes[1]
@@ -226,6 +241,10 @@ class Swarm:
         demand.check_backend(self._backend)
         return demand
 
+    def _units_in(self, fold: int) -> units.Units:
+        """A member's place among all of them will do for its fold's."""
+        return self._units[fold % len(self._units)]
+
     def _precision(self) -> contextlib.AbstractContextManager:
         if self.plan.precision == "default":
             return contextlib.nullcontext()
@@ -261,7 +280,7 @@ class Swarm:
         for history in histories.values() if self._validation is None else ():
             history.val_losses = []  # The loop put the training loss in their place.
         return {
-            i: as_trial(p, planner.demands[i].spec, histories.get(i), **self.context(p, budget))
+            i: as_trial(p, planner.demands[i].spec, histories.get(i), **self.context(p, budget, i))
             for i, p in enumerate(particles)
             if i not in elsewhere
         }
@@ -279,8 +298,9 @@ class Swarm:
             particle = f"particle {i // folds}" if len(particles) > folds else ""
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
+        own_units = self._units_in(group.indices[0])
         model = PaddedNetwork(
-            group.family, group.envelope, planner.output_bytes > 0, self._units.loss
+            group.family, group.envelope, planner.output_bytes > 0, own_units.loss
         )
         optimizer = planner.demands[group.indices[0]].optimizer
         labels, size = list(map(label, group.indices)), planner.bytes(group)
@@ -289,7 +309,7 @@ class Swarm:
             padded = group.family.padded(self.init.params, specs[0], group.envelope)
             first = np.concatenate(jax.tree.leaves(padded), axis=None)
         job = Job(model, group.tile, members, size, optimizer, labels, first, group.native)
-        return job._replace(units=self._units)
+        return job._replace(units=own_units)
 
 
 def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Recipe) -> None:

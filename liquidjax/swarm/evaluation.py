@@ -14,7 +14,7 @@ from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor
 from liquidjax.search import pruning
 from liquidjax.swarm import folds as folding
-from liquidjax.swarm import losses, metrics, units
+from liquidjax.swarm import metrics
 from liquidjax.swarm.data.encoding import Encoding
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.data.timing import Timing
@@ -186,10 +186,10 @@ def set_up(
         match = earlier.matched
     else:
         learnt = _learnt(train, folds)
-        encoding = _fitted(learnt, settings["scale"], scoring)
+        encoding = Encoding.fit(Encoding().matched(learnt), settings["scale"])
         match = functools.partial(_matched, encoding, encoding.matched(learnt))
         if settings["scale"]:
-            times = Timing.of(learnt.arrays).defaults(train.has_target_at_each_step)
+            times = Timing.of(learnt.arrays).defaults(learnt.arrays)
     is_one_set, train = validation is train, match(train)
     validation = train if is_one_set else validation and match(validation)
 
@@ -205,6 +205,7 @@ def set_up(
     plan = Plan.for_this_machine(**some("layout", "memory_mb", "precision", "backend"))
     keywords = scoring | some("monitor", "init", "backend")
     keywords |= {"frozen": frozen and frozen.params, "encoding": encoding}
+    keywords["scales_targets"] = settings["scale"] and not earlier
     swarm = Swarm(train, validation, plan, keeps_outputs, folds, parser.optimizer, **keywords)
     if validation is None and settings["metric"] is not None:
         raise ConfigError("A metric is of the validation sequences. Give some, or folds.")
@@ -242,13 +243,6 @@ def _learnt(train: Sequences, folds: Sequence[Fold]) -> Sequences:
     for fold in folds:
         is_learnt[np.asarray(fold.train) % len(train)] = True
     return train if is_learnt.all() else train[is_learnt]
-
-
-def _fitted(train: Sequences, scale: bool, scoring: Mapping[str, Any]) -> Encoding:
-    Encoding().matched(train)  # It needs targets.
-    loss, outputs = scoring["loss"] or train.loss, scoring["outputs"] or train.output_size
-    losses.choose(loss, train, outputs=outputs)  # A faulty loss is refused before it is used.
-    return Encoding.fit(train, scale, units.output_scaling(loss, train, outputs) if scale else None)
 
 
 def _matched(encoding: Encoding, train: Sequences, data: Sequences) -> Sequences:

@@ -40,13 +40,6 @@ class Units(NamedTuple):
     outputs: Scaling | None = None
     targets: Scaling | None = None
 
-    def applied(self, data: Sequences) -> Sequences:
-        """With the targets that `loss` takes."""
-        if self.targets is None:
-            return data
-        y = self.targets.standardized(data.arrays.y)
-        return data.with_arrays(y=y.astype(jax.dtypes.canonicalize_dtype(float)))
-
 
 @dataclasses.dataclass(frozen=True)
 class _Restoring:

@@ -25,7 +25,8 @@ from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Schedule
 from liquidjax.market.bars import COLUMNS
 from liquidjax.report import drawing
-from liquidjax.swarm import engine, sequences
+from liquidjax.swarm import engine
+from liquidjax.swarm.data import sequences
 from tests.small import blank_chart, contents, flags
 
 pytestmark = [

@@ -71,7 +71,7 @@ def test_an_adapted_model_of_one_network_can_be_adapted_again(tmp_path):
     first = swarm.load(tmp_path, DECAY)
     assert (first.particle["hidden_size"], first.particle["speed"]) == (6, 0.4)
     assert adapt(first, learning_rate=1e-30).val_loss == pytest.approx(first.val_loss, rel=1e-4)
-    with pytest.raises(LiquidJaxError, match="scales its inputs"):
+    with pytest.raises(LiquidJaxError, match="scaling of your own"):
         swarm.evaluate([{}], *DATA, init=first)
 
 

@@ -107,7 +107,9 @@ def test_a_member_equals_its_network_trained_alone(float64, particles):
     train, validation = arrays(0, 27, True), arrays(1, 13, True)
     first, changes = particles
     data = swarm.Sequences(*train), swarm.Sequences(*validation)
-    trial, neighbour = swarm.evaluate([first, first | changes], *data, epochs=2, layout="single")
+    trial, neighbour = swarm.evaluate(
+        [first, first | changes], *data, epochs=2, layout="single", scale=False
+    )
     assert trial.seconds == neighbour.seconds  # They were one batch.
 
     history = train_alone(trial, train, 2, first.get("optimizer", optax.adamw))
@@ -151,7 +153,7 @@ class FastWeights(linen.RNNCellBase):
 def test_a_flax_cell_has_its_own_hyperparameters_and_a_carry_of_any_shape():
     cell = cells.from_flax("fast", lambda width, keep: FastWeights(width, keep), {"keep": 0.9})
     particle = {"cell": cell, "hidden_size": 3, "batch_size": 16}
-    trials = swarm.evaluate([particle, particle | {"keep": 0.2}], *task(), epochs=1)
+    trials = swarm.evaluate([particle, particle | {"keep": 0.2}], *task(), epochs=1, scale=False)
     x = np.random.default_rng(0).normal(size=(1, 8, 2))
     for trial, keep in zip(trials, (0.9, 0.2), strict=True):
         keys, readout = x[0] @ trial.params["cell"]["Dense_0"]["kernel"], trial.params["readout"]

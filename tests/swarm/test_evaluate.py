@@ -46,7 +46,9 @@ def test_every_hyperparameter_changes_the_result():
 
 
 def test_stopping_keeps_the_best_epochs_weights():
-    trials = swarm.evaluate(SWARM, TRAIN, VALIDATION, epochs=200, patience=3, layout="single")
+    trials = swarm.evaluate(
+        SWARM, TRAIN, VALIDATION, epochs=200, patience=3, layout="single", scale=False
+    )
     assert len({trial.epochs for trial in trials}) > 1
     for trial in trials:
         assert trial.best_epoch == np.argmin(trial.val_losses) + 1 == trial.epochs - 3

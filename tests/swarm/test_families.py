@@ -87,7 +87,7 @@ def test_it_trains_beside_a_cfc_as_it_would_alone(float64):
     assert [group.indices for group in groups] == [(0, 1), (2,), (3,)]
 
     *trials, liquid = networks.evaluate(particles, Budget(3, 3)).values()
-    alone = swarm.evaluate([NETWORK], *task(), epochs=3, backend="jax")[0]
+    alone = swarm.evaluate([NETWORK], *task(), epochs=3, backend="jax", scale=False)[0]
     assert liquid.val_losses == alone.val_losses
     for trial in trials:
         optimizer = optax.adam(trial.hyperparameters["learning_rate"])

@@ -64,7 +64,7 @@ def test_under_jit_and_vmap_the_rates_gradient_agrees_with_finite_differences(fl
 
 def test_it_trains_a_trial_of_any_cell_further():
     particle = {"cell": DECAY, "hidden_size": 8, "batch_size": NETWORK["batch_size"]}
-    [trial] = swarm.evaluate([particle], *task(), epochs=1)
+    [trial] = swarm.evaluate([particle], *task(), epochs=1, scale=False)
     vector, unravel = ravel_pytree(trial.params)
     settings = {"key": jax.random.key(0), "optimizer": optax.lion, "steps": 30}
     [vector], losses = swarm.fit(trial.spec, vector[None], *arrays(1), **settings)

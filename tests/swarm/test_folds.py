@@ -30,7 +30,9 @@ def test_each_fold_equals_a_swarm_given_only_its_rows(float64):
 
     for k, parts in enumerate(zip(TRAIN, VALIDATION, strict=True)):
         data = [swarm.Sequences.windows(x[rows], y[rows], length=8) for rows in parts]
-        alone = swarm.evaluate(PARTICLES, *data, epochs=3, layout="single", windows_per_epoch=30)
+        alone = swarm.evaluate(
+            PARTICLES, *data, epochs=3, layout="single", windows_per_epoch=30, scale=False
+        )
         for i, trial in enumerate(alone):
             assert pooled[i].folds[k].val_losses == pytest.approx(trial.val_losses, rel=1e-10)
             assert pooled[i].folds[k].convergence.steps == trial.convergence.steps
@@ -44,6 +46,10 @@ def test_each_fold_equals_a_swarm_given_only_its_rows(float64):
         np.testing.assert_allclose(*kernels, atol=1e-10)
 
 
+def inputs(data):
+    return data.arrays.x[data.arrays.starts[:, None] + data.arrays.steps]
+
+
 def members(data, fold):
     """The places in `data` of a fold's training sequences, and of its validation ones."""
     return np.array(fold.train) % len(data), np.array(fold.validation)
@@ -55,7 +61,7 @@ def test_each_sequence_validates_once_and_each_fold_has_its_share_of_each_class(
     x = np.arange(53.0)[:, None, None].repeat(4, axis=1)  # Each holds its own number.
     given = swarm.Sequences.classes(x, labels, weight=1 + np.arange(53))
     data, folds = cross_validation(given, count, 0)
-    numbers = data.steps(slice(None)).x[:, 0, 0].astype(int)
+    numbers = inputs(data)[:, 0, 0].astype(int)
     np.testing.assert_array_equal(data.arrays.y.argmax(axis=1), labels[numbers])
     np.testing.assert_array_equal(data.arrays.weight, 1 + numbers)
     parts = [[numbers[places] for places in members(data, fold)] for fold in folds]
@@ -64,15 +70,15 @@ def test_each_sequence_validates_once_and_each_fold_has_its_share_of_each_class(
         assert sorted([*train, *held_out]) == list(range(53))
         assert (abs(np.bincount(labels[held_out]) - np.bincount(labels) / count) < 1).all()
     for seed in (0, 1):
-        again = cross_validation(given, count, seed)[0].arrays.starts
-        assert np.array_equal(again, data.arrays.starts) == (seed == 0)
+        again = cross_validation(given, count, seed)[0].ids
+        assert np.array_equal(again, numbers) == (seed == 0)
 
 
 @pytest.mark.parametrize(("stride", "burn_in"), [(None, 2), (1, 0), (3, 1), (8, 0), (11, 0)])
 def test_a_fold_of_windows_trains_on_just_those_that_share_no_row_with_its_own(stride, burn_in):
     rows = np.arange(203.0)[:, None]
     data, folds = cross_validation(swarm.Sequences.windows(rows, rows, 8, stride, burn_in), 4, 0)
-    windows = data.steps(slice(None)).x[..., 0]
+    windows = inputs(data)[..., 0]
     assert [i for fold in folds for i in fold.validation] == list(range(len(data)))
     assert (np.diff(windows[:, 0]) > 0).all()
     for fold in folds:
@@ -89,14 +95,14 @@ def labelled():
 
 def by_hand(data, places):
     weight = data.arrays.weight[places]
-    x, labels = data.steps(slice(None)).x[places], data.arrays.y[places].argmax(axis=1)
+    x, labels = inputs(data)[places], data.arrays.y[places].argmax(axis=1)
     return swarm.Sequences.classes(x, labels, weight=weight)
 
 
 @on_both_backends
 def test_each_of_k_folds_equals_that_split_trained_by_hand(float64, backend):
     particle = NETWORK | {"learning_rate": 0.02}
-    settings = {"epochs": 4, "metric": "auroc", "backend": backend, "seed": 3}
+    settings = {"epochs": 4, "metric": "auroc", "backend": backend, "seed": 3, "scale": False}
     [trial] = swarm.evaluate([particle], labelled(), None, folds=3, **settings)
     data, folds = cross_validation(labelled(), 3, 3)
     splits = [[by_hand(data, places) for places in members(data, fold)] for fold in folds]
@@ -105,9 +111,12 @@ def test_each_of_k_folds_equals_that_split_trained_by_hand(float64, backend):
         assert ours.val_losses == pytest.approx(theirs.val_losses, rel=1e-10)
         assert ours.val_metrics == pytest.approx(theirs.val_metrics, rel=1e-10)
         assert ours.best_epoch == theirs.best_epoch
-    weights = [held_out.arrays.weight.sum() for _, held_out in splits]
-    for name in ("val_loss", "val_metric"):
-        mean = np.average([getattr(each, name) for each in alone], weights=weights)
+    weights = {
+        "val_loss": [held_out.arrays.weight.sum() for _, held_out in splits],
+        "val_metric": [len(held_out) for _, held_out in splits],
+    }
+    for name in weights:
+        mean = np.average([getattr(each, name) for each in alone], weights=weights[name])
         assert getattr(trial, name) == pytest.approx(mean, rel=1e-10)
     np.testing.assert_allclose(trial.predict(data), alone[-1].predict(data), atol=1e-10)
 
@@ -128,7 +137,8 @@ def test_no_fold_of_windows_learns_from_its_validation_targets(backend):
 
 
 @on_both_backends
-def test_a_search_over_folds_halves_by_its_metric_resumes_and_retrains(tmp_path, backend):
+@pytest.mark.filterwarnings("ignore:seed=3 is ignored")
+def test_a_search_over_folds_halves_by_its_metric_and_resumes(tmp_path, backend):
     def tune(workdir, generations, **changes):
         settings = {"folds": 3, "metric": "auroc", "halving": True, "seed": 3, "backend": backend}
         settings |= {"particles": 6, "generations": generations, "epochs": 9, "method": "random"}
@@ -156,9 +166,23 @@ def test_a_search_over_folds_halves_by_its_metric_resumes_and_retrains(tmp_path,
     with pytest.raises(LiquidJaxError, match="differs in: folds"):
         tune(tmp_path, 2, folds=4)
 
-    number = whole.best.hyperparameters["seed"] - 3
-    again = whole.retrain(seeds=max(2, number + 1)).trials[number]
+    [again] = swarm.evaluate(
+        [whole.best.hyperparameters], labelled(), None, folds=3, metric="auroc", epochs=9, seed=3
+    )
     assert again.val_loss == pytest.approx(whole.best.val_loss, rel=1e-4)
+
+
+def test_after_folds_the_model_is_trained_on_everything():
+    train, space = task()[0], NETWORK | {"learning_rate": (0.03, 0.3), "anneal": 0.5}
+    result = swarm.tune(
+        space, train, None, folds=3, particles=3, generations=1, epochs=12, ensemble=2
+    )
+    for network in result.model.networks:
+        trial = result.trials[network.trial]
+        assert network.epochs == round(np.mean([fold.best_epoch for fold in trial.folds]))
+        [whole] = swarm.evaluate([trial.hyperparameters], train, train, epochs=12, patience=12)
+        alone = swarm.Model(networks=(network,))
+        assert alone.score(train) == pytest.approx(whole.val_losses[network.epochs - 1], rel=1e-4)
 
 
 def test_without_validation_the_last_epoch_is_kept():

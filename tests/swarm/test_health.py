@@ -51,11 +51,11 @@ def test_each_flag_is_raised_by_a_run_made_to_fail_in_that_way():
     json.dumps(broken.convergence.to_json(), allow_nan=False)
     assert stuck.health == ["plateaued"]
 
-    (unscaled,) = train([{}], task(lambda y: 1e3 * y), epochs=2)
+    (unscaled,) = train([{}], task(lambda y: 1e3 * y), epochs=2, scale=False)
     assert unscaled.health == ["exploding"]
 
     blank = swarm.Sequences(np.zeros((64, 8, 2)), np.full((64, 8, 1), 1e-12))
-    (starved,) = train([{}], [blank, blank], epochs=1)
+    (starved,) = train([{}], [blank, blank], epochs=1, scale=False)
     assert starved.health == ["vanishing"]
 
     # Plain gradient descent, with steps too long for the valley that it is in.

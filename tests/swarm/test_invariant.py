@@ -10,15 +10,18 @@ from liquidjax import cfc, machine, optim, swarm
 from liquidjax.swarm.training.group import draw_epoch
 from tests.swarm.common import quick_jit
 
-SINGLE, GROUPED = ({"layout": layout, "backend": "jax"} for layout in ("single", "grouped"))
-NATIVE = {"backend": "native"}
+# The plain loop here takes the data as it is. test_units.py holds scaling to these.
+NATIVE = {"backend": "native", "scale": False}
+SINGLE, GROUPED = (NATIVE | {"layout": way, "backend": "jax"} for way in ("single", "grouped"))
 KERNEL = [] if machine.has_accelerator() else [NATIVE]  # The kernel trains on a CPU alone.
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
 MIXED = [
     dict(zip(NAMES, (5, 1, 3, 3e-2, 0.0, 0.1), strict=True), tau_min=0.3, tau_max=0.6),
-    dict(zip(NAMES, (19, 3, 11, 1e-2, 0.3, 10.0), strict=True), tau_max=5.0, seed=7),
+    dict(zip(NAMES, (19, 3, 11, 1e-2, 0.3, 10.0), strict=True), tau_max=5.0, seed=7, dt_min=0.4),
     dict(zip(NAMES, (12, 2, 64, 5e-2, 0.1, 0.5), strict=True), momentum=0.7, weight_decay=0.1),
 ]
+MIXED[2] |= {"time_scale": 3.0}
+SHRUNK = MIXED[0] | {"anneal": 0.8, "input_l1": 0.5}
 
 
 def arrays(seed, count, per_step):
@@ -81,14 +84,22 @@ def train_alone(trial, train, validation, epochs, optimizer="adamw", cost=square
     spec, settings = trial.spec, trial.hyperparameters
     clip = optax.clip_by_global_norm(settings["gradient_clip"])
 
+    def factor(done):
+        cosine = optax.cosine_decay_schedule(1.0, epochs, alpha=1 - settings.get("anneal", 0))
+        return decay**done * cosine(done)
+
     def chain(done):
-        rate = settings["learning_rate"] * decay**done
+        rate = settings["learning_rate"] * factor(done)
         return optax.chain(clip, PLAIN[optimizer](settings | {"learning_rate": rate}))
 
     @quick_jit
     def step(params, state, gradient, done):
         updates, state = chain(done).update(gradient, state, params)
-        return optax.apply_updates(params, updates), state
+        params = optax.apply_updates(params, updates)
+        most = settings["learning_rate"] * factor(done) * settings.get("input_l1", 0)
+        kernel = params["input"]["kernel"]
+        params["input"]["kernel"] = jnp.sign(kernel) * jnp.maximum(abs(kernel) - most, 0)
+        return params, state
 
     params = init(jax.random.key(settings["seed"]), spec)
     state, history, steps = quick_jit(chain(0).init)(params), [], []
@@ -120,11 +131,12 @@ def assert_trained_as(trials, history):
 def test_each_member_equals_its_network_trained_alone(float64, mode, per_step):
     train, validation = arrays(0, 27, per_step), arrays(1, 13, per_step)
     data = swarm.Sequences(*train), swarm.Sequences(*validation)
+    particles = [SHRUNK, *MIXED[1:]]
     swarms = [
-        swarm.evaluate(MIXED, *data, mode=mode, epochs=4, **way)
+        swarm.evaluate(particles, *data, mode=mode, epochs=4, **way)
         for way in (SINGLE, GROUPED, *KERNEL)
     ]
-    for particle, *trials in zip(MIXED, *swarms, strict=True):
+    for particle, *trials in zip(particles, *swarms, strict=True):
         history, steps = train_alone(trials[0], train, validation, epochs=4)
         best_loss, best_params = min(history, key=lambda epoch: epoch[0])
         for trial in trials:

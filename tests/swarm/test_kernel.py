@@ -42,6 +42,7 @@ ACTIVATIONS = {
 
 
 def update(spec, p, h, dt, maps):
+    dt = np.maximum(dt, spec.dt_min) if spec.mode == "tau" else dt / spec.time_scale
     if spec.mode == "pure":
         level, leak = p["level"]["bias"], p["leak"]["bias"]
         return level - level * maps * np.exp(-dt * (magnitude(leak) + magnitude(maps)))
@@ -91,6 +92,10 @@ def quartic(outputs, y):
 COSTS = [
     (losses.mse, lambda outputs, y: ((outputs - y) ** 2).mean(axis=-1)),
     (losses.cross_entropy, cross_entropy),
+    (
+        losses.binary_cross_entropy,
+        lambda logits, y: (np.log(1 + np.exp(logits)) - y * logits).mean(axis=-1),
+    ),
 ]
 
 
@@ -107,29 +112,32 @@ def dropout_draws():
 class Case:
     """A random network, with random weights, on random sequences."""
 
-    def __init__(self, seed, scale_of_dt=1.0, cost=None):
+    def __init__(self, seed, scale_of_dt=1.0, cost=None, length=None):
         rng = self.rng = np.random.default_rng(seed)
 
         def size(*usual):
             return int(rng.choice([*usual, rng.integers(1, WIDEST)]))
 
         mode = ["tau", "gated", "no_gate", "pure"][seed % 4]
-        family = CfC(mode, list(ACTIVATIONS)[seed % 5], mixed_memory=seed % 3 == 0)
+        pooling = str(rng.choice(["last", "mean"]))
+        family = CfC(mode, list(ACTIVATIONS)[seed % 5], seed % 3 == 0, pooling=pooling)
         values = {
             "hidden_size": size(1, 3, 16, 17, 49),
             "backbone_width": size(1, 7, 32, 48),
             "backbone_depth": int(rng.integers(4)),
             "dropout": float(rng.choice([0, 0.3])),
             "tau_max": 3.0,
+            "dt_min": float(rng.choice([0, 0.5])),
+            "time_scale": float(rng.choice([1, 2.5])),
         }
         # Under this rule the optimizer's momentum is the gradient.
         plain = {"momentum": 0.0, "gradient_clip": 1e30, "batch_size": 64}
         self.particle = Particle.parse(values | plain, family)
-        length = int(rng.choice([1, 2, 5, 19]))
-        count = int(rng.integers(1, min(40, 200 // length)))
+        length = length or int(rng.choice([1, 2, 5, 19]))
+        count = int(rng.integers(1, max(6, min(40, 200 // length))))
         features, outputs = size(1, 5), int(rng.choice([1, 2, 19]))
         self.spec = self.particle.spec(features, outputs)
-        self.cost, self.plain_cost = (cost, cost) if cost else COSTS[seed % 7 % 2]
+        self.cost, self.plain_cost = (cost, cost) if cost else COSTS[seed % 7 % 3]
 
         x = rng.normal(size=(count, length, features))
         dt = scale_of_dt * rng.exponential(size=(count, length)) * rng.integers(0, 4, x.shape[:2])
@@ -138,8 +146,21 @@ class Case:
         y, weight = rng.dirichlet(np.ones(outputs + 1), steps)[..., 1:], rng.integers(0, 3, steps)
         y = y / y.sum(axis=-1, keepdims=True) if outputs > 1 else y
         mask[0, 0] = weight.flat[0] = 1
+        self.lengths = (
+            rng.integers(1, length + 1, count) if rng.random() < 0.6 else [length] * count
+        )
+        self.is_step = np.arange(length) < np.array(self.lengths)[:, None]
+        mask &= self.is_step
         x[~mask], dt[~mask], y[weight == 0] = np.nan, np.nan, np.nan
         self.data = x, y, dt, mask, weight
+
+    def sequences(self):
+        def cut(array):
+            return [own[:length] for own, length in zip(array, self.lengths, strict=True)]
+
+        x, y, dt, mask, weight = self.data
+        y, weight = (cut(y), cut(weight)) if y.ndim == 3 else (y, weight)
+        return swarm.Sequences(cut(x), y, cut(dt), cut(mask), weight)
 
     def run(self, dtype, threads=1):
         """The kernel's first weights, and its state and info after one batch."""
@@ -147,7 +168,7 @@ class Case:
         tile = int(self.rng.choice([8, 16, 40]))
         native = NativeLoop(model, loop.UpdateRule("sgd"), tile, ctypes.c_int64(threads))
         members = jax.tree.map(lambda value: np.array([value]), self.particle.member())
-        state, arrays = native.start(members), swarm.Sequences(*self.data).arrays
+        state, arrays = native.start(members), self.sequences().arrays
         # Larger weights can make a network chaotic, and then no precision is enough.
         params = (0.7 * state.params + self.rng.normal(0, 0.03, state.params.shape)).astype(dtype)
         count, self.shapes = len(arrays.starts), native.shapes
@@ -165,6 +186,9 @@ class Case:
         rate = self.spec.dropout * trains
         draws = np.asarray(dropout_draws())[: len(x), :, : self.spec.backbone_size]
         outputs = outputs_of(self.spec, params, x, dt, mask, (draws >= rate) / (1 - rate))
+        if self.particle.family.is_pooled:  # The readout is linear, and at first reads zeros.
+            bias, seen = params["readout"]["bias"], mask[..., None]
+            outputs = bias + (seen * (outputs - bias)).cumsum(1) / seen.cumsum(1).clip(min=1)
         if y.ndim == 2:
             outputs, y, weight = outputs[:, -1:], y[:, None], (weight * mask.any(axis=1))[:, None]
         else:
@@ -176,6 +200,7 @@ class Case:
         val_loss, outputs = self.loss(params, trains=False)
         assert info.train_loss == pytest.approx(self.loss(params, trains=True)[0], rel=tolerance)
         assert info.val_loss == pytest.approx(val_loss, rel=tolerance)
+        outputs = outputs[self.is_step] if self.data[1].ndim == 3 else outputs[:, 0]
         np.testing.assert_allclose(info.outputs, outputs, rtol=tolerance, atol=tolerance)
 
         gradient, first = state.optimizer.mean.astype(float), 0
@@ -205,6 +230,11 @@ def test_losses_outputs_and_gradients_are_those_of_the_equations(precision):
 def test_so_they_are_for_extreme_gaps_in_time(precision, scale):
     for seed in range(8):
         Case(seed, scale).check(*precision)
+
+
+def test_so_they_are_for_sequences_that_validation_takes_a_stretch_at_a_time(float64):
+    for seed in (0, 4, 9, 12, 16, 24):
+        Case(seed, length=600).check(np.float64, 1e-9)
 
 
 def test_so_they_are_for_a_loss_of_the_users_own(precision):

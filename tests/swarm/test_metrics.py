@@ -27,15 +27,52 @@ def mann_whitney(scores, is_positive):
     return scipy.stats.mannwhitneyu(scores[is_positive], scores[~is_positive]).statistic / pairs
 
 
-def test_auroc_is_mann_whitneys_with_ties_weights_and_several_classes():
-    rng = np.random.default_rng(0)
-    labels, weight = rng.integers(3, size=200), rng.integers(1, 4, 200)
+def figure(name, data, logits):
+    return metrics.choose(name, data, data.loss, logits.shape[1])(logits)
+
+
+def test_the_areas_are_scikit_learns_with_ties_several_classes_and_several_labels():
+    peer = pytest.importorskip("sklearn.metrics")
+    rng, x = np.random.default_rng(0), np.zeros((200, 1, 1))
+    labels = rng.integers(3, size=200)
     logits = rng.normal(size=(200, 3)) + np.eye(3)[labels]
-    shares, repeated = scipy.special.softmax(logits, 1).repeat(weight, 0), labels.repeat(weight)
-    areas = [mann_whitney(shares[:, k], repeated == k) for k in range(3)]
-    assert metrics.auroc(logits, np.eye(3)[labels], weight) == pytest.approx(np.mean(areas))
-    tied, y = logits[:, :1].round(), (labels == 0)[:, None]
-    assert metrics.auroc(tied, y, np.ones(200)) == pytest.approx(mann_whitney(tied[:, 0], y[:, 0]))
+    several, tied = rng.random((200, 3)) < scipy.special.expit(logits - 1), logits.round()
+    for name, area in {"auroc": peer.roc_auc_score, "auprc": peer.average_precision_score}.items():
+        expected = area(np.eye(3)[labels], scipy.special.softmax(logits, 1))
+        assert figure(name, swarm.Sequences.classes(x, labels), logits) == pytest.approx(expected)
+        assert figure(name, swarm.Sequences.multilabel(x, several), tied) == pytest.approx(
+            area(several, tied)
+        )
+        expected = area(labels == 1, tied[:, 1] - tied[:, 0])
+        assert figure(name, swarm.Sequences.classes(x, labels == 1), tied[:, :2]) == pytest.approx(
+            expected
+        )
+        text = swarm.Sequences.classes(x, np.where(labels == 1, "died", "survived"))
+        assert figure(name, text, tied[:, 1::-1]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "auroc", "auprc", lambda o, y: abs(o - y).sum(1)])
+def test_a_weight_counts_in_the_loss_and_in_no_metric(metric):
+    [trial], (x, labels) = swarm.evaluate([FAST], *CLASSES, epochs=1), labelled(1)
+    weighted = swarm.Sequences.classes(x, labels, weight=1 + 9 * labels)
+    assert trial.score(weighted, metric) == trial.score(CLASSES[1], metric)
+    assert trial.score(weighted) != pytest.approx(trial.score(CLASSES[1]), rel=1e-3)
+
+
+@on_both_backends
+def test_several_labels_are_learnt_at_once_though_some_are_missing(backend):
+    def given(seed):
+        x, _ = arrays(seed)
+        is_known = np.random.default_rng(seed).random(x.shape) < 0.8
+        return x, np.where(is_known, x > [0, 0.5], np.nan)
+
+    data = [swarm.Sequences.multilabel(*given(seed)) for seed in (0, 1)]
+    [trial] = swarm.evaluate([FAST], *data, metric="auprc", epochs=10, backend=backend)
+    x, labels = given(1)
+    chances = trial.predict_proba(x)
+    surprise = -np.log(np.where(labels == 1, chances, 1 - chances))[~np.isnan(labels)]
+    assert trial.val_loss == pytest.approx(surprise.mean(), rel=1e-3)
+    assert min(trial.val_metric, trial.score(data[1], "accuracy")) > 0.95
 
 
 @on_both_backends

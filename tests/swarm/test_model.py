@@ -28,6 +28,7 @@ PARTICLES = {
     "own": {"cell": DECAY, "hidden_size": 6, "speed": 0.4},
     "stack": {"cell": "gru", "hidden_size": 3, "layers": 2},
     "cfc stack": {"hidden_size": 4, "backbone_depth": 1, "layers": 2},
+    "pooled": {"hidden_size": 5, "backbone_depth": 1, "pooling": "mean"},
     "wired": {"wiring": cfc.Wiring.ncp(2, 7, 2)},
 }
 close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
@@ -103,7 +104,7 @@ def test_an_average_of_unlike_cells_is_the_mean_of_their_equations():
 
 
 def test_steps_one_by_one_and_in_any_pieces_give_what_predict_does():
-    model = model_of("mixed", "lstm", "own", "cfc stack")
+    model = model_of("mixed", "lstm", "pooled", "own", "cfc stack")
     expected = model.predict(X, DT)[0]
     outputs, last = stepped(model.step, model.start(), X[0], DT[0])
     close(outputs, expected)
@@ -111,6 +112,11 @@ def test_steps_one_by_one_and_in_any_pieces_give_what_predict_does():
     rest, state = model.unroll(state, X[0, 3:], DT[0, 3:])
     close(np.concatenate([first, rest]), expected)
     close(state, last)
+
+
+def test_a_pooled_readout_is_the_mean_over_the_visible_steps_so_far():
+    each = model_of("cfc").predict(X, DT, MASK) * MASK[..., None]
+    close(model_of("pooled").predict(X, DT, MASK), each.cumsum(1) / MASK.cumsum(1)[..., None])
 
 
 def test_a_long_sequence_carries_its_state_from_chunk_to_chunk():
@@ -268,8 +274,8 @@ ONE_OUTPUT, START = network(PARTICLES["gru"], outputs=1), UNLIKE.start()
         (lambda _: model_of("gru", scaling=swarm.Scaling(0, 1, None)), "clip"),
         (lambda _: model_of("gru", scaling=swarm.Scaling(0, 1, -1)), "clip"),
         (lambda _: UNLIKE.step(START, X[0, 0], DT[0]), "one number"),
-        (lambda _: UNLIKE.step(START, X[0, 0], None), "finite"),
-        (lambda _: UNLIKE.predict(X[0]), r"\[n, time, 2\]"),
+        (lambda _: UNLIKE.step(START, X[0, 0], np.nan), "finite"),
+        (lambda _: UNLIKE.predict(X[0]), r"\[n, time, features\]"),
         (lambda _: UNLIKE.predict(swarm.Sequences(X, X), DT), "their own dt"),
         (lambda _: UNLIKE.score(swarm.Sequences(X, X[..., :1])), "2 outputs"),
         (lambda _: UNLIKE.step(START[1:], X[0, 0]), "as start"),

@@ -162,9 +162,11 @@ def test_the_pruning_limit_is_the_median_of_the_best_losses_so_far():
 
 def test_a_trailing_member_is_pruned_stops_costing_and_changes_no_other(float64, calls):
     particles = [PARTICLES[0], PARTICLES[1], PARTICLES[2] | {"batch_size": 1}, PARTICLES[3]]
-    earlier = swarm.evaluate(particles, *DATA, epochs=8, layout="single")
+    earlier = swarm.evaluate(particles, *DATA, epochs=8, layout="single", scale=False)
     calls.clear()
-    later = swarm.evaluate(particles, *DATA, epochs=8, layout="single", prune_against=earlier)
+    later = swarm.evaluate(
+        particles, *DATA, epochs=8, layout="single", scale=False, prune_against=earlier
+    )
     assert (later[2].status, later[2].epochs) == ("pruned", 3)
     assert "ok" in [trial.status for trial in later]
     for ours, whole in zip(later, earlier, strict=True):

@@ -107,7 +107,9 @@ def test_sensitivity_agrees_with_the_gradient_through_training(float64):
         return loss(params, held_x, held_y)
 
     exact = quick_jit(jax.grad(trained_loss))(OPTIMIZER)
-    result = swarm.sensitivity(NETWORK | OPTIMIZER, *task(), leave_out=SHAPE, epochs=1, seeds=2)
+    result = swarm.sensitivity(
+        NETWORK | OPTIMIZER, *task(), leave_out=SHAPE, epochs=1, seeds=2, scale=False
+    )
     found = {d.name: d.derivative for d in result.dimensions if d.name in OPTIMIZER}
     assert found == pytest.approx({name: float(exact[name]) for name in exact}, rel=1e-3)
 

@@ -99,9 +99,10 @@ def test_a_search_of_format_2_opens_and_extends(tmp_path):
 def test_retraining_gives_the_mean_and_spread_over_seeds(found):
     test = swarm.Sequences(*arrays(2))
     result = found.retrain(test, seeds=3)
-    assert [trial.hyperparameters["seed"] for trial in result.trials] == [0, 1, 2]
-    [again, _] = found.retrain(seeds=2, seed=found.best.hyperparameters["seed"]).scores
-    assert again == pytest.approx(found.best.val_loss, rel=1e-4)
+    seeds = [trial.hyperparameters["seed"] for trial in (*found.trials, *result.trials)]
+    assert seeds == list(range(8 + 3))  # The winner's own seed was picked for its luck.
+    alone = trained(found.best.particle, seed=8)
+    assert found.retrain(seeds=2).scores[0] == pytest.approx(alone.val_loss, rel=1e-4)
     errors = [np.mean((trial.predict(X) - arrays(2)[1]) ** 2) for trial in result.trials]
     assert len(set(errors)) == 3
     assert result[:2] == pytest.approx((np.mean(errors), np.std(errors, ddof=1)), rel=1e-3)
@@ -162,7 +163,7 @@ def test_a_function_that_was_not_saved_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("particle", [NETWORK | {"mode": "gated"}, OWN | {"cell": "gru"}, OWN])
 def test_training_goes_on_from_a_trials_weights(particle):
-    first = trained(particle | {"learning_rate": 0.03})
+    first = trained(particle | {"learning_rate": 0.003})
     still, further = swarm.evaluate([{"learning_rate": 1e-30}, {}], *task(), epochs=3, init=first)
     jax.tree.map(np.testing.assert_allclose, still.params, first.params)
     assert still.val_loss == pytest.approx(first.val_loss, rel=1e-5)
@@ -170,6 +171,42 @@ def test_training_goes_on_from_a_trials_weights(particle):
     assert further.val_loss < first.val_loss
     with pytest.raises(LiquidJaxError, match="Leave hidden_size out"):
         trained({"hidden_size": 9}, init=first)
+
+
+def test_a_keyword_beside_init_holds_even_where_it_names_the_default():
+    first = trained(NETWORK, optimizer="sgd")
+    assert trained({}, init=first).optimizer == "sgd"
+    by_keyword, by_particle = (
+        trained({}, init=first, optimizer="adamw"),
+        trained({"optimizer": "adamw"}, init=first),
+    )
+    assert (by_keyword.optimizer, by_keyword.val_losses) == ("adamw", by_particle.val_losses)
+    with pytest.raises(LiquidJaxError, match="Leave mode out"):
+        trained({}, init=trained(NETWORK, mode="gated"), mode="tau")
+
+
+def _changed(change):
+    return dataclasses.replace(DECAY, step=lambda p, h, x, dt, speed: change(p, h, x, dt, speed))
+
+
+SUBTLE = {
+    "long gaps": lambda p, h, x, dt, speed: DECAY.step(p, h, x, dt.clip(max=3), speed),
+    "short gaps": lambda p, h, x, dt, speed: DECAY.step(p, h, x, dt.clip(min=0.3), speed),
+    "large inputs": lambda p, h, x, dt, speed: DECAY.step(p, h, x.clip(-3, 3), dt, speed),
+    "a zero weight": lambda p, *given: DECAY.step(p | {"bias": 0 * p["bias"]}, *given),
+}
+
+
+@pytest.mark.parametrize("change", SUBTLE)
+def test_a_cell_that_has_changed_only_a_little_is_refused(tmp_path, change):
+    tune(tmp_path / "search", OWN, 1).model.save(tmp_path / "model")
+    with pytest.raises(LiquidJaxError, match="has changed"):
+        swarm.load(tmp_path / "model", _changed(SUBTLE[change]))
+    with pytest.raises(LiquidJaxError, match="differs in: cell"):
+        tune(tmp_path / "search", OWN | {"cell": _changed(SUBTLE[change])}, 1)
+    rewritten = _changed(lambda p, h, x, dt, speed: DECAY.step(p, h, x, dt / 3, 3 * speed))
+    assert swarm.load(tmp_path / "model", rewritten).networks
+    assert len(tune(tmp_path / "search", OWN | {"cell": rewritten}, 1).trials) == 4
 
 
 @on_both_backends

@@ -115,6 +115,17 @@ def test_a_search_of_format_1_opens_and_extends(tmp_path):
     assert [t.val_loss for t in extended[:-3]] == [t["val_loss"] for t in stored]
 
 
+def test_a_resumed_search_has_its_model_at_every_generation(tmp_path):
+    tune(tmp_path, generations=1)
+    search, sizes = (
+        swarm.Search(SPACE, *DATA, particles=3, mode="gated", layout="single", ensemble=6),
+        [],
+    )
+    search.run(2, tmp_path, on_generation=lambda _: sizes.append(len(search.model.networks)))
+    assert sizes == [6]
+    assert {trial.epochs for trial in search.trials} == {4}  # The stored number, as none was given.
+
+
 def test_what_cannot_matter_is_left_out_and_a_failed_search_says_so():
     space = SPACE | {"tau_max": (1, 5), "learning_rate": 1e30}
     with (
@@ -143,7 +154,7 @@ def test_a_changed_loss_is_neither_resumed_nor_taken_from_compiled_programs(tmp_
 
 def test_likely_slips_are_warned_of():
     x, _, dt, _ = arrays(0, 8)
-    data = swarm.Sequences(x, x[..., 0], dt), swarm.Sequences(x, x[..., 0])
+    data = swarm.Sequences(x, x[..., 0]), swarm.Sequences(x, x[..., 0], dt)
     rates = optax.cosine_decay_schedule(1e-3, 1000)
     with pytest.warns(LiquidJaxWarning) as caught:  # With no memory, nothing is compiled.
         swarm.evaluate([{}], *data, schedule=rates, memory_mb=1)
@@ -151,21 +162,33 @@ def test_likely_slips_are_warned_of():
     assert all(slip in said for slip in ("has dt", "y[..., None]", "not a rate"))
 
 
-def test_predict_refuses_ragged_inputs_and_time_that_runs_backwards(found):
-    with pytest.raises(LiquidJaxError, match="rectangular"):
-        found.best.predict([X[0], X[1, :1]])
+def test_predict_refuses_time_that_is_missing_or_runs_backwards(found):
+    undated = swarm.Sequences.classes(X, [0, 1, 2, 0])
+    model = found.model
+    for call in (
+        lambda: model.predict(X),
+        lambda: model.score(undated),
+        lambda: model.step(model.start(), X[0, 0]),
+        lambda: model.unroll(model.start(), X[0]),
+        lambda: swarm.evaluate([{}], DATA[0], undated),
+    ):
+        with pytest.raises(LiquidJaxError, match="training data has dt"):
+            call()
     dt = np.tile([1, -1], (4, 1))
     with pytest.raises(LiquidJaxError, match="negative"):
         found.best.predict(X, dt)
     assert np.isfinite(found.best.predict(X, dt, dt > 0)).all()
 
 
-def test_predict_refuses_nan_unless_it_is_hidden(found):
+def test_predict_refuses_what_is_not_finite_unless_it_is_hidden(found):
     x, dt = X.copy(), np.ones((4, 2))
-    x[2, 1] = dt[3, 0] = np.nan
-    with pytest.raises(LiquidJaxError, match="x is not finite at step 1 of sequence 2"):
-        found.best.predict(x)
-    with pytest.raises(LiquidJaxError, match="dt is not finite at step 0 of sequence 3"):
+    x[2, 1] = np.inf
+    with pytest.raises(LiquidJaxError, match="x is not finite in 1 rows, first in row 5"):
+        found.best.predict(x, dt)
+    dt[3, 0] = np.nan
+    with pytest.raises(
+        LiquidJaxError, match="dt is negative or not finite in 1 rows, first in row 6"
+    ):
         found.best.predict(X, dt)
     assert np.isfinite(found.best.predict(x, dt, np.isfinite(x[..., 0] + dt))).all()
 
@@ -220,7 +243,7 @@ X = np.zeros((4, 2, 1))
         (lambda w: swarm.evaluate([{"loss": "mse"}], *DATA), "keyword loss="),
         (lambda w: tune(w, loss=lambda o, y: np.abs(o - y).sum(-1)), "jax.numpy"),
         (lambda w: tune(w, loss=optax.softmax_cross_entropy_with_integer_labels), "one-hot"),
-        (lambda w: swarm.Sequences.classes([X[0], X[1, :1]], [0, 1]), "rectangular"),
+        (lambda w: swarm.Sequences.classes([X[0], X[1, :1]], [0, 1], X[:2, :, 0]), "as long as"),
         (lambda w: tune(w, epoch=3), "Did you mean 'epochs'"),
         (lambda w: tune(w, dropout=0.1), "in the space"),
         (lambda w: tune(w, activation="swish"), "activation"),

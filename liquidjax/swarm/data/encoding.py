@@ -42,14 +42,14 @@ class Encoding:
     outputs: Scaling | None = None
 
     @classmethod
-    def fit(cls, train: Sequences, scale: bool, outputs: Scaling | None = None) -> Self:
-        """Without `scale`, it only fills gaps, if there are any."""
+    def fit(cls, train: Sequences, scale: bool) -> Self:
+        """That of the inputs. Without `scale`, it only fills gaps, if there are any."""
         schema = _without_unseen(train)
         arrays = train.matched(schema).arrays
         visible = arrays.x if arrays.mask is None else arrays.x[arrays.mask]
         if not (scale or np.isnan(visible).any()):
-            return cls(schema, outputs=outputs)
-        self = cls(schema, Scaling.of_inputs(visible) if scale else None, outputs=outputs)
+            return cls(schema)
+        self = cls(schema, Scaling.of_inputs(visible) if scale else None)
         arrays = arrays.replace(x=self._scaled_rows(arrays.x))
         # Ranks help to tell classes apart, but a quantity may depend on a reading's size.
         ranks = scale and schema.loss != "mse"
@@ -106,8 +106,8 @@ class Encoding:
             restarts = restarts[:0]
         if state is None:
             state = np.zeros(self.state_size, jax.dtypes.canonicalize_dtype(float))
+        self._check_inputs(data)
         if self.filling is None:
-            _refuse_gaps(data)
             return data, state
         x, state = self.filling.scan(state, arrays.replace(x=self._scaled_rows(arrays.x)), restarts)
         return data.with_arrays(x=x), state
@@ -143,6 +143,16 @@ class Encoding:
             part("outputs", Scaling, clip=math.inf),
         )
 
+    def _check_inputs(self, data: Sequences) -> None:
+        x, mask = data.arrays.x, data.arrays.mask
+        is_bad = (~np.isfinite(x) if self.filling is None else np.isinf(x)).any(axis=1)
+        if (is_bad := is_bad if mask is None else is_bad & mask).any():
+            why = " A model that was trained unscaled, and without gaps, cannot fill any."
+            raise DataError(
+                f"x is not finite in {is_bad.sum()} rows, first in row {is_bad.argmax()} of all"
+                f" sequences. Mend them, or hide them with a mask.{why * (self.filling is None)}"
+            )
+
     def _scaled_rows(self, x: Float[np.ndarray, "rows channels"]) -> np.ndarray:
         """In float64, which keeps a small change in a large value, but never for all at once."""
         scaled = np.empty(x.shape, jax.dtypes.canonicalize_dtype(float))
@@ -165,13 +175,3 @@ def _without_unseen(train: Sequences) -> Schema:
         raise DataError("The training data has no readings: every input is missing.")
     names = {column.name for column in channels}
     return schema.replace(channels=channels, events=tuple(n for n in schema.events if n in names))
-
-
-def _refuse_gaps(data: Sequences) -> None:
-    is_missing, mask = np.isnan(data.arrays.x).any(axis=1), data.arrays.mask
-    if (is_missing := is_missing if mask is None else is_missing & mask).any():
-        raise DataError(
-            f"x is NaN in {is_missing.sum()} rows, first in row {is_missing.argmax()} of all"
-            " sequences. This model was trained unscaled and without gaps, so it cannot fill them."
-            " Fill them in, or hide those steps with a mask."
-        )

@@ -379,7 +379,8 @@ class Sequences:
         visible = np.ones(len(arrays.x), bool) if arrays.mask is None else arrays.mask
         if arrays.dt is not None:
             _refuse("dt", "negative or not finite", visible & ~_is_amount(arrays.dt))
-        _refuse("x", "infinite", visible & np.isinf(arrays.x).any(axis=1))
+        if arrays.y.size:  # Otherwise that is left to the model, which may clip its inputs.
+            _refuse("x", "infinite", visible & np.isinf(arrays.x).any(axis=1))
         if arrays.weight is not None:
             is_shown = _has_target(arrays.replace(weight=None))
             _refuse("weight", "negative or not finite", is_shown & ~_is_amount(arrays.weight))

@@ -22,7 +22,10 @@ def is_ragged(values: Any) -> bool:
     """Whether this is a list of sequences of unlike lengths."""
     is_list = isinstance(values, list | tuple | pd.Series)
     is_list |= isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
-    return is_list and len({len(own) for own in values if hasattr(own, "__len__")}) > 1
+    if not is_list:
+        return False
+    parts = (own for own in values if hasattr(own, "__len__") and not isinstance(own, str | bytes))
+    return len(set(map(len, parts))) > 1
 
 
 def read_sequences(x: Any, y: Any, dt: Any, mask: Any, weight: Any) -> tuple[Arrays, Names, Names]:

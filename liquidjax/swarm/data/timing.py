@@ -36,15 +36,15 @@ class Timing(NamedTuple):
             is_uneven=bool(np.ptp(gaps) > 1e-6 * usual),
         )
 
-    def defaults(self, has_step_targets: bool) -> dict[str, float]:
+    def defaults(self, arrays: Arrays) -> dict[str, float]:
         """The hyperparameters that are times, for a particle that leaves them out."""
-        longest = 2 * self.usual if has_step_targets else max(2 * self.usual, self.duration / 4)
-        return {
-            "tau_min": rounded(self.usual / 100),
-            "tau_max": rounded(longest),
-            "dt_min": self.shortest,
-            "time_scale": self.usual,
-        }
+        longest = 2 * self.usual
+        if not arrays.has_step_targets:
+            longest = max(longest, self.duration / 4)
+        constants = {"tau_min": rounded(self.usual / 100), "tau_max": rounded(longest)}
+        if arrays.dt is None:
+            return constants
+        return constants | {"dt_min": self.shortest, "time_scale": self.usual}
 
 
 def rounded(time: float) -> float:

@@ -95,6 +95,7 @@ class Demand(NamedTuple):
     batch_size: int
     optimizer: str | Recipe = "adamw"
     unimplemented: tuple[str, ...] = ()  # The hyperparameters that it sets and the kernel lacks.
+    data: int = 0  # Folds that scale their targets differently have different data.
 
     @property
     def suits_kernel(self) -> bool:
@@ -118,7 +119,7 @@ class Demand(NamedTuple):
         """Networks of one kind can be one batch."""
         family, spec = self.family, self.spec
         shape = family.kind(spec) if self.pads else family.envelope([spec], int)
-        return family, shape, self.optimizer
+        return family, shape, self.optimizer, self.data
 
 
 class Group(NamedTuple):

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from liquidjax import machine
 from liquidjax.optim import Monitor
+from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.training import loop, plan
 from liquidjax.swarm.training.group import GroupRun
@@ -58,6 +59,7 @@ class Trainer:
         held_out = None if validation is None else validation.arrays
         self._shared = loop.Shared(train.arrays, held_out, frozen)
         self._copies: dict[jax.Device, loop.Shared] = {}
+        self._scaled: dict[tuple[int, jax.Device], loop.Shared] = {}
         self.shared_bytes = plan.tree_bytes(self._shared)
 
     def run(
@@ -126,4 +128,18 @@ class Trainer:
     def prepare(self, job: Job, budget: Budget, device: jax.Device) -> GroupRun:
         if device not in self._copies:
             self._copies[device] = jax.device_put(self._shared, device)
-        return GroupRun(job, self._copies[device], budget, self._monitoring)
+        shared = self._copies[device]
+        if job.units.targets is not None:
+            shared = self._standardized(shared, job.units.targets, device)
+        return GroupRun(job, shared, budget, self._monitoring)
+
+    def _standardized(
+        self, shared: loop.Shared, scaling: Scaling, device: jax.Device
+    ) -> loop.Shared:
+        """With targets that are scaled before they are rounded. The inputs are not copied again."""
+        if (key := (id(scaling), device)) not in self._scaled:
+            given = (self._shared.train, self._shared.validation)
+            y = jax.device_put([own and scaling.standardized(own.y) for own in given], device)
+            validation = shared.validation and shared.validation.replace(y=y[1])
+            self._scaled[key] = loop.Shared(shared.train.replace(y=y[0]), validation, shared.frozen)
+        return self._scaled[key]
