@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from liquidjax.cells import Cell
 from liquidjax.errors import DataError
 from liquidjax.search import Choice, Dimension
 from liquidjax.swarm.data.sequences import Sequences
-from liquidjax.swarm.data.timing import Timing, rounded
+from liquidjax.swarm.data.timing import Timing
 from liquidjax.swarm.forms import Parser
 
 
@@ -22,24 +24,40 @@ def default_space(train: Sequences, cell: str | Cell = "cfc") -> dict[str, Any]:
     """
     if not isinstance(train, Sequences):
         raise DataError(f"train must be a swarm.Sequences; got {type(train).__name__}.")
-    timing, tracks = Timing.of(train.arrays), train.has_target_at_each_step
+    Parser(inputs=1).family({"cell": cell})  # It checks the cell.
+    tracks = train.has_target_at_each_step
+    # A table's summaries and gaps make many features, of which few matter.
+    has_many_features = train.schema.is_table or np.isnan(train.arrays.x).any()
     space: dict[str, Any] = {
         "cell": cell,
-        "learning_rate": (2e-3, 2e-2),
+        "learning_rate": (3e-3, 2e-2),
         "anneal": 1.0,
-        "batch_size": 32,
-        "hidden_size": (16, 64),
-        "dropout": (0.0, 0.3),
+        "batch_size": _batch_size(len(train), tracks),
         "weight_decay": (0.01, 0.5),
-        "input_l1": (3e-3, 0.2),
+        "input_l1": (0.02, 0.12) if has_many_features and not tracks else (1e-3, 0.05),
     }
-    if not tracks:
-        space["pooling"] = Choice("last", "mean")
-    if cell == "cfc":
+    if tracks:  # A target at every step is much to learn from, and repays a larger network.
+        space |= {"hidden_size": (32, 96), "dropout": (0.0, 0.2)}
+    else:
         space |= {
+            "hidden_size": (16, 48),
+            "dropout": (0.0, 0.35),
+            "pooling": Choice("last", "mean"),
+        }
+    if cell == "cfc":
+        timing = Timing.of(train.arrays)
+        space |= {
+            "mode": Choice("tau", "gated"),
             "activation": "silu",
             "backbone_depth": 1,
-            "tau_max": Dimension(timing.usual, rounded(timing.duration), "log"),
+            "tau_max": Dimension(timing.usual, timing.duration, "log"),
         }
-    Parser(inputs=1).family(space)  # It checks the cell.
+    if cell == "cfc" and tracks:
+        space |= {"backbone_width": (48, 192), "activation": Choice("silu", "lecun_tanh")}
     return space
+
+
+def _batch_size(sequences: int, tracks: bool) -> int:
+    """Few sequences need more steps from each epoch. One noisy target each needs larger batches."""
+    size = 16 if sequences < 1000 else 32
+    return 2 * size if sequences >= 2500 and not tracks else size
