@@ -79,8 +79,8 @@ HYPERPARAMETERS = {
         at_most="tau_max"),
     "tau_max": Hyperparameter(
         1.0, "log", POSITIVE, "cfc", "The longest time constant", space=(0.5, 10.0)),
-    "dt_min": Hyperparameter(
-        None, "log", NON_NEGATIVE, "cfc", "In mode tau, a shorter dt counts as this"),
+    "dt_zero": Hyperparameter(
+        None, "log", NON_NEGATIVE, "cfc", "In mode tau, what a dt of about zero counts as"),
     "time_scale": Hyperparameter(
         None, "log", POSITIVE, "cfc", "In the other modes, the dt that counts as 1"),
     "dropout": Hyperparameter(

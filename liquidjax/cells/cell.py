@@ -119,6 +119,11 @@ def uniform(
     return jax.vmap(lambda key: uniform(key, shape[1:], low, high))(keys)
 
 
+def time_passed(dt: Float[Array, ""], time_scale: Any, dt_zero: Any) -> Float[Array, ""]:
+    """For a cell that reads its input only as time passes, so that a `dt` of zero would lose it."""
+    return jnp.where(dt < dt_zero / 1000, dt_zero, dt) / time_scale
+
+
 def state_size(cell: Cell, input_size: int, hidden_size: int) -> int:
     """The length of the state, checked."""
     if cell.state_size is None:

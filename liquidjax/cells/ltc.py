@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from liquidjax.cells.cell import Cell, uniform
+from liquidjax.cells.cell import Cell, time_passed, uniform
 
 Params = dict[str, Array]
 Units = Float[Array, " hidden"]
@@ -64,9 +64,9 @@ def _step(
     x: Float[Array, " features"],
     dt: Float[Array, ""],
     time_scale: Any = 1.0,
-    dt_min: Any = 0.0,
+    dt_zero: Any = 0.0,
 ) -> Units:
-    span = jnp.maximum(dt, dt_min) / time_scale / UNFOLDS
+    span = time_passed(dt, time_scale, dt_zero) / UNFOLDS
     cm, gleak = jax.nn.softplus(params["cm"]), jax.nn.softplus(params["gleak"])
     sensory, recurrent = _synapses(params, "sensory_"), _synapses(params, "")
     sensed, sensed_drive = _inflow(sensory, x * params["input_w"] + params["input_b"])
@@ -79,5 +79,5 @@ def _step(
     return jax.lax.scan(unfold, v, length=UNFOLDS)[0]
 
 
-LTC = Cell("ltc", _init, _step, {"time_scale": 1.0, "dt_min": 0.0}, pads=True)
+LTC = Cell("ltc", _init, _step, {"time_scale": 1.0, "dt_zero": 0.0}, pads=True)
 """The liquid time-constant cell (Hasani et al. 2021), as a `Cell`, with ncps's solver."""

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from liquidjax.cells.cell import Cell
+from liquidjax.cells.cell import Cell, time_passed
 from liquidjax.cells.dense import Layers, affine, layers
 
 Units = Float[Array, " hidden"]
@@ -80,7 +80,7 @@ def _step(
     x: Float[Array, " features"],
     dt: Float[Array, ""],
     time_scale: Any = 1.0,
-    dt_min: Any = 0.0,
+    dt_zero: Any = 0.0,
 ) -> Float[Array, " 3*hidden"]:
     _, real, imag = jnp.split(state, 3)
     own = modes(params)
@@ -89,7 +89,7 @@ def _step(
     # The hold, rearranged: z' = z + (exp(A Δ) − 1) (z + B x / A).
     norm = own.decay**2 + own.frequency**2
     offset = _times((drive_real, drive_imag), (-own.decay / norm, -own.frequency / norm))
-    growth = _growth(own, jnp.maximum(dt, dt_min) / time_scale)
+    growth = _growth(own, time_passed(dt, time_scale, dt_zero))
     change = _times(growth, (real + offset[0], imag + offset[1]))
     real, imag = real + change[0], imag + change[1]
 
@@ -98,5 +98,5 @@ def _step(
     return jnp.concatenate([y * jax.nn.sigmoid(gate), real, imag])
 
 
-SSM = Cell("ssm", _init, _step, {"time_scale": 1.0, "dt_min": 0.0}, states=3, pads=True)
+SSM = Cell("ssm", _init, _step, {"time_scale": 1.0, "dt_zero": 0.0}, states=3, pads=True)
 """A diagonal state-space cell, after S4D and S5, as a `Cell`. It is solved exactly over `dt`."""

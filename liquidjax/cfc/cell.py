@@ -31,7 +31,7 @@ class TracedSpec(NamedTuple):
     dropout: Float[Array, ""] | float
     tau_min: Float[Array, ""] | float
     tau_max: Float[Array, ""] | float
-    dt_min: Float[Array, ""] | float
+    dt_zero: Float[Array, ""] | float
     time_scale: Float[Array, ""] | float
 
     @classmethod
@@ -90,8 +90,8 @@ def step(
         h, *memory = equations.remember(c, apply("memory", h))
 
     is_tau = spec.mode == "tau"
-    floored = jnp.where(timing.dt < traced.dt_min, traced.dt_min, timing.dt)
-    dt = floored if is_tau else timing.dt / traced.time_scale
+    nonzero = jnp.where(timing.dt < traced.dt_zero / 1000, traced.dt_zero, timing.dt)
+    dt = nonzero if is_tau else timing.dt / traced.time_scale
     units, gates = list[Units](), []
     for i, own in enumerate(_by_cell(spec, h)):
         maps = apply(in_cell("recurrent", i), own)

@@ -27,7 +27,8 @@ class Spec:
         dropout: Share of backbone units dropped, where `unroll` is given a key.
         tau_min: Shortest time constant in mode "tau", in the units of `dt`.
         tau_max: Longest time constant.
-        dt_min: In mode "tau", a shorter `dt` counts as this. At 0, a step would not read its input.
+        dt_zero: In mode "tau", a step in which no time passes does not read its input. So a `dt`
+            under a thousandth of this counts as this.
         time_scale: The other modes divide `dt` by this. They learn best where that gives about 1.
         mixed_memory: Whether an LSTM step runs before each update.
         wiring: Makes the network sparse layers in series; see `Spec.wired`.
@@ -44,7 +45,7 @@ class Spec:
     dropout: float = 0.0
     tau_min: float = 0.01
     tau_max: float = 1.0
-    dt_min: float = 0.0
+    dt_zero: float = 0.0
     time_scale: float = 1.0
     mixed_memory: bool = False
     wiring: Wiring | None = None
@@ -61,7 +62,7 @@ class Spec:
         check_number("dropout", self.dropout, at_least=0, below=1)
         check_number("tau_min", self.tau_min, above=0)
         check_number("tau_max", self.tau_max, above=0)
-        check_number("dt_min", self.dt_min, at_least=0)
+        check_number("dt_zero", self.dt_zero, at_least=0)
         check_number("time_scale", self.time_scale, above=0)
         if self.tau_min > self.tau_max:
             raise ConfigError(f"tau_min ({self.tau_min}) must not exceed tau_max ({self.tau_max}).")

@@ -11,9 +11,11 @@
 
 namespace cfc {
 
-// A network reads a gap as max(dt, dt_min) / time_scale.
+// How a network reads a gap in time. `cfc.Spec` describes the two constants.
 struct Clock {
-  Real dt_min, time_scale;
+  Real dt_zero, time_scale;
+
+  Real read(Real dt) const { return (dt < dt_zero / 1000 ? dt_zero : dt) / time_scale; }
 };
 
 class Batch {
@@ -89,8 +91,7 @@ class Batch {
   // What is hidden may be NaN, so it is never read.
   void gather_step(Size from, Size to, Clock clock, Real* x) {
     hidden[to] = arrays_.mask && !arrays_.mask[from];
-    Real gap = hidden[to] ? 0 : arrays_.dt ? arrays_.dt[from] : 1;
-    dt[to] = std::max(gap, clock.dt_min) / clock.time_scale;
+    dt[to] = hidden[to] ? 0 : clock.read(arrays_.dt ? arrays_.dt[from] : 1);
     if (hidden[to]) {
       std::fill_n(x, arrays_.features, 0);
     } else {

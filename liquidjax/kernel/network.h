@@ -19,7 +19,7 @@ struct Spec {
   Mode mode;
   Activation activation;
   Size features, hidden, depth, width, has_memory, is_pooled;
-  double gain, dropout, tau_min, tau_max, dt_min, time_scale;
+  double gain, dropout, tau_min, tau_max, dt_zero, time_scale;
   Size layer_count;
   const LayerSpec* layers;
 };

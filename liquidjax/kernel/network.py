@@ -57,7 +57,7 @@ class FusedNetwork:
             dropout=spec.dropout,
             tau_min=spec.tau_min,
             tau_max=spec.tau_max,
-            dt_min=spec.dt_min if spec.mode == "tau" else 0,
+            dt_zero=spec.dt_zero if spec.mode == "tau" else 0,
             time_scale=1 if spec.mode == "tau" else spec.time_scale,
             layer_count=len(maps),
             layers=np.array(maps, np.int64),

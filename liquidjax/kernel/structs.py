@@ -29,7 +29,7 @@ class Spec(_Struct):
 
     _fields_ = (
         *_fields(Size, "mode activation features hidden depth width has_memory is_pooled"),
-        *_fields(Number, "gain dropout tau_min tau_max dt_min time_scale"),
+        *_fields(Number, "gain dropout tau_min tau_max dt_zero time_scale"),
         ("layer_count", Size),
         ("layers", Address),
     )

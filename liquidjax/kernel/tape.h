@@ -85,7 +85,7 @@ class Tape {
   // Runs their next steps, `stretch` at most. Only a stretch that is all of them can go backward.
   void forward(Size stretch) {
     if (batch_.steps) copy(h(batch_.steps), rows(batch_.steps - 1), h(0));
-    batch_.advance(stretch, {Real(net_.dt_min), Real(net_.time_scale)}, states_);
+    batch_.advance(stretch, {Real(net_.dt_zero), Real(net_.time_scale)}, states_);
     for (Size t = 0; t < batch_.steps; ++t) {
       if (net_.has_memory) step_memory(t);
       for (Size depth = 0; depth < net_.depth; ++depth) step_backbone(t, depth);

@@ -144,7 +144,7 @@ class CfC(Family[cfc.Spec]):
         return 2 * spec.input_size + 4 * units
 
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
-        names = ["time_scale"] if self.mode == "tau" else ["tau_min", "tau_max", "dt_min"]
+        names = ["time_scale"] if self.mode == "tau" else ["tau_min", "tau_max", "dt_zero"]
         return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
 
     def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:

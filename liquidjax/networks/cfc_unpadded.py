@@ -17,7 +17,7 @@ from liquidjax.networks.family import Family, Spec, Steps
 from liquidjax.networks.recurrent import CellSpec, Recurrent
 
 Wiring = cfc.Wiring
-_TIMES = ("tau_min", "tau_max", "dt_min", "time_scale")
+_TIMES = ("tau_min", "tau_max", "dt_zero", "time_scale")
 
 
 @dataclasses.dataclass(frozen=True)

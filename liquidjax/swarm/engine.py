@@ -127,20 +127,22 @@ class Swarm:
             )
 
     def best_count(self, models: Sequence[Model], metric: metrics.Metric | None) -> int:
-        """How many of the first of `models` make the average that validates best.
+        """How many of the first of `models` to average.
 
-        With folds, only the last one's sequences count, as only its networks are kept.
+        Validation has chosen them, so the number that does best there is too few for other data.
+        This is the most that keep half of that number's gain on the first alone. With folds, only
+        the last one's sequences count, as only its networks are kept.
         """
         if (data := self._validation) is None or len(models) == 1:
             return 1
         loss = metrics.with_folds(metrics.of_loss(self._target_loss, data), data, self._held_out)
-        judges = [judge.in_fold(-1) for judge in ([metric, loss] if metric else [loss])]
-        last = data[self._held_out[-1]]
-        total, ranks = np.zeros(()), []
+        judge, last = (metric or loss).in_fold(-1), data[self._held_out[-1]]
+        total, figures = np.zeros(()), []
         for count, model in enumerate(models, 1):
             total = total + model.outputs_for(last, last.has_target_at_each_step)
-            ranks.append([judge.to_minimize(judge(total / count)) for judge in judges])
-        return 1 + ranks.index(min(ranks))
+            figures.append(judge.to_minimize(judge(total / count)))
+        enough = (figures[0] + min(figures)) / 2
+        return max((n for n, figure in enumerate(figures, 1) if figure <= enough), default=1)
 
     def check_init(self, particles: Sequence[Particle]) -> None:
         """Refuses a network that `init`'s weights do not fit."""

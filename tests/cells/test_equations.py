@@ -171,10 +171,10 @@ def test_time_scale_is_the_unit_of_dt(cell):
 
 
 @pytest.mark.parametrize("cell", [cells.LTC, cells.SSM])
-def test_dt_min_is_in_the_units_of_dt_and_keeps_a_first_reading(cell):
+def test_dt_zero_is_in_the_units_of_dt_and_keeps_a_first_reading(cell):
     params = weights(cell)
-    found = states(cell, params, X, 60 * DT, time_scale=60.0, dt_min=60.0)
-    close(found, states(cell, params, X, np.maximum(DT, 1)))
+    found = states(cell, params, X, 60 * DT, time_scale=60.0, dt_zero=60.0)
+    close(found, states(cell, params, X, np.where(DT < 1e-3, 1, DT)))
     assert found[0, -WIDTH:].all()
     assert not states(cell, params, X, DT)[0, -WIDTH:].any()
 

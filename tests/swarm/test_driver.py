@@ -72,13 +72,14 @@ def test_each_trial_has_the_searchs_seed_plus_its_number(found, alone):
     assert list(tune(seed=2**31 - 2, generations=1).table.seed) == [2**31 - 2, 2**31 - 1, 0, 1]
 
 
-def test_the_model_is_the_average_of_the_best_that_validates_best(found, alone):
+def test_the_model_is_the_average_of_as_many_as_keep_half_of_the_gain(found, alone):
     order = np.argsort([trial.val_loss for trial in alone])[:8]
     averages = np.cumsum([alone[i].predict(X) for i in order], axis=0).T / np.arange(1, 9)
     losses = np.mean((averages - Y.T[..., None]) ** 2, axis=(0, 1, 2))
-    assert numbers(found.model) == list(order[: losses.argmin() + 1])
+    last = np.flatnonzero(losses[0] - losses >= (losses[0] - losses.min()) / 2)[-1]
+    assert numbers(found.model) == list(order[: last + 1])
     assert len(found.model.networks) > 1
-    assert found.model.score(task()[1]) == pytest.approx(losses.min(), rel=1e-3)
+    assert found.model.score(task()[1]) == pytest.approx(losses[last], rel=1e-3)
 
 
 def test_a_metric_chooses_the_size_of_the_average():

@@ -17,7 +17,7 @@ KERNEL = [] if machine.has_accelerator() else [NATIVE]  # The kernel trains on a
 NAMES = ("hidden_size", "backbone_depth", "batch_size", "learning_rate", "dropout", "gradient_clip")
 MIXED = [
     dict(zip(NAMES, (5, 1, 3, 3e-2, 0.0, 0.1), strict=True), tau_min=0.3, tau_max=0.6),
-    dict(zip(NAMES, (19, 3, 11, 1e-2, 0.3, 10.0), strict=True), tau_max=5.0, seed=7, dt_min=0.4),
+    dict(zip(NAMES, (19, 3, 11, 1e-2, 0.3, 10.0), strict=True), tau_max=5.0, seed=7, dt_zero=0.4),
     dict(zip(NAMES, (12, 2, 64, 5e-2, 0.1, 0.5), strict=True), momentum=0.7, weight_decay=0.1),
 ]
 MIXED[2] |= {"time_scale": 3.0}
@@ -28,7 +28,7 @@ def arrays(seed, count, per_step):
     rng = np.random.default_rng(seed)
     x, dt = rng.normal(size=(count, 6, 3)), rng.exponential(size=(count, 6))
     mask = rng.random((count, 6)) < 0.8
-    mask[0] = False
+    mask[0], dt[::2, 0] = False, 0
     y = np.tanh(x[..., :2].cumsum(axis=1)) if per_step else x[..., :2].mean(axis=1)
     weight = rng.integers(0, 3, y.shape[:-1]).astype(float)
     x[~mask], y[weight == 0] = np.nan, np.nan

@@ -42,7 +42,11 @@ ACTIVATIONS = {
 
 
 def update(spec, p, h, dt, maps):
-    dt = np.maximum(dt, spec.dt_min) if spec.mode == "tau" else dt / spec.time_scale
+    dt = (
+        np.where(dt < spec.dt_zero / 1000, spec.dt_zero, dt)
+        if spec.mode == "tau"
+        else dt / spec.time_scale
+    )
     if spec.mode == "pure":
         level, leak = p["level"]["bias"], p["leak"]["bias"]
         return level - level * maps * np.exp(-dt * (magnitude(leak) + magnitude(maps)))
@@ -127,7 +131,7 @@ class Case:
             "backbone_depth": int(rng.integers(4)),
             "dropout": float(rng.choice([0, 0.3])),
             "tau_max": 3.0,
-            "dt_min": float(rng.choice([0, 0.5])),
+            "dt_zero": float(rng.choice([0, 0.5])),
             "time_scale": float(rng.choice([1, 2.5])),
         }
         # Under this rule the optimizer's momentum is the gradient.

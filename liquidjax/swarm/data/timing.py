@@ -12,13 +12,11 @@ class Timing(NamedTuple):
 
     Attributes:
         usual: The median gap between steps, among those above zero.
-        shortest: The shortest such gap, or a tenth of the usual one if that is longer.
         duration: The median sequence's.
         is_uneven: Whether the gaps above zero differ.
     """
 
     usual: float
-    shortest: float
     duration: float
     is_uneven: bool
 
@@ -31,7 +29,6 @@ class Timing(NamedTuple):
         durations = np.add.reduceat(dt[spans(arrays.starts, lengths)], lengths.cumsum() - lengths)
         return cls(
             usual=rounded(usual),
-            shortest=rounded(max(gaps.min(), usual / 10)),
             duration=rounded(max(np.median(durations), usual)),
             is_uneven=bool(np.ptp(gaps) > 1e-6 * usual),
         )
@@ -44,7 +41,7 @@ class Timing(NamedTuple):
         constants = {"tau_min": rounded(self.usual / 100), "tau_max": rounded(longest)}
         if arrays.dt is None:
             return constants
-        return constants | {"dt_min": self.shortest, "time_scale": self.usual}
+        return constants | {"dt_zero": self.usual, "time_scale": self.usual}
 
 
 def rounded(time: float) -> float:

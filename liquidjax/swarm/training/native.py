@@ -36,7 +36,7 @@ _TRACE = ("weight", "loss", "gradient_norm", "update_norm")
 _IMPLEMENTED = {
     *("hidden_size", "backbone_depth", "backbone_width", "tau_min", "tau_max", "dropout"),
     *("seed", "batch_size", "learning_rate", "gradient_clip"),
-    *("weight_decay", "momentum", "epsilon", "anneal", "input_l1", "dt_min", "time_scale"),
+    *("weight_decay", "momentum", "epsilon", "anneal", "input_l1", "dt_zero", "time_scale"),
 }
 
 

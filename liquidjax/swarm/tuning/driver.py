@@ -104,7 +104,7 @@ class Search:
         halving: Whether to use successive halving. After a ninth of the epochs, and again after a
             third, a trial goes on only if it is in the best third of those that came as far.
         ensemble: How many of the best trials the model averages. Default: as many, up to 8, as
-            give the best validation figure.
+            keep half of the gain that averaging can make on validation.
         start: The first particle's values. Those that `space` leaves out hold for every trial.
         objective: Ranks the trials in place of the validation loss or metric.
         **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
