@@ -1,19 +1,18 @@
 """The charts of any search: its progress, its hyperparameters and its training."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.report import drawing
 from liquidjax.report.drawing import BAD, FAINT, OURS, Chart
 from liquidjax.report.results import Summary
-
-_LINEAR = {name for name, row in HYPERPARAMETERS.items() if row.scale != "log"}
+from liquidjax.search.effects import Effect
+from liquidjax.search.space import Choice, Dimension, MixedSpace
 
 
 def progress(trials: Sequence[Summary], best: Summary, label: str) -> Chart:
@@ -29,34 +28,43 @@ def progress(trials: Sequence[Summary], best: Summary, label: str) -> Chart:
     return drawing.draw("The search's progress", plot)
 
 
-def by_hyperparameter(trials: Sequence[Summary], best: Summary) -> list[Chart]:
-    """A chart for each hyperparameter that varied."""
-    finished = [trial for trial in trials if trial["objective"] is not None]
+def by_hyperparameter(
+    trials: Sequence[Summary], best: Summary, space: MixedSpace, effects: Mapping[str, Effect]
+) -> list[Chart]:
+    """A chart for each hyperparameter of the `space`, in the order of their `effects`."""
 
-    def having(name: str) -> tuple[list[Summary], list[Any]]:
-        scored = [trial for trial in finished if name in trial["hyperparameters"]]
-        return scored, [trial["hyperparameters"][name] for trial in scored]
+    def having(name: str) -> list[Summary]:
+        return [t for t in trials if t["objective"] is not None and name in t["hyperparameters"]]
 
     def plot(name: str, axes: Axes) -> None:
-        (scored, values), own = having(name), best["hyperparameters"].get(name)
-        if any(isinstance(value, str | bool | None) for value in values):
-            names = sorted(set(map(str, values)))
-            values = [names.index(str(value)) for value in values]
-            own = names.index(str(own)) if name in best["hyperparameters"] else None
-            axes.set_xticks(range(len(names)), names, parse_math=False)
-            axes.set_xlim(-0.5, len(names) - 0.5)
-        elif max(values) > 10 * min(values) > 0 and name not in _LINEAR:
-            axes.set_xscale("log")
-            axes.xaxis.set_minor_locator(NullLocator())
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=isinstance(values[0], int)))
-        _scatter(axes, scored, values, best, own, labelled=False)
+        place = _lay_out(axes, space[name])
+        scored, own = having(name), best["hyperparameters"]
+        places = [place(trial["hyperparameters"][name]) for trial in scored]
+        _scatter(axes, scored, places, best, place(own[name]) if name in own else None, False)
+        if effect := effects.get(name):
+            style = "D" if isinstance(space[name], Choice) else "-"
+            axes.plot(list(map(place, effect.values)), effect.scores, style, color=OURS)
 
     return [
         drawing.draw(name, functools.partial(plot, name), is_small=True)
-        for name in dict.fromkeys(n for t in (best, *finished) for n in t["hyperparameters"])
-        if name != "seed" and len(set(having(name)[1])) > 1
+        for name in effects or space
+        if having(name)
     ]
+
+
+def _lay_out(axes: Axes, dimension: Choice | Dimension) -> Callable[[Any], float]:
+    """Sets the horizontal axis, and returns what gives a value's place on it."""
+    if isinstance(dimension, Choice):
+        count = len(dimension.options)
+        axes.set_xticks(range(count), map(str, dimension.options), parse_math=False)
+        axes.set_xlim(-0.5, count - 0.5)
+        return dimension.options.index
+    if dimension.scale == "log":
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=dimension.scale == "integer"))
+    return float
 
 
 def learning_curves(best: Summary) -> Chart:
@@ -107,7 +115,11 @@ def _scatter(
     def mark(x: object, y: object, label: str, **style: object) -> None:
         axes.scatter(x, y, label=label if labelled else None, **style)  # type: ignore[arg-type]
 
-    mark(x[y <= top], y[y <= top], "a trial", color=FAINT, s=12)
+    is_pruned = np.array([trial["status"] == "pruned" for trial in trials])
+    whole, pruned = (y <= top) & ~is_pruned, (y <= top) & is_pruned
+    mark(x[whole], y[whole], "a trial", color=FAINT, s=12)
+    if pruned.any():
+        mark(x[pruned], y[pruned], "pruned", color=FAINT, facecolor="none", linewidth=0.7, s=12)
     if (y > top).any():
         mark(
             x[y > top],

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from liquidjax.errors import ConfigError
-from liquidjax.report import diagnostics, results
+from liquidjax.report import diagnostics, results, search_effects
 from liquidjax.report.results import Summary
 from liquidjax.store.atomic import explaining_failure, write_atomically
 from liquidjax.store.records import Json, TrialRecord
@@ -30,14 +30,17 @@ def parts(summary: Summary, trials: Sequence[TrialRecord], objective: str) -> Js
     """What any search's page shows of its trials and their training."""
     from liquidjax.report import search_charts  # Matplotlib is slow to import.
 
-    best = summary["best"]
+    best, space = summary["best"], search_effects.tried_space(trials)
+    effects = search_effects.of(trials, space)
     return {
         "objective": objective,
         "title": results.title(summary),
         "winner": results.winner(summary),
         "progress": search_charts.progress(trials, best, objective) if len(trials) > 1 else None,
         "members": results.members(summary, trials),
-        "by_hyperparameter": search_charts.by_hyperparameter(trials, best),
+        "effects": search_effects.ranking(effects),
+        "explained": effects.explained,
+        "by_hyperparameter": search_charts.by_hyperparameter(trials, best, space, effects.by_name),
         "learning_curves": search_charts.learning_curves(best),
         "health": diagnostics.health(trials, best),
         "flags": diagnostics.flags(trials),

@@ -1,10 +1,11 @@
 """A space as a Gaussian process sees it."""
 
+import itertools
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from liquidjax.search.gaussian_process import Features
 from liquidjax.search.space import Choice, Dimension, MixedSpace, Point, decode
@@ -12,12 +13,14 @@ from liquidjax.search.space import Choice, Dimension, MixedSpace, Point, decode
 Positions = Float[np.ndarray, "points dimensions"]
 Effective = Callable[[Point], Point]
 
+_DRAWS = 64
+
 
 class Cube:
     """The unit cube of a space, in which positions that give the same trial look the same.
 
     Attributes:
-        axes: For each feature, the number of the free dimension that it describes.
+        axes: For each feature, which of the dimensions that are not fixed it describes.
     """
 
     def __init__(self, space: MixedSpace, effective: Effective | None = None) -> None:
@@ -26,66 +29,76 @@ class Cube:
         self._free = [i for i, each in enumerate(dimensions) if not each.is_fixed]
         self._tables = {i: _table(d) for i, d in enumerate(dimensions) if isinstance(d, Choice)}
         self._levels = np.array([_levels(each) for each in dimensions])
+        self._is_choice = np.array([isinstance(each, Choice) for each in dimensions])
         widths = [self._tables[i].shape[1] if i in self._tables else 1 for i in self._free]
-        self.axes = np.repeat(np.arange(len(self._free)), widths)
+        self.axes = np.repeat(np.arange(len(widths)), widths)
         self._unused: dict[bytes, list[bool]] = {}
 
-    def points(self, positions: Positions) -> list[Point]:
-        return decode(self.space, positions)
+    def point(self, position: Float[np.ndarray, " dimensions"]) -> Point:
+        return decode(self.space, position[None])[0]
 
     def positions(self, points: Sequence[Point]) -> Positions:
         """A name that a point lacks is put in the middle."""
         rows = [
-            [
-                each.encode(point[name]) if name in point else 0.5
-                for name, each in self.space.items()
-            ]
+            [each.encode(point[n]) if n in point else 0.5 for n, each in self.space.items()]
             for point in points
         ]
         return np.reshape(rows, (len(points), len(self.space)))
 
-    def effective(self, point: Point) -> Point:
-        return point if self._effective is None else self._effective(point)
-
     def key(self, point: Point) -> Hashable:
         """What is equal for two points just when they give the same trial."""
-        point = self.effective(point)
+        point = point if self._effective is None else self._effective(point)
         return tuple(
             (name, each.encode(point[name]) if isinstance(each, Choice) else point[name])
             for name, each in self.space.items()
-            if name in point
+            if name in point and not each.is_fixed
         )
 
+    def anywhere(self, rng: np.random.Generator) -> Iterator[Point]:
+        """Some random points, and then one for every combination of integers and options."""
+        yield from map(self.point, rng.random((_DRAWS, len(self.space))))
+        counts = np.maximum(self._levels, 1).tolist()
+        for number in itertools.count():
+            position = rng.random(len(counts))
+            for column in np.flatnonzero(self._levels):
+                number, place = divmod(number, counts[column])
+                position[column] = (place + 0.5) / counts[column]
+            if number:
+                return
+            yield self.point(position)
+
     def features(self, positions: Positions) -> Features:
-        levels = self._levels
-        places = np.minimum(positions * levels, np.maximum(levels - 1, 0)).astype(int)
-        snapped = np.where(levels, places / np.maximum(levels - 1, 1), positions) - 0.5
+        """An integer is the same all over its share, and an unused dimension is zero."""
+        last = np.maximum(self._levels - 1, 0)
+        places = np.minimum(positions * self._levels, last).astype(int)
+        centred = np.where(self._levels, places / np.maximum(last, 1), positions) - 0.5
         columns = [
-            self._tables[i][places[:, i]] if i in self._tables else snapped[:, i, None]
+            self._tables[i][places[:, i]] if i in self._tables else centred[:, i, None]
             for i in self._free
         ]
         features = np.concatenate(columns, axis=1)
         if self._effective is not None:
-            features[self._are_unused(positions, places)[:, self.axes]] = 0
+            features[self._are_unused(self._effective, positions, places)[:, self.axes]] = 0
         return features
 
     def _are_unused(
-        self, positions: Positions, places: np.ndarray
+        self,
+        effective: Effective,
+        positions: Positions,
+        places: Int[np.ndarray, "points dimensions"],
     ) -> Bool[np.ndarray, "points free"]:
-        is_choice = [i in self._tables for i in range(len(self.space))]
-        switches = np.where(is_choice, places, places > 0)
+        """That depends only on the options, and on which integers are at their least."""
+        switches = [row.tobytes() for row in np.where(self._is_choice, places, places > 0)]
         names = list(self.space)
-        found = []
-        for row, switch in enumerate(map(np.ndarray.tobytes, switches)):
+        for switch, position in zip(switches, positions, strict=True):
             if switch not in self._unused:
-                point = self.effective(*self.points(positions[row : row + 1]))
-                self._unused[switch] = [names[i] not in point for i in self._free]
-            found.append(self._unused[switch])
-        return np.array(found)
+                used = effective(self.point(position))
+                self._unused[switch] = [names[i] not in used for i in self._free]
+        return np.array([self._unused[switch] for switch in switches])
 
 
 def _levels(dimension: Dimension | Choice) -> int:
-    """How many values it has, or 0 if there is no end of them."""
+    """How many integers or options it has, or 0 for a range of real numbers."""
     if isinstance(dimension, Choice):
         return len(dimension.options)
     return int(dimension.high - dimension.low + 1) if dimension.scale == "integer" else 0

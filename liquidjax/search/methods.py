@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from liquidjax.errors import PARTICLES, RunError, check_choice, check_number
 from liquidjax.search.cube import Effective
 from liquidjax.search.foreign import Foreign
 from liquidjax.search.guided import GuidedPSO
-from liquidjax.search.pruning import Curve
+from liquidjax.search.pruning import Curve, gains_to_come
 from liquidjax.search.pso import NEIGHBOURHOODS, PSO, RandomSearch
 from liquidjax.search.space import Choice, MixedSpace, Point
 
 METHODS = ("guided", "pso", "random")
+_RECENT = 128  # The trials whose curves say what a pruned one would have gained.
 
 
 class Searcher(Protocol):
@@ -39,6 +42,21 @@ class Outcome(NamedTuple):
     point: Point
     score: tuple[float, float] | None
     curve: Curve
+
+
+def final_scores(outcomes: Sequence[Outcome]) -> list[tuple[float, float] | None]:
+    """The scores, with each pruned trial's as it would probably have ended.
+
+    Otherwise the epoch at which a trial stopped would swamp what its hyperparameters did. A guess
+    never takes one past the median of those that finished.
+    """
+    finished = [each.score[0] for each in outcomes if each.score and each.curve.status == "ok"]
+    median = np.median(finished) if finished else -np.inf
+    gains = gains_to_come([each.curve for each in outcomes])
+    return [
+        score and (max(score[0] - gain, min(score[0], median)), score[1])
+        for (_, score, _), gain in zip(outcomes, gains, strict=True)
+    ]
 
 
 class Method:
@@ -101,6 +119,8 @@ class Method:
             scores: list[Any] = [each.score for each in latest]
             if isinstance(self._searcher, Foreign):
                 scores = [score and score[0] for score in scores]
+            elif isinstance(self._searcher, GuidedPSO):
+                scores = final_scores([*self._told[-_RECENT:], *latest])[-len(latest) :]
             self._searcher.tell(scores, [each.point for each in latest])
             self._told += latest
 

@@ -66,6 +66,25 @@ def halving_limits(curves: Sequence[Curve], epochs: int, folds: int = 1) -> tupl
     return tuple(found.tolist()) if np.isfinite(found).any() else ()
 
 
+def gains_to_come(curves: Sequence[Curve]) -> Float[np.ndarray, " trials"]:
+    """By how much each pruned trial would probably have improved, had it gone on.
+
+    That is the median of what those that finished gained from the same epoch on. For any other
+    trial it is zero.
+    """
+    finished = [curve.losses for curve in curves if curve.status == "ok" and len(curve.losses)]
+    gains = np.zeros(len(curves))
+    if not finished:
+        return gains
+    best = _best_so_far(finished, max(len(curve.losses) for curve in curves))
+    with np.errstate(invalid="ignore"):  # A curve may start at infinity.
+        usual = np.nan_to_num(np.median(best - best[:, -1:], axis=0), posinf=0)
+    for number, curve in enumerate(curves):
+        if curve.status == "pruned" and len(curve.losses):
+            gains[number] = usual[len(curve.losses) - 1]
+    return gains
+
+
 def rungs(epochs: int) -> list[int]:
     """The epochs after which halving judges a trial: about a ninth of them, and a third."""
     places = {math.ceil(epochs / _REDUCTION**k) for k in range(1, _RUNGS + 1)}

@@ -20,7 +20,7 @@ NEIGHBOURHOODS = ("star", "ring")
 
 # Lower is better. A tuple's later entries break ties. None or NaN marks a failure.
 Score = float | tuple[float, ...] | None
-_FAILED = (math.inf,)
+FAILED = (math.inf,)
 
 
 class PSO:
@@ -52,7 +52,7 @@ class PSO:
         self._position = first_positions(space, particles, self._rng, start)
         self._velocity = (self._rng.random(self._position.shape) - self._position) / 2
         self._best_position = self._position.copy()
-        self._best_score: list[tuple[float, ...]] = [_FAILED] * particles
+        self._best_score: list[tuple[float, ...]] = [FAILED] * particles
 
     def ask(self) -> list[Point]:
         """Returns the points to score next: for each particle, a dictionary of values by name."""
@@ -67,37 +67,28 @@ class PSO:
             points: Those that were scored, if they are not the ones that `ask` gave, as when they
                 come from an earlier search. A name that one lacks stays as it was asked.
         """
-        for name, given in {"scores": scores, "points": points}.items():
-            if given is not None and len(given) != len(self._position):
-                raise ConfigError(f"Expected {len(self._position)} {name}; got {len(given)}.")
+        check_told(len(self._position), scores, points)
         if points is not None:
             self._position = moved_to(self._space, self._position, points)
-        for i, score in enumerate(map(_comparable, scores)):
+        for i, score in enumerate(map(comparable, scores)):
             if score < self._best_score[i]:
                 self._best_score[i], self._best_position[i] = score, self._position[i]
 
         x = self._position
-        has_best = np.array([score != _FAILED for score in self._best_score])[:, None]
-        leaders = self._leaders()
+        has_best = np.array([score != FAILED for score in self._best_score])[:, None]
+        followed = leaders(self._best_score, self._neighbourhood)
         r1, r2, fresh = self._rng.random((3, *x.shape))
         velocity = (
             INERTIA * self._velocity
             + ATTRACTION * r1 * (self._best_position - x) * has_best
-            + ATTRACTION * r2 * (self._best_position[leaders] - x)
+            + ATTRACTION * r2 * (self._best_position[followed] - x)
         )
         moved = x + velocity
         outside = (moved < 0) | (moved > 1)
         reflected = np.where(outside, 1 - np.abs(1 - moved % 2), moved)
         # A particle whose whole neighbourhood has only ever failed has nothing to follow.
-        self._position = np.where(has_best[leaders], reflected, fresh)
+        self._position = np.where(has_best[followed], reflected, fresh)
         self._velocity = np.where(outside, 0, velocity)
-
-    def _leaders(self) -> Int[np.ndarray, " particles"]:
-        count, score = len(self._best_score), self._best_score.__getitem__
-        if self._neighbourhood == "star":
-            return np.full(count, min(range(count), key=score))
-        rings = [(i, (i - 1) % count, (i + 1) % count) for i in range(count)]
-        return np.array([min(ring, key=score) for ring in rings])
 
 
 class RandomSearch:
@@ -129,6 +120,21 @@ class RandomSearch:
         self._position = self._rng.random(self._position.shape)
 
 
-def _comparable(score: Score) -> tuple[float, ...]:
+def leaders(bests: Sequence[Any], neighbourhood: str) -> Int[np.ndarray, " particles"]:
+    """For each particle, the one of its neighbourhood with the lowest of the `bests`."""
+    count, score = len(bests), bests.__getitem__
+    if neighbourhood == "star":
+        return np.full(count, min(range(count), key=score))
+    rings = [(i, (i - 1) % count, (i + 1) % count) for i in range(count)]
+    return np.array([min(ring, key=score) for ring in rings])
+
+
+def check_told(particles: int, scores: Sequence[Score], points: Sequence[Point] | None) -> None:
+    for name, given in {"scores": scores, "points": points}.items():
+        if given is not None and len(given) != particles:
+            raise ConfigError(f"Expected {particles} {name}; got {len(given)}.")
+
+
+def comparable(score: Score) -> tuple[float, ...]:
     values = np.atleast_1d(np.asarray(score, float))
-    return tuple(values.tolist()) if np.isfinite(values).all() else _FAILED
+    return tuple(values.tolist()) if np.isfinite(values).all() else FAILED
