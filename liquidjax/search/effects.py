@@ -14,7 +14,7 @@ from liquidjax.search.surrogate import Surrogate
 
 _MOST_VALUES, _MOST_TRIALS = 16, 128
 # Fitted to n scores of pure noise, a process seldom explains more of them than this over √n.
-_CHANCE = 2.5
+_CHANCE = 2.8
 
 
 class Effect(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from liquidjax.search.gaussian_process import Values
 from liquidjax.search.pso import FAILED
 
-_KNEE = 2.0  # Above the median, a gap counts about in full up to this many times the best's lead.
+_CEILING = 4.0  # A score counts as at most this many times the best one's lead above the median.
 
 
 def tamed(scores: Sequence[tuple[float, ...]]) -> Values | None:
@@ -16,13 +16,15 @@ def tamed(scores: Sequence[tuple[float, ...]]) -> Values | None:
     The worst are drawn in, so that a few wild ones do not hide the differences among the good.
     A failure counts as the worst.
     """
+    if len(set(scores)) < 2:
+        return None
     finished = sorted(set(scores) - {FAILED})
     if len(finished) < 2:
         values = np.array([score == FAILED for score in scores], float)
     else:
         ranks = {score: rank for rank, score in enumerate(finished)} | {FAILED: -1}
         values = _spaced(finished)[[ranks[score] for score in scores]]
-    return (values - values.mean()) / values.std() if values.any() else None
+    return (values - values.mean()) / values.std()
 
 
 def _spaced(scores: Sequence[tuple[float, ...]]) -> Values:
@@ -34,6 +36,7 @@ def _spaced(scores: Sequence[tuple[float, ...]]) -> Values:
     gaps = y - y.min()
     if gaps.any():
         gaps = gaps / (np.median(gaps) or gaps[gaps > 0].min())
-        gaps = np.minimum(gaps, 1) + _KNEE * np.log1p(np.maximum(gaps - 1, 0) / _KNEE)
+        excess = np.maximum(gaps - 1, 0)
+        gaps = np.minimum(gaps, 1) + _CEILING * (1 - 1 / (1 + excess / _CEILING))
     ties = np.cumsum(np.diff(gaps, prepend=-1) == 0)
     return gaps + ties * (gaps.max() or 1) / len(gaps)
