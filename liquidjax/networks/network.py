@@ -24,7 +24,6 @@ class Network:
         hyperparameters: Those that it was trained under.
         epochs: For how many it was trained.
         trial: Its number in the search that found it, if one did.
-        encoding: What makes its inputs from raw ones, and restores its outputs, in a `Model`.
     """
 
     family: Family = dataclasses.field(repr=False)
@@ -33,6 +32,7 @@ class Network:
     hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     epochs: int | None = None
     trial: int | None = None
+    # What makes its inputs from raw ones, and restores its outputs. A `Model` applies it.
     encoding: Any = dataclasses.field(default=None, repr=False)
 
     @property

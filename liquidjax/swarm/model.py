@@ -149,7 +149,7 @@ class Model:
     def predict_proba(
         self, x: Sequences | ArrayLike, dt: ArrayLike | None = None, mask: ArrayLike | None = None
     ) -> Float[np.ndarray, "n *time classes"]:
-        """Returns the probability of each of the `classes`, for what `predict` takes."""
+        """Returns what `predict` does for `x`, `dt` and `mask`, as each class's probability."""
         loss, schema = self.loss, self.encoding.schema
         if loss not in tuple(losses.NAMES):  # The user's own loss takes what its labels call for.
             loss = schema.loss if schema and schema.target_size == self.output_size else "mse"
