@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from liquidjax import swarm
 from liquidjax.cells import Cell
@@ -171,10 +172,10 @@ def _checked_targets(X: Inputs, y: Any) -> np.ndarray:
     """`y` as an array, if it has a target for each sequence and is not plainly out of order."""
     if y is None:
         raise DataError("fit requires y to be passed, but the target y is None.")
-    if (targets := np.asarray(y)).ndim not in (1, 2):
+    if (targets := np.asarray(y)).ndim not in (1, 2) or not targets.size:
         raise DataError(
-            f"y must have shape [n] or [n, outputs]; got {targets.shape}. For a target at each"
-            " step, use swarm.tune."
+            f"y must have shape [n] or [n, outputs], none zero; got {targets.shape}. For a target"
+            " at each step, use swarm.tune."
         )
     if isinstance(y, pd.Series | pd.DataFrame) and (parts := _parts(X)):
         ids = parts[0].ids.append([part.ids for part in parts[1:]])
@@ -221,7 +222,12 @@ def _each_sequence(parts: Sequence[swarm.Sequences], name: str) -> list[np.ndarr
 
 def _with_channels(X: Any) -> Any:
     """A sequence of plain numbers is one channel."""
-    if isinstance(X, list | tuple | pd.Series) or (np.ndim(X) == 1 and X.dtype == object):
-        return [np.asanyarray(own)[:, None] if np.ndim(own) == 1 else own for own in X]
-    X = X.to_numpy(na_value=np.nan) if isinstance(X, pd.DataFrame) else np.asanyarray(X)
-    return X[..., None] if X.ndim == 2 else X
+    if sparse.issparse(X):
+        raise DataError("X is sparse. Give X.toarray(), with NaN where a channel was not read.")
+    if isinstance(X, pd.DataFrame):
+        X = X.to_numpy(na_value=np.nan)
+    if not isinstance(X, list | tuple):
+        X = np.asanyarray(X)
+        if X.ndim != 1 or X.dtype != object:
+            return X[..., None] if X.ndim == 2 else X
+    return [np.asanyarray(own)[:, None] if np.ndim(own) == 1 else own for own in X]

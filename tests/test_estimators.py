@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
@@ -68,7 +69,13 @@ def test_the_default_regressor_learns_targets_in_any_units():
 
 @pytest.mark.parametrize(
     "inputs",
-    [X, RAGGED, [x[:, 0] for x in RAGGED], pd.DataFrame(X[..., 0]), swarm.Sequences(RAGGED, None)],
+    [
+        X,
+        RAGGED,
+        pd.Series([x[:, 0] for x in RAGGED]),
+        pd.DataFrame(X[..., 0]),
+        swarm.Sequences(RAGGED, None),
+    ],
     ids=["array", "ragged", "ragged numbers", "frame", "sequences"],
 )
 def test_cross_validation_takes_every_form_of_input(inputs):
@@ -146,6 +153,8 @@ def test_sequences_without_weight_teach_nothing():
         ({}, X, np.zeros(240), "only one class"),
         ({}, X, LEVEL, "continuous"),
         ({}, X, np.zeros((240, 8, 1)), "target at each step"),
+        ({}, X[:0], Y[:0], "none zero"),
+        ({}, sparse.eye(240), Y, "X is sparse"),
         ({}, LEVEL, Y, "x must have shape"),
         ({"validation_fraction": 0}, X, Y, "validation_fraction"),
         ({"cell": "gur"}, X, Y, "Did you mean 'gru'"),

@@ -74,8 +74,8 @@ def risks_by_trees(a: Stays, b: Stays, seed: int) -> pd.Series:
 def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     config = _CONFIG.value
-    if not set(config.rows) <= set(_NAMES) or config.seeds < 1:
-        raise app.UsageError(f"config needs a seed or more, and rows among: {', '.join(_NAMES)}.")
+    if not set(config.rows) <= set(_NAMES) or config.seeds < 2:
+        raise app.UsageError(f"config needs two seeds or more, and rows among: {', '.join(_NAMES)}.")
     search = {name: value for name, value in config.search.items() if value is not None}
     search["progress"] = False
     a, b = (read(Path(_DATA.value), name) for name in "ab")
@@ -90,7 +90,7 @@ def main(_: list[str]) -> None:
     print("| Model | Test AUROC | Test AUPRC | Seconds a seed |\n|---|---|---|---|")
     for row in config.rows:
         *scores, seconds = np.transpose([figures(row, seed) for seed in range(config.seeds)])
-        auroc, auprc = (f"{each.mean():.3f} ± {each.std():.3f}" for each in scores)
+        auroc, auprc = (f"{each.mean():.3f} ± {each.std(ddof=1):.3f}" for each in scores)
         print(f"| {_NAMES[row]} | {auroc} | {auprc} | {seconds.mean():.0f} |", flush=True)
     print(f"| The CfC paper's, on set A alone | {_PUBLISHED} | | |")
 
