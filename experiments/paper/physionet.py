@@ -75,7 +75,9 @@ def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     config = _CONFIG.value
     if not set(config.rows) <= set(_NAMES) or config.seeds < 2:
-        raise app.UsageError(f"config needs two seeds or more, and rows among: {', '.join(_NAMES)}.")
+        raise app.UsageError(
+            f"config needs two seeds or more, and rows among: {', '.join(_NAMES)}."
+        )
     search = {name: value for name, value in config.search.items() if value is not None}
     search["progress"] = False
     a, b = (read(Path(_DATA.value), name) for name in "ab")
