@@ -33,6 +33,9 @@ Maker = Callable[..., swarm.Sequences]
 class _Estimator(BaseEstimator):
     """What the classifier and the regressor share: their arguments, and the search."""
 
+    model_: swarm.Model
+    trials_: pd.DataFrame
+
     def __init__(
         self,
         cell: str | Cell = "cfc",
@@ -94,6 +97,8 @@ class LiquidClassifier(ClassifierMixin, _Estimator):
         trials_: The search's table.
     """
 
+    classes_: np.ndarray
+
     def fit(self, X: Inputs, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Searches for a model.
 
@@ -140,7 +145,11 @@ class LiquidClassifier(ClassifierMixin, _Estimator):
 
 
 class LiquidRegressor(RegressorMixin, _Estimator):
-    """A regressor of whole sequences. It takes the arguments of `LiquidClassifier`.
+    """A regressor of whole sequences.
+
+    Args:
+        cell, space, particles, generations, epochs, metric: As for `LiquidClassifier`.
+        validation_fraction, random_state: Likewise.
 
     Attributes:
         model_: The `swarm.Model`.

@@ -51,7 +51,7 @@ def read(folder: Path, name: str) -> Stays:
         died = pd.read_csv(folder / f"set-{name}-outcomes.csv", index_col="id")["died"]
     except (OSError, ValueError, KeyError) as error:
         raise LiquidJaxError(f"Cannot read set {name.upper()} in {folder}: {error}") from error
-    return Stays(events[events["value"] != -1], died)  # -1 stands for unknown.
+    return Stays(events, died)
 
 
 def risks_by_cell(cell: str, a: Stays, b: Stays, seed: int, search: dict[str, int]) -> pd.Series:

@@ -127,11 +127,9 @@ class Swarm:
             )
 
     def best_count(self, models: Sequence[Model], metric: metrics.Metric | None) -> int:
-        """How many of the first of `models` to average.
+        """How many of the first of `models` to average: the most that are not plainly worse.
 
-        Validation has chosen them, so the number that does best there is too few for other data.
-        This is the most that keep half of that number's gain on the first alone. With folds, only
-        the last one's sequences count, as only its networks are kept.
+        With folds, only the last one's sequences count, as only its networks are kept.
         """
         if (data := self._validation) is None or len(models) == 1:
             return 1
@@ -140,9 +138,8 @@ class Swarm:
         total, figures = np.zeros(()), []
         for count, model in enumerate(models, 1):
             total = total + model.outputs_for(last, last.has_target_at_each_step)
-            figures.append(judge.to_minimize(judge(total / count)))
-        enough = (figures[0] + min(figures)) / 2
-        return max((n for n, figure in enumerate(figures, 1) if figure <= enough), default=1)
+            figures.append(judge.jackknife(total / count))
+        return 1 + metrics.last_as_good(np.array(figures))
 
     def check_init(self, particles: Sequence[Particle]) -> None:
         """Refuses a network that `init`'s weights do not fit."""

@@ -37,6 +37,7 @@ def _by_score(scores: PerTarget, is_positive: Truth) -> tuple[np.ndarray, np.nda
     return np.bincount(ranks, is_positive), np.bincount(ranks, ~is_positive)
 
 
+_BLOCKS = 20
 _AREAS = {"auroc": auroc, "auprc": auprc}
 OF_CLASSES = ("accuracy", *_AREAS)
 
@@ -58,7 +59,8 @@ def _mean_area(
             scores = scores - np.logaddexp.reduce(np.delete(logits, k, axis=1), axis=1)
         return _AREAS[name](scores[is_known], y[is_known, k] == 1)
 
-    return float(np.mean([area(k) for k in _mixed(y) if k in counted]))
+    areas = [area(k) for k in _mixed(y) if k in counted]
+    return float(np.mean(areas)) if areas else math.nan
 
 
 def _mixed(y: Outputs) -> list[int]:
@@ -116,11 +118,34 @@ class Metric:
         """Lower is better."""
         return -value if self.maximize else value
 
+    def jackknife(self, outputs: Outputs) -> list[float]:
+        """The figure to minimize: of all the targets, and then without each of some blocks."""
+        counting = np.flatnonzero(self.weight > 0)
+        blocks = np.array_split(counting, min(_BLOCKS, len(counting))) if len(counting) > 1 else []
+        figures = [self(outputs)]
+        for block in blocks:
+            weight = self.weight.copy()
+            weight[block] = 0
+            figures.append(dataclasses.replace(self, weight=weight)(outputs))
+        return list(map(self.to_minimize, figures))
+
     def sample(self, width: int) -> float:
         """Its value for fixed outputs: what tells one function from another."""
         noise = np.random.RandomState(0).normal(size=(len(self.y), width))
         outputs = noise + (np.nan_to_num(self.y) if width == self.y.shape[1] else 0)
         return dataclasses.replace(self, is_loss=True)(outputs)
+
+
+def last_as_good(figures: Float[np.ndarray, "candidates 1+blocks"]) -> int:
+    """From each candidate's `jackknife`, the place of the last that the best does not plainly beat.
+
+    The first candidates were picked by these very targets, and so look better than they are. The
+    best of many is about two standard errors up by luck alone, so a lead must be of three.
+    """
+    lags = figures - figures[np.nan_to_num(figures[:, 0], nan=np.inf).argmin()]
+    whole, parts = lags[:, 0], np.nan_to_num(lags[:, 1:])
+    errors = parts.std(axis=1) * np.sqrt(parts.shape[1] - 1) if parts.size else 0
+    return int(np.flatnonzero(whole <= 3 * errors).max(initial=0))
 
 
 def to_rank(

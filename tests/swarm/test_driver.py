@@ -11,6 +11,7 @@ from copy import deepcopy
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, cells, search, swarm
 from liquidjax.hyperparameters import Hyperparameter
@@ -72,14 +73,25 @@ def test_each_trial_has_the_searchs_seed_plus_its_number(found, alone):
     assert list(tune(seed=2**31 - 2, generations=1).table.seed) == [2**31 - 2, 2**31 - 1, 0, 1]
 
 
-def test_the_model_is_the_average_of_as_many_as_keep_half_of_the_gain(found, alone):
+def test_the_model_is_the_average_of_the_most_that_are_not_plainly_worse(found, alone):
     order = np.argsort([trial.val_loss for trial in alone])[:8]
     averages = np.cumsum([alone[i].predict(X) for i in order], axis=0).T / np.arange(1, 9)
-    losses = np.mean((averages - Y.T[..., None]) ** 2, axis=(0, 1, 2))
-    last = np.flatnonzero(losses[0] - losses >= (losses[0] - losses.min()) / 2)[-1]
+    errors = ((averages - Y.T[..., None]) ** 2).T.reshape(8, -1)
+    losses = errors.mean(axis=1)
+    blocks = np.array_split(errors - errors[losses.argmin()], 20, axis=1)
+    noise = scipy.stats.sem([block.mean(axis=1) for block in blocks])
+    last = np.flatnonzero(losses - losses.min() <= 3 * noise)[-1]
     assert numbers(found.model) == list(order[: last + 1])
     assert len(found.model.networks) > 1
     assert found.model.score(task()[1]) == pytest.approx(losses[last], rel=1e-3)
+
+
+def test_a_winner_that_leads_by_luck_is_still_averaged():
+    rng = np.random.default_rng(0)
+    noise = swarm.Sequences.classes(rng.normal(size=(200, 4, 2)), rng.integers(2, size=200)).split()
+    result = swarm.tune(SPACE, *noise, metric="auroc", particles=16, generations=1, epochs=3)
+    assert result.model.score(noise[1], "auroc") < result.best.val_metric
+    assert len(result.model.networks) == 8
 
 
 def test_a_metric_chooses_the_size_of_the_average():

@@ -103,8 +103,8 @@ class Search:
         prune: Whether a trial that trails the earlier generations' median is stopped.
         halving: Whether to use successive halving. After a ninth of the epochs, and again after a
             third, a trial goes on only if it is in the best third of those that came as far.
-        ensemble: How many of the best trials the model averages. Default: as many, up to 8, as
-            keep half of the gain that averaging can make on validation.
+        ensemble: How many of the best trials the model averages. Default: 8, or fewer if that
+            validates plainly better.
         start: The first particle's values. Those that `space` leaves out hold for every trial.
         objective: Ranks the trials in place of the validation loss or metric.
         **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
