@@ -1,6 +1,8 @@
 """From a user's arrays and columns, of any type, to floats in which NaN marks what is missing."""
 
 import datetime
+import re
+import unicodedata
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from jaxtyping import Float
 from liquidjax.errors import DataError
 
 MOST_CATEGORIES = 256
+# Text that is meant as a number, such as "1,200", "(0.5)", "<5" or "40%", or as a date.
+_QUANTITY = r"[\s(<>=≤≥~+−\-$€£]*[.,]?\d[\d.,'\s]*[)%\-$€£]?\s*|\d{4}-\d\d-\d\d.*"
 _SECOND = np.timedelta64(1, "s")
 
 
@@ -82,6 +86,8 @@ def plain(value: Any) -> Any:
 
 def read_column(name: Hashable, values: pd.Series) -> Block:
     """Numbers as one column, and categories as an indicator for each."""
+    if str(name).startswith("Unnamed: ") and values.notna().any():
+        raise DataError(f"{name!r} is a file's row numbers, or has lost its name. Drop or name it.")
     if (numbers := as_numbers(name, values)) is not None:
         return Block((Column(str(name)),), numbers[:, None])
     if (count := values.nunique()) > MOST_CATEGORIES:
@@ -119,12 +125,13 @@ def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] 
         codes, distinct = pd.factorize(values)
         parsed = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce").astype(float)
         is_text = parsed.isna().to_numpy()
-        if is_text.mean() >= 0.5 and is_text[codes[codes >= 0]].mean() >= 0.1:
+        is_word = is_text & [not re.fullmatch(_QUANTITY, str(value)) for value in distinct]
+        if is_word.mean() >= 0.5 and is_word[codes[codes >= 0]].mean() >= 0.1:
             return None
         if is_text.any():
             raise DataError(
-                f"{name!r} has numbers, and text such as {distinct[is_text][0]!r}. Mend that, as"
-                ' pd.to_numeric(column, errors="coerce") does, or say column.astype("category").'
+                f"{name!r} seems to hold quantities, but has text such as {distinct[is_text][0]!r}."
+                ' Make it numbers, as pd.to_numeric does, or say column.astype("category").'
             )
         values = pd.Series(np.append(parsed, np.nan)[codes])
     numbers = as_floats(repr(name), values).astype(float)
@@ -135,6 +142,7 @@ def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] 
 
 def indicators(name: Hashable, values: pd.Series) -> Block:
     """A column for each category that occurs: sorted, or in a `Categorical`'s own order."""
+    check_spelling(name, values)
     try:
         codes, categories = pd.factorize(values, sort=True)
     except TypeError:  # They have no order.
@@ -142,6 +150,22 @@ def indicators(name: Hashable, values: pd.Series) -> Block:
     is_own = (codes[:, None] == np.arange(len(categories))).astype(np.float32)
     is_own[codes < 0] = np.nan
     return Block(tuple(Column(str(name), plain(each)) for each in categories), is_own)
+
+
+def check_spelling(name: Hashable, values: pd.Series, has_case: bool = False) -> None:
+    """Refuses text that is spelled in two ways, which would count as two different things."""
+    if values.dtype.kind != "O" or isinstance(values.dtype, pd.CategoricalDtype):
+        return
+    first_of: dict[str, Any] = {}
+    for value in values.dropna().unique():
+        text = unicodedata.normalize("NFKC", str(value)).strip()
+        if (
+            first := first_of.setdefault(text if has_case else text.casefold(), value)
+        ) is not value:
+            raise DataError(
+                f"{name!r} has both {first!r} and {value!r}. Spell them alike, or if they do"
+                ' differ, say column.astype("category").'
+            )
 
 
 def read_labels(labels: pd.DataFrame) -> Block:

@@ -118,6 +118,9 @@ def _checked(table: pd.DataFrame, roles: Roles) -> pd.DataFrame:
                 )
     if table.empty:
         raise DataError("The table has no rows.")
+    columns.check_spelling(roles.id, table[roles.id], has_case=True)
+    if roles.channel is not None:
+        columns.check_spelling(roles.channel, table[roles.channel])
     return table
 
 
