@@ -63,7 +63,16 @@ class _Estimator(BaseEstimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def _search(self, data: swarm.Sequences) -> None:
+    def _to_predict_on(self, X: Inputs) -> swarm.Sequences:
+        check_is_fitted(self)
+        if isinstance(X, pd.DataFrame) and self._steps not in (None, list(X.columns)):
+            raise DataError(
+                "The columns of X are its steps, and they are not those of fit in order."
+            )
+        return _sequences(X)
+
+    def _search(self, X: Inputs, data: swarm.Sequences) -> None:
+        self._steps = list(X.columns) if isinstance(X, pd.DataFrame) else None
         check_number("validation_fraction", self.validation_fraction, above=0, below=1)
         seed = int(check_random_state(self.random_state).randint(2**30))
         train, validation = data.split(self.validation_fraction, seed)
@@ -122,14 +131,14 @@ class LiquidClassifier(ClassifierMixin, _Estimator):
             if len(classes) < 2:
                 raise DataError(f"y has only one class, {classes[0]}. There must be two or more.")
             make = functools.partial(swarm.Sequences.classes, count=len(classes))
-        self._search(_sequences(X, labels, sample_weight, make))
+        self._search(X, _sequences(X, labels, sample_weight, make))
         self.classes_, self._is_multilabel = classes, is_multilabel
         return self
 
     def predict_proba(self, X: Inputs) -> Float[np.ndarray, "n classes"]:
         """Returns the probability of each of `classes_`, for each sequence of `X`."""
-        check_is_fitted(self)
-        return self.model_.predict_proba(_sequences(X))
+        data = self._to_predict_on(X)
+        return self.model_.predict_proba(data)
 
     def predict(self, X: Inputs) -> np.ndarray:
         """Returns the likeliest label of each sequence of `X`; or for several, 0 or 1 for each."""
@@ -167,20 +176,21 @@ class LiquidRegressor(RegressorMixin, _Estimator):
             This estimator.
         """
         targets = _checked_targets(X, y)
-        self._search(_sequences(X, targets, sample_weight))
+        self._search(X, _sequences(X, targets, sample_weight))
         self._target_shape = targets.shape[1:]
         return self
 
     def predict(self, X: Inputs) -> Float[np.ndarray, "n *outputs"]:
         """Returns a target for each sequence of `X`, shaped as those of `fit` were."""
-        check_is_fitted(self)
-        return self.model_.predict(_sequences(X)).astype(float).reshape(-1, *self._target_shape)
+        data = self._to_predict_on(X)
+        return self.model_.predict(data).astype(float).reshape(-1, *self._target_shape)
 
 
 def _checked_targets(X: Inputs, y: Any) -> np.ndarray:
     """`y` as an array, if it has a target for each sequence and is not plainly out of order."""
     if y is None:
         raise DataError("fit requires y to be passed, but the target y is None.")
+    y = np.where(y.mask, np.nan, y.data) if np.ma.is_masked(y) else y
     if (targets := np.asarray(y)).ndim not in (1, 2) or not targets.size:
         raise DataError(
             f"y must have shape [n] or [n, outputs], none zero; got {targets.shape}. For a target"
@@ -207,7 +217,7 @@ def _sequences(
         raise DataError("The Sequences in a list must all be taken from one.")
     x, dt, mask = (_each_sequence(parts, name) for name in ("x", "dt", "mask"))
     data = make(x, y, dt, mask, weight)
-    of_targets = ("targets", "target_size", "has_step_targets", "loss")
+    of_targets = ("targets", "negatives", "repeats", "target_size", "has_step_targets", "loss")
     data.schema = schema.replace(**{name: getattr(data.schema, name) for name in of_targets})
     return data
 

@@ -42,7 +42,7 @@ INTERNAL = {
         *("arrays", "schema", "loss", "is_one_series"),
         *("shuffled_by_class", "with_arrays", "matched", "shaped"),
     ),
-    "Scaling": ("standardized", "restored", "of_inputs", "of_targets"),
+    "Scaling": ("needs_float64", "standardized", "restored", "of_inputs", "of_targets"),
     "Trial": (
         *("__init__", "sensitivity", "family", "work"),
         *("optimizer", "loss", "output_weights", "metric", "encoding"),

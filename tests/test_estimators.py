@@ -172,3 +172,12 @@ def test_only_the_estimators_need_scikit_learn():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1].startswith("ImportError: The estimators need the extra")
+
+
+def test_a_masked_target_is_missing_and_a_frames_steps_keep_their_order():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=["mon", "tue", "wed"])
+    y = np.ma.masked_equal(np.where(np.arange(60) % 5, x.wed, -9999), -9999)
+    fitted = LiquidRegressor(particles=1, generations=1, epochs=2, random_state=0).fit(x, y)
+    assert np.abs(fitted.predict(x)).max() < 5
+    with pytest.raises(ValueError, match="not those of fit"):
+        fitted.predict(x[["wed", "tue", "mon"]])

@@ -187,6 +187,10 @@ def set_up(
     else:
         learnt = _learnt(train, folds)
         encoding = Encoding.fit(Encoding().matched(learnt), settings["scale"])
+        if train.loss == "cross_entropy" and train.output_size == 1:
+            raise DataError(
+                "The training labels are all of one class, so there is nothing to tell."
+            )
         match = functools.partial(_matched, encoding, encoding.matched(learnt))
         if settings["scale"]:
             times = Timing.of(learnt.arrays).defaults(learnt.arrays)

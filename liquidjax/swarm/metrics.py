@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from liquidjax import machine
 from liquidjax.errors import ConfigError, DataError, check_choice, warn
 from liquidjax.swarm import losses
 from liquidjax.swarm.data.sequences import Sequences
@@ -166,7 +167,7 @@ def to_rank(
     chosen = with_folds(choose(metric, data, loss, outputs), data, folds)
     chosen.sample(outputs)
     for fold in map(chosen.in_fold, range(len(folds))) if metric in tuple(_AREAS) else ():
-        _check_mixed(str(metric), fold.y[fold.weight > 0])
+        _check_mixed(str(metric), fold.y[fold.weight > 0], "in each fold. Use fewer folds")
     if callable(metric):
         if maximize is None:
             warn(f"A lower {chosen.name} is taken to be better. Say so with maximize=False.")
@@ -185,7 +186,11 @@ def with_folds(metric: Metric, data: Sequences, folds: Sequence[range]) -> Metri
 
 
 def of_loss(loss: losses.Loss, data: Sequences, name: str = "loss") -> Metric:
-    return Metric(name, False, loss, *data.arrays.scored_targets(), is_loss=True)
+    def precise(outputs: Any, y: Any) -> Any:
+        with machine.in_precision(np.dtype(float)):
+            return loss(outputs, y)
+
+    return Metric(name, False, precise, *data.arrays.scored_targets(), is_loss=True)
 
 
 def choose(metric: str | Function, data: Sequences, loss: Any, outputs: int) -> Metric:
@@ -219,6 +224,8 @@ def _of_classes(name: str, data: Sequences, loss: Any, outputs: int) -> Function
     return functools.partial(_mean_area, name, are_apart, counted)
 
 
-def _check_mixed(name: str, y: Outputs) -> None:
+def _check_mixed(
+    name: str, y: Outputs, where: str = "among the targets, and these have one"
+) -> None:
     if not _mixed(y):
-        raise DataError(f"{name} needs two classes among the targets, and these are all of one.")
+        raise DataError(f"{name} needs two classes {where}.")

@@ -37,7 +37,7 @@ State = Float[np.ndarray, " state"]
 _STEPS_AT_ONCE = 2**13
 _CHUNK = 4096
 _COMPANION = "companion_"
-_EXPORT_FORMAT = 1
+_EXPORT_FORMATS = {np.float32: 1, np.float64: 2}  # By the precision of `x` and `outputs`.
 _NO_CLIP = float(np.finfo(np.float32).max)  # JSON has no infinity.
 
 
@@ -132,7 +132,7 @@ class Model:
 
         Returns:
             The outputs in the targets' units; for classes, their logits. For `Sequences` they are
-            shaped as its targets, or as training's if it has none. For arrays they are at every
+            shaped as its targets, or for a table as training's. For arrays they are at every
             step, and a hidden step repeats the output before it. Where the sequences are a table's
             or of unlike lengths, their steps are end to end, as `Sequences.step_ids` has them.
         """
@@ -142,7 +142,8 @@ class Model:
         elif dt is not None or mask is not None:
             raise DataError("Sequences have their own dt and mask. Give neither beside them.")
         else:
-            by_step = (x.schema if x.output_size else schema or x.schema).has_step_targets
+            is_own = x.output_size and not x.schema.is_table  # A table's kind may be a guess.
+            by_step = (x.schema if is_own else schema or x.schema).has_step_targets
         features, _ = self.encoding.encoded(self.prescaled(self.matched(x, with_targets=False)))
         return x.shaped(self.outputs_for(features, by_step), by_step)
 
@@ -240,7 +241,7 @@ class Model:
         def step(state: Array, x: Array, dt: Array) -> tuple[Array, Array]:
             x = x if self.scaling is None else self.scaling.apply(x)
             outputs, state = self._scaled_step(state, self.encoding.scaled(x), dt)
-            return self.encoding.restored(outputs), state
+            return self.encoding.restored(outputs.astype(x.dtype)), state
 
         return step
 
@@ -250,9 +251,14 @@ class Model:
         Args:
             path: The file. Exporting replaces an earlier export, and refuses any other file.
         """
-        sizes = {"state": len(self.start()), "x": self.input_size, "dt": 1}
-        inputs = {name: jax.ShapeDtypeStruct((size,), np.float32) for name, size in sizes.items()}
-        metadata = {"format": _EXPORT_FORMAT, "kind": "model", "loss": saved_name(self.loss)}
+        each = self.scaling, self.encoding.inputs, self.encoding.outputs
+        raw: Any = np.float64 if any(own and own.needs_float64 for own in each) else np.float32
+        inputs = {
+            "state": jax.ShapeDtypeStruct(self.start().shape, np.float32),
+            "x": jax.ShapeDtypeStruct((self.input_size,), raw),
+            "dt": jax.ShapeDtypeStruct((1,), np.float32),
+        }
+        metadata = {"format": _EXPORT_FORMATS[raw], "kind": "model", "loss": saved_name(self.loss)}
         metadata |= {"channels": self.channels, "classes": self.classes}
         exports.write(path, self.as_function(), inputs, ["outputs", "next_state"], metadata)
 
@@ -367,6 +373,7 @@ class Model:
     def _scaled_step(self, state: Array, scaled: Array, dt: Array) -> tuple[Array, Array]:
         *states, kept = jnp.split(state, self._ends)
         features, kept = self.encoding.step(kept, scaled.astype(state.dtype), dt.reshape(()))
+        features, kept = features.astype(state.dtype), kept.astype(state.dtype)
         steps, outputs, after = Steps(features[None], dt.reshape(1)), [], []
         for network, own in zip(self.networks, states, strict=True):
             family, spec = network.family, network.spec

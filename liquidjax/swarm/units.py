@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from liquidjax.errors import DataError
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.losses import ByOutput, Loss, mse
@@ -20,7 +21,7 @@ from liquidjax.swarm.losses import ByOutput, Loss, mse
 Outputs = Float[np.ndarray, " outputs"]
 
 _SAMPLE = 2048
-_SIZES = 2.0 ** np.arange(-40, 50)  # From a trillionth to a quadrillion.
+_SIZES = 2.0 ** np.arange(-60, 62)  # All whose squares float32 holds.
 _HALVINGS = 24
 _ROUNDS = 3
 
@@ -60,6 +61,12 @@ def output_scaling(loss: str | Loss, train: Sequences, outputs: int) -> Scaling 
     if loss == "mse":
         return Scaling.of_targets(train.targets())
     if callable(loss) and train.loss == "mse":
+        in_float32 = jax.dtypes.canonicalize_dtype(float) == np.float32
+        if in_float32 and Scaling.of_targets(train.targets()).needs_float64:
+            raise DataError(
+                "The targets vary by so little, for their size, that your loss would get them"
+                " rounded to float32. Subtract a constant from them, or set JAX_ENABLE_X64=1."
+            )
         return _from_gradients(_gradients(loss, train), outputs)
     return None
 

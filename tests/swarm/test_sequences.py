@@ -61,9 +61,19 @@ def test_frames_are_matched_by_their_names_and_their_index():
         Sequences.windows(x[1:], x.flow[:-1], 8)
 
 
+def test_lists_of_frames_are_matched_likewise_and_a_first_gap_may_be_blank():
+    frames = [pd.DataFrame({"a": np.arange(n), "b": -np.arange(n)}) for n in (3, 2)]
+    y = [frames[0][::-1], frames[1][["b", "a"]]]
+    data = Sequences(frames, y, [frame.a.diff() for frame in frames])
+    np.testing.assert_array_equal(data.targets(), data.arrays.x)
+    assert data.arrays.dt.tolist() == [0, 1, 1, 0, 1]
+
+
 def test_one_number_or_one_word_for_each_sequence_is_a_target():
     assert Sequences(X, np.arange(4)).targets().tolist() == [[0], [1], [2], [3]]
     assert Sequences.classes(X, ["b", "aa", "b", "c"]).targets().argmax(1).tolist() == [1, 0, 1, 2]
+    assert Sequences.classes(X, ["a", "b", np.nan, "a"]).targets().shape == (3, 2)
+    assert Sequences.classes(X, np.array([0, 2, 0, 2], object)).output_size == 3
 
 
 X, Y = np.ones((4, 5, 2)), np.ones((4, 5, 1))

@@ -114,6 +114,49 @@ def test_a_bin_takes_no_reading_from_after_its_label():
     assert data.arrays.weight.tolist() == [1, 0, 1, 1, 1]
 
 
+def test_a_column_that_is_given_itself_belongs_to_its_rows():
+    table = WIDE.assign(sick=WIDE.id == 1).sort_values("hour")
+    for part in (table, table[1:]):
+        data = wide(part, labels=table.sick)
+        assert (data.targets().tolist(), "sick" in frame(data)) == ([[0, 1], [1, 0]], False)
+    data = wide(targets=WIDE.pulse.rename("later") + 1)
+    assert data.targets().ravel().tolist() == [81, 91, 61, 71]
+
+
+def test_of_several_targets_none_has_a_reading_from_after_it():
+    table = pd.DataFrame({"id": 1, "hour": [0, 10, 20, 70], "x": [1, 100, 1000, 5]})
+    table = table.assign(u=[1, None, None, 3], v=[None, 7, 2, 4])
+    data = wide(table, targets=["u", "v"], step=60)
+    expected = [[1, 1, np.nan], [550, np.nan, 2], [5, 3, 4]]
+    np.testing.assert_array_equal(np.hstack([data.arrays.x, data.arrays.y]), expected)
+
+
+def test_a_later_table_is_read_as_trainings_was_whatever_it_happens_to_hold():
+    table = WIDE.assign(sex=["2", "m", "m", "m", "2"])
+    [trial] = swarm.evaluate([PARTICLE], wide(table, labels="sick"), None, epochs=1)
+    well = table[table.id == 2].assign(sex=2)  # Its label never changes, and its code is a number.
+    expected = trial.predict(wide(table, labels="sick"))[3:]
+    np.testing.assert_allclose(trial.predict(wide(well, labels="sick")), expected, atol=1e-6)
+    assert trial.score(wide(well, labels="sick")) == trial.score(
+        wide(well, labels="sick", per="step")
+    )
+
+
+def test_several_labels_of_text_keep_their_meaning():
+    table = WIDE.assign(smokes=["no", "yes", "yes", "no", "no"])
+
+    def given(smokes):
+        return wide(table.assign(smokes=smokes), labels=["sick", "smokes"])
+
+    [trial] = swarm.evaluate([PARTICLE], given(table.smokes), None, epochs=1)
+    assert trial.score(given(pd.Categorical(table.smokes, ["yes", "no"]))) == trial.score(
+        given(table.smokes)
+    )
+    assert not trial.model.matched(given("no")).targets()[:, 1].any()
+    with pytest.raises(LiquidJaxError, match="smokes=Yes"):
+        trial.score(given(table.smokes.str.title()))
+
+
 def test_slices_and_splits_keep_each_sequence_with_its_id_and_its_label():
     data = read()
     train, validation = data.split(0.25, seed=3)
@@ -224,7 +267,7 @@ def one_value(value, variable="pulse"):
         (lambda: read(one_value("<5")), "'pulse' seems to hold quantities.*'<5'"),
         (lambda: wide(WIDE.assign(pulse=["1,200", "2,5", "(3)", "−4", "5%"])), "'pulse' seems"),
         (lambda: wide(WIDE.assign(born="1950-03-01")), "'born' seems"),
-        (lambda: wide(WIDE.assign(sex=["f", "m", "M ", "m", "f"])), "'sex' has both 'm' and 'M '"),
+        (lambda: wide(WIDE.assign(sex=["f", "m", "M ", "m", "f"])), "'sex' has both 'M ' and 'm'"),
         (lambda: read(EVENTS.assign(id=[" p000", *EVENTS.id[1:]])), "'id' has both"),
         (lambda: read(EVENTS.assign(variable=["Pulse", *EVENTS.variable[1:]])), "'Pulse'"),
         (lambda: wide(WIDE.assign(**{"Unnamed: 0": range(5)})), "row numbers"),
@@ -241,7 +284,18 @@ def one_value(value, variable="pulse"):
         (lambda: read(step=0), "step"),
         (lambda: read(channel=None), "needs channel="),
         (lambda: read(static=pd.DataFrame({"age": [1]}, ["p000"])), "no static row for the id"),
-        (lambda: wide(labels=WIDE.sick), "numbered by row"),
+        (lambda: wide(targets=WIDE.groupby("id").pulse.last()), "'pulse' has the name of"),
+        (lambda: wide(WIDE.assign(zip="02139")), "'zip' seems"),
+        (lambda: wide(WIDE.assign(seen=[[1]] * 5)), "'seen' holds a list"),
+        (lambda: wide(WIDE.assign(hour=["1000", "1100", "1200", "1300", "1400"])), "'1000'"),
+        (lambda: wide(WIDE.assign(hour=pd.Timestamp(0)), step="60"), "duration"),
+        (lambda: wide(WIDE.assign(hour=0), labels="sick", step=1), "one id and one time"),
+        (lambda: wide()["p1"], "ids.isin"),
+        (lambda: swarm.evaluate([{}], wide(WIDE.assign(sick=1), labels="sick"), None), "one class"),
+        (
+            lambda: swarm.evaluate([{}], wide(labels="sick", time=None), wide(labels="sick")),
+            "without time=",
+        ),
         (lambda: wide(labels="sick", per="sequence"), "changes within the id 1"),
         (lambda: wide(WIDE.assign(sick=[0, None, 1, None, None]), labels="sick"), "per="),
         (lambda: wide(WIDE[["id", "hour", "sick"]], labels="sick"), "no inputs"),
@@ -263,7 +317,7 @@ def one_value(value, variable="pulse"):
         ),
         (
             lambda: swarm.evaluate(
-                [{}], wide(labels="sick"), wide(WIDE.assign(sex=1), labels="sick")
+                [{}], wide(labels="sick"), wide(WIDE.assign(sex=1.5), labels="sick")
             ),
             "'sex' had categories in training, and here it has numbers",
         ),

@@ -185,9 +185,9 @@ def test_predict_refuses_what_is_not_finite_unless_it_is_hidden(found):
     x[2, 1] = np.inf
     with pytest.raises(LiquidJaxError, match="x is not finite in 1 rows, first in row 5"):
         found.best.predict(x, dt)
-    dt[3, 0] = np.nan
+    dt[3, 1] = np.nan
     with pytest.raises(
-        LiquidJaxError, match="dt is negative or not finite in 1 rows, first in row 6"
+        LiquidJaxError, match="dt is negative or not finite in 1 rows, first in row 7"
     ):
         found.best.predict(X, dt)
     assert np.isfinite(found.best.predict(x, dt, np.isfinite(x[..., 0] + dt))).all()

@@ -120,7 +120,7 @@ def gaussian(outputs, y):
 
 
 @on_both_backends
-@pytest.mark.parametrize("unit", [1e-5, 1e4])
+@pytest.mark.parametrize("unit", [1e-12, 1e4])
 def test_an_own_loss_with_more_outputs_than_targets_is_learnt_in_any_unit(backend, unit, tmp_path):
     def noisy(seed):
         x, _, _ = arrays(seed, 256)
@@ -150,6 +150,27 @@ def test_an_output_that_is_a_logarithm_is_not_scaled_as_its_targets_are():
     data = swarm.Sequences(x, np.random.default_rng(0).poisson(rate)).split()
     [trial] = swarm.evaluate([FAST], *data, loss=poisson, epochs=10)
     assert np.abs(trial.predict(x) - np.log(rate)).mean() < 0.03
+
+
+def test_a_value_far_from_zero_is_exported_whole_and_refused_where_it_cannot_be(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+
+    def far(x, y, dt):
+        x[::2, 1::2, 0] = np.nan
+        return 1e8 + x, 1e8 + y, dt
+
+    model = swarm.evaluate([FAST | {"pooling": "mean"}], *task(far), epochs=1)[0].model
+    model.export(tmp_path / "far.onnx")
+    session, state, (x, _, dt) = (
+        runtime.InferenceSession(tmp_path / "far.onnx"),
+        model.start(),
+        far(*arrays(2)),
+    )
+    for row, gap in zip(x[0], dt[0], strict=True):
+        outputs, state = session.run(None, {"state": state, "x": row, "dt": np.float32([gap])})
+    np.testing.assert_allclose(outputs, model.predict(x, dt)[0, -1], rtol=0, atol=1e-4)
+    with pytest.raises(LiquidJaxError, match="Subtract a constant"):
+        swarm.evaluate([FAST], *task(far), loss=lambda o, y: abs(o - y).mean(axis=-1))
 
 
 def test_training_further_and_adapting_keep_the_first_scaling():

@@ -111,12 +111,15 @@ def check_names(frame: pd.DataFrame) -> None:
 
 
 def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] | None:
-    """None for a column of categories. One of numbers with some stray text is refused."""
+    """None for a column of categories. One of numbers that are written as text is refused."""
     if values.isna().all():
         return np.full(len(values), np.nan)
     if isinstance(values.dtype, pd.CategoricalDtype):
         return None
-    if values.dtype.kind == "M" or isinstance(values.dropna().iloc[0], datetime.date):
+    first = values.dropna().iloc[0]
+    if not isinstance(first, Hashable):
+        raise DataError(f"{name!r} holds a {type(first).__name__} in a row. Give each one value.")
+    if isinstance(first, datetime.date | pd.Period):
         raise DataError(
             f"{name!r} holds dates, which are neither numbers nor categories. Leave it out, or"
             " make it a duration, such as the time since that date."
@@ -128,6 +131,8 @@ def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] 
         is_word = is_text & [not re.fullmatch(_QUANTITY, str(value)) for value in distinct]
         if is_word.mean() >= 0.5 and is_word[codes[codes >= 0]].mean() >= 0.1:
             return None
+        if not is_text.any():  # Digits as text may be codes, so they too must be settled.
+            is_text = np.array([isinstance(value, str) for value in distinct])
         if is_text.any():
             raise DataError(
                 f"{name!r} seems to hold quantities, but has text such as {distinct[is_text][0]!r}."
@@ -141,8 +146,10 @@ def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] 
 
 
 def indicators(name: Hashable, values: pd.Series) -> Block:
-    """A column for each category that occurs: sorted, or in a `Categorical`'s own order."""
+    """A column for each category that occurs, in sorted order."""
     check_spelling(name, values)
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(object)
     try:
         codes, categories = pd.factorize(values, sort=True)
     except TypeError:  # They have no order.
@@ -168,15 +175,12 @@ def check_spelling(name: Hashable, values: pd.Series, has_case: bool = False) ->
             )
 
 
-def read_labels(labels: pd.DataFrame) -> Block:
-    """One label as an indicator for each class. Of several, each is one column of 0 and 1."""
-    check_names(labels)
-    if len(labels.columns) > 1:
-        return Block.joined(_yes_or_no(name, labels[name]) for name in labels)
-    [(name, values)] = labels.items()
+def read_label(name: Hashable, values: pd.Series) -> Block:
+    """An indicator for each class."""
     count = values.nunique()
     has_fractions = values.dtype.kind == "f" and (values.dropna() % 1 != 0).any()
-    if count > 20 and (has_fractions or count > 0.5 * values.count()):
+    is_quantity = values.dtype.kind in "iuf" and (has_fractions or count > 0.5 * values.count())
+    if count > (20 if has_fractions else 100) and (is_quantity or count == len(values)):
         raise DataError(
             f"The label {name!r} has {count:,} different values among {values.count():,}, so they"
             " are no classes. For a quantity, give targets= in place of labels=."
@@ -186,16 +190,12 @@ def read_labels(labels: pd.DataFrame) -> Block:
     return indicators(name, values)
 
 
-def _yes_or_no(name: Hashable, values: pd.Series) -> Block:
-    if values.dropna().isin([0, 1, False, True]).all():
-        return read_column(name, values.astype(object))
-    columns, is_own = indicators(name, values)
-    if len(columns) > 2:
+def check_has(table: pd.DataFrame, name: Any, argument: str) -> None:
+    if not isinstance(name, Hashable) or name not in table.columns:
+        shown = repr(name) if isinstance(name, Hashable) else f"named by a {type(name).__name__}"
         raise DataError(
-            f"Each of several labels must have two values, and {name!r} has {len(columns)}. Make"
-            " it a column for each, as pd.get_dummies does, or give it a model of its own."
+            f"The table has no column {shown}, for {argument}. It has {listed(table.columns, 12)}."
         )
-    return Block(columns[-1:], is_own[:, -1:])
 
 
 def listed(values: Iterable[Any], most: int = 5) -> str:

@@ -12,6 +12,7 @@ from liquidjax.errors import ConfigError, check_number
 from liquidjax.swarm.data.columns import as_floats
 
 _TAIL = 0.01  # The share of values at each end that do not move an input's scale.
+_MOST_SPREADS = 2**14
 _ROUNDING = 1e-14
 
 
@@ -32,6 +33,11 @@ class Scaling(NamedTuple):
         xp = jnp if isinstance(x, jax.Array) else np
         x = self.standardized(x)
         return xp.minimum(xp.maximum(xp.where(xp.isnan(x), 0, x), -self.clip), self.clip)
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would round any value by over a thousandth of its spread."""
+        return bool((np.abs(self.mean) > _MOST_SPREADS * self.spread).any())
 
     def standardized(self, x: Any) -> Any:
         """Returns each value's distance from its mean, in spreads. A NaN stays one."""

@@ -21,6 +21,8 @@ class Schema:
 
     Attributes:
         channels, targets: The columns of `x` and of `y`. None where they have no names.
+        negatives: Of several labels, the values that count as false.
+        repeats: Whether each sequence's one target was in all its rows, and so may be each step's.
         events: The channels that came from a long table's rows, which other data may lack.
         clock: What `dt` was: a "number", a "duration", which is kept in seconds, or None.
         step: The width of the bins that a table's times were put in.
@@ -29,6 +31,8 @@ class Schema:
 
     channels: tuple[Column, ...] | None = None
     targets: tuple[Column, ...] | None = None
+    negatives: tuple[Column, ...] = ()
+    repeats: bool = False
     events: tuple[str, ...] = ()
     clock: str | None = None
     step: float | None = None
@@ -56,6 +60,8 @@ class Schema:
     def check_time(self, given: Self) -> None:
         """Refuses data whose time is not that of the training data."""
         self.check_clock(given.clock)
+        if self.is_table and given.is_table and self.clock != given.clock:
+            raise DataError("The training table was read without time=. Read this one alike.")
         if self.is_table and given.is_table and self.step != given.step:
             unit = " seconds" * (self.clock == "duration" and self.step is not None)
             raise DataError(f"The training table has step={self.step}{unit}. Give this the same.")
@@ -74,6 +80,12 @@ class Schema:
                 f" It has {listed(given.events)}."
             )
         x = _matched("column", Block(given.channels, x), self.channels, optional)
+        for name in own & theirs:
+            had, has = (
+                [c.category for c in s.channels or () if c.name == name] for s in (self, given)
+            )
+            if None not in (*had, *has) and not set(had) & set(has):
+                warn(f"{name!r} has only {listed(has)}, and in training had {listed(had)}.")
         if own - theirs and (unknown := sorted(set(given.events) - own)):
             warn(
                 f"Training had no readings of {listed(unknown)}, so they are left out. It had"
@@ -85,7 +97,11 @@ class Schema:
         self, given: Self, y: Float[np.ndarray, "targets given"]
     ) -> Float[np.ndarray, "targets columns"]:
         """`y` with this schema's targets or classes, in their order."""
-        if self.targets is None or given.targets is None or self.targets == given.targets:
+        if (
+            self.targets is None
+            or given.targets is None
+            or (self.targets, self.negatives) == (given.targets, given.negatives)
+        ):
             return y
         columns, names = given.targets, {column.name for column in self.targets}
         if len(names) == len({column.name for column in columns}) == 1:  # One needs no name.
@@ -97,6 +113,11 @@ class Schema:
                     f"The labels include {listed(unknown)}, and the training data's classes are"
                     f" {listed(column.category for column in self.targets)}."
                 )
+        elif self.loss == given.loss == "binary_cross_entropy":
+            known = (*self.targets, *self.negatives)
+            own = (c for c in (*columns, *given.negatives) if c.name in names)
+            if strange := [c for c in own if c.category is not None and c not in known]:
+                raise DataError(f"The labels include {listed(strange)}, which training's do not.")
         return _matched("target", Block(columns, y), self.targets)
 
     def readings(self, named: Mapping[str, Any]) -> Float[np.ndarray, " channels"]:
@@ -107,7 +128,9 @@ class Schema:
             raise DataError(f"There is no channel {listed(unknown)}. They are {listed(known, 12)}.")
 
         def reading(name: str, category: Any) -> float:
-            if pd.isna(value := given.get(name)):
+            if np.ndim(value := given.get(name, np.nan)):
+                raise DataError(f"{name!r} must be one reading; got {value!r}.")
+            if pd.isna(value):
                 return np.nan
             return (
                 as_floats(repr(name), value).item()
@@ -123,8 +146,8 @@ class Schema:
     @classmethod
     def from_json(cls, record: Json) -> Self:
         lists: Json = {"events": tuple(record["events"])}
-        for name in ("channels", "targets"):
-            lists[name] = record[name] and tuple(map(Column._make, record[name]))
+        for name in ("channels", "targets", "negatives"):
+            lists[name] = None if record[name] is None else tuple(map(Column._make, record[name]))
         return cls(**record | lists)
 
 
@@ -144,7 +167,16 @@ def _matched(
         if column in by_column:
             matched[:, place] = by_column[column]
         elif (other := by_name.get(column.name)) and not np.isnan(by_column[other]).all():
-            if (column.category is None) != (other.category is None):
+            values = by_column[other]
+            if (column.category is None) == (other.category is None):
+                matched[:, place] = 0 * values
+                continue
+            # Some categories may be numbers, and a small table may have only those.
+            codes = {c: pd.to_numeric(c.category, "coerce") for c in wanted if c.name == other.name}
+            if (
+                other.category is not None
+                or not np.isin(values[~np.isnan(values)], [*codes.values()]).all()
+            ):
                 had, has = (
                     "numbers" if c.category is None else "categories" for c in (column, other)
                 )
@@ -152,5 +184,5 @@ def _matched(
                     f"The {noun} {column.name!r} had {had} in training, and here it has {has}."
                     " Give it the same type in both."
                 )
-            matched[:, place] = 0 * by_column[other]
+            matched[:, place] = 0 * values + (values == codes[column])
     return matched

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -19,6 +19,10 @@ from liquidjax.swarm.data.schema import Schema
 from liquidjax.swarm.data.shapes import window_starts
 
 _MOST_PADDING = 2**18
+
+
+class _NoSuchSequence(DataError, IndexError):
+    """An `IndexError` too, since that is what ends a loop over the sequences."""
 
 
 class Sequences:
@@ -206,8 +210,6 @@ class Sequences:
         if len(x) < length:
             raise DataError(f"A window of {length} steps needs {length} rows; got {len(x)}.")
         gaps = shapes.column("dt", dt, len(x))
-        if gaps is not None and np.isnan(gaps[0]):  # As `diff` leaves it.
-            gaps = np.append(0, gaps[1:])
         self, _ = cls.windows_by_part(x, y, gaps, [(slice(0, len(x)), stride)], length, burn_in)
         self.schema = _schema(self.arrays, dt, channels=channels, targets=targets)
         return self
@@ -259,7 +261,13 @@ class Sequences:
 
     def __getitem__(self, rows: Any) -> Self:
         """The sequences at a slice, at some places, or where a mask is true."""
-        index = np.atleast_1d(np.arange(len(self))[rows])
+        try:
+            index = np.atleast_1d(np.arange(len(self))[rows])
+        except IndexError as error:
+            raise _NoSuchSequence(
+                f"Choose among the {len(self)} sequences by a slice, by places or by a mask, such"
+                f" as data.ids.isin(…): {error}."
+            ) from error
         if index.ndim > 1 or not len(index):
             raise DataError(f"Choose one or more of the {len(self)} sequences; got {rows!r}.")
         other = copy.copy(self)
@@ -360,13 +368,22 @@ class Sequences:
         schema.check_time(self.schema)
         other = self.with_arrays(x=schema.matched_inputs(self.schema, self.arrays.x))
         other.schema = self.schema.replace(channels=schema.channels, events=schema.events)
-        if with_targets and self.output_size:
-            other.arrays = other.arrays.replace(
-                y=schema.matched_targets(self.schema, self.arrays.y)
-            )
-            other.schema = other.schema.replace(
-                targets=schema.targets, target_size=other.output_size
-            )
+        if not (with_targets and self.output_size):
+            return other
+        other.arrays = other.arrays.replace(y=schema.matched_targets(self.schema, self.arrays.y))
+        other.schema = other.schema.replace(
+            targets=schema.targets, negatives=schema.negatives, target_size=other.output_size
+        )
+        if schema.is_table and schema.has_step_targets != self.has_target_at_each_step:
+            if not (schema.has_step_targets and self.schema.repeats):
+                per = "step" if schema.has_step_targets else "sequence"
+                raise DataError(
+                    f"The training table has a label or target for each {per}, and this has not."
+                    f' Read both with one per=, such as per="{per}".'
+                )
+            y = other.arrays.y.repeat(self.arrays.each_length, axis=0)
+            other.arrays = other.arrays.replace(y=y, has_step_targets=True)
+            other.schema = other.schema.replace(has_step_targets=True)
         return other
 
     def shaped(self, rows: Float[np.ndarray, "rows outputs"], by_step: bool) -> np.ndarray:
@@ -378,7 +395,13 @@ class Sequences:
         """Stores the arrays, after checking every value that a network would read."""
         visible = np.ones(len(arrays.x), bool) if arrays.mask is None else arrays.mask
         if arrays.dt is not None:
-            _refuse("dt", "negative or not finite", visible & ~_is_amount(arrays.dt))
+            firsts = arrays.starts[:1] if self.is_one_series else arrays.starts
+            if len(blank := firsts[np.isnan(arrays.dt[firsts])]):  # As `diff` leaves them.
+                arrays = arrays.replace(dt=arrays.dt.copy())
+                cast(np.ndarray, arrays.dt)[blank] = 0
+            _refuse(
+                "dt", "negative or not finite", visible & ~_is_amount(cast(np.ndarray, arrays.dt))
+            )
         if arrays.y.size:  # Otherwise that is left to the model, which may clip its inputs.
             _refuse("x", "infinite", visible & np.isinf(arrays.x).any(axis=1))
         if arrays.weight is not None:

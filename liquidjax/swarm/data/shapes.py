@@ -1,6 +1,7 @@
 """Reads arrays of sequences: rectangular ones, lists of unlike lengths, and one long series."""
 
 import contextlib
+import numbers
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,10 @@ def is_ragged(values: Any) -> bool:
 
 def read_sequences(x: Any, y: Any, dt: Any, mask: Any, weight: Any) -> tuple[Arrays, Names, Names]:
     """What `Sequences` takes, with the names of its channels and of its targets, if any."""
-    is_frames = isinstance(x, list | tuple) and x and all(isinstance(f, pd.DataFrame) for f in x)
+    is_frames = _is_list_of(x, pd.DataFrame)
+    if is_frames:
+        given = {"y": y, "dt": dt, "mask": mask, "weight": weight}
+        y, dt, mask, weight = (_each_in_order_of(x, *own) for own in given.items())
     if is_frames or is_ragged(x):
         lengths = np.array([len(own) for own in x])
         if not lengths.all():
@@ -94,6 +98,16 @@ def in_order_of(x: Any, name: str, values: Any) -> Any:
     return values.reindex(x.index)
 
 
+def _is_list_of(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and {isinstance(own, kind) for own in values} == {True}
+
+
+def _each_in_order_of(frames: Any, name: str, values: Any) -> Any:
+    if not _is_list_of(values, pd.Series | pd.DataFrame) or len(values) != len(frames):
+        return values
+    return [in_order_of(frame, name, own) for frame, own in zip(frames, values, strict=True)]
+
+
 def _stacked_frames(frames: Any) -> pd.DataFrame:
     for number, frame in enumerate(frames):
         if len(odd := frame.columns.symmetric_difference(frames[0].columns)):
@@ -129,7 +143,9 @@ def _targets(y: Any, lengths: Int[np.ndarray, " n"]) -> tuple[Names, np.ndarray,
     count = len(lengths)
     if y is None:
         return (), np.zeros((count, 0)), False
-    if is_ragged(y):
+    if _is_list_of(y, pd.DataFrame) and list(map(len, y)) == list(lengths):
+        return *read_rows("y", _stacked_frames(y)), True
+    if is_ragged(y) or (_is_list_of(y, pd.Series) and list(map(len, y)) == list(lengths)):
         return *read_rows("y", _rows("y", y, lengths)), True
     names, y = read_rows("y", y) if isinstance(y, pd.DataFrame) else (None, as_floats("y", y))
     has_step_targets = y.ndim == 3 and not np.ptp(lengths) and y.shape[1] == lengths[0]
@@ -144,20 +160,25 @@ def _targets(y: Any, lengths: Int[np.ndarray, " n"]) -> tuple[Names, np.ndarray,
 
 def numbered_labels(labels: Any) -> tuple[Any, tuple[Any, ...] | None]:
     """Labels as one column of numbers, and the classes that they stand for if they were text."""
-    parts = list(map(np.ma.asanyarray, labels)) if is_ragged(labels) else None
-    flat = np.ma.asanyarray(labels) if parts is None else np.ma.concatenate(parts)
-    classes = None
-    if flat.dtype.kind in "OUS":
-        text = pd.Series(flat.ravel().tolist(), dtype=object)
-        own, is_own = columns.read_labels(text.to_frame("label"))
+    parts = list(map(_label_array, labels)) if is_ragged(labels) else None
+    flat, classes = _label_array(labels) if parts is None else np.ma.concatenate(parts), None
+    each = pd.Series(flat.ravel().tolist(), dtype=object) if flat.dtype.kind in "OUS" else None
+    if each is not None and not all(isinstance(value, numbers.Number) for value in each.dropna()):
+        own, is_own = columns.read_label("label", each)
         flat = (is_own @ np.arange(len(own))).reshape(flat.shape)
         classes = tuple(column.category for column in own)
-    numbers = as_floats("labels", flat)
-    if numbers.ndim not in (1, 2):
-        raise DataError(f"labels must have shape [n] or [n, time]; got {numbers.shape}.")
+    codes = as_floats("labels", flat)
+    if codes.ndim not in (1, 2):
+        raise DataError(f"labels must have shape [n] or [n, time]; got {codes.shape}.")
     if parts is None:
-        return numbers[..., None], classes
-    return np.split(numbers, np.cumsum(list(map(len, parts)))[:-1]), classes
+        return codes[..., None], classes
+    return np.split(codes, np.cumsum(list(map(len, parts)))[:-1]), classes
+
+
+def _label_array(labels: Any) -> np.ma.MaskedArray:
+    """NumPy would make "nan" of a NaN in a list of text."""
+    array = np.ma.asanyarray(labels)
+    return np.ma.asanyarray(labels, object) if array.dtype.kind in "US" else array
 
 
 def class_count(used: Float[np.ndarray, "labels 1"], count: int | None) -> int:

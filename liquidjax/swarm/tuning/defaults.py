@@ -26,24 +26,22 @@ def default_space(train: Sequences, cell: str | Cell = "cfc") -> dict[str, Any]:
         raise DataError(f"train must be a swarm.Sequences; got {type(train).__name__}.")
     Parser(inputs=1).family({"cell": cell})  # It checks the cell.
     tracks = train.has_target_at_each_step
-    # A table's summaries and gaps make many features, of which few matter.
-    has_many_features = train.schema.is_table or np.isnan(train.arrays.x).any()
     space: dict[str, Any] = {
         "cell": cell,
         "learning_rate": (3e-3, 2e-2),
         "anneal": 1.0,
         "batch_size": _batch_size(len(train), tracks),
         "weight_decay": (0.01, 0.5),
-        "input_l1": (0.02, 0.12) if has_many_features and not tracks else (1e-3, 0.05),
+        "input_l1": (1e-3, 0.05),
     }
     if tracks:  # A target at every step is much to learn from, and repays a larger network.
         space |= {"hidden_size": (32, 96), "dropout": (0.0, 0.2)}
     else:
-        space |= {
-            "hidden_size": (16, 48),
-            "dropout": (0.0, 0.35),
-            "pooling": Choice("last", "mean"),
-        }
+        space |= {"hidden_size": (16, 48), "dropout": (0.0, 0.35)}
+        space["pooling"] = Choice("last", "mean")
+    if not tracks and (train.schema.is_table or np.isnan(train.arrays.x).any()):
+        # The channels' summaries are many features, of which few matter.
+        space |= {"input_l1": (0.02, 0.12), "dropout": (0.1, 0.5), "learning_rate": (3e-3, 1.2e-2)}
     if cell == "cfc":
         timing = Timing.of(train.arrays)
         space |= {
