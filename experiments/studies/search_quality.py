@@ -1,6 +1,6 @@
 """What each part of the default search adds to the forecasts, and what it costs.
 
-    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1]
+    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1] [--methods]
 
 The first market is simulated, and its score is the share of the planted signal's R² that is found.
 On each file the target is the volatility of the next five bars, and the score is the holdout's R².
@@ -25,6 +25,7 @@ from liquidjax.cli import as_script
 _DEFAULT = Path(__file__).parent / "single_winner.py"
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The search to start from.")
 _DATA = flags.DEFINE_multi_string("data", [], "A file of real bars.")
+_METHODS = flags.DEFINE_bool("methods", False, "Whether to compare only the default's methods.")
 _BARS = flags.DEFINE_integer("bars", 40_000, "In the simulated market.")
 
 _PARTS = {
@@ -32,7 +33,7 @@ _PARTS = {
         *("search.halving", "train.epochs", "space.hidden_size", "space.learning_rate"),
     ),
     "+ regularisation": ("train.weight_decay", "train.schedule", "model.activation", "target.clip"),
-    "+ the average: the default": ("search.ensemble",),
+    "+ the average": ("search.ensemble",),
 }
 _UNTUNED = {
     **{"learning_rate": 5e-3, "hidden_size": 48, "backbone_depth": 2, "batch_size": 16},
@@ -64,15 +65,18 @@ def markets() -> Iterator[Market]:
 
 
 def searches() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each part gives some more keys their defaults. Then come the two controls."""
+    """Each part gives some more keys their defaults. Then comes the control."""
     start, defaults = _CONFIG.value, liquidjax.default_config()
     flat = pd.json_normalize(start.to_dict()).iloc[0]
     config = {key: start[key] for key in flat.index if start[key] != defaults[key]}
+    if _METHODS.value:
+        for method in ("guided", "pso", "random"):
+            yield method, {"seed": start.seed, "search.method": method}
+        return
     yield "One winner", config
     for name, keys in _PARTS.items():
         config = {key: value for key, value in config.items() if key not in keys}
         yield name, config
-    yield "The default, by random search", config | {"search.method": "random"}
     fixed = {f"space.{name}": (value, value) for name, value in _UNTUNED.items()}
     eight = {"search.particles": 8, "search.generations": 1, "search.ensemble": 8}
     yield "Eight untuned networks", config | fixed | eight | {"train.epochs": 30}

@@ -10,6 +10,7 @@ import liquidjax
 
 def get_config() -> ConfigDict:
     config = liquidjax.default_config()
+    config.search.method = "pso"
     config.search.halving = False
     config.search.ensemble = 1
     config.train.weight_decay = 1e-4

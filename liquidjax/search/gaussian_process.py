@@ -16,7 +16,7 @@ Values = Float[np.ndarray, " points"]
 Square = Float[np.ndarray, "points points"]
 
 # The log-normal priors: a median, and the standard deviation of the log.
-_LENGTH, _SIGNAL, _BOWL, _NOISE = (1.0, 1.0), (1.0, 1.0), (0.3, 1.5), (0.005, 1.5)
+_LENGTH, _SIGNAL, _BOWL, _NOISE = (1.3, 0.9), (1.5, 1.0), (0.3, 1.5), (0.002, 1.7)
 _FURTHEST = 4  # In those deviations. It also keeps the noise above what rounding could undo.
 
 

@@ -17,7 +17,7 @@ from liquidjax.search.space import MixedSpace, Point, first_positions
 from liquidjax.search.surrogate import Surrogate
 
 _SCOUTS, _FEWEST_SCOUTS = 384, 12  # In all, and for each particle.
-_STEPS = 7
+_MOST_STEPS = 7
 _MUTATION = 0.15  # The chance that a scout which copies its leader draws a dimension afresh.
 _SHORTLIST = 512
 
@@ -140,7 +140,7 @@ class GuidedPSO:
             for trials in (particles - count, bests, leaders)
         )
         velocity, found = np.zeros(x.shape), np.full((count, size), -np.inf)
-        for step in range(_STEPS):
+        for step in range(self._steps):
             r1, r2, chance, fresh = rng.random((4, *x.shape))
             velocity = pso.INERTIA * velocity + pso.ATTRACTION * (
                 r1 * (own - x) + r2 * (leader - x)
@@ -157,6 +157,12 @@ class GuidedPSO:
             is_better = promise.reshape(count, size) > found
             own[is_better], found[is_better] = x[is_better], promise[is_better.ravel()]
             leader = own[particles, found.argmax(axis=1), None]
+
+    @property
+    def _steps(self) -> int:
+        """Few trials for each axis would lead to the cube's corners, so flights start short."""
+        per_axis = len(self._scores) / (self._cube.axes.max() + 1)
+        return int(np.clip(round(2 * per_axis - 1), 1, _MOST_STEPS))
 
     def _best_again(self, surrogate: Surrogate) -> Iterator[Point]:
         """For a space that is used up: its points without end, the best first."""

@@ -7,7 +7,7 @@ import numpy as np
 from liquidjax.search.gaussian_process import Values
 from liquidjax.search.pso import FAILED
 
-_CEILING = 4.0  # A score counts as at most this many times the best one's lead above the median.
+_CEILING = 6.0  # A score counts as at most this many times the best one's lead above the median.
 
 
 def tamed(scores: Sequence[tuple[float, ...]]) -> Values | None:

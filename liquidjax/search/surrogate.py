@@ -11,8 +11,9 @@ from liquidjax.search.gaussian_process import Features, GaussianProcess, Values,
 
 _MOST_FITTED, _MOST_KEPT = 240, 600  # The work grows with the cube of the trials.
 # Trials gather where scores are good, so elsewhere they are expected to be worse than their mean.
-_PESSIMISM = 0.5
+_PESSIMISM = 0.6
 _FUTURES = 16
+_BOLDNESS = 1.4  # A process fitted to few trials is too sure of itself, so its doubt is scaled up.
 _DIGITS = 4  # So that the last bits of a matrix product do not choose between equals.
 
 
@@ -94,7 +95,7 @@ class Batch:
 
 
 def _log_improvement(gains: Float[np.ndarray, "futures points"], variance: Values) -> Values:
-    doubt = np.sqrt(np.maximum(variance, 1e-10))
+    doubt = _BOLDNESS * np.sqrt(np.maximum(variance, 1e-10))
     z = gains / doubt
     expected = doubt * (z * special.ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
     return np.log(np.maximum(expected.mean(axis=0), 1e-300)).round(_DIGITS)
