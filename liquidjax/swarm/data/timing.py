@@ -12,13 +12,11 @@ class Timing(NamedTuple):
 
     Attributes:
         usual: The median gap between steps, among those above zero.
-        shortest: The shortest such gap, or a tenth of the usual one if that is longer.
         duration: The median sequence's.
         is_uneven: Whether the gaps above zero differ.
     """
 
     usual: float
-    shortest: float
     duration: float
     is_uneven: bool
 
@@ -31,20 +29,19 @@ class Timing(NamedTuple):
         durations = np.add.reduceat(dt[spans(arrays.starts, lengths)], lengths.cumsum() - lengths)
         return cls(
             usual=rounded(usual),
-            shortest=rounded(max(gaps.min(), usual / 10)),
             duration=rounded(max(np.median(durations), usual)),
             is_uneven=bool(np.ptp(gaps) > 1e-6 * usual),
         )
 
-    def defaults(self, has_step_targets: bool) -> dict[str, float]:
+    def defaults(self, arrays: Arrays) -> dict[str, float]:
         """The hyperparameters that are times, for a particle that leaves them out."""
-        longest = 2 * self.usual if has_step_targets else max(2 * self.usual, self.duration / 4)
-        return {
-            "tau_min": rounded(self.usual / 100),
-            "tau_max": rounded(longest),
-            "dt_min": self.shortest,
-            "time_scale": self.usual,
-        }
+        longest = 2 * self.usual
+        if not arrays.has_step_targets:
+            longest = max(longest, self.duration / 4)
+        constants = {"tau_min": rounded(self.usual / 100), "tau_max": rounded(longest)}
+        if arrays.dt is None:
+            return constants
+        return constants | {"dt_zero": self.usual, "time_scale": self.usual}
 
 
 def rounded(time: float) -> float:
