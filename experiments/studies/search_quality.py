@@ -1,6 +1,6 @@
 """What each part of the default search adds to the forecasts, and what it costs.
 
-    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1] [--methods]
+    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1] [--method guided ...]
 
 The first market is simulated, and its score is the share of the planted signal's R² that is found.
 On each file the target is the volatility of the next five bars, and the score is the holdout's R².
@@ -25,7 +25,7 @@ from liquidjax.cli import as_script
 _DEFAULT = Path(__file__).parent / "single_winner.py"
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The search to start from.")
 _DATA = flags.DEFINE_multi_string("data", [], "A file of real bars.")
-_METHODS = flags.DEFINE_bool("methods", False, "Whether to compare only the default's methods.")
+_METHODS = flags.DEFINE_multi_string("method", [], "Runs only the default search, by this method.")
 _BARS = flags.DEFINE_integer("bars", 40_000, "In the simulated market.")
 
 _PARTS = {
@@ -70,7 +70,7 @@ def searches() -> Iterator[tuple[str, dict[str, Any]]]:
     flat = pd.json_normalize(start.to_dict()).iloc[0]
     config = {key: start[key] for key in flat.index if start[key] != defaults[key]}
     if _METHODS.value:
-        for method in ("guided", "pso", "random"):
+        for method in _METHODS.value:
             yield method, {"seed": start.seed, "search.method": method}
         return
     yield "One winner", config

@@ -6,14 +6,14 @@ from typing import Any
 from liquidjax import hyperparameters
 from liquidjax.search import Choice, Dimension
 from liquidjax.search.effects import Effects, effects
-from liquidjax.search.methods import Outcome, final_scores
+from liquidjax.search.methods import Outcome, fair_scores
 from liquidjax.search.pruning import Curve
 from liquidjax.store.records import TrialRecord
 
 
 def of(trials: Sequence[TrialRecord], space: dict[str, Choice | Dimension]) -> Effects:
     outcomes = list(map(_outcome, trials))
-    return effects(space, [each.point for each in outcomes], final_scores(outcomes))
+    return effects(space, [each.point for each in outcomes], fair_scores(outcomes))
 
 
 def tried_space(trials: Sequence[TrialRecord]) -> dict[str, Choice | Dimension]:

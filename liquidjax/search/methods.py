@@ -3,18 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from liquidjax.errors import PARTICLES, RunError, check_choice, check_number
 from liquidjax.search.cube import Effective
 from liquidjax.search.foreign import Foreign
 from liquidjax.search.guided import GuidedPSO
-from liquidjax.search.pruning import Curve, gains_to_come
+from liquidjax.search.pruning import Curve, allowances
 from liquidjax.search.pso import NEIGHBOURHOODS, PSO, RandomSearch
 from liquidjax.search.space import Choice, MixedSpace, Point
 
 METHODS = ("guided", "pso", "random")
-_RECENT = 128  # The trials whose curves say what a pruned one would have gained.
+_RECENT = 128  # The trials whose curves set a pruned one's allowance.
 
 
 class Searcher(Protocol):
@@ -44,18 +42,15 @@ class Outcome(NamedTuple):
     curve: Curve
 
 
-def final_scores(outcomes: Sequence[Outcome]) -> list[tuple[float, float] | None]:
-    """The scores, with each pruned trial's as it would probably have ended.
+def fair_scores(outcomes: Sequence[Outcome]) -> list[tuple[float, float] | None]:
+    """The scores, with an allowance for the epochs that each pruned trial did not get.
 
-    Otherwise the epoch at which a trial stopped would swamp what its hyperparameters did. A guess
-    never takes one past the median of those that finished.
+    Otherwise the epoch at which a trial stopped would swamp what its hyperparameters did.
     """
-    finished = [each.score[0] for each in outcomes if each.score and each.curve.status == "ok"]
-    median = np.median(finished) if finished else -np.inf
-    gains = gains_to_come([each.curve for each in outcomes])
+    allowed = allowances([each.curve for each in outcomes]).tolist()
     return [
-        score and (max(score[0] - gain, min(score[0], median)), score[1])
-        for (_, score, _), gain in zip(outcomes, gains, strict=True)
+        score and (score[0] - allowance, score[1])
+        for (_, score, _), allowance in zip(outcomes, allowed, strict=True)
     ]
 
 
@@ -120,7 +115,7 @@ class Method:
             if isinstance(self._searcher, Foreign):
                 scores = [score and score[0] for score in scores]
             elif isinstance(self._searcher, GuidedPSO):
-                scores = final_scores([*self._told[-_RECENT:], *latest])[-len(latest) :]
+                scores = fair_scores([*self._told[-_RECENT:], *latest])[-len(latest) :]
             self._searcher.tell(scores, [each.point for each in latest])
             self._told += latest
 

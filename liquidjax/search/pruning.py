@@ -1,4 +1,4 @@
-"""Rules that stop a trial early, judged against the trials of earlier generations.
+"""Rules that stop a trial early, judged afoundt the trials of earlier generations.
 
 Each gives a limit for every epoch. A trial whose best validation loss so far is above the limit
 stops, and any other goes on from where it is. A limit depends on recorded curves alone, so a
@@ -66,23 +66,23 @@ def halving_limits(curves: Sequence[Curve], epochs: int, folds: int = 1) -> tupl
     return tuple(found.tolist()) if np.isfinite(found).any() else ()
 
 
-def gains_to_come(curves: Sequence[Curve]) -> Float[np.ndarray, " trials"]:
-    """By how much each pruned trial would probably have improved, had it gone on.
+def allowances(curves: Sequence[Curve]) -> Float[np.ndarray, " trials"]:
+    """What to take off each pruned trial's loss, to compare it with those that finished.
 
-    That is the median of what those that finished gained from the same epoch on. For any other
-    trial it is zero.
+    One that kept pace with the quickest quarter of those comes out level with their median, and
+    any other trails by as much as it did when it stopped. For other trials it is zero.
     """
     finished = [curve.losses for curve in curves if curve.status == "ok" and len(curve.losses)]
-    gains = np.zeros(len(curves))
+    found = np.zeros(len(curves))
     if not finished:
-        return gains
+        return found
     best = _best_so_far(finished, max(len(curve.losses) for curve in curves))
     with np.errstate(invalid="ignore"):  # A curve may start at infinity.
-        usual = np.nan_to_num(np.median(best - best[:, -1:], axis=0), posinf=0)
+        by_epoch = np.nan_to_num(np.quantile(best, 0.25, axis=0) - np.median(best[:, -1]), posinf=0)
     for number, curve in enumerate(curves):
         if curve.status == "pruned" and len(curve.losses):
-            gains[number] = usual[len(curve.losses) - 1]
-    return gains
+            found[number] = max(by_epoch[len(curve.losses) - 1], 0)
+    return found
 
 
 def rungs(epochs: int) -> list[int]:

@@ -11,7 +11,7 @@ from liquidjax.search import PSO, Choice, Dimension, GuidedPSO, RandomSearch, su
 from liquidjax.search.cube import Cube
 from liquidjax.search.effects import effects
 from liquidjax.search.gaussian_process import GaussianProcess, Kernel, fit_kernel
-from liquidjax.search.methods import Outcome, final_scores
+from liquidjax.search.methods import Outcome, fair_scores
 from liquidjax.search.pruning import Curve
 from liquidjax.search.pso import comparable
 from liquidjax.search.scores import tamed
@@ -168,13 +168,14 @@ def test_after_thousands_of_trials_it_still_improves():
     assert min(map(bowl, searcher.ask())) < min(map(bowl, points))
 
 
-def test_a_pruned_trial_counts_as_it_would_probably_have_ended():
+def test_a_pruned_trial_trails_the_median_as_it_trailed_the_quickest_quarter():
+    """That quarter stood at 5.5 and then at 3.5, and the median ended at 3."""
     curves = [("ok", [5, 3, 2]), ("ok", [6, 4, 3]), ("ok", [7, 8, 4])]
     curves += [("pruned", [9]), ("pruned", [8, 6]), ("pruned", [5.5])]
     outcomes = [Outcome({}, (min(c), min(c)), Curve(status, c)) for status, c in curves]
     outcomes += [Outcome({}, (9, 1), Curve("pruned", ())), Outcome({}, None, Curve("diverged", ()))]
-    *scores, failed = final_scores(outcomes)
-    assert [score[0] for score in scores] == [2, 3, 4, 6, 5, 3, 9]
+    *scores, failed = fair_scores(outcomes)
+    assert [score[0] for score in scores] == [2, 3, 4, 6.5, 5.5, 3, 9]
     assert failed is None
 
 
