@@ -23,11 +23,7 @@ from liquidjax import search
 from liquidjax.search.foreign import Foreign
 from liquidjax.search.space import Point
 
-SUITES = {
-    "HPOLib": hpo_benchmarks.HPOLib,
-    "NAS-Bench-201": hpo_benchmarks.NASBench201,
-    "HPOBench": hpo_benchmarks.HPOBench,
-}
+SUITES = {"HPOLib": hpo_benchmarks.HPOLib, "NAS-Bench-201": hpo_benchmarks.NASBench201}
 OURS = {"random": search.RandomSearch, "pso": search.PSO, "guided": search.GuidedPSO}
 OPTUNAS = {"optuna-tpe": optuna.samplers.TPESampler, "optuna-gp": optuna.samplers.GPSampler}
 

@@ -43,12 +43,15 @@ class Task(NamedTuple):
     test: swarm.Sequences
     metric: str | None = None
 
-    def errors(self, method: str, generations: int, seed: int) -> np.ndarray:
-        """Each trial's validation error and test error. With AUROC, an error is 1 minus that."""
-        found = []
+    def errors(self, method: str, generations: int, seed: int, tested: int = 1) -> np.ndarray:
+        """Each trial's validation error, and its test error if it was among the `tested` best."""
+        found: list[tuple[float, float]] = []
 
         def score(trials: list[swarm.Trial]) -> None:
-            found.extend(map(self._errors, trials))
+            for trial in trials:
+                error = self._validation_error(trial)
+                may_win = sum(other <= error for other, _ in found) < tested and error < np.inf
+                found.append((error, self._test_error(trial) if may_win else np.nan))
 
         space = swarm.default_space(self.train) | (_WIDER if _WIDE.value else {})
         settings: dict[str, Any] = {"metric": self.metric, "epochs": _EPOCHS.value, "seed": seed}
@@ -56,12 +59,15 @@ class Task(NamedTuple):
         search.run(generations, on_generation=score, progress=False)
         return np.array(found)
 
-    def _errors(self, trial: swarm.Trial) -> tuple[float, float]:
+    def _validation_error(self, trial: swarm.Trial) -> float:
+        """With AUROC, an error is 1 minus that."""
         if trial.status != "ok":
-            return np.inf, np.nan
-        if self.metric:
-            return 1 - trial.val_metric, 1 - trial.score(self.test, self.metric)
-        return trial.val_loss, trial.score(self.test)
+            return np.inf
+        return 1 - trial.val_metric if self.metric else trial.val_loss
+
+    def _test_error(self, trial: swarm.Trial) -> float:
+        score = trial.score(self.test, self.metric)
+        return 1 - score if self.metric else score
 
 
 def chosen_tasks() -> Iterator[Task]:
@@ -88,7 +94,7 @@ def main(_: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     rng = np.random.default_rng(0)
     for task in chosen_tasks():
-        pool = task.errors("random", _POOL.value, seed=10**6)
+        pool = task.errors("random", _POOL.value, seed=10**6, tested=_PARTICLES * _POOL.value // 6)
         random = np.array([winners(rng.choice(pool, _RANDOM_TRIALS)) for _ in range(1000)])
         seeds = range(0, 1000 * _SEEDS.value, 1000)
         ours = np.array([winners(task.errors(_METHOD.value, _GENERATIONS.value, s)) for s in seeds])

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from liquidjax.errors import ConfigError, RunError, check_number, warn
+from liquidjax.search.cube import Effective
 from liquidjax.search.space import Choice, Dimension, MixedSpace, Point
 
 
@@ -15,7 +16,9 @@ class Foreign:
     it had never stopped.
     """
 
-    def __init__(self, searcher: Any, space: MixedSpace, particles: int) -> None:
+    def __init__(
+        self, searcher: Any, space: MixedSpace, particles: int, effective: Effective = dict
+    ) -> None:
         if _is_optunas(searcher, "Study"):
             raise ConfigError("method takes an Optuna sampler, not a study. Give study.sampler.")
         if _is_optunas(searcher, "BaseSampler"):
@@ -27,6 +30,7 @@ class Foreign:
                 f" tell(scores, points); got {searcher!r}."
             )
         self._searcher, self._space, self._particles = searcher, space, particles
+        self._effective = effective
         self._asked: list[Point] = []
 
     def ask(self) -> list[Point]:
@@ -34,12 +38,15 @@ class Foreign:
         return self._asked
 
     def tell(self, scores: Sequence[float | None], points: Sequence[Point]) -> None:
-        """`points` are as they took effect. The searcher gets every name back."""
+        """The searcher gets its own points back, unless they are not those that were tried."""
         asked, self._asked = self.ask(), []
-        whole = [own | point for own, point in zip(asked, points, strict=True)]
+        tried = [
+            own if self._effective(own) == self._effective(point) else own | point
+            for own, point in zip(asked, points, strict=True)
+        ]
         if _takes_points(self._searcher.tell):
-            self._searcher.tell(scores, whole)
-        elif whole == asked:
+            self._searcher.tell(scores, tried)
+        elif tried == asked:
             self._searcher.tell(scores)
         else:
             raise RunError(
@@ -103,31 +110,29 @@ class _Optuna:
 
     def ask(self) -> list[Point]:
         self._running = [self._study.ask(self._distributions) for _ in range(self._particles)]
-        return [
-            {
-                name: each.options[trial.params[name]]
-                if isinstance(each, Choice)
-                else trial.params[name]
-                for name, each in self._space.items()
-            }
-            for trial in self._running
-        ]
+        return [self._point(trial.params) for trial in self._running]
 
     def tell(self, scores: Sequence[float | None], points: Sequence[Point]) -> None:
         from optuna.trial import TrialState
 
         for trial, score, point in zip(self._running, scores, points, strict=True):
-            params = {
-                name: each.options.index(point[name])
-                if isinstance(each, Choice)
-                else each.clip(point[name])
-                for name, each in self._space.items()
-            }
-            if params != trial.params:  # It was stored by a sampler that drew otherwise.
+            if (params := self._params(point)) != trial.params:  # Another sampler drew it.
                 self._study.tell(trial, state=TrialState.FAIL)
                 self._study.enqueue_trial(params)
                 trial = self._study.ask(self._distributions)
             self._study.tell(trial, score, TrialState.FAIL if score is None else None)
+
+    def _point(self, params: Point) -> Point:
+        return {
+            name: each.options[params[name]] if isinstance(each, Choice) else params[name]
+            for name, each in self._space.items()
+        }
+
+    def _params(self, point: Point) -> Point:
+        return {
+            name: (each.options.index if isinstance(each, Choice) else each.clip)(point[name])
+            for name, each in self._space.items()
+        }
 
 
 def _distribution(dimension: Dimension | Choice) -> Any:

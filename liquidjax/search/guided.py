@@ -110,9 +110,8 @@ class GuidedPSO:
         self, surrogate: Surrogate, rng: np.random.Generator
     ) -> tuple[Positions, Features]:
         """Distinct places that the scouts passed: most of the best, and ever fewer of the rest."""
-        places, features, promise = map(
-            np.concatenate, zip(*self._fly(surrogate, rng), strict=True)
-        )
+        steps = list(self._fly(surrogate, rng))
+        places, features, promise = map(np.concatenate, zip(*steps, strict=True))
         fingerprints = np.sum(features * rng.random(features.shape[1]), axis=1)
         distinct = np.unique(fingerprints, return_index=True)[1]
         ranked = distinct[np.argsort(-promise[distinct], kind="stable")]
@@ -142,9 +141,8 @@ class GuidedPSO:
         velocity, found = np.zeros(x.shape), np.full((count, size), -np.inf)
         for step in range(self._steps):
             r1, r2, chance, fresh = rng.random((4, *x.shape))
-            velocity = pso.INERTIA * velocity + pso.ATTRACTION * (
-                r1 * (own - x) + r2 * (leader - x)
-            )
+            pull = r1 * (own - x) + r2 * (leader - x)
+            velocity = pso.INERTIA * velocity + pso.ATTRACTION * pull
             x = _moved(x, velocity, chance)
             x[:, copying] = np.where(chance < _MUTATION, fresh, leader)[:, copying]
             if not step:

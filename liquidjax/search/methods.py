@@ -84,7 +84,7 @@ class Method:
             check_choice("method", self.name, METHODS)
         else:
             self.name = f"{type(given).__name__}()"
-            self._searcher = Foreign(given, space, particles)
+            self._searcher = Foreign(given, space, particles, effective)
 
     def default_to(self, name: str) -> None:
         """Takes the method of a stored search, unless one was given."""

@@ -70,19 +70,21 @@ def allowances(curves: Sequence[Curve]) -> Float[np.ndarray, " trials"]:
     """What to take off each pruned trial's loss, to compare it with those that finished.
 
     One that kept pace with the quickest quarter of those comes out level with their median, and
-    any other trails by as much as it did when it stopped. For other trials it is zero.
+    any other trails by as much as it did when it stopped. Where one was pruned though it was
+    quicker still, it sets the pace. For a trial that was not pruned it is zero.
     """
-    finished = [curve.losses for curve in curves if curve.status == "ok" and len(curve.losses)]
+    is_ok = np.array([curve.status == "ok" and len(curve.losses) > 0 for curve in curves])
+    stops = np.array([len(curve.losses) * (curve.status == "pruned") for curve in curves])
     found = np.zeros(len(curves))
-    if not finished:
+    if not is_ok.any():
         return found
-    best = _best_so_far(finished, max(len(curve.losses) for curve in curves))
-    with np.errstate(invalid="ignore"):  # A curve may start at infinity.
-        by_epoch = np.nan_to_num(np.quantile(best, 0.25, axis=0) - np.median(best[:, -1]), posinf=0)
-    for number, curve in enumerate(curves):
-        if curve.status == "pruned" and len(curve.losses):
-            found[number] = max(by_epoch[len(curve.losses) - 1], 0)
-    return found
+    losses = [curve.losses for curve in curves]
+    best = _best_so_far(losses, max(map(len, losses)))
+    for epoch in np.unique(stops[stops > 0]):
+        then, stopped = best[:, epoch - 1], stops == epoch
+        pace = min(np.quantile(then[is_ok], 0.25, method="lower"), then[stopped].min())
+        found[stopped] = pace - np.median(best[is_ok, -1])
+    return np.where(np.isfinite(found), np.maximum(found, 0), 0)
 
 
 def rungs(epochs: int) -> list[int]:

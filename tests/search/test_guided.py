@@ -169,14 +169,16 @@ def test_after_thousands_of_trials_it_still_improves():
 
 
 def test_a_pruned_trial_trails_the_median_as_it_trailed_the_quickest_quarter():
-    """That quarter stood at 5.5 and then at 3.5, and the median ended at 3."""
+    """That quarter stood at 5 and then at 3, and the median ended at 3."""
     curves = [("ok", [5, 3, 2]), ("ok", [6, 4, 3]), ("ok", [7, 8, 4])]
     curves += [("pruned", [9]), ("pruned", [8, 6]), ("pruned", [5.5])]
     outcomes = [Outcome({}, (min(c), min(c)), Curve(status, c)) for status, c in curves]
     outcomes += [Outcome({}, (9, 1), Curve("pruned", ())), Outcome({}, None, Curve("diverged", ()))]
     *scores, failed = fair_scores(outcomes)
-    assert [score[0] for score in scores] == [2, 3, 4, 6.5, 5.5, 3, 9]
+    assert [score[0] for score in scores] == [2, 3, 4, 7, 6, 3.5, 9]
     assert failed is None
+    quick = Outcome({}, (4, 4), Curve("pruned", [4]))
+    assert [score[0] for score in fair_scores([*outcomes[:4], quick])] == [2, 3, 4, 8, 3]
 
 
 def test_the_effects_are_the_terms_of_a_sum_and_noise_has_none():

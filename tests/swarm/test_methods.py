@@ -90,6 +90,15 @@ def test_a_searcher_that_draws_otherwise_is_told_of_the_stored_points(tmp_path):
         tune(tmp_path / "b", method=Deaf(1))
 
 
+def test_a_point_whose_time_constants_are_swapped_is_still_the_searchers_own():
+    asked, heard = [{"tau_min": 2.0, "tau_max": 1.0}] * 4, []
+    method = Asking(asked)
+    method.tell = lambda scores, points: heard.extend(points)
+    space = NETWORK | {"mode": "tau", "tau_min": (0.5, 2), "tau_max": (1, 3)}
+    assert set(tune(space=space, method=method, generations=1).table.tau_max) == {2.0}
+    assert {point["tau_max"] for point in heard} == {1.0}
+
+
 def test_an_optuna_sampler_is_pruned_and_resumes(tmp_path):
     optuna = pytest.importorskip("optuna", reason="needs Optuna")
     space = SPACE | {"weight_decay": search.Choice(0.0, 0.1)}
