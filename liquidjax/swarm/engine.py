@@ -87,10 +87,8 @@ class Swarm:
         if folds and scales_targets and self._units[0].outputs is not None:
             self._units = [units_of(train[np.array(fold.train) % len(train)]) for fold in folds]
         # The features of the validation sequences, beside their targets as the user gave them.
-        self._validation = validation and encoding.encoded(validation)[0]
-        train = (
-            cast(Sequences, self._validation) if train is validation else encoding.encoded(train)[0]
-        )
+        is_one_set, train = train is validation, encoding.encoded(train)[0]
+        self._validation = train if is_one_set else validation and encoding.encoded(validation)[0]
         self.output_weights = (
             None if output_weights is None else tuple(np.ravel(output_weights).tolist())
         )

@@ -1,29 +1,26 @@
 """Particles in, trials out."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from liquidjax.errors import ConfigError, DataError, check_number, unknown_name, warn
+from liquidjax.errors import ConfigError, check_number, unknown_name, warn
 from liquidjax.hyperparameters import HYPERPARAMETERS
 from liquidjax.optim import Monitor
 from liquidjax.search import pruning
-from liquidjax.swarm import folds as folding
 from liquidjax.swarm import metrics
-from liquidjax.swarm.data.encoding import Encoding
 from liquidjax.swarm.data.sequences import Sequences
-from liquidjax.swarm.data.timing import Timing
 from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import FORM, Parser
 from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import Factory
+from liquidjax.swarm.preparing import prepare
 from liquidjax.swarm.training import Budget, MonitorOptions, Observer, Plan
 from liquidjax.swarm.trial import Trial
 
@@ -166,36 +163,20 @@ def set_up(
     def some(*names: str) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
-    train, validation, folds = _with_folds(train, validation, **some("folds", "seed"))
-    init, scoring = (
-        _checked_init(settings["init"], frozen),
-        some("loss", "output_weights", "outputs"),
+    init = _checked_init(settings["init"], frozen)
+    earlier = frozen or (None if init is None else init.require_model())
+    train, validation, folds, encoding, times = prepare(
+        train, validation, **some("folds", "seed", "scale"), earlier=earlier
     )
-    if scoring["outputs"] is not None:
+    scoring = some("loss", "output_weights", "outputs")
+    if earlier is not None:
+        scoring["outputs"] = earlier.output_size
+    elif scoring["outputs"] is not None:
         check_number("outputs", scoring["outputs"], whole=True, at_least=1)
-    if settings["scale"] not in (True, False):
-        raise ConfigError(f"scale must be True or False; got {settings['scale']!r}.")
     if init is not None and scoring["loss"] is None:
         given = scoring["output_weights"]
         scoring["loss"] = init.loss
         scoring["output_weights"] = init.output_weights if given is None else given
-
-    times: dict[str, float] = {}
-    if earlier := frozen or (init and init.require_model()):
-        encoding, scoring["outputs"] = earlier.encoding, earlier.output_size
-        match = earlier.matched
-    else:
-        learnt = _learnt(train, folds)
-        encoding = Encoding.fit(Encoding().matched(learnt), settings["scale"])
-        if train.loss == "cross_entropy" and train.output_size == 1:
-            raise DataError(
-                "The training labels are all of one class, so there is nothing to tell."
-            )
-        match = functools.partial(_matched, encoding, encoding.matched(learnt))
-        if settings["scale"]:
-            times = Timing.of(learnt.arrays).defaults(learnt.arrays)
-    is_one_set, train = validation is train, match(train)
-    validation = train if is_one_set else validation and match(validation)
 
     form = {name: settings[name] for name in USUAL_FORM if settings[name] is not None}
     parser = Parser(
@@ -239,37 +220,6 @@ def _checked_init(init: Trial | None, frozen: Model | None) -> Trial | None:
             " the trial without it further, on scaled data, or adapt this one."
         )
     return init
-
-
-def _learnt(train: Sequences, folds: Sequence[Fold]) -> Sequences:
-    """The sequences that any fold trains on."""
-    is_learnt = np.full(len(train), not folds)
-    for fold in folds:
-        is_learnt[np.asarray(fold.train) % len(train)] = True
-    return train if is_learnt.all() else train[is_learnt]
-
-
-def _matched(encoding: Encoding, train: Sequences, data: Sequences) -> Sequences:
-    data = encoding.matched(data)
-    if (data.input_size, data.output_size) != (train.input_size, train.output_size):
-        raise DataError(f"Training and validation data differ: {train} against {data}.")
-    return data
-
-
-def _with_folds(
-    train: Sequences, validation: Sequences | None, folds: int | Sequence[Fold] | None, seed: int
-) -> tuple[Sequences, Sequences | None, Sequence[Fold]]:
-    if not (isinstance(train, Sequences) and isinstance(validation, Sequences | None)):
-        raise DataError("train and validation must each be a swarm.Sequences(x, y).")
-    if folds is None:
-        return train, validation, ()
-    if isinstance(folds, list | tuple):
-        folding.check(folds, train, validation)
-        return train, validation or train, folds
-    if validation is not None:
-        raise ConfigError(f"folds={folds!r} takes its validation from train. Give None for it.")
-    train, cut = folding.cross_validation(train, cast(int, folds), seed)
-    return train, train, cut
 
 
 def with_pruning(

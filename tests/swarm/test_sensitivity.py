@@ -182,3 +182,11 @@ def test_without_a_backbone_its_dimensions_are_left_out():
         epochs=2,
     )
     assert [dimension.name for dimension in result.dimensions] == ["backbone_depth"]
+
+
+def test_a_value_at_the_top_of_its_range_is_measured_from_below():
+    others = ["learning_rate", "momentum", "weight_decay", "epsilon", "hidden_size", "batch_size"]
+    others += ["gradient_clip", "tau_min", "tau_max", "dropout", "backbone_depth"]
+    result = swarm.sensitivity(NETWORK | {"anneal": 1.0}, *task(), leave_out=others, epochs=2)
+    [annealing] = result.dimensions
+    assert annealing.derivative > 0  # So short a training gains from every step that it can take.

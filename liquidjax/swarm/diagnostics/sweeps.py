@@ -238,7 +238,8 @@ def _grid(centre: Particle, name: str, range_: Dimension, points: int) -> list[f
 def _twins(centre: Particle, name: str, change: float) -> Twins:
     own, row = centre[name], centre.rows[name]
     low, high, scale = Twins.around(name, own, change, whole=row.scale == "integer")
-    high = own if high >= row.limits.get("below", math.inf) else high
+    if high >= row.limits.get("below", math.inf) or high > row.limits.get("at_most", math.inf):
+        high = own
     return Twins(_in_order(centre, name, low), _in_order(centre, name, high), scale)
 
 
