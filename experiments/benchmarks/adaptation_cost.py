@@ -131,7 +131,8 @@ def prepare(config: ConfigDict) -> Service:
     requests = [slice(*pair) for pair in itertools.pairwise(edges)]
     [network], blank = model.networks, np.zeros((1, 1, len(model.inputs.names)))
     shape = {name: getattr(network.spec, name) for name in _SHAPE}
-    [trial] = swarm.evaluate([shape], swarm.Sequences(blank, blank[..., :1]), None, epochs=1)
+    data = swarm.Sequences(blank, blank[..., :1])
+    [trial] = swarm.evaluate([shape], data, None, epochs=1, scale=False)
     return Service(model, trial.with_weights(network.params), bars, requests, config.fewest_bars)
 
 

@@ -41,6 +41,8 @@ def main(_: list[str]) -> None:
             _WORKDIR.value and Path(_WORKDIR.value, cell),
             schedule=optax.warmup_cosine_decay_schedule(0.0, 1.0, 1, config.search.epochs),
             patience=config.search.epochs,
+            scale=False,  # As in the paper.
+            method="pso",
             **config.search,
         )
         seeds = result.retrain(test, seeds=config.seeds)

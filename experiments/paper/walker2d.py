@@ -35,7 +35,8 @@ def main(_: list[str]) -> None:
 
     def score(name: str, particle: Mapping[str, Any], epochs: int, **settings: Any) -> None:
         particles = [{**particle, "seed": seed} for seed in range(config.seeds)]
-        trials = swarm.evaluate(particles, *data, epochs=epochs, patience=epochs, **settings)
+        settings |= {"epochs": epochs, "patience": epochs, "scale": False}  # As in the paper.
+        trials = swarm.evaluate(particles, *data, **settings)
         errors = [np.mean((trial.predict(test.x, test.dt) - test.y) ** 2) for trial in trials]
         print(
             f"{name}: test MSE {np.mean(errors):.4f} ({', '.join(f'{e:.4f}' for e in errors)}),"
@@ -58,6 +59,8 @@ def main(_: list[str]) -> None:
             generations=search.generations,
             epochs=search.epochs,
             schedule=cosine,
+            scale=False,
+            method="pso",
             on_generation=lambda trials: print([t.val_loss for t in trials], file=sys.stderr),
             **search.form,
         ).best.hyperparameters

@@ -41,6 +41,7 @@ def main(_: list[str]) -> None:
         patience=config.epochs,
         seed=config.seed,
         schedule=optax.cosine_decay_schedule(1.0, config.epochs),
+        scale=False,  # The paper's inputs are bits, and its times are set above.
         **config.form,
     )
     minutes = (time.perf_counter() - began) / 60

@@ -58,7 +58,7 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
     began, trials, curve = time.perf_counter(), [], []
     while True:
         options = {"mode": "gated", "epochs": settings["epochs"], "prune_against": trials}
-        latest = swarm.evaluate(pso.ask(), *parts, **options)
+        latest = swarm.evaluate(pso.ask(), *parts, scale=False, **options)
         if (seconds := time.perf_counter() - began) > settings["seconds"] and curve:
             break
         pso.tell([trial.val_loss for trial in latest])

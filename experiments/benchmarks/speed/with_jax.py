@@ -46,9 +46,8 @@ def liquidjax(workload: Workload, contender: str) -> dict[str, Any]:
     compiled = _record_compiling()
 
     def train_all() -> list[Any]:
-        trials = swarm.evaluate(
-            particles, train, validation, mode="gated", epochs=workload.epochs, **way
-        )
+        settings = {"mode": "gated", "epochs": workload.epochs, "scale": False}  # As in PyTorch.
+        trials = swarm.evaluate(particles, train, validation, **settings, **way)
         return [trial.val_loss for trial in trials]
 
     figures = workload.time(train_all)
