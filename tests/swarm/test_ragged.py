@@ -82,7 +82,7 @@ def test_a_gappy_channels_features_are_what_pandas_computes(float64):
         read = pd.Series(gappy)
         last, so_far = read.ffill(), read.expanding()
         age = times - pd.Series(times).where(read.notna()).ffill()
-        expected = [last, complete, read.notna(), np.exp(-age / horizon)]
+        expected = [last, complete, read.notna(), np.exp(-age / horizon), last.notna()]
         expected += [np.log1p(so_far.count()) / 2, so_far.mean(), so_far.std(ddof=0)]
         expected += [last.abs(), so_far.mean().abs()]
         np.testing.assert_allclose(own, np.nan_to_num(np.array(expected, float).T), atol=1e-6)

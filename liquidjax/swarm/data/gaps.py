@@ -5,7 +5,7 @@ At each step, from that step and those before it alone, the features are, in ord
     each channel's last reading, those with gaps first, and zero before the first
     for each channel with gaps, whether it was read now
     and how lately it was read: exp(−age / horizon), and zero before the first
-    for each summarised channel, the count, mean and deviation of its readings so far
+    for each summarised channel, whether it was ever read; the count, mean and deviation of its readings so far
     and the sizes of its last reading and of that mean, since too high and too low are often alike
     log(1 + dt / the usual dt), if that is told
 """
@@ -88,7 +88,7 @@ class Filling(NamedTuple):
 
     @property
     def feature_count(self) -> int:
-        return len(self.order) + 2 * len(self.fading) + 5 * len(self.summarised) + len(self.pace)
+        return len(self.order) + 2 * len(self.fading) + 6 * len(self.summarised) + len(self.pace)
 
     @property
     def state_size(self) -> int:
@@ -148,7 +148,7 @@ class Filling(NamedTuple):
 
     def _features(self, memory: Memory, readings: Array, dt: Array) -> Float[Array, " features"]:
         is_read = ~jnp.isnan(readings[: len(self.fading)])
-        parts = [memory.last, is_read, memory.recency]
+        parts = [memory.last, is_read, memory.recency, memory.count > 0]
         parts += [jnp.log(1 + memory.count) / 2, memory.mean, jnp.sqrt(memory.variance)]
         parts += [abs(memory.last[self.summarised]), abs(memory.mean), jnp.log(1 + dt * self.pace)]
         return jnp.concatenate([part.astype(memory.last.dtype) for part in parts if len(part)])
