@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = ConfigDict()
     config.seeds = 5
     config.rows = ("cfc", "ltc", "gru", "lstm")  # Of `cells`.
-    config.search = {"particles": 5, "generations": 2, "epochs": 20}
+    config.search = {"particles": 5, "generations": 2, "epochs": 20, "method": "pso"}
     config.space = {"batch_size": 16, "dropout": (0.0, 0.1)}
 
     shared = {"learning_rate": (3e-3, 1.5e-2), "weight_decay": (0.1, 1.0)}
