@@ -27,7 +27,7 @@ def get_config() -> ConfigDict:
     }
 
     # The winner is then trained on each seed.
-    config.search = {"particles": 4, "generations": 3, "epochs": 10, "method": "pso"}
+    config.search = {"particles": 4, "generations": 3, "epochs": 10}
     config.search.form = {"mode": "gated", "activation": "silu"}
     config.search.space = {
         "hidden_size": (48, 96),
