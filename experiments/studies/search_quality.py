@@ -1,9 +1,10 @@
 """What each part of the default search adds to the forecasts, and what it costs.
 
-    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1] [--method guided ...]
+    python experiments/studies/search_quality.py [--data BARS ...] [--config.seed=1]
 
 The first market is simulated, and its score is the share of the planted signal's R² that is found.
 On each file the target is the volatility of the next five bars, and the score is the holdout's R².
+With `--method guided --method pso`, it compares just those searchers under the default config.
 """
 
 import sys
