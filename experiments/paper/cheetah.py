@@ -42,7 +42,6 @@ def main(_: list[str]) -> None:
             schedule=optax.warmup_cosine_decay_schedule(0.0, 1.0, 1, config.search.epochs),
             patience=config.search.epochs,
             scale=False,  # As in the paper.
-            method="pso",
             **config.search,
         )
         seeds = result.retrain(test, seeds=config.seeds)

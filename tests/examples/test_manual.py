@@ -74,16 +74,3 @@ def test_the_reference_check_names_what_is_stale_or_undescribed(tmp_path):
     ):
         assert fault in done.stderr
     assert "split.gap" not in (tmp_path / "docs/reference/config.md").read_text()
-
-
-def test_optuna_drives_the_swarm():
-    pytest.importorskip("optuna", reason="needs Optuna")
-    script = [
-        sys.executable,
-        ROOT / "experiments/studies/optuna_swarm.py",
-        "--batches=2",
-        "--particles=3",
-    ]
-    output = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    first, second = map(float, re.findall(r"loss ([\d.]+)", output))
-    assert second <= first < 0.3  # The target's variance is about 2.

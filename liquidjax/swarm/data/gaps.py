@@ -5,7 +5,8 @@ At each step, from that step and those before it alone, the features are, in ord
     each channel's last reading, those with gaps first, and zero before the first
     for each channel with gaps, whether it was read now
     and how lately it was read: exp(−age / horizon), and zero before the first
-    for each summarised channel, whether it was ever read; the count, mean and deviation of its readings so far
+    for each summarised channel, whether it was ever read
+    and the count, mean and deviation of its readings so far
     and the sizes of its last reading and of that mean, since too high and too low are often alike
     log(1 + dt / the usual dt), if that is told
 """
