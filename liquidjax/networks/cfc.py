@@ -145,7 +145,8 @@ class CfC(Family[cfc.Spec]):
 
     def unused(self, values: Mapping[str, Any]) -> Collection[str]:
         names = ["time_scale"] if self.mode == "tau" else ["tau_min", "tau_max", "dt_zero"]
-        return names + ([] if values.get("backbone_depth", 1) else ["dropout", "backbone_width"])
+        of_backbone = ["dropout", "backbone_width", "activation"]
+        return names + ([] if values.get("backbone_depth", 1) else of_backbone)
 
     def check_dt(self, values: Sequence[Mapping[str, Any]], typical: float) -> None:
         if self.mode == "tau" and typical > 10 * (tau_max := min(v["tau_max"] for v in values)):

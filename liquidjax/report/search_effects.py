@@ -25,7 +25,14 @@ def tried_space(trials: Sequence[TrialRecord]) -> dict[str, Choice | Dimension]:
     for trial in trials:
         for name, value in trial["hyperparameters"].items():
             tried.setdefault(name, []).append(value)
-    varied = (name for name in tried if name not in unsearched and len(set(tried[name])) > 1)
+
+    def is_varied(name: str) -> bool:
+        """Not only because the cells' defaults differ."""
+        having = (t["hyperparameters"] for t in trials if name in t["hyperparameters"])
+        pairs = {(own.get("cell") if name != "cell" else None, own[name]) for own in having}
+        return len(pairs) > len({cell for cell, _ in pairs})
+
+    varied = (name for name in tried if name not in unsearched and is_varied(name))
     return {name: _dimension(name, tried[name]) for name in varied}
 
 

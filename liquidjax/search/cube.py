@@ -3,6 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -14,6 +15,7 @@ Positions = Float[np.ndarray, "points dimensions"]
 Effective = Callable[[Point], Point]
 
 _DRAWS = 64
+_GRID = 200  # Real values that are nearer than their range over this train much the same network.
 
 
 class Cube:
@@ -45,18 +47,22 @@ class Cube:
         ]
         return np.reshape(rows, (len(points), len(self.space)))
 
-    def key(self, point: Point) -> Hashable:
-        """What is equal for two points just when they give the same trial."""
-        point = point if self._effective is None else self._effective(point)
-        return tuple(
-            (name, each.encode(point[name]) if isinstance(each, Choice) else point[name])
-            for name, each in self.space.items()
-            if name in point and not each.is_fixed
-        )
+    def key(self, point: Point, is_coarse: bool = False) -> Hashable:
+        """What is equal for two points just when they give the same trial, or if coarse, nearly."""
 
-    def anywhere(self, rng: np.random.Generator) -> Iterator[Point]:
+        def part(dimension: Dimension | Choice, value: Any) -> Any:
+            if isinstance(dimension, Choice):
+                return value if isinstance(value, numbers.Real) else dimension.encode(value)
+            is_exact = dimension.scale == "integer" or not is_coarse
+            return value if is_exact else round(_GRID * dimension.encode(value))
+
+        point = point if self._effective is None else self._effective(point)
+        free = {name: each for name, each in self.space.items() if not each.is_fixed}
+        return is_coarse, *((n, part(each, point[n])) for n, each in free.items() if n in point)
+
+    def anywhere(self, rng: np.random.Generator, count: int = 0) -> Iterator[Point]:
         """Some random points, and then one for every combination of integers and options."""
-        yield from map(self.point, rng.random((_DRAWS, len(self.space))))
+        yield from map(self.point, rng.random((max(count, _DRAWS), len(self.space))))
         counts = np.maximum(self._levels, 1).tolist()
         for number in itertools.count():
             position = rng.random(len(counts))

@@ -1,6 +1,7 @@
 """Searchers that are not ours: a user's object with `ask` and `tell`, or an Optuna sampler."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Foreign:
                 "method is a name, an Optuna sampler, or an object with ask() and"
                 f" tell(scores, points); got {searcher!r}."
             )
+        self._takes_points = _takes_points(searcher)
         self._searcher, self._space, self._particles = searcher, space, particles
         self._effective = effective
         self._asked: list[Point] = []
@@ -44,8 +46,8 @@ class Foreign:
             own if self._effective(own) == self._effective(point) else own | point
             for own, point in zip(asked, points, strict=True)
         ]
-        if _takes_points(self._searcher.tell):
-            self._searcher.tell(scores, tried)
+        if self._takes_points:
+            self._searcher.tell(scores, **{self._takes_points: tried})
         elif tried == asked:
             self._searcher.tell(scores)
         else:
@@ -63,7 +65,7 @@ class Foreign:
             raise ConfigError(
                 f"The method's ask() gave {len(points)} points, but particles is {self._particles}."
             )
-        if others := sorted({name for point in points for name in point} - self._space.keys()):
+        if others := sorted({str(name) for point in points for name in point} - self._space.keys()):
             warn(f"The method asks for {', '.join(others)}, which the search's space leaves out.")
         return [{n: _value(n, each, point) for n, each in self._space.items()} for point in points]
 
@@ -78,18 +80,28 @@ def _value(name: str, dimension: Dimension | Choice, point: Mapping[str, Any]) -
         is_inside = value in dimension.options
     else:
         check_number(f"The method's {name}", value, whole=dimension.scale == "integer")
-        is_inside = dimension.low <= value <= dimension.high
+        is_inside = math.isclose(value, dimension.clip(value))  # It may be rounded past an end.
     if not is_inside:
         raise ConfigError(f"The method asks for {name}={value!r}, which is outside {dimension}.")
     return value if isinstance(dimension, Choice) else dimension.clip(value)
 
 
-def _takes_points(tell: Any) -> bool:
+def _takes_points(searcher: Any) -> str | None:
+    """The name under which its `tell` takes the points, if it does. It refuses other signatures."""
+    ask, tell = inspect.signature(searcher.ask), inspect.signature(searcher.tell)
+    later = list(tell.parameters.values())[1:]
+    required = [p.name for p in later if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    name = "points" if "points" in tell.parameters else next(iter(required), None)
     try:
-        inspect.signature(tell).bind("scores", "points")
-    except TypeError:
-        return False
-    return True
+        ask.bind()
+        tell.bind([], **{name: []} if name else {})
+        if name == "scores":
+            raise TypeError("the scores come first")
+    except TypeError as error:
+        raise ConfigError(
+            f"The method must have ask() and tell(scores, points), and has ask{ask} and tell{tell}."
+        ) from error
+    return name
 
 
 def _is_optunas(given: Any, name: str) -> bool:
@@ -105,6 +117,7 @@ class _Optuna:
         import optuna
 
         self._study, self._particles = optuna.create_study(sampler=sampler), particles
+        self._study.stop = lambda: None  # type: ignore[method-assign]  # A used-up grid calls it.
         self._space = {name: each for name, each in space.items() if not each.is_fixed}
         self._distributions = {name: _distribution(each) for name, each in self._space.items()}
 
@@ -124,23 +137,34 @@ class _Optuna:
 
     def _point(self, params: Point) -> Point:
         return {
-            name: each.options[params[name]] if isinstance(each, Choice) else params[name]
+            name: each.options[_labels(each).index(params[name])]
+            if isinstance(each, Choice)
+            else params[name]
             for name, each in self._space.items()
         }
 
     def _params(self, point: Point) -> Point:
         return {
-            name: (each.options.index if isinstance(each, Choice) else each.clip)(point[name])
+            name: _labels(each)[int(each.encode(point[name]) * len(each.options))]
+            if isinstance(each, Choice)
+            else each.clip(point[name])
             for name, each in self._space.items()
         }
 
 
+def _labels(choice: Choice) -> list[Any]:
+    """Optuna stores only plain options, so any other goes by its place."""
+    return [
+        option if isinstance(option, str | int | float | None) else f"option {place}"
+        for place, option in enumerate(choice.options)
+    ]
+
+
 def _distribution(dimension: Dimension | Choice) -> Any:
-    """Optuna stores only plain options, so it chooses among their places."""
     from optuna import distributions
 
     if isinstance(dimension, Choice):
-        return distributions.CategoricalDistribution(range(len(dimension.options)))
+        return distributions.CategoricalDistribution(_labels(dimension))
     if dimension.scale == "integer":
         return distributions.IntDistribution(int(dimension.low), int(dimension.high))
     return distributions.FloatDistribution(dimension.low, dimension.high, dimension.scale == "log")

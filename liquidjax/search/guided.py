@@ -52,7 +52,8 @@ class GuidedPSO:
         check_number("particles", particles, whole=True, at_least=1)
         check_choice("neighbourhood", neighbourhood, pso.NEIGHBOURHOODS)
         self._cube, self._particles = Cube(space, effective), particles
-        self._seed, self._neighbourhood = seed, neighbourhood
+        self._seed: Any = np.random.SeedSequence(seed).entropy
+        self._neighbourhood = neighbourhood
         self._first = first_positions(space, particles, np.random.default_rng(seed), start)
         self._positions: Positions = np.empty((0, len(space)))
         self._scores: list[tuple[float, ...]] = []
@@ -74,9 +75,10 @@ class GuidedPSO:
         """
         pso.check_told(self._particles, scores, points)
         points = self.ask() if points is None else points
-        self._scores += [pso.comparable(score) for score in scores]
-        self._positions = np.vstack([self._positions, self._cube.positions(points)])
-        self._tried.update(map(self._cube.key, [*points, *self._asked]))
+        ranked, positions = list(map(pso.comparable, scores)), self._cube.positions(points)
+        self._tried |= {self._cube.key(p, is_coarse) for p in points for is_coarse in (False, True)}
+        self._scores += ranked
+        self._positions = np.vstack([self._positions, positions])
         self._asked = []
 
     def _next(self) -> list[Point]:
@@ -85,12 +87,16 @@ class GuidedPSO:
         values = tamed(self._scores) if len(cube.axes) else None
         tried = set(self._tried)
 
-        def is_new(point: Point) -> bool:
-            before = len(tried)
-            tried.add(cube.key(point))
-            return len(tried) > before
+        def is_new(point: Point, is_coarse: bool = True) -> bool:
+            if found := cube.key(point, is_coarse) not in tried:
+                tried.update([cube.key(point), cube.key(point, is_coarse=True)])
+            return found
 
-        spares = filter(is_new, cube.anywhere(rng))
+        # Only where little else is left does a point come very near to an earlier one.
+        spares = itertools.chain(
+            filter(is_new, cube.anywhere(rng)),
+            (point for point in cube.anywhere(rng, count) if is_new(point, is_coarse=False)),
+        )
         if values is None:  # There is nothing to learn from yet.
             spread = first_positions(cube.space, count, rng, None) if self._scores else self._first
             return [p if is_new(p) else next(spares, p) for p in map(cube.point, spread)]

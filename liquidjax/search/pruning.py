@@ -1,4 +1,4 @@
-"""Rules that stop a trial early, judged afoundt the trials of earlier generations.
+"""Rules that stop a trial early, judged against the trials of earlier generations.
 
 Each gives a limit for every epoch. A trial whose best validation loss so far is above the limit
 stops, and any other goes on from where it is. A limit depends on recorded curves alone, so a

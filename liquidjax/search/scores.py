@@ -8,12 +8,13 @@ from liquidjax.search.gaussian_process import Values
 from liquidjax.search.pso import FAILED
 
 _CEILING = 6.0  # A score counts as at most this many times the best one's lead above the median.
+_FLOOR = 4.0  # In interquartile ranges below the median.
 
 
 def tamed(scores: Sequence[tuple[float, ...]]) -> Values | None:
     """Values in the order of the `scores`, with mean 0 and variance 1, or None if all are equal.
 
-    The worst are drawn in, so that a few wild ones do not hide the differences among the good.
+    The extremes are drawn in, so that a few wild ones do not hide the differences among the good.
     A failure counts as the worst.
     """
     if len(set(scores)) < 2:
@@ -33,6 +34,10 @@ def _spaced(scores: Sequence[tuple[float, ...]]) -> Values:
     y = np.array(next((entry for entry in entries if len(set(entry)) > 1), [0] * len(scores)))
     if y.min() > 0:  # As losses are, which differ by factors.
         y = np.log(y)
+    low, middle, high = np.quantile(y, [0.25, 0.5, 0.75])
+    if high > low:  # A score that is too good to be true would hide the others' differences too.
+        floor = middle - _FLOOR * (high - low)
+        y = np.where(y < floor, floor - (high - low) * np.tanh((floor - y) / (high - low)), y)
     gaps = y - y.min()
     if gaps.any():
         gaps = gaps / (np.median(gaps) or gaps[gaps > 0].min())

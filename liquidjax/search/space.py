@@ -101,7 +101,10 @@ class Choice:
 
     def encode(self, value: Any) -> float:
         """Returns the middle of `value`'s share, or of the first option's if it is none of them."""
-        return self._places.encode(self.options.index(value) if value in self.options else 0)
+        places = [place for place, option in enumerate(self.options) if option is value]
+        if not places and value in self.options:
+            places = [self.options.index(value)]
+        return self._places.encode(places[0] if places else 0)
 
     @property
     def _places(self) -> Dimension:

@@ -190,3 +190,16 @@ def test_the_effects_are_the_terms_of_a_sum_and_noise_has_none():
     assert [each.size for each in found.values()] == pytest.approx([3, 1, 0], abs=0.25)
     assert found["kind"].values[found["kind"].scores.argmax()] == "b"
     assert not effects(space, points, noise).by_name
+
+
+def test_a_best_point_at_the_end_of_a_range_is_not_tried_again_and_again():
+    asked = history(GuidedPSO({"x": Dimension(0, 1)}, 64), lambda point: point["x"], 5)
+    places = [point["x"] for point in asked]
+    assert len(set(places)) == 320
+    assert np.sum(np.array(places[:128]) < 0.01) <= 3
+
+
+def test_one_score_that_is_too_good_to_be_true_does_not_flatten_the_others():
+    values = tamed([(score,) for score in (-1e6, 0.1, 0.2, 0.5, 1.0, 2.0, 3.0)])
+    assert (np.diff(values) > 0).all()
+    assert np.ptp(values[1:]) > np.ptp(values) / 5

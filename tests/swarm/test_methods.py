@@ -147,3 +147,35 @@ def test_a_bad_method_is_named(method, cause):
 def test_a_name_outside_the_space_is_warned_of():
     with pytest.warns(LiquidJaxWarning, match="asks for momentum"):
         tune(method=Asking([{"learning_rate": 0.01, "momentum": 0.5}] * 4), generations=1)
+
+
+def test_optuna_sees_the_options_themselves_and_may_use_up_a_grid():
+    samplers = pytest.importorskip("optuna", reason="needs Optuna").samplers
+    grid = {"learning_rate": [0.003, 0.03], "mode": ["tau", "gated"]}
+    space = NETWORK | {name: search.Choice(*options) for name, options in grid.items()}
+    table = tune(space=space, method=samplers.BruteForceSampler(seed=0), generations=1).table
+    assert set(table.learning_rate) | set(table["mode"]) <= {0.003, 0.03, "tau", "gated"}
+    only = samplers.GridSampler({"learning_rate": [0.03], "mode": ["gated"]})
+    table = tune(space=space, method=only, particles=1, generations=1).table
+    assert (table.learning_rate[0], table["mode"][0]) == (0.03, "gated")
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"ask": lambda self, n: []},
+        {"tell": lambda self: 0},
+        {"tell": lambda self, points, scores: 0},
+    ],
+)
+def test_a_searcher_with_other_signatures_is_refused_before_any_training(methods):
+    with pytest.raises(LiquidJaxError, match=r"must have ask\(\) and tell"):
+        swarm.Search(SPACE, *task(), particles=4, method=type("Odd", (Climber,), methods)())
+
+
+def test_a_time_constant_that_passes_its_fixed_partner_is_kept():
+    result = tune(space=NETWORK | {"tau_min": (0.1, 30)}, generations=2)
+    assert result.table.tau_max.nunique() > 2
+    for trial, record in zip(result.trials, result.records, strict=True):
+        assert trial.hyperparameters == record["hyperparameters"]
+        assert trial.score(task()[1]) == pytest.approx(trial.val_loss, rel=1e-4)

@@ -105,7 +105,8 @@ class Search:
             third, a trial goes on only if it is in the best third of those that came as far.
         ensemble: How many of the best trials the model averages. Default: 8, or fewer if that
             validates plainly better.
-        start: The first particle's values. Those that `space` leaves out hold for every trial.
+        start: The first particle's values, under a method of ours. Those that `space` leaves out
+            hold for every trial.
         objective: Ranks the trials in place of the validation loss or metric.
         **settings: Keywords of `evaluate`, such as `mode`, `epochs` and `seed`.
 
@@ -309,7 +310,7 @@ class Search:
         if self._objective is not None:
             judged = self._objective.hyperparameters
             values |= in_order({name: point[name] for name in point if name in judged}, judged)
-        return {name: values[name] for name in point if name in values}
+        return self._space.point(values)
 
     def _outcomes(self) -> list[Outcome]:
         return list(map(self._outcome, self.records, self.trials))
@@ -514,8 +515,7 @@ class Search:
     def _point(self, record: TrialRecord) -> Point:
         dimensions: Mapping[str, Any] = self._space.dimensions
         live = {name: dimensions[name].options[i] for name, i in record.get("options", {}).items()}
-        point = record["hyperparameters"] | live
-        return {name: point[name] for name in dimensions if name in point}
+        return self._space.point(record["hyperparameters"] | live)
 
     def _leaders(self) -> list[TrialRecord]:
         finished = [r for r in self.records if r["status"] == "ok" and r["objective"] is not None]

@@ -73,6 +73,19 @@ class SearchSpace:
         self.start = {n: row.default for n, row in catalogue.items() if row.default is not None}
         self.start |= parser.base | dict(start)
 
+    def point(self, values: Mapping[str, Any]) -> Point:
+        """The point that gives a particle these values.
+
+        Where only one of an ordered pair is searched, its value may have gone to the other.
+        """
+        point = {name: values[name] for name in self.dimensions if name in values}
+        for pair in ordered_pairs(HYPERPARAMETERS):
+            for own, other in (pair, pair[::-1]):
+                is_alone = own in point and other in values and other not in point
+                if is_alone and values[own] == self.start.get(other) != values[other]:
+                    point[own] = values[other]
+        return point
+
     def particle(self, point: Point) -> Particle:
         names = self._parser.names(point)
         own = self._parser.base | {name: point[name] for name in point if name in names}
