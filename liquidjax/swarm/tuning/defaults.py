@@ -11,6 +11,8 @@ from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.data.timing import Timing
 from liquidjax.swarm.forms import Parser
 
+_MANY_OUTPUTS = 8
+
 
 def default_space(train: Sequences, cell: str | Cell = "cfc") -> dict[str, Any]:
     """Gives the ranges in which a good network for this data is likely to lie.
@@ -52,6 +54,11 @@ def default_space(train: Sequences, cell: str | Cell = "cfc") -> dict[str, Any]:
         }
     if cell == "cfc" and tracks:
         space |= {"backbone_width": (48, 192), "activation": Choice("silu", "lecun_tanh")}
+    if tracks and train.output_size >= _MANY_OUTPUTS:  # The state has to carry them all.
+        space |= {"hidden_size": (64, 128), "dropout": (0.0, 0.1), "input_l1": (1e-4, 1e-2)}
+        deeper = {"backbone_width": (96, 240), "backbone_depth": (1, 2), "mode": "gated"}
+        space |= deeper if cell == "cfc" else {}
+        space.pop("tau_max", None)
     return space
 
 
