@@ -36,6 +36,7 @@ State = Float[np.ndarray, " state"]
 
 _STEPS_AT_ONCE = 2**13
 _CHUNK = 4096
+_LANES = 16
 _COMPANION = "companion_"
 _EXPORT_FORMAT = 1
 _NO_CLIP = float(np.finfo(np.float32).max)  # JSON has no infinity.
@@ -226,13 +227,37 @@ class Model:
         Returns:
             The outputs at every step, and the state after the last.
         """
-        if np.ndim(x) != 2 or not np.size(x):
-            raise DataError(f"x must have shape [time, {self.input_size}]; got {np.shape(x)}.")
-        data = Sequences([x], None, None if dt is None else [dt])  # type: ignore[arg-type]
-        own, kept = np.split(self._checked_state(state), self._ends[-1:])
-        features, kept = self.encoding.encoded(self.prescaled(self.matched(data, False)), kept)
-        outputs, own = self._unroll(own, features.arrays, np.arange(data.length))
+        own, kept, arrays = self._begun(state, x, dt)
+        outputs, own = self._unroll(own, arrays, np.arange(len(arrays.x)))
         return self.encoding.restored(outputs), np.concatenate([own, kept])
+
+    def unroll_each(
+        self, states: Sequence[State], x: Sequence[ArrayLike], dt: Sequence[ArrayLike | None]
+    ) -> list[tuple[Float[np.ndarray, "time outputs"], State]]:
+        """Does `unroll` for several sequences side by side, which is quicker than one by one.
+
+        Args:
+            states, x, dt: Each sequence's, as for `unroll`. They may be of unlike lengths.
+
+        Returns:
+            What `unroll` gives for each, to float32 rounding.
+        """
+        given = list(zip(states, x, dt, strict=True))
+        if len(given) < 2:
+            return [self.unroll(*each) for each in given]
+        own, kept, arrays = zip(*(self._begun(*each) for each in given), strict=True)
+        lanes = np.resize(np.arange(len(given)), len(given) + -len(given) % _LANES)
+        lengths, parts, state = [len(each.x) for each in arrays], [], np.stack(own)[lanes]
+        for first in range(0, max(lengths), _CHUNK // _LANES):
+            rows = first + np.arange(_CHUNK // _LANES)
+            steps = [arrays[i].steps_at(rows % lengths[i], rows < lengths[i]) for i in lanes]
+            outputs, state = self._scan(state, jax.tree.map(lambda *a: np.stack(a), *steps))
+            parts.append(outputs)
+        outputs = np.concatenate(parts, axis=1)
+        return [
+            (self.encoding.restored(outputs[i, :length]), np.concatenate([state[i], kept[i]]))
+            for i, length in enumerate(lengths)
+        ]
 
     def as_function(self) -> Callable[[Array, Array, Array], tuple[Array, Array]]:
         """Returns `step` as a pure function of JAX arrays, in the precision of its `state`."""
@@ -343,6 +368,15 @@ class Model:
             is_own[places] = True
             outputs = outputs[np.maximum.accumulate(np.where(is_own, np.arange(len(outputs)), 0))]
         return self.encoding.restored(outputs if by_step else outputs[places + lengths - 1])
+
+    def _begun(self, state: State, x: Any, dt: Any) -> tuple[State, State, Arrays]:
+        """The networks' state before some steps, the inputs' after them, and the steps encoded."""
+        if np.ndim(x) != 2 or not np.size(x):
+            raise DataError(f"x must have shape [time, {self.input_size}]; got {np.shape(x)}.")
+        data = Sequences([x], None, None if dt is None else [dt])
+        own, kept = np.split(self._checked_state(state), self._ends[-1:])
+        features, kept = self.encoding.encoded(self.prescaled(self.matched(data, False)), kept)
+        return own, kept, features.arrays
 
     def _checked_state(self, state: State) -> State:
         if np.shape(state) != (size := self._ends[-1] + self.encoding.state_size,):

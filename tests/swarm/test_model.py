@@ -291,3 +291,14 @@ def test_mistakes_are_named_and_nothing_is_written(call, cause, tmp_path):
     with pytest.raises(LiquidJaxError, match=cause):
         call(tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_sequences_side_by_side_give_what_each_gives_alone():
+    rng = np.random.default_rng(0)
+    data = swarm.Sequences(rng.normal(5, 2, (8, 6, 2)), rng.normal(size=(8, 6, 1)))
+    model = swarm.evaluate([{"hidden_size": 4}], data, data, epochs=1)[0].model
+    x = [rng.normal(5, 2, (length, 2)) for length in (3, 300, 40)]
+    states = [model.unroll(model.start(), own[:2])[1] for own in x]
+    for found, state, own in zip(model.unroll_each(states, x, [None] * 3), states, x, strict=True):
+        for ours, theirs in zip(found, model.unroll(state, own), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-5)
