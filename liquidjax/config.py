@@ -95,7 +95,8 @@ class TrainSettings:
     )
     windows_per_epoch: int | None = keys.key(
         None,
-        "Caps an epoch with a seeded sample. Unset, it is 65,536 over the sequence length",
+        "Caps an epoch with a seeded sample. Unset, it is 65,536 over the sequence length, and more"
+        " for a universe",
         COUNT,
     )
     optimizer: str = keys.key(
@@ -201,6 +202,9 @@ class FeatureSettings:
         (), "Own columns of the data, as further inputs: `flow,spread`"
     )
     builtin: bool = keys.key(True, "Whether our 51 features are inputs")
+    market_wide: bool | None = keys.key(
+        None, "Whether means over a universe are inputs. Unset, validation decides"
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,6 +39,10 @@ INTERNAL = {
     "Scorecard": ("without_verdict",),
     "Stream": ("__init__",),
     "Sequences": ("arrays", "loss", "is_one_series", "reordered", "scaled", "steps"),
+    "Universe": (
+        *("is_lone", "whole", "market", "means", "longest", "symbol", "also"),
+        *("of", "until", "recent", "changed", "row_of", "each"),
+    ),
     "Trial": (
         *("__init__", "sensitivity", "family", "work"),
         *("optimizer", "loss", "output_weights", "metric"),

@@ -31,6 +31,7 @@ from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings
 from liquidjax.market.splits import decidable
+from liquidjax.market.universe.panel import Panel
 from liquidjax.report.results import shown
 from liquidjax.store.atomic import write_atomically
 
@@ -92,7 +93,9 @@ class Service:
     def r2(self, model: ForecastModel) -> float | None:
         """On the bars after the last request's outcomes."""
         rows = decidable(self.requests[-1].stop + model.horizon + 1, len(self.bars), model.horizon)
-        return contest.score_models({"model": model}, self.bars, rows)["model"].figures["r2"]
+        return contest.score_models({"model": model}, Panel.warm(self.bars, rows))["model"].figures[
+            "r2"
+        ]
 
     def _windows(self, settings: Settings, skip_rate: float) -> Iterator[Windows]:
         """Those of each request that is neither skipped nor too short."""

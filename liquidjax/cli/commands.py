@@ -17,7 +17,6 @@ from liquidjax.cli import data, walk_forward
 from liquidjax.cli.overrides import stated_config
 from liquidjax.config import own_columns
 from liquidjax.errors import ConfigError, DataError, RunError, keeping_warnings, warn
-from liquidjax.market.bars import describe, reading_warnings
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import between
@@ -26,13 +25,16 @@ from liquidjax.market.io.tables.forecasts import read_forecasts
 from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import DAY, iso
+from liquidjax.market.universe.members import describe, reading_warnings
 from liquidjax.report import tables
 from liquidjax.report.diagnostics import race_text, sensitivity_text
 from liquidjax.store.atomic import check_apart
 from liquidjax.store.paths import local_path
 from liquidjax.store.runs import WALK_MANIFEST
 
-_FORECASTS_HEADER = re.compile(rb"time,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n")
+_FORECASTS_HEADER = re.compile(
+    rb"time(,symbol)?,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n"
+)
 
 
 def search(flags: Namespace) -> str:
@@ -99,7 +101,7 @@ def backtest(flags: Namespace) -> str:
     said = {
         "verdict": card.verdict,
         "reasons": reasons,
-        "warnings": reading_warnings(bars) + warned,
+        "warnings": reading_warnings(market.Universe.of(bars)) + warned,
     }
     return _json(card.figures | said) if flags.json else tables.backtest_text(card.figures, said)
 
@@ -122,7 +124,9 @@ def score(flags: Namespace) -> str:
         Calendar(flags.date_order), flags.timezone, flags.decimal, encoding=flags.encoding
     )
     forecasts = read_forecasts(local_path(flags.forecasts), layout)
-    summary = scoring.score(forecasts, data.read(flags), stated, flags.start)
+    # These forecasts need no warm-up, so no instrument is too short.
+    bars = data.read(flags, min_bars=2) if flags.universe is not None else data.read(flags)
+    summary = scoring.score(forecasts, bars, stated, flags.start)
     if not flags.json:
         return tables.score_text(summary)
     return _json(summary.pop("holdout") | summary)
@@ -150,8 +154,9 @@ def optimizers(flags: Namespace) -> str:
 
 
 def inspect(flags: Namespace) -> str:
-    bars = data.read(flags, flags.start, extra=None)
-    description = describe(bars) | {"volume": float(bars.volume.sum())}
+    universe = market.Universe.of(data.read(flags, flags.start, extra=None))
+    description = describe(universe) | {"volume": float(sum(b.volume.sum() for b in universe))}
+    bars = universe.members[0]
     if bars.extra:
         description["extra"] = list(bars.extra)
     if bars.columns:
@@ -165,8 +170,8 @@ def convert(flags: Namespace) -> str:
     write = writer_for(out)
     check_apart(out, data.paths(flags))
     _refuse_overwriting(out, unless=lambda _: False)
-    write(bars := data.read(flags, flags.start, extra=None), out)
-    if bars.may_end_unfinished and flags.end is None:
+    write(bars := market.Universe.of(data.read(flags, flags.start, extra=None)), out)
+    if any(own.may_end_unfinished for own in bars) and flags.end is None:
         warn(
             f"The last bar may be unfinished, which {flags.out} does not show. Leave it out with"
             f" --end {iso(bars.time[-1])}"
@@ -203,7 +208,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
 
 
 def _resumed(
-    work: Callable[[market.Bars], Any], bars: market.Bars, earlier: Iterator[market.Bars]
+    work: Callable[[Any], Any], bars: market.Bars | market.Universe, earlier: Iterator[market.Bars]
 ) -> Any:
     """A run that an earlier release began goes on with the bars as that release read them."""
     try:
@@ -219,9 +224,11 @@ def _resumed(
     return run
 
 
-def _earlier_readings(flags: Namespace, bars: market.Bars) -> Iterator[market.Bars]:
+def _earlier_readings(
+    flags: Namespace, bars: market.Bars | market.Universe
+) -> Iterator[market.Bars]:
     """With a stated split left in the prices; and cut only after they were built."""
-    if flags.data is None:
+    if flags.data is None or isinstance(bars, market.Universe):
         return
     options = data.options(flags)
     options["splits"] = "keep"

@@ -10,38 +10,41 @@ from liquidjax import market
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.market.io.options import OF_EVERY_FILE
 from liquidjax.market.targets import Column
+from liquidjax.market.universe.reading import ALL, read_data
 from liquidjax.store.paths import local_path
 
 
 def options(flags: Namespace) -> dict[str, Any]:
     """The reading flags that were given, but for --start and --end."""
-    given = {n: getattr(flags, n) for n in ("symbol", "interval", "columns", *OF_EVERY_FILE)}
-    return {name: value for name, value in given.items() if value is not None}
+    names = ("symbol", "universe", "interval", "columns", *OF_EVERY_FILE)
+    return {name: value for name in names if (value := getattr(flags, name)) is not None}
 
 
 def read(
-    flags: Namespace, start: str | None = None, extra: Sequence[str] | None = ()
-) -> market.Bars:
+    flags: Namespace, start: str | None = None, extra: Sequence[str] | None = (), **more: Any
+) -> market.Bars | market.Universe:
     """--data, with the own columns `extra` and any other markets."""
-    also = other_markets(flags)
-    return market.read_bars(
-        flags.data, start=start, end=flags.end, extra=extra, also=also, **options(flags)
-    )
+    more |= {"start": start, "end": flags.end, "extra": extra, "also": other_markets(flags)}
+    return read_data(flags.data, **more | options(flags))
 
 
-def read_for_model(flags: Namespace, start: str | None = None, target: bool = True) -> market.Bars:
+def read_for_model(
+    flags: Namespace, start: str | None = None, target: bool = True
+) -> market.Bars | market.Universe:
     """With the own columns that the run's model takes, and any that it forecasts.
 
     Unless `target`, that one may be absent. Where it is there, it must still be named, or `vol`
-    would be read as the volume.
+    would be read as the volume. For a pooled model, the data is a universe.
     """
     from liquidjax.forecast.forecasting.forecaster import load_model  # It imports JAX.
 
     model = load_model(flags.run)
+    needs_all = model.inputs.market_wide or (model.is_pooled and flags.symbol is None)
+    columns, more = model.inputs.columns, {"universe": ALL} if needs_all else {}
     if isinstance(model.target, Column):
         with contextlib.nullcontext() if target else contextlib.suppress(DataError):
-            return read(flags, start, [*model.inputs.columns, model.target.name])
-    return read(flags, start, model.inputs.columns)
+            return read(flags, start, [*columns, model.target.name], **more)
+    return read(flags, start, columns, **more)
 
 
 def paths(flags: Namespace) -> list[Path]:

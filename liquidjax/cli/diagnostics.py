@@ -34,7 +34,7 @@ def optimizers(flags: Namespace) -> Json:
     return race_without_run(bars, *race).to_json()
 
 
-def _bars_of_run(flags: Namespace) -> market.Bars:
+def _bars_of_run(flags: Namespace) -> market.Universe:
     recorded = RunFolder(flags.run).require_manifest()["data"]
     options = data.options(flags) | _given(flags, ("start", "end"))
     return recorded_bars(recorded, flags.data, data.other_markets(flags), **options)

@@ -244,6 +244,9 @@ def _add_other_markets(parser: argparse.ArgumentParser) -> None:
 def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
     bars = parser.add_argument_group("choosing the bars")
     bars.add_argument("--symbol", help="which instrument, if the data holds several")
+    bars.add_argument(
+        "--universe", metavar="all|A,B,C", help="many instruments, for one model and one portfolio"
+    )
     bars.add_argument("--start", metavar="TIME", help="the first time to use, in UTC: 2024-01-31")
     bars.add_argument("--end", metavar="TIME", help="use only data before this time")
     bars.add_argument("--interval", metavar="LENGTH", help="make longer bars: 5m, 1h, 1d")

@@ -12,8 +12,8 @@ from jaxtyping import Float
 from liquidjax import config, hyperparameters, optim, swarm
 from liquidjax.errors import ConfigError, DataError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Range, ordered_pairs
-from liquidjax.market import Bars
-from liquidjax.market.bars import plain_name
+from liquidjax.market import Universe
+from liquidjax.market.bars import Timed, plain_name
 from liquidjax.market.splits import Splits, purged_splits
 from liquidjax.market.targets import TARGETS
 from liquidjax.market.times import to_time
@@ -22,6 +22,15 @@ from liquidjax.store.records import Manifest
 
 THRESHOLDS = ("signal_low_bps", "signal_high_bps")
 BARS_PER_EPOCH = 2**16
+# A universe with so many bars gains more from long epochs than from many trials, and overfits less.
+_POOLED_BARS, _POOLED_BARS_PER_EPOCH = 100_000, 2**18
+_POOLED = {
+    "search.particles": 4,
+    "space.learning_rate": (4e-3, 2e-2),
+    "space.hidden_size": (24, 56),
+    "space.dropout": (0.0, 0.25),
+    "space.weight_decay": (0.03, 0.5),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +77,33 @@ class Settings(config.Sections):
     def of_run(cls, stored: Manifest) -> Self:
         return cls.parse(stored["config"])
 
+    def suited_to(self, universe: Universe) -> Self:
+        """With the defaults of a large universe, for the keys that the user has not chosen."""
+        if len(universe) == 1 or sum(map(len, universe)) < _POOLED_BARS:
+            return self
+        windows = max(1, _POOLED_BARS_PER_EPOCH // self.train.sequence_length)
+        suited = _POOLED | {"train.windows_per_epoch": windows}
+        return self._with({key: suited[key] for key in suited if key not in self.stated})
+
+    def with_epochs(self, epochs: int) -> Self:
+        return dataclasses.replace(self, train=dataclasses.replace(self.train, epochs=epochs))
+
+    def tries_market_wide(self, universe: Universe) -> bool:
+        """Whether a search starts with those inputs. If the key is unset, it may drop them."""
+        if (wanted := self.features.market_wide) and len(universe.market) < 2:
+            raise ConfigError("features.market_wide needs several instruments. Give --universe.")
+        return self.features.builtin and len(universe) > 1 if wanted is None else wanted
+
     def continuing(self, stored: Manifest | None) -> Self:
         """For going on with a run. A key that neither states keeps the value that it began with."""
         if stored is None:
             return self
         first, stated = config.flatten(stored["config"]), {*self.stated, *stored["stated"]}
-        kept = {key: value for key, value in first.items() if key not in stated}
-        return dataclasses.replace(self.parse({**self.values, **kept}), stated=self.stated)
+        return self._with({key: value for key, value in first.items() if key not in stated})
+
+    def _with(self, values: Mapping[str, Any]) -> Self:
+        """With other values, which do not count as the user's choice."""
+        return dataclasses.replace(self.parse({**self.values, **values}), stated=self.stated)
 
     @property
     def _is_cfc(self) -> bool:
@@ -123,8 +152,9 @@ class Settings(config.Sections):
         metrics = usual_metrics if own.metrics is None else own.metrics
         return optim.Monitor(own.window, metrics, thresholds)
 
-    def splits(self, bars: Bars) -> Splits:
-        split, count = self.split, len(bars)
+    def splits(self, bars: Timed) -> Splits:
+        """Of the calendar, so that no instrument trains at a time at which another is scored."""
+        split, count = self.split, len(bars.time)
         sizes = self.target.horizon, self.train.sequence_length, split.folds
         if split.holdout_from is None:
             return purged_splits(count, split.holdout, *sizes)
@@ -146,11 +176,14 @@ class Settings(config.Sections):
         used = {*swarm.hyperparameters_of(self.shared), *(THRESHOLDS if self.is_traded else ())}
         if self.train.weight_decay is not None or self.train.optimizer != "adamw":
             used.remove("weight_decay")
-        return {
+        ranges = {
             name: (value, value) if fixed else self.space[name]
             for name, value in self.hyperparameters.items()
             if name in used
         }
+        return ranges | (
+            dict.fromkeys(THRESHOLDS, (0.0, 0.0)) if self.backtest.trades_ranks else {}
+        )
 
 
 def _cosine(epochs: int, done: Float[np.ndarray, " steps"]) -> Float[np.ndarray, " steps"]:

@@ -6,13 +6,13 @@ import hashlib
 import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float64, Int64, Shaped
 
 from liquidjax.errors import DataError
-from liquidjax.market.times import SECOND, YEAR, describe_interval, iso, nanoseconds
+from liquidjax.market.times import SECOND, YEAR, describe_interval, iso, nanoseconds, to_time
 from liquidjax.terminal import printable
 
 PRICES = ("open", "high", "low", "close")
@@ -128,6 +128,12 @@ def replace_unchecked(bars: Bars, **fields: Any) -> Bars:
     return changed
 
 
+def in_time(bars: Bars, start: Any, end: Any) -> Bars:
+    """Any bars from `start` and before `end`. Either may be None."""
+    first, stop = (None if t is None else bars.time.searchsorted(to_time(t)) for t in (start, end))
+    return bars[first:stop]
+
+
 def as_markets(others: Any) -> tuple[Bars, ...]:
     """One market's bars, or several markets'."""
     markets = tuple(others) if isinstance(others, list | tuple) else (others,)
@@ -205,9 +211,19 @@ def closed(other: Bars, bars: Bars) -> Bars:
     return other[: count_closed(other, bars[-1:]).max(initial=0)]
 
 
-def bars_per_year(bars: Bars) -> float:
+class Timed(Protocol):
+    """One instrument's bars, or a universe's calendar."""
+
+    @property
+    def time(self) -> Shaped[np.ndarray, " times"]: ...
+
+    @property
+    def interval(self) -> np.timedelta64: ...
+
+
+def bars_per_year(bars: Timed) -> float:
     """As the data really has them, nights and weekends being part of the year."""
-    return float(len(bars) * (YEAR / (bars.time[-1] - bars.time[0] + bars.interval)))
+    return float(len(bars.time) * (YEAR / (bars.time[-1] - bars.time[0] + bars.interval)))
 
 
 def fingerprint(bars: Bars, columns: Iterable[str] = ()) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
+from numpy.typing import ArrayLike
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market import other_markets
@@ -14,6 +15,9 @@ from liquidjax.market.features import FEATURE_NAMES, WARM_UP, compute_features, 
 from liquidjax.market.other_markets import Market
 from liquidjax.market.stalls import Pauses
 from liquidjax.market.times import describe_interval, iso
+from liquidjax.market.universe import market_wide
+from liquidjax.market.universe.members import Universe
+from liquidjax.market.universe.panel import Panel
 
 _SHORT_SHARE = 0.01  # A change of the clocks shortens fewer bars than this.
 _STALLED_SHARE = 0.01  # Files that were saved a little apart do no harm to training.
@@ -30,22 +34,27 @@ class Inputs:
         origins: Each column's median in training. It is taken off before the column is rounded to
             float32, which would otherwise lose small moves around a large level.
         markets: The other markets, as `Bars.also` must give them.
+        market_wide: Whether the means over a universe are among them.
     """
 
     builtin: bool = True
     columns: tuple[str, ...] = ()
     origins: tuple[float, ...] = ()
     markets: tuple[Market, ...] = ()
+    market_wide: bool = False
 
     @classmethod
-    def fit(cls, bars: Bars, rows: slice, columns: Sequence[str], builtin: bool) -> "Inputs":
-        """Refuses an input of which the training `rows` know nothing."""
+    def fit(
+        cls, train: Panel, columns: Sequence[str], builtin: bool, market_wide: bool = False
+    ) -> "Inputs":
+        """Refuses an input of which the training rows know nothing."""
+        bars, rows = max(train, key=lambda part: part[0].time[part[1].stop - 1])
         if not (builtin or columns or bars.also):
             raise DataError(
                 "features.builtin is False, so there is no input. Name some in features.columns,"
                 " or give another market with --also."
             )
-        origins = tuple(float(np.median(known_values(bars, name, rows))) for name in columns)
+        origins = tuple(float(np.median(known_values(train, name))) for name in columns)
         for other in bars.also:
             if count_closed(other, bars[rows])[-1] <= WARM_UP:
                 raise DataError(
@@ -53,30 +62,34 @@ class Inputs:
                     f" {WARM_UP} must have closed by {iso(bars.time[rows][-1])}, the last training"
                     " bar. Give it an earlier start."
                 )
-            _check_closes(other, bars)
-            _check_end(other, bars[: len(bars) - int(_STALLED_SHARE * len(bars))])
-        return cls(builtin, tuple(columns), origins, tuple(map(Market.of, bars.also)))
+        train.universe.each(_check_others)
+        return cls(builtin, tuple(columns), origins, tuple(map(Market.of, bars.also)), market_wide)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Inputs":
         markets = tuple(Market(**market) for market in stored["markets"])
-        return cls(stored["builtin"], tuple(stored["columns"]), tuple(stored["origins"]), markets)
+        columns = tuple(stored["columns"]), tuple(stored["origins"])
+        return cls(stored["builtin"], *columns, markets, stored["market_wide"])
 
     def to_json(self) -> dict[str, Any]:
         columns = {"columns": list(self.columns), "origins": list(self.origins)}
-        return {"builtin": self.builtin, **columns, "markets": [m._asdict() for m in self.markets]}
+        others = {"markets": [m._asdict() for m in self.markets], "market_wide": self.market_wide}
+        return {"builtin": self.builtin, **columns, **others}
 
     @property
     def names(self) -> list[str]:
         theirs = (f"{m.name}: {name}" for m in self.markets for name in other_markets.NAMES)
-        return [*FEATURE_NAMES[: self.builtin_count], *self.columns, *theirs]
+        means = market_wide.NAMES if self.market_wide else ()
+        return [*FEATURE_NAMES[: self.builtin_count], *self.columns, *theirs, *means]
 
     @property
     def builtin_count(self) -> int:
         return len(FEATURE_NAMES) if self.builtin else 0
 
-    def compute(self, bars: Bars) -> Float32[np.ndarray, "bars inputs"]:
-        """Not yet scaled, and NaN where an input is not known."""
+    def compute(
+        self, bars: Bars, universe: Universe | None = None
+    ) -> Float32[np.ndarray, "bars inputs"]:
+        """Not yet scaled, and NaN where an input is not known. The bars are of that `universe`."""
         if self == BUILTIN:
             return compute_features(bars)
         table = np.empty((len(bars), len(self.names)), np.float32)
@@ -93,23 +106,36 @@ class Inputs:
         width = len(other_markets.NAMES)
         for index, other in enumerate(bars.also):
             theirs[:, index * width : (index + 1) * width] = other_markets.features(other, bars)
+        if self.market_wide:
+            table[:, -len(market_wide.NAMES) :] = (universe or Universe.of(bars)).means.at(bars)
         return table
 
-    def compute_last(self, bars: Bars) -> Float32[np.ndarray, " inputs"]:
-        """The last row of `compute`, where all of the other markets' bars have closed by then."""
+    def compute_last(self, bars: Bars, means: ArrayLike = ()) -> Float32[np.ndarray, " inputs"]:
+        """The last row of `compute`, where all of the other markets' bars have closed by then.
+
+        `means` are the market-wide inputs, if it has them.
+        """
         if self == BUILTIN:
             return last_features(bars)
         builtin = last_features(bars) if self.builtin else np.zeros(0)
         own = np.subtract([own_column(bars, name)[-1] for name in self.columns], self.origins)
         theirs = [other_markets.last(other, bars) for other in bars.also]
         with np.errstate(over="ignore"):
-            return np.concatenate([builtin, own, *theirs], dtype=np.float32)
+            return np.concatenate([builtin, own, *theirs, means], dtype=np.float32)
 
-    def check(self, bars: Bars) -> None:
+    def check(self, universe: Universe) -> None:
         """Names an input that these bars lack, or that is not the model's."""
+        self.check_markets(universe.also)
+        universe.each(self._check_member)
+        if self.market_wide and len(universe.market) < 2:
+            raise DataError(
+                "The model takes market-wide inputs, which one instrument cannot give. Give its"
+                " whole universe, and choose one with --symbol (from Python, `universe.only`)."
+            )
+
+    def _check_member(self, bars: Bars) -> None:
         for name in self.columns:
             own_column(bars, name)
-        self.check_markets(bars.also)
         for other in bars.also:
             _check_end(other, bars)
 
@@ -133,16 +159,17 @@ class Inputs:
                     f" symbols, or by dataclasses.replace(bars, symbol={market.name!r})."
                 )
 
-    def warn_of_gaps(self, bars: Bars, rows: slice) -> None:
-        """Of an input that is absent from much of `rows`, which a model would not show."""
-        self.warn_of_columns(bars[rows])
+    def warn_of_gaps(self, panel: Panel) -> None:
+        """Of an input that is absent from much of the panel, which a model would not show."""
+        self.warn_of_columns(panel)
+        bars, rows = min(panel, key=lambda part: part[0].time[part[1].start])
         self.warn_of_markets(bars[rows])
 
-    def warn_of_columns(self, bars: Bars) -> None:
-        if empty := [name for name in self.columns if np.isnan(own_column(bars, name)).all()]:
+    def warn_of_columns(self, panel: Panel) -> None:
+        if empty := [name for name in self.columns if np.isnan(_values(panel, name)).all()]:
             warn(
-                f"The bars from {' to '.join(iso(bars.time[[0, -1]]))} have no value of"
-                f" {_listing(empty)}, so the training mean stands in."
+                f"The bars from {panel} have no value of {_listing(empty)}, so the training mean"
+                " stands in."
             )
 
     def warn_of_markets(self, bars: Bars) -> None:
@@ -158,6 +185,12 @@ class Inputs:
 
 
 BUILTIN = Inputs()
+
+
+def _check_others(bars: Bars) -> None:
+    for other in bars.also:
+        _check_closes(other, bars)
+        _check_end(other, bars[: len(bars) - int(_STALLED_SHARE * len(bars))])
 
 
 def _check_closes(other: Bars, bars: Bars) -> None:
@@ -185,15 +218,19 @@ def _check_end(other: Bars, bars: Bars) -> None:
         )
 
 
-def known_values(bars: Bars, name: str, rows: slice) -> np.ndarray:
-    """A column's values in `rows` without its gaps, if that leaves any."""
-    values = own_column(bars, name)[rows]
+def known_values(panel: Panel, name: str) -> np.ndarray:
+    """A column's values without its gaps, if that leaves any."""
+    values = _values(panel, name)
     if not len(known := values[~np.isnan(values)]):
         raise DataError(
-            f"The column {name!r} has no number from {' to '.join(iso(bars.time[rows][[0, -1]]))},"
-            " which are bars that must train or score the model."
+            f"The column {name!r} has no number from {panel}, which are bars that must train or"
+            " score the model."
         )
     return known
+
+
+def _values(panel: Panel, name: str) -> np.ndarray:
+    return panel.gather(lambda bars: own_column(bars, name))
 
 
 def _listing(names: Sequence[str]) -> str:

@@ -22,12 +22,14 @@ from liquidjax.market.other_markets import Market
 from liquidjax.market.returns import Series, close_to_close, future_return, tradable_return
 from liquidjax.market.targets import Target
 from liquidjax.market.times import DAY, MONDAY, describe_interval, iso, to_interval
+from liquidjax.market.universe.members import Universe
 
 _SPANS = (1, 2, 5, 10, 22)
 _PERIODS = tuple(map(to_interval, ("1m", "5m", "15m", "30m", "1h", "2h", "4h", "1d", "1w")))
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _THEIR_MOVES = ("return", *(f"return_{window}" for window in (2, 5, 10, 22, 66)))
 _MOST_ROWS, _MOST_PERIODS, _FEWEST = 10_000, 400, 10
+_MOST_MEMBERS = 16
 _MOST_LAGS, _PERIODS_FOR_A_LAG = 30, 5
 _WITH_RETURNS = 0.5
 _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
@@ -57,10 +59,23 @@ class CalendarUnit(NamedTuple):
     starts: RowNumbers
 
 
-def suspect_inputs(bars: Bars, columns: Sequence[str], target: Target) -> list[str]:
-    """For each own column and other market that seems to leak, a clause that says why."""
-    if not columns and not bars.also:
+def suspect_inputs(data: Bars | Universe, columns: Sequence[str], target: Target) -> list[str]:
+    """For each own column and other market that seems to leak, a clause that says why.
+
+    A column is made alike for all of a universe's members, so only the longest few are tested.
+    """
+    universe, found = Universe.of(data), dict[str, str]()
+    if not columns and not universe.also:
         return []
+    for bars in sorted(universe, key=len, reverse=True)[:_MOST_MEMBERS]:
+        whose = "" if universe.is_lone else f"for {bars.symbol}, "
+        for name, sign in _signs(bars, columns, target).items():
+            if sign:
+                found.setdefault(name, f"{name} seems to know the future: {whose}{sign}")
+    return list(found.values())
+
+
+def _signs(bars: Bars, columns: Sequence[str], target: Target) -> dict[str, str | None]:
     past, signs = _past(bars), {}
     recent = np.arange(len(bars))[-_MOST_ROWS:]
     if columns:
@@ -78,12 +93,12 @@ def suspect_inputs(bars: Bars, columns: Sequence[str], target: Target) -> list[s
         moves = {f"its {name}": table[name] for name in _THEIR_MOVES}
         subject = f"the other market {Market.of(other).name!r}"
         signs[subject] = _Test(recent, outcomes, past).sign_in(moves)
-    return [f"{name} seems to know the future: {sign}" for name, sign in signs.items() if sign]
+    return signs
 
 
-def warn_of_leaks(bars: Bars, rows: slice, columns: Sequence[str], target: Target) -> list[str]:
-    """Warns of the `suspect_inputs` of these rows, and returns them."""
-    suspects = suspect_inputs(bars[rows], columns, target)
+def warn_of_leaks(universe: Universe, columns: Sequence[str], target: Target) -> list[str]:
+    """Warns of the `suspect_inputs`, and returns them."""
+    suspects = suspect_inputs(universe, columns, target)
     for suspect in suspects:
         remedy = (
             "Each value must be known by its bar's close, which `market.find_leaks` can check."
@@ -91,7 +106,7 @@ def warn_of_leaks(bars: Bars, rows: slice, columns: Sequence[str], target: Targe
             else "In both files, each time must be its bar's start, in the right zone."
         )
         warn(f"{suspect[0].upper()}{suspect[1:]}. {remedy}")
-    for other in bars.also:
+    for other in universe.also:
         _warn_of_early_days(other)
     return suspects
 

@@ -12,11 +12,13 @@ from jaxtyping import Float64
 from liquidjax.errors import DataError
 from liquidjax.market import linear
 from liquidjax.market.bars import Bars, own_column
+from liquidjax.market.features import WARM_UP
 from liquidjax.market.inputs import known_values
 from liquidjax.market.returns import Series, close_to_close, future_return, lead
 from liquidjax.market.scoring import scorecard
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
+from liquidjax.market.universe.panel import Panel
 from liquidjax.market.windows import EVERY_BAR, EveryBar, Value
 
 _RECENT_BARS = 66
@@ -70,13 +72,13 @@ class Target(abc.ABC):
         """A `Frame`'s, from `recent` volatility, against which any two markets are alike."""
 
     @abc.abstractmethod
-    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard: ...
+    def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard: ...
 
-    def fit(self, bars: Bars, rows: slice) -> Self:
+    def fit(self, train: Panel) -> Self:
         """With all that it takes from the training rows."""
-        return self.fit_references(bars, rows)
+        return self.fit_references(train)
 
-    def fit_references(self, bars: Bars, rows: slice) -> Self:
+    def fit_references(self, train: Panel) -> Self:
         """With its `references` fitted on these rows, and its scale left as it is."""
         return self
 
@@ -84,7 +86,7 @@ class Target(abc.ABC):
         """The simple forecasts that it is judged against. R² is against "mean", or else zero."""
         return {}
 
-    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:  # noqa: B027
+    def check_known(self, parts: Iterable[Panel]) -> None:  # noqa: B027
         """Refuses bars that leave any of the `parts` nothing to learn from or score."""
 
     def describe(self) -> dict[str, Any]:
@@ -118,8 +120,8 @@ class Return(Target):
     def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
         return 0.0, recent * math.sqrt(self.horizon)
 
-    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
-        return scorecard.score_returns(bars, rows, *claim[:2], self.horizon, rules)
+    def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
+        return scorecard.score_returns(panel, *claim[:2], self.horizon, rules)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,12 +131,15 @@ class Volatility(Target):
     Attributes:
         weights: Of HAR: least squares on the log volatility of the last 5, 22 and 66 returns.
         mean: The target's, over the rows that HAR was fitted on.
+        means: In a universe, each instrument's own. Telling a calm one from a wild one takes no
+            skill, so R² is against these, and HAR reverts to them.
     """
 
     kind = "volatility"
 
     weights: Sequence[float] = ()
     mean: float = 0.0
+    means: Mapping[str, float] | None = None
 
     def actual(self, bars: Bars) -> Series:
         return lead(np.log(self.volatility(bars, self.horizon)), self.horizon)
@@ -144,19 +149,35 @@ class Volatility(Target):
         library = recent.__array_namespace__() if hasattr(recent, "at") else np
         return library.log(recent), 1.0
 
-    def fit_references(self, bars: Bars, rows: slice) -> Self:
-        actual = self.actual(bars)[rows]
-        weights = linear.fit_ridge(self._memories(bars)[rows], actual, [0.0])[:, 0]
-        return dataclasses.replace(self, weights=weights.tolist(), mean=float(actual.mean()))
+    def fit_references(self, train: Panel) -> Self:
+        actual, means = train.gather(self.actual), None
+        if len(train.universe) > 1:
+            long = ((bars, rows) for bars, rows in train if rows.stop - rows.start >= WARM_UP)
+            means = {
+                bars.symbol or "": float(self.actual(bars)[rows].mean()) for bars, rows in long
+            }
+        fitted = dataclasses.replace(self, mean=float(actual.mean()), means=means)
+        excess = train.gather(fitted._usual) - fitted.mean
+        memories = train.gather(self._memories) - excess[:, None]
+        weights = linear.fit_ridge(memories, actual - excess, [0.0])[:, 0]
+        return dataclasses.replace(fitted, weights=weights.tolist())
 
     def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
-        har = linear.predict(self._memories(bars)[rows], np.asarray(self.weights))
-        return {"mean": np.full(len(har), self.mean), "har": har}
+        excess = (usual := self._usual(bars)[rows]) - self.mean
+        har = linear.predict(self._memories(bars)[rows] - excess[:, None], np.asarray(self.weights))
+        return {"mean": usual, "har": har + excess}
 
-    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
-        actual, (forecast, _, references) = self.actual(bars)[rows], claim
+    def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
+        actual, (forecast, _, references) = panel.gather(self.actual), claim
         rivals = references["har"], references["mean"]
-        return scorecard.score_volatility(bars, rows, forecast, actual, self.horizon, *rivals)
+        return scorecard.score_volatility(panel, forecast, actual, self.horizon, *rivals)
+
+    def _usual(self, bars: Bars) -> Series:
+        """The instrument's training mean or, if training hardly saw it, its mean so far."""
+        if self.means is None or bars.symbol in self.means:
+            return np.full(len(bars), (self.means or {}).get(bars.symbol or "", self.mean))
+        past = np.log(self.volatility(bars, self.horizon))
+        return np.cumsum(past) / np.arange(1, len(bars) + 1)
 
     def _memories(self, bars: Bars) -> Float64[np.ndarray, "bars 3"]:
         return np.log(np.column_stack([self.volatility(bars, window) for window in _HAR_WINDOWS]))
@@ -181,8 +202,8 @@ class Column(Target):
     def learnt(self, bars: Bars) -> Series:
         return self.frame(bars).scale(self.actual(bars))
 
-    def fit(self, bars: Bars, rows: slice) -> Self:
-        values = known_values(bars, self.name, rows)
+    def fit(self, train: Panel) -> Self:
+        values = known_values(train, self.name)
         if values.min() == values.max():
             raise DataError(f"target.column, {self.name!r}, never varies in the training bars.")
         return dataclasses.replace(self, mean=float(values.mean()), spread=float(values.std()))
@@ -190,26 +211,26 @@ class Column(Target):
     def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
         return {"mean": np.full(rows.stop - rows.start, self.mean)}
 
-    def check_known(self, bars: Bars, parts: Iterable[slice]) -> None:
-        for rows in parts:
-            known_values(bars, self.name, rows)
+    def check_known(self, parts: Iterable[Panel]) -> None:
+        for panel in parts:
+            known_values(panel, self.name)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"column": self.name}
 
-    def score(self, bars: Bars, rows: slice, claim: Claim, rules: Rules) -> Scorecard:
-        self.check_known(bars, [rows])
-        given = claim.forecast, self.actual(bars)[rows], self.horizon, claim.references["mean"]
-        return scorecard.score_column(bars, rows, *given, self.name)
+    def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
+        self.check_known([panel])
+        given = claim.forecast, panel.gather(self.actual), self.horizon, claim.references["mean"]
+        return scorecard.score_column(panel, *given, self.name)
 
 
 TARGETS: dict[str, type[Target]] = {target.kind: target for target in (Return, Volatility, Column)}
 KINDS = [kind for kind in TARGETS if kind != Column.kind]  # That one is asked for by its name.
 
 
-def volatility_floor(bars: Bars, rows: slice, horizon: int) -> float:
+def volatility_floor(train: Panel, horizon: int) -> float:
     """A target's `floor_bps`. It comes from the moves that even a thin market does make."""
-    moves = np.abs(close_to_close(bars)[rows])
+    moves = np.abs(train.gather(close_to_close))
     if not moves.any():
         raise DataError("The price never moves in the training bars: there is nothing to learn.")
     return float(np.quantile(moves[moves > 0], 0.1) / 2 / np.sqrt(horizon))

@@ -8,7 +8,7 @@ from liquidjax.market.linear import Features
 from liquidjax.market.returns import Series
 
 _MOST_TREES, _PATIENCE = 1000, 20
-_ROWS_FOR_THREADS = 100_000  # On fewer, threads spend their time waiting for each other.
+_ROWS_FOR_THREADS = 1_000_000  # On fewer, threads spend their time waiting for each other.
 
 
 def why_unavailable() -> str | None:

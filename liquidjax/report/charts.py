@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
+from liquidjax.market.universe.layout import Layout
 from liquidjax.report import drawing
 from liquidjax.report.drawing import BAD, FAINT, OURS, Chart
 from liquidjax.report.results import Summary
@@ -97,10 +98,11 @@ def _costs(summary: Summary) -> list[Chart]:
 
 def _untraded(table: pd.DataFrame, is_volatility: bool) -> list[Chart]:
     forecasts, actual = _contenders(table, "forecast"), table["actual"].to_numpy()
-    size = max(1, len(table) // _MEANS)
-    starts = np.arange(0, len(table) - size + 1, size)
+    layout, time = Layout.of_table(table), table["time"].drop_duplicates()
+    size = max(1, len(time) // _MEANS)
+    starts = np.arange(0, len(time) - size + 1, size)
     levels = {
-        name: values[: len(starts) * size].reshape(-1, size).mean(axis=1)
+        name: layout.mean(values)[: len(starts) * size].reshape(-1, size).mean(axis=1)
         for name, values in {"actual": actual, "model": forecasts["model"]}.items()
     }
     subject, unit, rival, called = "The target", "value", "mean", "the training mean"
@@ -108,13 +110,13 @@ def _untraded(table: pd.DataFrame, is_volatility: bool) -> list[Chart]:
         subject, unit, rival, called = "Volatility", "bps a bar", "har", "HAR"
         levels = {name: np.exp(values) for name, values in levels.items()}
     title = f"{subject} and its forecast" + (f", in means of {size} bars" if size > 1 else "")
-    drawn = [drawing.draw(title, _lines(table["time"].iloc[starts], levels, unit))]
+    drawn = [drawing.draw(title, _lines(time.iloc[starts], levels, unit))]
     if rival in forecasts:
-        errors = {name: (values - actual) ** 2 for name, values in forecasts.items()}
+        errors = {name: layout.mean((own - actual) ** 2) for name, own in forecasts.items()}
         shown = (name for name in errors if name != "mean" or name == rival)
         saved = {name: np.cumsum(errors[rival] - errors[name]) for name in shown}
         title = f"Squared error saved over {called}"
-        drawn.append(drawing.draw(title, _lines(table["time"], saved, "total")))
+        drawn.append(drawing.draw(title, _lines(time, saved, "total")))
     return drawn
 
 
@@ -133,6 +135,30 @@ def profit(totals: pd.DataFrame, title: str, label: str) -> Chart:
         axes.set_xlim(totals.index[0] - 1, totals.index[-1] + 1)
 
     return drawing.draw(title, plot)
+
+
+def by_instrument(summary: Summary) -> list[Chart]:
+    """A universe's instruments in order of a figure, which reads as well for 500 as for 5."""
+    each = summary.get("instruments", [])
+    lines = {"model": [own["r2"] for own in each]}
+    for name in each[0]["baselines_r2"] if each else ():
+        lines[name] = [own["baselines_r2"][name] for own in each]
+    figures = {"R²": lines, "P&L after costs, bps": {"model": [o["total_pnl_bps"] for o in each]}}
+
+    def plot(label: str, axes: Axes) -> None:
+        for name, values in figures[label].items():
+            ordered = sorted((value for value in values if value is not None), reverse=True)
+            places, colour = np.arange(len(ordered)) + 1, RIVALS.get(name, OURS)
+            axes.plot(places, ordered, ".-", label=name, color=colour, markersize=3)
+        axes.axhline(0, color=FAINT, linewidth=0.8)
+        axes.locator_params(axis="x", integer=True)
+        axes.set(xlabel="instruments, from best to worst", ylabel=label)
+
+    return [
+        drawing.draw(f"Each instrument's {label}", functools.partial(plot, label))
+        for label in figures
+        if sum(value is not None for value in figures[label]["model"]) > 1
+    ]
 
 
 def by_period(periods: Sequence[Summary]) -> list[Chart]:

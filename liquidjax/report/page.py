@@ -1,6 +1,6 @@
 """`report.html`: one page, with nothing to fetch and no script."""
 
-from liquidjax.report import attribution, diagnostics, results, search_page
+from liquidjax.report import attribution, diagnostics, instruments, results, search_page
 from liquidjax.report.results import Summary
 from liquidjax.report.search_page import template
 from liquidjax.store import upgrade
@@ -32,8 +32,13 @@ def holdout_parts(folder: RunFolder, summary: Summary, stored: Manifest) -> Json
 
     table = folder.read_table(folder.holdout)
     if summary["baselines"]:
-        table = table.join(folder.read_table(folder.baselines).drop(columns="time"))
+        keys = list(table.filter(["time", "symbol"]))
+        table = table.join(folder.read_table(folder.baselines).drop(columns=keys))
+    if summary["target"]["kind"] == "return":
+        table = instruments.portfolio(table)
     return {
+        "instruments": instruments.tables(summary),
+        "instrument_charts": charts.by_instrument(summary),
         "name": stored["data"]["symbol"] or folder.path.absolute().name,
         "stored": stored,
         "span": [time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],

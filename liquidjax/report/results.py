@@ -12,9 +12,14 @@ Row = tuple[str, ...]
 _FIGURES = {
     "bars": ("bars", "{:,}"),
     "judged_bars": ("of them, tradable", "{:,}"),
+    "instruments": ("instruments", "{:,}"),
+    "times": ("times", "{:,}"),
     "r2": ("R² against zero", "{:.4f}"),
+    "mean_r2": ("instruments' mean R²", "{:.4f}"),
     "ic": ("IC", "{:.4f}"),
     "rank_ic": ("rank IC", "{:.4f}"),
+    "cross_sectional_ic": ("cross-sectional IC", "{:.4f}"),
+    "cross_sectional_t": ("its t-statistic", "{:.2f}"),
     "p_value": ("p-value of skill", "{:.2g}"),
     "hodrick_p_value": ("the same, by Hodrick", "{:.2g}"),
     "sharpe": ("Sharpe after costs", "{:.2f}"),
@@ -25,13 +30,24 @@ _FIGURES = {
     "max_drawdown": ("max drawdown", "{:.2%}"),
     "total_pnl_bps": ("total P&L, bps", "{:,.0f}"),
     "total_return": ("compounded return", "{:,.2%}"),
+    "turnover": ("turnover a year", "{:,.1f}"),
+    "gross_exposure": ("gross exposure", "{:.1%}"),
+    "net_exposure": ("net exposure", "{:z.1%}"),
+    "costs_paid_bps": ("costs paid, bps", "{:,.0f}"),
+    "best_days_share": ("P&L in best 5 days", "{:,.0%}"),
+    "best_names_share": ("P&L in best 3 names", "{:,.0%}"),
     "cost_bps": ("cost to trade 1, bps", "{:g}"),
     "bars_per_year": ("bars a year", "{:,.0f}"),
 }
-_UNTRADED = {name: _FIGURES[name] for name in ("bars", "r2", "ic", "rank_ic", "p_value")} | {
-    "r2": ("R² against the mean", "{:.4f}")
-}
-_SHARED = ("bars", "judged_bars", "cost_bps", "bars_per_year")
+_UNTRADED = {
+    name: _FIGURES[name]
+    for name in (
+        *("bars", "instruments", "times", "r2", "mean_r2", "ic", "rank_ic"),
+        *("cross_sectional_ic", "cross_sectional_t", "p_value"),
+    )
+} | {"r2": ("R² against the mean", "{:.4f}")}
+_SHARED = ("bars", "judged_bars", "instruments", "times", "cost_bps", "bars_per_year")
+_MOST_SYMBOLS, _FEWEST_TO_LOSE_ONE = 12, 20
 _PLAUSIBLE_IC = 0.15
 _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
 
@@ -116,7 +132,13 @@ def notes(summary: Summary) -> list[str]:
     for name in ("ridge", "trees"):
         if summary["baselines"].get(name, {}).get("trades") == 0:
             lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
-    if summary.get("ensemble", [])[1:] and (thresholds := summary["thresholds_bps"]):
+    lines += _of_universe(summary)
+    has_thresholds = "portfolio" not in summary["rules"]  # Ranks are traded without any.
+    if (
+        has_thresholds
+        and summary.get("ensemble", [])[1:]
+        and (thresholds := summary["thresholds_bps"])
+    ):
         lines.append(
             "The model averages several networks, so it has thresholds of its own:"
             f" {thresholds['low']:.3g} and {thresholds['high']:.3g} bps."
@@ -128,6 +150,28 @@ def notes(summary: Summary) -> list[str]:
     return [*lines, *summary.get("remarks", ()), *warnings(summary)]
 
 
+def _of_universe(summary: Summary) -> list[str]:
+    lines = []
+    if choice := summary.get("market_wide"):
+        ours, theirs = (shown(choice[f"val_loss_{side}"], "{:.4g}") for side in ("with", "without"))
+        lines.append(
+            f"The market-wide inputs are {'used' if choice['is_used'] else 'not used'}: the"
+            f" validation loss was {ours} with them, and {theirs} without."
+        )
+    each = summary.get("instruments", [])
+    ends = {own["last_time"] for own in each}
+    if (
+        len(each) >= _FEWEST_TO_LOSE_ONE
+        and len(ends) == 1
+        and summary["target"]["kind"] == "return"
+    ):
+        lines.append(
+            "No instrument was delisted here. If they were chosen for having survived, that"
+            " flatters holding them, and buying their falls."
+        )
+    return lines
+
+
 def warnings(summary: Summary) -> list[str]:
     return [f"Warning: {text}" for text in summary["warnings"]]
 
@@ -135,6 +179,7 @@ def warnings(summary: Summary) -> list[str]:
 def _rules(rules: Summary) -> list[str]:
     """A rule that has no phrase here is named by its config key."""
     phrases = {
+        "portfolio": "long and short by rank",
         "session": "only in the session {session} {timezone}",
         "long_only": "long only",
         "volatility_target": "sized for a volatility of {volatility_target:.1%} a year",
@@ -175,6 +220,10 @@ def bars(description: Summary) -> list[Row]:
     rows = {**description, "dropped": dropped or "none"}
     if "extra" in rows:
         rows["extra"] = ", ".join(map(repr, rows["extra"]))
+    if symbols := rows.get("symbols"):
+        more = f", and {len(symbols) - _MOST_SYMBOLS:,} more" if symbols[_MOST_SYMBOLS:] else ""
+        del rows["symbol"], rows["symbols"]
+        rows = {"symbols": ", ".join(symbols[:_MOST_SYMBOLS]) + more} | rows
     if "also" in rows:
         rows["also"] = ", ".join(repr(other["name"]) for other in rows["also"])
     return [(name, shown(value)) for name, value in rows.items() if name != "options"]

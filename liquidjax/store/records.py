@@ -67,6 +67,15 @@ class DataRecord(TypedDict):
     options: dict
     extra: NotRequired[list]
     also: NotRequired[list]
+    symbols: NotRequired[list]
+
+
+class MarketWide(TypedDict):
+    """What validation said of a universe's market-wide inputs."""
+
+    is_used: bool
+    val_loss_with: Figure
+    val_loss_without: Figure
 
 
 class Manifest(TypedDict):
@@ -78,6 +87,7 @@ class Manifest(TypedDict):
     data: DataRecord
     memory_mb: NotRequired[float | int]
     ranges: NotRequired[dict]
+    market_wide: NotRequired[MarketWide]
     walk: NotRequired[dict]
     adapters: NotRequired[list]
 

@@ -31,7 +31,7 @@ _SENSITIVITY = dict.fromkeys(
 class RunFolder(TrialFolder):
     """The files of one run."""
 
-    manifest, format, upgrade_manifest = "config.json", 3, upgrade.manifest
+    manifest, format, upgrade_manifest = "config.json", 4, upgrade.manifest
     manifest_shape = Manifest
     summary_shape: ClassVar[Mapping[str, Any]] = {
         "verdict": Verdict,
@@ -132,9 +132,11 @@ class RunFolder(TrialFolder):
         if checksum not in (None, _sha256(content)):
             raise RunError(f"{path} is damaged: it does not match its checksum. {remedy}")
         try:
-            text = pd.read_csv(io.BytesIO(content), dtype=str)  # So that no digit is lost.
-            numbers = text.drop(columns="time").astype(float)
-            return pd.concat([pd.to_datetime(text["time"], format="ISO8601"), numbers], axis=1)
+            # As text, so that no digit is lost, and the symbol NA stays one.
+            text = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False, na_values="")
+            symbols = [text.pop("symbol").str.removeprefix("'")] if "symbol" in text else []
+            time = pd.to_datetime(text.pop("time"), format="ISO8601")
+            return pd.concat([time, *symbols, text.astype(float)], axis=1)
         except (ValueError, KeyError) as error:
             raise RunError(f"{path} is damaged. {remedy}") from error
 

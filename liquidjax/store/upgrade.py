@@ -53,7 +53,10 @@ _LEARNING = ("val_loss", "train_loss", "val_metric")
 
 
 def manifest(record: Json) -> Json:
-    """A run's `config.json` of formats 1 and 2, or a `walk.json` of format 1."""
+    """A run's `config.json` of formats 1 and 2, or a `walk.json` of format 1.
+
+    Run format 3 and walk format 2 lack only what a universe adds, which may be absent.
+    """
     if "stated" in record:
         return record
     config = record["config"] | {
@@ -137,12 +140,33 @@ def is_numbered(line: Json) -> bool:
     return "trial" in line
 
 
-def stream(description: Json) -> Json:
-    """A saved stream of format 1 knew nothing of its history but for its last bars."""
-    if description["format"] > 1:
-        return description
-    records = description["records"] | {"spike": [], "stray": None}
-    return description | {"options": {}, "is_uneven": None, "pauses": None, "records": records}
+def stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, Json]:
+    """A saved stream of format 2 had one instrument, as the first of its markets.
+
+    One of format 1 also knew nothing of its history but for its last bars.
+    """
+    if description["format"] > 2:
+        return description, dict(arrays)
+    if description["format"] == 1:
+        records = description["records"] | {"spike": [], "stray": None}
+        description = description | {"options": {}, "is_uneven": None, "pauses": None}
+        description["records"] = records
+    ours, *others = description["markets"]
+    ours = ours | {name: description[name] for name in ("options", "is_uneven")}
+
+    def renamed(name: str) -> str:
+        column, _, number = name.rpartition("_")
+        if not number.isdigit() or number == "0":
+            return f"instrument_0/{column or name}"
+        return f"market_{int(number) - 1}/{column}"
+
+    arrays = {renamed(name): array for name, array in arrays.items()}
+    return description | {"instruments": [ours], "markets": others}, arrays
+
+
+def market(notes: Json) -> Json:
+    """What a model of format 5 or earlier says of its market, which was one instrument."""
+    return {"instruments": 1} | notes | {"inputs": {"market_wide": False} | notes["inputs"]}
 
 
 def holds_checkpoint(path: Path) -> bool:

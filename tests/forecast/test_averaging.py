@@ -10,6 +10,7 @@ import liquidjax
 from liquidjax import swarm
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning.study import Judge
+from liquidjax.market.universe.layout import Layout
 from tests.small import SMALL, trials
 
 pytestmark = [
@@ -100,6 +101,7 @@ def test_only_trials_far_behind_the_best_are_left_out(losses, config, kept):
         settings=Settings.parse(config),
         dataset=types.SimpleNamespace(y=np.ones(10_000)),
         rows=slice(None),
+        layout=Layout.of_series(10_000),
     )
     data = swarm.Sequences(np.ones((4, 3, 1)), np.ones((4, 3, 1)))
     choice = {"objective": Judge(study, {}), "ensemble": study.settings.search.ensemble}

@@ -20,6 +20,7 @@ from liquidjax.cli.data import read_for_model
 from liquidjax.cli.main import main
 from liquidjax.cli.overrides import split_overrides
 from liquidjax.cli.parser import build_parser
+from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import overfitting_checks
@@ -31,6 +32,8 @@ from liquidjax.market.bars import COLUMNS, PRICES, fingerprint
 from liquidjax.market.inputs import BUILTIN
 from liquidjax.market.targets import Claim
 from liquidjax.market.times import to_time
+from liquidjax.market.universe.layout import Layout
+from liquidjax.market.universe.panel import Panel
 from liquidjax.store import models
 from tests.market.io.records import ohlcv
 from tests.small import assert_forecasts_as_stored, contents, flags, trials
@@ -125,8 +128,9 @@ def test_the_searchs_fitness_keeps_the_rules(own):
     study = Study(bars, settings.splits(bars), settings)
     model, rows = load_model(own), study.folds[0].validation
     forecast = SIGNAL[rows]
-    claim = Claim(forecast, model.positions(bars, rows, forecast), {})
-    card = model.target.score(bars, rows, claim, model.rules)
+    panel = Panel.warm(bars, rows)
+    table = panel.table(**contest.entry("model", forecast, model.thresholds, model.rules))
+    card = contest.score(model, panel, table)["model"]
     outcome = study.backtester.trade(forecast, model.thresholds)
     np.testing.assert_array_equal(outcome.pnl, card.rows["pnl_bps"])
     assert card.rows["position"].min() == 0 < outcome.trades == card.figures["trades"]
@@ -279,6 +283,7 @@ def test_a_sparse_target_counts_only_its_known_rows():
     assert check == (None, "it takes at least 16 validation bars with a known target")
     y = np.where(np.arange(10_000) % 100, np.nan, 1.0)
     study = SimpleNamespace(settings=Settings.parse({}), dataset=SimpleNamespace(y=y), rows=...)
+    study.layout = Layout.of_series(len(y))
     close = [{"status": "ok", "objective": loss, "val_loss": loss} for loss in (1.0, 1.02, 1.03)]
     assert Judge(study, space=None).members(close) == close[:2]  # Chance allows 0.25 / √100.
 
@@ -317,7 +322,7 @@ def test_a_better_constant_is_no_skill_at_an_own_target(tmp_path):
     config = {"features.columns": ("x",), "features.builtin": False, "target.column": "label"}
     model, rows = load_model(train(bars, config, tmp_path)), slice(10_000, 11_000)
     claim = Claim(2.6 + 0.01 * NOISE[2, rows], np.zeros(1000), model.target.references(bars, rows))
-    card = model.target.score(bars, rows, claim, model.rules)
+    card = model.target.score(Panel.of(bars, rows), claim, model.rules)
     assert card.figures["r2"] > 0.5
     assert not card.verdict["skill"]
 

@@ -13,9 +13,11 @@ from liquidjax.forecast.tuning.trading import Backtester, sweep
 from liquidjax.market import returns
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.scoring import statistics
-from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.splits import purged_splits
+from liquidjax.market.universe.panel import Panel
 from liquidjax.networks import network
 from liquidjax.search import Dimension
 from tests.small import SMALL, trials
@@ -136,7 +138,7 @@ def test_thresholds_above_the_forecasts_warn_and_score_zero(bars, tmp_path):
 
 def test_each_threshold_changes_the_objective_and_few_trades_count_for_less():
     bars, signal = market.simulate(2000)
-    backtester = Backtester([Fills.of(bars, slice(1998), Rules())], 1, Rules(), 252)
+    backtester = Backtester([Fills.of(Panel.of(bars, slice(1998)), Rules())], 1, Rules(), 252)
     outcomes = [
         backtester.trade(signal[:1998], SignalThresholds(*pair))
         for pair in [(1, 4), (2, 4), (1, 5)]

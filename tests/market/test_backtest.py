@@ -8,9 +8,15 @@ import pytest
 from liquidjax import market
 from liquidjax.market import returns
 from liquidjax.market.bars import PRICES, bars_per_year
-from liquidjax.market.scoring import backtest, scorecard, statistics, verdict
-from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring import portfolio, scorecard, statistics, verdict
+from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.universe.panel import Panel
+
+
+def positions(forecast, thresholds, horizon):
+    return returns.mean(portfolio.requests(forecast, thresholds, Rules()), horizon)
 
 
 def flat(prices, contract):
@@ -40,23 +46,33 @@ def test_profit_equals_a_plain_loop(horizon):
     bars = market.simulate(500, bounce_bps=2).bars
     bars = dataclasses.replace(bars, contract=np.cumsum(rng.random(500) < 0.05))
     forecast = rng.normal(0, 2, 498).round()
-    position = backtest.positions(forecast, SignalThresholds(1, 3), horizon)
-    pnl = Fills.of(bars, slice(498), Rules(0.7)).profit(position)
+    position = positions(forecast, SignalThresholds(1, 3), horizon)
+    pnl = Fills.of(Panel.of(bars, slice(498)), Rules(0.7)).profit(position)
     np.testing.assert_allclose(pnl, plain_loop(bars, forecast, 1, 3, horizon, 0.7), atol=1e-10)
 
 
 def test_hand_worked_costs():
-    fills = Fills.of(flat([5.0] * 6, [1] * 6), slice(4), Rules(1))
+    fills = Fills.of(Panel.of(flat([5.0] * 6, [1] * 6), slice(4)), Rules(1))
     assert fills.profit(np.array([0, 1, -1, 0.0])).sum() == -4
     assert fills.count_trades(np.array([0, 1, -1, 0.0]), np.zeros(4)) == 3
     rolled = flat([5.0] * 3 + [9.0] * 3, [1, 1, 1, 2, 2, 2])
-    assert Fills.of(rolled, slice(4), Rules(0)).profit(np.ones(4)).tolist() == [0, 0, 0, 0]
-    assert Fills.of(rolled, slice(4), Rules(1)).profit(np.ones(4)).tolist() == [-1, 0, -2, 0]
+    assert Fills.of(Panel.of(rolled, slice(4)), Rules(0)).profit(np.ones(4)).tolist() == [
+        0,
+        0,
+        0,
+        0,
+    ]
+    assert Fills.of(Panel.of(rolled, slice(4)), Rules(1)).profit(np.ones(4)).tolist() == [
+        -1,
+        0,
+        -2,
+        0,
+    ]
 
 
 def holding(bars, position, cost=0):
     rows, zero = slice(0, len(bars) - 2), np.zeros(len(bars) - 2)
-    return scorecard.score_returns(bars, rows, zero, zero + position, 1, Rules(cost))
+    return scorecard.score_returns(Panel.of(bars, rows), zero, zero + position, 1, Rules(cost))
 
 
 def test_equity_is_that_of_an_account_which_holds_shares_and_cash():
@@ -89,7 +105,7 @@ def test_positions_too_large_to_compound_have_no_edge():
     rows = slice(0, 19_998)
     for leverage, has_edge in ((1, True), (400, False)):
         position = leverage * np.sign(signal[rows])
-        card = scorecard.score_returns(bars, rows, signal[rows], position, 1, Rules(0))
+        card = scorecard.score_returns(Panel.of(bars, rows), signal[rows], position, 1, Rules(0))
         assert (card.verdict["skill"], card.verdict["edge"]) == (True, has_edge)
 
 
@@ -109,7 +125,9 @@ def test_foreseeing_that_a_fair_games_log_price_falls_is_no_skill_and_no_edge():
         ends = {"high": np.maximum(opens, prices), "low": np.minimum(opens, prices)}
         bars = dataclasses.replace(times, open=opens, close=prices, **ends)
         position = -1.0 * (spread[1:-1] > 0.1)
-        card = scorecard.score_returns(bars, slice(0, 3998), forecast, position, 1, Rules(0))
+        card = scorecard.score_returns(
+            Panel.of(bars, slice(0, 3998)), forecast, position, 1, Rules(0)
+        )
         claims.append([card.figures["r2"] > 0, card.verdict["skill"], card.verdict["edge"]])
     fits, skills, edges = np.mean(claims, axis=0)
     assert fits > 0.8
@@ -193,8 +211,8 @@ def test_hodricks_test_keeps_its_size_for_a_slow_forecast_from_past_returns(rows
 
 def score(bars, forecast, cost=1.0):
     rows = slice(len(bars) - 2)
-    position = backtest.positions(forecast[rows], SignalThresholds(1, 3), 1)
-    return scorecard.score_returns(bars, rows, forecast[rows], position, 1, Rules(cost))
+    position = positions(forecast[rows], SignalThresholds(1, 3), 1)
+    return scorecard.score_returns(Panel.of(bars, rows), forecast[rows], position, 1, Rules(cost))
 
 
 def test_the_true_signal_scores_its_strength_and_has_an_edge_until_costs_take_it():

@@ -10,6 +10,7 @@ from liquidjax.market.bars import PRICES, elapsed
 from liquidjax.market.features import last_features
 from liquidjax.market.splits import purged_splits
 from liquidjax.market.targets import volatility_floor
+from liquidjax.market.universe.panel import Panel
 
 BARS = market.simulate(900, bounce_bps=1).bars
 FEATURES = market.compute_features(BARS)
@@ -77,7 +78,7 @@ def test_flat_prices_and_no_volume_give_finite_features():
     features = market.compute_features(flat)
     assert np.isfinite(features[200:]).all()
     with pytest.raises(LiquidJaxError, match="never moves"):
-        volatility_floor(flat, slice(200, 600), 1)
+        volatility_floor(Panel.of(flat, slice(200, 600)), 1)
 
 
 def test_features_and_targets_agree_with_pandas():

@@ -8,11 +8,12 @@ import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, market
 from liquidjax.forecast.scales import CLIP, fit_scales
-from liquidjax.market import leaks, other_markets, returns
+from liquidjax.market import Universe, leaks, other_markets, returns
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.other_markets import Market
 from liquidjax.market.targets import Return
+from liquidjax.market.universe.panel import Panel
 from liquidjax.swarm import Scaling
 
 BARS, SIGNAL = market.simulate(20_000)
@@ -23,7 +24,7 @@ HOURLY = market.read_bars(FRAME, interval="1h")
 
 
 def scaled(bars, builtin=False):
-    inputs = Inputs.fit(bars, TRAIN, list(bars.extra), builtin)
+    inputs = Inputs.fit(Panel.of(bars, TRAIN), list(bars.extra), builtin)
     x = inputs.compute(bars)
     return Scaling(*fit_scales(inputs, x[TRAIN]), CLIP).apply(x)
 
@@ -98,7 +99,9 @@ CLOSE = pd.Series(BARS.close)
 )
 def test_a_column_that_knows_the_future_is_named(column):
     with pytest.warns(LiquidJaxWarning, match="'leak' seems to know the future") as caught:
-        leaks.warn_of_leaks(having(fair=SIGNAL, leak=column), TRAIN, ["fair", "leak"], RETURN)
+        leaks.warn_of_leaks(
+            Universe.of(having(fair=SIGNAL, leak=column)[TRAIN]), ["fair", "leak"], RETURN
+        )
     assert len(caught) == 1
 
 
@@ -109,7 +112,7 @@ def test_honest_columns_are_not_accused(rows):
         extra = {"level": bars.close, "last": returns.close_to_close(bars), "flat": np.ones(rows)}
         bars = dataclasses.replace(bars, extra=extra)
         with warnings.catch_warnings(action="error"):
-            leaks.warn_of_leaks(bars, slice(0, rows), list(extra), Return(horizon=20, floor_bps=1))
+            leaks.warn_of_leaks(Universe.of(bars), list(extra), Return(horizon=20, floor_bps=1))
 
 
 def test_an_input_that_training_knows_nothing_of_is_refused_by_name():
@@ -125,7 +128,7 @@ def test_an_input_that_training_knows_nothing_of_is_refused_by_name():
 
 def warnings_beside(other, bars=BARS):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        leaks.warn_of_leaks(dataclasses.replace(bars, also=[other]), TRAIN, [], RETURN)
+        leaks.warn_of_leaks(Universe.of(dataclasses.replace(bars, also=[other])[TRAIN]), [], RETURN)
     return " ".join(str(each.message) for each in caught)
 
 
@@ -149,7 +152,7 @@ def test_bars_that_the_next_one_cuts_short_may_not_see_another_market_past_its_o
     def fit(other, late):
         time = HOURLY.time + np.timedelta64(30, "m") * late
         bars = dataclasses.replace(HOURLY, time=time, also=[other])
-        Inputs.fit(bars, slice(200, len(bars)), [], True)
+        Inputs.fit(Panel.of(bars, slice(200, len(bars))), [], True)
 
     at_nine = HOURLY.time.astype("M8[h]").astype(int) % 24 == 9
     with pytest.raises(LiquidJaxError, match="first 2020-01-06T09:30:00Z, are cut short"):
@@ -173,7 +176,7 @@ def test_another_market_is_refused_if_its_symbol_is_another_instruments(trained,
     inputs = Inputs(markets=(Market(trained, 60 * 10**9),))
     bars = dataclasses.replace(BARS, also=[dataclasses.replace(BARS, symbol=given)])
     with contextlib.nullcontext() if is_taken else pytest.raises(LiquidJaxError, match=given):
-        inputs.check(bars)
+        inputs.check(Universe.of(bars))
 
 
 def new_york(start, end, hours=("09:30", "15:59")):
@@ -200,21 +203,23 @@ def test_another_market_may_be_shut_but_may_not_stall(ends, now, has_stalled):
     ours = new_york("2024-03-04", f"2024-{now}", ("00:00", "23:59"))
     refusal = pytest.raises(LiquidJaxError, match=r"'NY' ends at .* --end")
     with refusal if has_stalled else contextlib.nullcontext():
-        Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+        Inputs(markets=(Market.of(other),)).check(
+            Universe.of(dataclasses.replace(ours, also=[other]))
+        )
 
 
 def test_a_row_at_the_reopening_shows_that_a_market_is_shut():
     other = new_york("2024-03-04", "2024-04-01 09:30")
     other = other[(other.time < np.datetime64("2024-03-09")) | (other.time == other.time[-1])]
     ours = new_york("2024-03-04", "2024-03-28")
-    Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+    Inputs(markets=(Market.of(other),)).check(Universe.of(dataclasses.replace(ours, also=[other])))
 
 
 def test_an_early_close_of_both_markets_is_no_stall():
     other = new_york("2024-03-04", "2024-03-20 13:00")
     ours = new_york("2024-03-04", "2024-03-21 09:45")
     ours = ours[(ours.time <= other.time[-1]) | (ours.time > np.datetime64("2024-03-21"))]
-    Inputs(markets=(Market.of(other),)).check(dataclasses.replace(ours, also=[other]))
+    Inputs(markets=(Market.of(other),)).check(Universe.of(dataclasses.replace(ours, also=[other])))
 
 
 def test_training_refuses_another_market_that_misses_more_than_a_few_last_bars():

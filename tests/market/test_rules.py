@@ -13,6 +13,7 @@ from liquidjax.market.bars import PRICES
 from liquidjax.market.scoring import scorecard, statistics
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.universe.panel import Panel
 
 NEW_YORK = "America/New_York"
 STEP = datetime.timedelta(minutes=30)
@@ -60,7 +61,7 @@ def test_a_session_and_costs_in_points_equal_a_plain_loop_across_daylight_saving
 ):
     bars, rules = half_hours(900, first), Rules(0.3, 0.02, text, NEW_YORK)
     asked = np.random.default_rng(1).choice([-1, 0, 0.5, 1, 1, 1], 898)
-    fills = Fills.of(bars, slice(898), rules)
+    fills = Fills.of(Panel.of(bars, slice(898)), rules)
     position = rules.allowed(asked, fills.sizes)
     expected, pnl = plain_loop(bars, asked, *hours, 0.3, 0.02)
     np.testing.assert_array_equal(position, expected)
@@ -87,7 +88,7 @@ def test_nothing_is_held_overnight_unless_the_day_ends_before_its_session():
         (bars, "10:00-16:00", 0),
         (early, "10:00-16:00", 0.01),
     ):
-        fills = Fills.of(given, slice(len(given) - 2), Rules(0, session=session))
+        fills = Fills.of(Panel.of(given, slice(len(given) - 2)), Rules(0, session=session))
         assert np.prod(1 + fills.profit(fills.sizes) / 1e4) == pytest.approx(1 + gain)
 
 
@@ -100,7 +101,9 @@ def test_skill_outside_the_session_is_no_skill(horizon):
     def score(is_informed, seed):
         noise = np.random.default_rng(seed).normal(size=5990)
         forecast = noise + 0.1 * actual * is_informed
-        return scorecard.score_returns(bars, rows, forecast, is_open * 1.0, horizon, rules)
+        return scorecard.score_returns(
+            Panel.of(bars, rows), forecast, is_open * 1.0, horizon, rules
+        )
 
     assert sum(score(~is_open, seed).verdict["skill"] for seed in range(20)) <= 3
     inside = score(is_open, 0)
@@ -112,8 +115,8 @@ def test_skill_outside_the_session_is_no_skill(horizon):
 
 def test_a_volatility_target_is_met_and_resizing_is_no_trade():
     bars, rows = market.simulate(20_000, strength=0).bars, slice(200, 19_998)
-    rules = Rules(0, long_only=True, volatility_target=0.1).for_bars(bars)
-    fills = Fills.of(bars, rows, rules)
+    rules = Rules(0, long_only=True, volatility_target=0.1).for_bars(market.Universe.of(bars))
+    fills = Fills.of(Panel.of(bars, rows), rules)
     position = rules.allowed(np.ones(19_798), fills.sizes)
     for part in np.split(fills.profit(position), 2):
         assert part.std() / 1e4 * rules.bars_per_year**0.5 == pytest.approx(0.1, rel=0.06)
@@ -135,7 +138,7 @@ def test_a_zone_that_would_move_the_session_is_refused_or_warned_of():
         Rules(session="09:30-16:00", timezone="EST")
     bars = dataclasses.replace(half_hours(100), options={"timezone": NEW_YORK})
     with pytest.warns(LiquidJaxWarning, match="09:30-16:00, is in UTC"):
-        Rules(session="09:30-16:00").for_bars(bars)
+        Rules(session="09:30-16:00").for_bars(market.Universe.of(bars))
 
 
 def test_alpha_and_beta_are_those_of_least_squares_with_robust_errors():
@@ -157,7 +160,7 @@ def test_a_profit_that_is_only_the_markets_rise_is_no_edge_even_with_skill():
     rows, rng = slice(19_998), np.random.default_rng(0)
     mostly_long = np.where(rng.random(19_998) < 0.01, 0.5, 1)
     lazy, keen = (
-        scorecard.score_returns(bars, rows, signal[rows], position, 1, Rules(0.1))
+        scorecard.score_returns(Panel.of(bars, rows), signal[rows], position, 1, Rules(0.1))
         for position in (mostly_long, np.sign(signal[rows]))
     )
     assert lazy.figures["psr"] > 0.999

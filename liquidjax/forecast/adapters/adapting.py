@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from liquidjax import lora, swarm
 from liquidjax.config import AdapterSettings, Config
 from liquidjax.errors import ConfigError, DataError, DivergenceError, RunError, keeping_warnings
@@ -17,13 +19,14 @@ from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings
 from liquidjax.lora.adapter import Adapter
 from liquidjax.lora.paths import listing, select
-from liquidjax.market import Bars
-from liquidjax.market.bars import reading_warnings
+from liquidjax.market import Bars, Universe
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.scoring.verdict import SIGNIFICANCE, fewest_bars
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
+from liquidjax.market.universe.members import reading_warnings
+from liquidjax.market.universe.panel import Panel
 from liquidjax.report.adapters import adaptation_text
 from liquidjax.report.progress import Display
 from liquidjax.store.atomic import check_apart, check_vacant, creating
@@ -54,7 +57,7 @@ class Adaptation:
 
 
 class Parts(NamedTuple):
-    """The new bars' rows. Each part's outcomes are known before the next part begins."""
+    """The spans of the new bars. Each part's outcomes are known before the next part begins."""
 
     train: slice
     validation: slice
@@ -63,11 +66,12 @@ class Parts(NamedTuple):
 
 def adapt(
     run: str | os.PathLike,
-    bars: Bars,
+    bars: Bars | Universe,
     out: str | os.PathLike,
     config: Config = None,
     *,
     adapter: str | os.PathLike | None = None,
+    symbol: str | None = None,
     start: Any = None,
     progress: bool = True,
 ) -> Adaptation:
@@ -81,6 +85,8 @@ def adapt(
         out: A new folder.
         config: Only `seed` and the `adapter` keys are read.
         adapter: An earlier adapter to continue, on the bars after the last that it saw.
+        symbol: One instrument of a universe, to give it an adapter of its own. A pooled model has
+            never learnt that one by itself, so this trains on its earlier bars too.
         start: A later time from which to train.
         progress: Whether to show progress on standard error.
 
@@ -90,7 +96,8 @@ def adapt(
     settings = Settings.parse(config)
     out, base = local_path(out), model_path(run)
     models = {"frozen": (model := ForecastModel.load(base))}
-    history.check_bars(model, bars, fewest=0)
+    bars = history.checked(model, bars, fewest=0)
+    bars = bars if symbol is None else bars.only(symbol)
     inputs = (local_path(path) for path in (base, adapter, bars.source) if path is not None)
     check_apart(out, inputs)
     check_vacant(out)
@@ -103,16 +110,26 @@ def adapt(
         _check_continuable(earlier.adapter, weights, settings.adapter, settings.stated)
         begun, latest = earlier.adapter, adapted.merge(model, [earlier])[0]
         models["earlier"], continues = latest, adapted.lineage(earlier)
-    first = _first_new_row(latest, bars, start)
+    bars = history.checked(latest, bars, fewest=0)  # An earlier adapter may be one instrument's.
+    is_own = model.is_pooled and len(bars) == 1 and adapter is None
+    first = _first_new_row(latest.last_seen if is_own else latest.cut_off, latest, bars, start)
     parts = split(bars, first, settings.adapter.holdout, model.horizon)
-    model.target.check_known(bars, parts)
+    if is_own:
+        earliest = 0 if start is None else int(bars.time.searchsorted(to_time(start)))
+        parts = parts._replace(train=slice(max(earliest, WARM_UP), parts.train.stop))
+    panels = {name: Panel.warm(bars, span) for name, span in parts._asdict().items()}
+    if not all(panel.parts for panel in panels.values()):
+        raise DataError(
+            f"Too few new bars: no instrument has had the {WARM_UP} of warm-up in time."
+        )
+    model.target.check_known(panels.values())
     train, validation, keywords = Windows.cut(model, bars, settings, parts.train, parts.validation)
     with keeping_warnings() as warned:
-        history.warn_of_symbol(model, bars)
-        model.inputs.warn_of_gaps(bars, parts.train)
+        history.warn_of_members(model, bars)
+        model.inputs.warn_of_gaps(panels["train"])
 
     with Display(1, visible=progress) as display:
-        display.say(f"Adapting on {bars[parts.train.start :]}.")
+        display.say(f"Adapting on {bars.recent(parts.train.start, 0)}.")
         keywords |= {"start": begun, "observe": lambda p: display.update(p.fraction, p.compiling)}
         winner = swarm.adapt(model.unscaled, train, validation, **keywords)
     if winner.status == "too_large":
@@ -133,10 +150,10 @@ def adapt(
         "symbol": bars.symbol,
         "continues": continues,
         "warnings": [*reading_warnings(bars), *warned],
-        "parts": {name: _describe_rows(bars, rows) for name, rows in parts._asdict().items()},
+        "parts": {name: _describe_rows(panel) for name, panel in panels.items()},
         "best": next(each for each in described if each["val_loss"] == winner.val_loss),
         "candidates": described,
-        **compare(models, bars, parts.holdout),
+        **compare(models, panels["holdout"]),
     }
     record = lora.capture(winner.adapter, weights, identity, summary)
     with creating(out) as fresh:
@@ -144,7 +161,7 @@ def adapt(
     return Adaptation(out, record.metadata)
 
 
-def split(bars: Bars, first: int, holdout: float, horizon: int) -> Parts:
+def split(bars: Universe, first: int, holdout: float, horizon: int) -> Parts:
     """Splits the bars from the row `first` on."""
 
     def cut(count: int) -> Parts:
@@ -157,7 +174,7 @@ def split(bars: Bars, first: int, holdout: float, horizon: int) -> Parts:
         fewest = (_FEWEST_TRAINING_ROWS, _FEWEST_VALIDATION_ROWS, fewest_bars(horizon))
         return all(p.stop - p.start >= n for p, n in zip(cut(count), fewest, strict=True))
 
-    if not is_enough(count := len(bars) - first):
+    if not is_enough(count := len(bars.time) - first):
         needed = bisect.bisect_left(range(2**40), True, lo=count, key=is_enough)
         raise DataError(
             f"Too few new bars: {count} from {iso(bars.time[first])} on, and adapting needs at"
@@ -166,17 +183,17 @@ def split(bars: Bars, first: int, holdout: float, horizon: int) -> Parts:
     return cut(count)
 
 
-def _first_new_row(model: ForecastModel, bars: Bars, start: Any) -> int:
-    cut_off = max(model.cut_off, model.last_seen)
+def _first_new_row(cut_off: np.datetime64, model: ForecastModel, bars: Universe, start: Any) -> int:
+    cut_off = max(cut_off, model.last_seen)
     first = int(bars.time.searchsorted(cut_off, "right"))
-    if first == len(bars):
+    if first == len(bars.time):
         raise DataError(
             f"No bar is after the cut-off, {iso(cut_off)}. There are {bars}. Give newer ones."
         )
-    history.check_bars(model, bars, fewest=WARM_UP + 1)
+    history.checked(model, bars, fewest=WARM_UP + 1)
     if start is not None:
         first = max(first, int(bars.time.searchsorted(to_time(start))))
-        if first == len(bars):
+        if first == len(bars.time):
             raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
     return max(first, WARM_UP)
 
@@ -199,9 +216,12 @@ def _check_continuable(
             )
 
 
-def _describe_rows(bars: Bars, rows: slice) -> dict[str, Any]:
-    first, last = iso(bars.time[rows.start]), iso(bars.time[rows.stop - 1])
-    return {"bars": rows.stop - rows.start, "first_time": first, "last_time": last}
+def _describe_rows(panel: Panel) -> dict[str, Any]:
+    return {
+        "bars": len(panel),
+        "first_time": iso(panel.time.min()),
+        "last_time": iso(panel.time.max()),
+    }
 
 
 def _describe_candidate(rank: int, learning_rate: float, trial: swarm.Trial) -> dict[str, Any]:
@@ -211,9 +231,9 @@ def _describe_candidate(rank: int, learning_rate: float, trial: swarm.Trial) -> 
     return {"rank": rank, "learning_rate": learning_rate, **figures, **trial.work._asdict()}
 
 
-def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dict[str, Any]:
+def compare(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str, Any]:
     """`models` are "frozen", "adapted" and, if an adapter was continued, "earlier"."""
-    cards = contest.score_models(models, bars, rows)
+    cards = contest.score_models(models, panel)
     ours, horizon = cards["adapted"], models["adapted"].horizon
     found = {n: contest.p_value_against(ours, cards[n], horizon) for n in _RIVALS if n in cards}
     p_values = {name: 1.0 if p is None else p for name, p in found.items()}
@@ -221,7 +241,7 @@ def compare(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> dic
         "holdout": {name: card.figures for name, card in cards.items()},
         "reasons": explain_nulls(ours.figures, horizon),
         "p_values": p_values,
-        "verdict": models["adapted"].unless_leaky(ours, bars).verdict,
+        "verdict": models["adapted"].unless_leaky(ours, panel.universe).verdict,
         "helped": all(p < SIGNIFICANCE for p in p_values.values()),
         "text": judge(p_values),
     }

@@ -100,12 +100,14 @@ def _combine_records(
             )
     combined, errors = lora.combine([record.adapter for record in records], scales, rank=rank)
     _warn_of_overlap(paths, records, scales)
-    # Their holdouts' figures say nothing of their sum, so only the time is passed on.
+    # Their holdouts' figures say nothing of their sum, so only time and symbol are passed on.
+    notes = {"symbol": symbol} if (symbol := adapted.symbol_of(records)) else {}
     if (seen := adapted.last_seen(records)) is not None:
+        notes["last_seen"] = iso(seen)
         for path, record in zip(paths, records, strict=True):
             adapted.warn_if_undated(path, record)
     with creating(out) as fresh:
-        lora.save(fresh, Record(combined, base, {} if seen is None else {"last_seen": iso(seen)}))
+        lora.save(fresh, Record(combined, base, notes))
     return combined, errors
 
 

@@ -3,18 +3,23 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int64
 
 from liquidjax.config import AdapterSettings
-from liquidjax.errors import ConfigError
-from liquidjax.forecast.dataset import Dataset, burn_in
+from liquidjax.errors import ConfigError, DataError
+from liquidjax.forecast.dataset import Dataset, burn_in, features_of
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import BARS_PER_EPOCH, Settings
-from liquidjax.market import Bars
+from liquidjax.market import Bars, Universe
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.universe.panel import Panel
 from liquidjax.swarm import Fold, Sequences
 
 FEWEST_ROWS = 2  # A shorter tail is not worth a window.
 _FEWEST_PADDED_BARS = 1024
+
+# For each window: the first row that may warm it up, its first scored row, and where its rows stop.
+Spans = Int64[np.ndarray, "windows 3"]
 
 
 class Windows(NamedTuple):
@@ -32,20 +37,24 @@ class Windows(NamedTuple):
     def cut(
         cls,
         model: ForecastModel,
-        bars: Bars,
+        bars: Bars | Universe,
         settings: Settings,
         train: slice,
         validation: slice | None,
     ) -> "Windows":
-        """From the rows `train` and `validation` of `bars`, scaled as the model's were."""
-        own, window = settings.adapter, _window(model, settings.adapter)
-        skipped = max(0, train.start - burn_in(window) - WARM_UP)
-        bars = bars[skipped:]
-        features = model.inputs.compute(bars)
-        dataset = Dataset.scaled(bars, model.inputs, features, model.scaling, model.target, window)
+        """From the spans `train` and `validation` of `bars`, scaled as the model's were."""
+        own, window, given = settings.adapter, _window(model, settings.adapter), Universe.of(bars)
+        universe = given.recent(train.start, burn_in(window) + WARM_UP)
+        skipped, features = (
+            len(given.time) - len(universe.time),
+            features_of(universe, model.inputs),
+        )
+        scales = model.scaling, model.target
+        dataset = Dataset.scaled(universe, model.inputs, features, *scales, window)
 
-        def windows(rows: slice, size: int) -> Sequences:
-            return _windows(dataset, rows.start - skipped, rows.stop - skipped, size)
+        def spans_of(span: slice) -> Spans:
+            span = slice(span.start - skipped, span.stop - skipped)
+            return _spans(Panel.purged(universe, span, model.horizon), window)
 
         shared = ("rank", "alpha", "learning_rate", "epochs", "patience", "batch_size")
         keywords = {name: getattr(own, name) for name in shared} | {
@@ -53,13 +62,15 @@ class Windows(NamedTuple):
             "seed": settings.seed,
             "windows_per_epoch": max(1, BARS_PER_EPOCH // window),
         }
-        count, size = _count_windows(train, window), max(1, _FEWEST_PADDED_BARS // window)
+        learnt = spans_of(train)
+        count, size = len(learnt), max(1, _FEWEST_PADDED_BARS // window)
         if validation is None:  # The swarm then pads them itself.
-            return cls(windows(train, count), None, keywords)
-        while count > 4 * size or _count_windows(validation, window) > size:
+            return cls(_windows(dataset, learnt, count), None, keywords)
+        scored = spans_of(validation)
+        while count > 4 * size or len(scored) > size:
             size *= 4 if size * window < BARS_PER_EPOCH else 2  # Memory matters more by then.
         keywords["folds"] = [Fold(range(count), range(size))]
-        return cls(windows(train, 4 * size), windows(validation, size), keywords)
+        return cls(_windows(dataset, learnt, 4 * size), _windows(dataset, scored, size), keywords)
 
 
 def _window(model: ForecastModel, adapter: AdapterSettings) -> int:
@@ -70,20 +81,24 @@ def _window(model: ForecastModel, adapter: AdapterSettings) -> int:
     return window
 
 
-def _count_windows(rows: slice, window: int) -> int:
-    whole, tail = divmod(rows.stop - rows.start, window)
-    return whole + (tail >= FEWEST_ROWS)
+def _spans(panel: Panel, window: int) -> Spans:
+    """Each member's windows meet end to end."""
+    spans = [
+        (place.start - part.rows.start + WARM_UP, first, place.stop)
+        for part, place in zip(panel.parts, panel.places, strict=True)
+        for first in range(place.start, place.stop, window)
+        if place.stop - first >= min(window, FEWEST_ROWS)
+    ]
+    if not spans:
+        raise DataError("Too few new bars: no instrument has warmed up in time to adapt on them.")
+    return np.array(spans)
 
 
-def _windows(dataset: Dataset, start: int, stop: int, size: int) -> Sequences:
-    """`size` windows that meet end to end, each warmed up on the unscored bars before it."""
-    window = dataset.length
-    count = _count_windows(slice(start, stop), window)
-    stop = min(stop, start + count * window)
-    firsts = start + window * np.arange(size)
-    steps = np.arange(-burn_in(window), window)
-    rows = firsts[:, None] + steps
-    exists = (rows >= WARM_UP) & (rows < stop)
-    rows = rows.clip(WARM_UP, stop - 1)
+def _windows(dataset: Dataset, spans: Spans, size: int) -> Sequences:
+    """`size` windows, each warmed up on the unscored bars before it. The spare ones are empty."""
+    earliest, first, stop = np.pad(spans, [(0, size - len(spans)), (0, 0)]).T[..., None]
+    steps = np.arange(-burn_in(dataset.length), dataset.length)
+    exists = (first + steps >= earliest) & (first + steps < stop)
+    rows = np.where(exists, first + steps, spans[0, 1])
     x, y, dt = dataset.x[rows], dataset.y[rows, None], dataset.dt[rows]
     return Sequences(x, y, dt, mask=exists, weight=exists & (steps >= 0) & ~np.isnan(y[..., 0]))

@@ -44,13 +44,24 @@ def merge(
     scales: Sequence[float] | None = None,
     scale: float = 1.0,
 ) -> tuple[ForecastModel, MergeReport]:
-    """The model with the adapters merged in, and its times moved on to the last bar they saw."""
+    """The model with the adapters merged in, and its times moved on to the last bar they saw.
+
+    With one instrument's adapter, a pooled model becomes that instrument's.
+    """
     merged, report = lora.merge(model.params, [r.adapter for r in records], scales, scale=scale)
     model = model.with_params(merged)
+    if model.is_pooled and (symbol := symbol_of(records)):
+        model = dataclasses.replace(model, symbol=symbol)
     if (seen := last_seen(records)) is not None:
         times = max(model.cut_off, seen), max(model.last_seen, seen)
         model = dataclasses.replace(model, cut_off=times[0], last_seen=times[1])
     return model, report
+
+
+def symbol_of(records: Iterable[Record]) -> str | None:
+    """The one instrument that these adapters were trained on, if they name just one."""
+    symbols = {record.metadata.get("symbol") for record in records} - {None}
+    return symbols.pop() if len(symbols) == 1 else None
 
 
 def last_seen(records: Iterable[Record]) -> np.datetime64 | None:

@@ -10,71 +10,68 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.forecast.forecasting.model import ForecastModel
-from liquidjax.market import Bars
-from liquidjax.market.features import WARM_UP
-from liquidjax.market.returns import Series, mean
-from liquidjax.market.scoring import backtest, statistics, verdict
-from liquidjax.market.scoring.backtest import SignalThresholds
+from liquidjax.market.returns import Series
+from liquidjax.market.scoring import portfolio, statistics, verdict
+from liquidjax.market.scoring.portfolio import SignalThresholds
+from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.targets import Claim
+from liquidjax.market.universe.layout import Layout
+from liquidjax.market.universe.panel import Panel
 
 _REQUEST = "_request"
 
 
-def lead_in(rows: slice, horizon: int) -> slice:
-    """`rows`, after the bars just before them whose requests the first positions take in."""
-    return slice(max(WARM_UP, rows.start - horizon + 1), rows.stop)
-
-
-def entry(name: str, forecast: Series, thresholds: SignalThresholds | None) -> dict[str, Series]:
+def entry(
+    name: str, forecast: Series, thresholds: SignalThresholds | None, rules: Rules
+) -> dict[str, Series]:
     """One contender's columns."""
     if thresholds is None:
         return {name: forecast}
-    return {name: forecast, name + _REQUEST: backtest.requests(forecast, thresholds)}
+    return {name: forecast, name + _REQUEST: portfolio.requests(forecast, thresholds, rules)}
 
 
-def table_of(models: Mapping[str, ForecastModel], bars: Bars, rows: slice) -> pd.DataFrame:
-    """Some models' columns at `rows`, from all the bars before, and the first one's references."""
-    found = {model: model.forecast(bars[: rows.stop])[0] for model in set(models.values())}
+def columns_of(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str, Series]:
+    """Some models' columns, from all the bars before, and the first one's references."""
+    found = {model: model.forecast(panel) for model in set(models.values())}
     columns: dict[str, Series] = {}
     for name, model in models.items():
-        columns |= entry(name, found[model][rows.start - WARM_UP :], model.thresholds)
-    columns |= next(iter(models.values())).target.references(bars, rows)
-    return pd.DataFrame({"time": pd.DatetimeIndex(bars.time[rows], tz="UTC"), **columns})
+        columns |= entry(name, found[model], model.thresholds, model.rules)
+    return columns | panel.each_named(next(iter(models.values())).target.references)
 
 
-def score(
-    model: ForecastModel, bars: Bars, rows: slice, table: pd.DataFrame
-) -> dict[str, Scorecard]:
-    """Each contender's scorecard on `rows`, with which the table ends, by this model's rules."""
-    count, rules = rows.stop - rows.start, model.rules
-    names = [name for name in table if name != "time" and not name.endswith(_REQUEST)]
-    forecasts = {name: table[name].to_numpy()[-count:] for name in names}
-    sizes = rules.sizes(bars, rows)
+def score(model: ForecastModel, panel: Panel, table: pd.DataFrame) -> dict[str, Scorecard]:
+    """Each contender's scorecard, by this model's rules. The table may have more rows."""
+    lead, rules = panel.with_lead_in(model.horizon), model.rules
+    places, is_scored = lead.locate(table), lead.is_in(panel)
+    names = [name for name in table if name not in ("time", "symbol") and _REQUEST not in name]
+    forecasts = {name: table[name].to_numpy()[places[is_scored]] for name in names}
+    sizes = portfolio.sizes(panel, rules)
 
     def card(name: str) -> Scorecard:
-        position = np.full(count, np.nan)
+        position = np.full(len(panel), np.nan)
         if name + _REQUEST in table:
-            asked = mean(table[name + _REQUEST].to_numpy(), model.horizon)[-count:]
-            position = rules.allowed(asked, sizes)
-        return model.target.score(bars, rows, Claim(forecasts[name], position, forecasts), rules)
+            requests = np.where(places >= 0, table[name + _REQUEST].to_numpy()[places], 0.0)
+            asked = lead.layout.rolling_mean(requests, model.horizon)[is_scored]
+            position = portfolio.positions(asked, sizes, panel.layout, rules)
+        return model.target.score(panel, Claim(forecasts[name], position, forecasts), rules)
 
     return {name: card(name) for name in names}
 
 
-def score_models(
-    models: Mapping[str, ForecastModel], bars: Bars, rows: slice
-) -> dict[str, Scorecard]:
+def score_models(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str, Scorecard]:
     """The scorecards of models that share the first one's target and rules."""
     first = next(iter(models.values()))
-    cards = score(first, bars, rows, table_of(models, bars, lead_in(rows, first.horizon)))
+    lead = panel.with_lead_in(first.horizon)
+    cards = score(first, panel, lead.table(**columns_of(models, lead)))
     return {name: cards[name] for name in models}
 
 
 def p_value_against(ours: Scorecard, theirs: Scorecard, horizon: int) -> float | None:
     """Under a half if our squared errors are the lower. None if too few of them differ."""
-    errors, rivals = (
-        (card.rows["actual"] - card.rows["forecast"]).to_numpy() ** 2 for card in (ours, theirs)
-    )
-    test = statistics.diebold_mariano(errors, rivals, horizon)
-    return test.p_value if test and len(errors) >= verdict.fewest_bars(horizon) else None
+    tables = [card.rows.dropna(subset="actual") for card in (ours, theirs)]
+    errors, rivals = ((table["actual"] - table["forecast"]).to_numpy() for table in tables)
+    layout = Layout.of_table(tables[0])
+    if len(layout.times) < verdict.fewest_bars(horizon):
+        return None
+    return statistics.compare_errors(errors, rivals, horizon, layout)

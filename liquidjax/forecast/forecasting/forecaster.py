@@ -14,12 +14,13 @@ from liquidjax.forecast.forecasting import adapted, contest, history
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.forecasting.stream import Stream
 from liquidjax.forecast.forecasting.stream_state import StreamState
-from liquidjax.market import Bars, leaks
+from liquidjax.market import Bars, Universe, leaks
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.splits import decidable
 from liquidjax.market.targets import Return
 from liquidjax.market.times import iso, to_time
+from liquidjax.market.universe.panel import Panel
 from liquidjax.store import models
 from liquidjax.store.paths import local_path
 from liquidjax.store.runs import RunFolder
@@ -96,39 +97,36 @@ class Forecaster:
         """The time of the last bar that the run was given or, if later, its adapter saw."""
         return self._model.cut_off
 
-    def predict(self, bars: Bars, start: Any = None) -> pd.DataFrame:
+    def predict(self, bars: Bars | Universe, start: Any = None) -> pd.DataFrame:
         """Forecasts at the close of each bar after the 200 of warm-up.
 
         Args:
             bars: Of the model's interval, with any own columns and other markets that it takes.
+                A universe may have any members, also ones that the model never saw.
             start: The time at which the rows begin. The bars before it only warm up.
 
         Returns:
             A row for each bar: its `time`; the `forecast`, which for a return is in basis points;
             the `position` to hold from the next open, NaN if the target is not traded; whether the
             bar is `in_sample`; and its `close`. If an input seems to know the future, a further
-            column `leak` is true.
+            column `leak` is true. A universe's rows have a `symbol` too, and each position is a
+            share of the whole portfolio's equity.
         """
         model = self._model
-        history.check_bars(model, bars, fewest=WARM_UP + 1)
-        rows = self._rows(bars, start, slice(WARM_UP, len(bars)))
-        is_seen = self._find_seen(bars, rows)
-        history.warn_of_history(model, bars)
-        forecast, _ = model.forecast(bars)
-        table = pd.DataFrame(
-            {
-                "time": pd.DatetimeIndex(bars.time[rows], tz="UTC"),
-                "forecast": forecast[rows.start - WARM_UP :],
-                "position": model.positions(bars, rows, forecast),
-                "in_sample": is_seen,
-                "close": bars.close[rows],
-            }
-        )
+        universe = history.checked(model, bars, fewest=WARM_UP + 1)
+        panel = _from(start, universe, slice(0, len(universe.time)))
+        is_seen = self._find_seen(panel)
+        history.warn_of_history(model, universe)
+        forecast, position = model.decide(panel)
+        close = panel.gather(lambda own: own.close)
+        table = panel.table(forecast=forecast, position=position, in_sample=is_seen, close=close)
         returns = Return(horizon=model.horizon)  # The bars need not have an own target.
-        is_leaky = leaks.warn_of_leaks(bars, slice(None), model.inputs.columns, returns)
+        is_leaky = leaks.warn_of_leaks(universe, model.inputs.columns, returns)
         return table.assign(leak=True) if is_leaky else table
 
-    def backtest(self, bars: Bars, start: Any = None, cost_bps: float | None = None) -> Scorecard:
+    def backtest(
+        self, bars: Bars | Universe, start: Any = None, cost_bps: float | None = None
+    ) -> Scorecard:
         """Scores `predict`'s rows, as the holdout is scored.
 
         Args:
@@ -146,21 +144,21 @@ class Forecaster:
             model = dataclasses.replace(
                 model, rules=dataclasses.replace(model.rules, cost_bps=cost_bps)
             )
-        history.check_bars(model, bars, fewest=WARM_UP + horizon + 2)
-        rows = self._rows(bars, start, decidable(WARM_UP, len(bars), horizon))
-        seen = np.count_nonzero(self._find_seen(bars, rows))
-        card = contest.score_models({"model": model}, bars, rows)["model"]
+        universe = history.checked(model, bars, fewest=WARM_UP + horizon + 2)
+        panel = _from(start, universe, decidable(0, len(universe.time), horizon))
+        seen = np.count_nonzero(self._find_seen(panel))
+        card = contest.score_models({"model": model}, panel)["model"]
         if seen:
             reason = f"{seen:,} of these bars are no later than the model's training"
             return card.without_verdict(reason)
-        return model.unless_leaky(card, bars)
+        return model.unless_leaky(card, universe)
 
-    def stream(self, history: Bars) -> Stream:
+    def stream(self, history: Bars | Universe) -> Stream:
         """Starts live use.
 
         Args:
             history: At least 200 bars. The network's memory takes more bars to fill, and a warning
-                says how many.
+                says how many. Of a universe, any member with fewer goes on warming up.
 
         Returns:
             A stream that waits for the bar after those.
@@ -179,20 +177,12 @@ class Forecaster:
         """
         self._model.export(path)
 
-    def _rows(self, bars: Bars, start: Any, possible: slice) -> slice:
-        first = possible.start
-        if start is not None:
-            first = max(first, int(bars.time.searchsorted(to_time(start))))
-        if first >= possible.stop:
-            raise DataError(f"No bar is left from {iso(to_time(start))} on. There are {bars}.")
-        return slice(first, possible.stop)
-
-    def _find_seen(self, bars: Bars, rows: slice) -> Bool[np.ndarray, " rows"]:
+    def _find_seen(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
         """Marks the rows that are not out of sample, and warns of those and of odd inputs."""
         model = self._model
-        history.warn_of_symbol(model, bars)
-        model.inputs.warn_of_gaps(bars, rows)
-        is_seen = bars.time[rows] <= model.last_seen
+        history.warn_of_members(model, panel.universe)
+        model.inputs.warn_of_gaps(panel)
+        is_seen = panel.time <= model.last_seen
         if seen := np.count_nonzero(is_seen):
             warn(
                 f"{seen:,} of these bars are no later than {iso(model.last_seen)}, the last that"
@@ -200,3 +190,11 @@ class Forecaster:
                 " that time."
             )
         return is_seen
+
+
+def _from(start: Any, universe: Universe, possible: slice) -> Panel:
+    first = 0 if start is None else int(universe.time.searchsorted(to_time(start)))
+    if not (panel := Panel.warm(universe, slice(first, possible.stop))).parts:
+        since = iso(universe.time[0] if start is None else to_time(start))
+        raise DataError(f"No bar is left from {since} on. There are {universe}.")
+    return panel

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +12,33 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from liquidjax.errors import RunError
-from liquidjax.market import Bars, leaks
+from liquidjax.market import Bars, Universe, leaks
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import backtest
-from liquidjax.market.scoring.backtest import SignalThresholds
+from liquidjax.market.scoring import portfolio
+from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.targets import TARGETS, Target
 from liquidjax.market.times import iso, nanoseconds, to_time
-from liquidjax.store import exports, models
+from liquidjax.market.universe.layout import joined
+from liquidjax.market.universe.panel import Panel
+from liquidjax.store import exports, models, upgrade
 from liquidjax.store.arrays import Stored
 from liquidjax.swarm import Model, Scaling
 
-_BARS_AT_ONCE = 4096
+_BARS_AT_ONCE, _MEMBERS_AT_ONCE = 4096, 16
 _EXPORT_FORMATS = {np.float32: 1, np.float64: 2}  # By the precision of `features`.
 _MOST_SPREADS = 2**14  # This far from zero, float32 rounds a column by a thousandth of its spread.
+
+
+class Unrolled(NamedTuple):
+    """A forecast for each of an instrument's bars after warm-up, and the state after the last."""
+
+    forecasts: Series
+    state: Float[np.ndarray, " state"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -37,6 +47,8 @@ class ForecastModel(Model):
 
     Attributes:
         thresholds: None unless the target is traded.
+        instruments: How many it was trained on.
+        symbol: The one that it is for. A pooled model has none, unless it has that one's adapter.
         cut_off: The last bar given to the run, holdout included.
         last_seen: The last bar that trained or selected a network.
     """
@@ -48,6 +60,7 @@ class ForecastModel(Model):
     thresholds: SignalThresholds | None
     sequence_length: int
     interval: np.timedelta64
+    instruments: int
     symbol: str | None
     cut_off: np.datetime64
     last_seen: np.datetime64
@@ -61,31 +74,52 @@ class ForecastModel(Model):
         """The same networks, for inputs that are scaled already."""
         return Model(networks=self.networks, has_memory=self.has_memory)
 
-    def forecast(self, bars: Bars) -> tuple[Series, Float[np.ndarray, " state"]]:
-        """A forecast for each bar after warm-up, and the state after the last.
+    @property
+    def is_pooled(self) -> bool:
+        return self.instruments > 1
 
-        The holdout, `predict` and the start of a stream all forecast by this.
-        """
-        forecasts, state = [np.zeros(0)], self.start()
-        for first in range(WARM_UP, len(bars), _BARS_AT_ONCE):
-            part, rows = bars[first - WARM_UP : first + _BARS_AT_ONCE], slice(WARM_UP, None)
-            outputs, state = self.unroll(
-                state, self.inputs.compute(part)[rows], elapsed(part)[rows]
-            )
-            forecasts.append(self.target.frame(part).restore(outputs[:, 0], rows))
-        return np.concatenate(forecasts), state
+    def forecast(self, panel: Panel) -> Series:
+        """At each of its rows, from all the member's bars before."""
+        found = self.run([bars[: rows.stop] for bars, rows in panel], panel.universe)
+        pairs = zip(found, panel.parts, strict=True)
+        return joined([own.forecasts[part.rows.start - WARM_UP :] for own, part in pairs])
 
-    def positions(self, bars: Bars, rows: slice, forecast: Series) -> Series:
-        """At each of `rows`, from forecasts that end with theirs. NaN if they are not traded."""
-        count = rows.stop - rows.start
+    def decide(self, panel: Panel) -> tuple[Series, Series]:
+        """The forecast and the position at each of its rows. That is NaN if it is not traded."""
+        lead = panel.with_lead_in(self.horizon)
+        forecast, is_wanted = self.forecast(lead), lead.is_in(panel)
         if self.thresholds is None:
-            return np.full(count, np.nan)
-        asked = backtest.positions(forecast, self.thresholds, self.horizon)[-count:]
-        return self.rules.allowed(asked, self.rules.sizes(bars, rows))
+            return forecast[is_wanted], np.full(len(panel), np.nan)
+        requests = portfolio.requests(forecast, self.thresholds, self.rules)
+        asked = lead.layout.rolling_mean(requests, self.horizon)[is_wanted]
+        sizes = portfolio.sizes(panel, self.rules)
+        return forecast[is_wanted], portfolio.positions(asked, sizes, panel.layout, self.rules)
 
-    def unless_leaky(self, card: Scorecard, bars: Bars) -> Scorecard:
+    def run(self, members: Sequence[Bars], universe: Universe) -> list[Unrolled]:
+        """The holdout, `predict` and the start of a stream all forecast by this."""
+        starts = range(0, len(members), _MEMBERS_AT_ONCE)
+        groups = (members[first : first + _MEMBERS_AT_ONCE] for first in starts)
+        return [each for group in groups for each in self._run_together(group, universe)]
+
+    def _run_together(self, members: Sequence[Bars], universe: Universe) -> list[Unrolled]:
+        forecasts, states = [[np.zeros(0)] for _ in members], [self.start() for _ in members]
+        rows = slice(WARM_UP, None)
+        for first in range(WARM_UP, max(map(len, members)), _BARS_AT_ONCE):
+            chunk = slice(first - WARM_UP, first + _BARS_AT_ONCE)
+            parts = {i: bars[chunk] for i, bars in enumerate(members) if len(bars) > first}
+            found = self.unroll_each(
+                [states[i] for i in parts],
+                [self.inputs.compute(part, universe)[rows] for part in parts.values()],
+                [elapsed(part)[rows] for part in parts.values()],
+            )
+            for i, (outputs, state) in zip(parts, found, strict=True):
+                forecasts[i].append(self.target.frame(parts[i]).restore(outputs[:, 0], rows))
+                states[i] = state
+        return list(map(Unrolled, map(np.concatenate, forecasts), states))
+
+    def unless_leaky(self, card: Scorecard, universe: Universe) -> Scorecard:
         """The scorecard, but with no verdict if an input seems to know the future on these bars."""
-        suspects = leaks.suspect_inputs(bars, self.inputs.columns, self.target)
+        suspects = leaks.suspect_inputs(universe, self.inputs.columns, self.target)
         return card.without_verdict(suspects[0]) if suspects else card
 
     def export(self, path: str | os.PathLike) -> None:
@@ -130,6 +164,7 @@ class ForecastModel(Model):
             "thresholds_bps": self.thresholds and self.thresholds._asdict(),
             "sequence_length": self.sequence_length,
             "interval_ns": nanoseconds(self.interval),
+            "instruments": self.instruments,
             "symbol": self.symbol,
             "cut_off": iso(self.cut_off),
             "last_seen": iso(self.last_seen),
@@ -142,6 +177,7 @@ class ForecastModel(Model):
         if (market := model.notes.get("market")) is None:
             raise RunError(f"{path} is not a market's model. Read it with swarm.load.")
         try:
+            market = upgrade.market(market)
             target, thresholds = dict(market["target"]), market["thresholds_bps"]
             fields: dict[str, Any] = {
                 f.name: getattr(model, f.name) for f in dataclasses.fields(model)
@@ -154,6 +190,7 @@ class ForecastModel(Model):
                 thresholds=thresholds and SignalThresholds(**thresholds),
                 sequence_length=market["sequence_length"],
                 interval=np.timedelta64(market["interval_ns"], "ns"),
+                instruments=market["instruments"],
                 symbol=market["symbol"],
                 cut_off=to_time(market["cut_off"]),
                 last_seen=to_time(market["last_seen"]),

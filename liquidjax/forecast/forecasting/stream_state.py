@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Float
 
 from liquidjax import lora
-from liquidjax.errors import ConfigError, RunError
-from liquidjax.forecast.forecasting.history import check_bars, warn_of_history, warn_of_symbol
-from liquidjax.forecast.forecasting.model import ForecastModel
-from liquidjax.market import Bars
+from liquidjax.errors import ConfigError, DataError, RunError
+from liquidjax.forecast.forecasting.history import checked, warn_of_history, warn_of_members
+from liquidjax.forecast.forecasting.model import ForecastModel, Unrolled
+from liquidjax.market import Bars, Universe
 from liquidjax.market.bars import COLUMNS, own_column
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.live import Gatherer, Subscription, clock
@@ -27,74 +27,96 @@ from liquidjax.store import upgrade
 from liquidjax.store.atomic import explaining_failure, write_atomically
 from liquidjax.store.records import check_format
 
-FORMAT = 2
+FORMAT = 3
 _OPTIONS = ("timezone", "splits")  # Those of `read_bars` that go on applying to live bars.
 _DESCRIPTION = "liquidjax_stream"
 _FIRST_NAME_AT = 30  # Where a zip file has its first member's name.
+
+
+class Track(NamedTuple):
+    """What a stream remembers of one instrument.
+
+    Attributes:
+        bars: The latest, with all that the next bar's inputs need.
+        networks: Their states, end to end.
+        forecasts: The last `horizon`, of which a position is made.
+        is_uneven: Whether the history's bars keep to no clock.
+    """
+
+    bars: Bars
+    networks: Float[np.ndarray, " state"]
+    forecasts: Series
+    is_uneven: bool
 
 
 class StreamState(NamedTuple):
     """All that a stream carries from bar to bar.
 
     Attributes:
-        bars: The latest, with all that the next bar's inputs need.
-        networks: Their states, end to end.
-        forecasts: The last `horizon`, of which a position is made.
+        tracks: By symbol, which is empty for bars that have none.
+        others: The latest bars of each other market, and `pauses` are theirs.
         gatherer: What `push` knows of the symbol, and of the bar that is still open.
-        is_uneven: Whether the history's bars keep to no clock.
-        pauses: Of each other market.
     """
 
-    bars: Bars
-    networks: Float[np.ndarray, " state"]
-    forecasts: Series
-    gatherer: Gatherer
-    is_uneven: bool
+    tracks: Mapping[str, Track]
+    others: tuple[Bars, ...]
     pauses: tuple[Pauses, ...]
+    gatherer: Gatherer
 
     @classmethod
-    def after(cls, model: ForecastModel, history: Bars) -> "StreamState":
-        check_bars(model, history, fewest=WARM_UP)
-        warn_of_symbol(model, history)
-        warn_of_history(model, history)
-        model.inputs.warn_of_markets(history[-1:])
-        forecasts, state = model.forecast(history)
-        recent = history[-WARM_UP:]
-        extra = {name: own_column(recent, name) for name in model.inputs.columns}
-        also = [latest(other, recent) for other in recent.also]
-        subscription = Subscription.of(history, history.symbol or model.symbol)
+    def after(cls, model: ForecastModel, history: Bars | Universe) -> "StreamState":
+        wanted = checked(model, history, fewest=WARM_UP)
+        warn_of_members(model, wanted)
+        warn_of_history(model, wanted)
+        last = max(wanted, key=lambda bars: bars.time[-1])[-1:]
+        model.inputs.warn_of_markets(last)
+        found = dict(zip(wanted.symbols, model.run(wanted.members, wanted), strict=True))
+        given = Universe.of(history)
+        if model.inputs.market_wide and len(given) == 1:
+            raise DataError("The model takes market-wide inputs, so stream its whole universe.")
+
+        def track(bars: Bars) -> Track:
+            unrun = Unrolled(np.zeros(0), model.start())
+            forecasts, state = found.get(bars.symbol or "", unrun)
+            recent = bars[-WARM_UP - 1 :]
+            extra = {name: own_column(recent, name) for name in model.inputs.columns}
+            is_uneven = len(bars) > 1 and clock.are_uneven(bars.time, bars.interval)
+            recent = dataclasses.replace(recent, extra=extra, also=())
+            return Track(recent, state, forecasts[-model.horizon :], is_uneven)
+
+        first = wanted.members[0]
+        subscription = Subscription.of(first, first.symbol or model.symbol)
         return cls(
-            dataclasses.replace(recent, extra=extra, also=also),
-            state,
-            forecasts[-model.horizon :],
+            {bars.symbol or "": track(bars) for bars in (*given, *given.too_short)},
+            tuple(latest(other, last) for other in wanted.also),
+            tuple(map(Pauses.of, wanted.also)),
             Gatherer(subscription, subscription.instrument),
-            clock.are_uneven(history.time, history.interval),
-            tuple(map(Pauses.of, history.also)),
         )
 
     def save(self, model: ForecastModel, path: Path) -> None:
         with explaining_failure(path):
             if path.is_file() and path.stat().st_size and not _is_stream(path):
                 raise ConfigError(f"{path} is not a saved stream, and would be lost. Name another.")
-        markets = self.bars, *self.bars.also
         description = {
             "format": FORMAT,
             "model": _identity(model),
-            "markets": [
-                {"symbol": m.symbol, "interval_ns": nanoseconds(m.interval)} for m in markets
+            "instruments": [
+                _describe(track.bars)
+                | {"options": {k: v for k, v in track.bars.options.items() if k in _OPTIONS}}
+                | {"is_uneven": track.is_uneven}
+                for track in self.tracks.values()
             ],
-            "options": {k: v for k, v in self.bars.options.items() if k in _OPTIONS},
-            "is_uneven": self.is_uneven,
+            "markets": list(map(_describe, self.others)),
             "pauses": [pauses.to_json() for pauses in self.pauses],
             "records": self.gatherer.to_json(),
         }
-        arrays: dict[str, Any] = {
-            _DESCRIPTION: json.dumps(description, allow_nan=False).encode(),
-            "networks": self.networks,
-            "forecasts": self.forecasts,
-            "extra": np.array(list(self.bars.extra.values())),
-            **{f"{n}_{i}": getattr(bars, n) for i, bars in enumerate(markets) for n in COLUMNS},
-        }
+        arrays: dict[str, Any] = {_DESCRIPTION: json.dumps(description, allow_nan=False).encode()}
+        for number, (bars, networks, forecasts, _) in enumerate(self.tracks.values()):
+            own = {name: getattr(bars, name) for name in COLUMNS}
+            own |= {"networks": networks, "forecasts": forecasts, "extra": [*bars.extra.values()]}
+            arrays |= {f"instrument_{number}/{name}": array for name, array in own.items()}
+        for number, bars in enumerate(self.others):
+            arrays |= {f"market_{number}/{name}": getattr(bars, name) for name in COLUMNS}
         np.savez(content := io.BytesIO(), **arrays)
         write_atomically(path, [content.getvalue()])
 
@@ -114,7 +136,7 @@ class StreamState(NamedTuple):
                     f"{path} is the state of another model or adapter: they differ in"
                     f" {', '.join(unlike)}. Load that one, or start a new stream from history."
                 )
-            return cls._from_parts(model, arrays, upgrade.stream(description))
+            return cls._from_parts(model, *upgrade.stream(description, arrays))
         except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
             raise RunError(
                 f"The saved stream {path} is damaged: {error}. Start a new one from history."
@@ -122,25 +144,30 @@ class StreamState(NamedTuple):
 
     @classmethod
     def _from_parts(
-        cls, model: ForecastModel, arrays: Mapping[str, Any], description: dict[str, Any]
+        cls, model: ForecastModel, description: dict[str, Any], arrays: Mapping[str, Any]
     ) -> "StreamState":
-        ours, *others = (
-            Bars(
-                **{name: arrays[f"{name}_{i}"] for name in COLUMNS},
-                interval=np.timedelta64(market["interval_ns"], "ns"),
-                symbol=market["symbol"],
-            )
-            for i, market in enumerate(description["markets"])
-        )
-        extra = dict(zip(model.inputs.columns, arrays["extra"], strict=True))
-        bars = dataclasses.replace(ours, extra=extra, also=others, options=description["options"])
-        gatherer = Gatherer.from_json(description["records"])
-        is_uneven = description["is_uneven"]
+        def bars_of(prefix: str, stored: Mapping[str, Any], **more: Any) -> Bars:
+            columns = {name: arrays[f"{prefix}/{name}"] for name in COLUMNS}
+            interval = np.timedelta64(stored["interval_ns"], "ns")
+            return Bars(**columns, interval=interval, symbol=stored["symbol"], **more)
+
+        tracks = {}
+        for number, stored in enumerate(description["instruments"]):
+            prefix, is_uneven = f"instrument_{number}", stored["is_uneven"]
+            extra = dict(zip(model.inputs.columns, arrays[f"{prefix}/extra"], strict=True))
+            bars = bars_of(prefix, stored, extra=extra, options=stored["options"])
+            if is_uneven is None:  # Only its last bars are left to tell by.
+                is_uneven = clock.are_uneven(bars.time, bars.interval)
+            state = arrays[f"{prefix}/networks"], arrays[f"{prefix}/forecasts"]
+            tracks[bars.symbol or ""] = Track(bars, *state, is_uneven)
+        others = tuple(bars_of(f"market_{i}", m) for i, m in enumerate(description["markets"]))
         pauses = [Pauses.from_json(each) for each in description["pauses"] or ()]
-        if is_uneven is None:  # Only its last bars are left to tell by.
-            is_uneven = clock.are_uneven(ours.time, ours.interval)
-            pauses = [Pauses.unknown() for _ in others]
-        return cls(bars, arrays["networks"], arrays["forecasts"], gatherer, is_uneven, (*pauses,))
+        pauses = pauses or [Pauses.unknown() for _ in others]
+        return cls(tracks, others, tuple(pauses), Gatherer.from_json(description["records"]))
+
+
+def _describe(bars: Bars) -> dict[str, Any]:
+    return {"symbol": bars.symbol, "interval_ns": nanoseconds(bars.interval)}
 
 
 def _identity(model: ForecastModel) -> dict[str, Any]:

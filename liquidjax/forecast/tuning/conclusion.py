@@ -12,9 +12,9 @@ from liquidjax.forecast.settings import as_space
 from liquidjax.forecast.tuning import holdout, importance, manifest, overfitting_checks
 from liquidjax.forecast.tuning.rivals import Learners
 from liquidjax.forecast.tuning.study import Study
-from liquidjax.market import Bars
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.io.options import OF_EVERY_FILE
+from liquidjax.market.universe.panel import Panel
 from liquidjax.report.diagnostics import training_text
 from liquidjax.report.page import report_html
 from liquidjax.store import models
@@ -27,8 +27,7 @@ def conclude(
     folder: RunFolder,
     study: Study,
     search: swarm.Search,
-    bars: Bars,
-    rows: slice,
+    panel: Panel,
     warnings: list[str],
     say: Callable[[str], None],
 ) -> Json:
@@ -57,12 +56,12 @@ def conclude(
         warn(
             f"search.ensemble is {wanted}, but only {len(leaders)} trials finished to be averaged."
         )
-    space = as_space(folder.require_manifest()["ranges"])
+    space = as_space((stored := folder.require_manifest())["ranges"])
     if is_waiting:  # Otherwise every member is in the model already, which stays as it is.
         models.write(folder.model, study.model(search, space).stored())
     folder.drop_leaders(keep=())
     model = ForecastModel.load(folder.model)
-    findings = holdout.examine(model, Learners(study, space), bars, rows)
+    findings = holdout.examine(model, Learners(study, space), panel)
     checks = {
         "deflated_sharpe": overfitting_checks.deflated_sharpe(trials, leaders[0]),
         "pbo": overfitting_checks.overfitting_probability(trials),
@@ -77,6 +76,8 @@ def conclude(
         "best": leaders[0],
         "warnings": warnings,
     }
+    if "market_wide" in stored:
+        summary["market_wide"] = stored["market_wide"]
     summary["reasons"] |= {name: check.reason for name, check in checks.items() if check.reason}
     folder.drop_report()
     write_csv(findings.rows, folder.holdout)
@@ -143,7 +144,7 @@ def command_line(stored: Manifest, summary: Json) -> str:
     words += [
         f"--config.{key}={shlex.quote(str(value))}"
         for key, value in values.items()
-        if value != defaults[key]
+        if value != defaults[key] or ("symbols" in data and key in stored["stated"])
     ]
     command = "\n".join([*before, " \\\n  ".join([f"liquidjax {stored['command']}", *words])])
     if data["path"]:

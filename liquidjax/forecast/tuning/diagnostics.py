@@ -8,9 +8,9 @@ from liquidjax import swarm
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.settings import THRESHOLDS, Settings, as_space
 from liquidjax.forecast.tuning.conclusion import write_report
-from liquidjax.forecast.tuning.manifest import Data, recorded_bars
+from liquidjax.forecast.tuning.manifest import Data, keeps_market_wide, recorded_bars
 from liquidjax.forecast.tuning.study import Judge, Study
-from liquidjax.market import Bars
+from liquidjax.market import Bars, Universe
 from liquidjax.report.progress import Display
 from liquidjax.search import Dimension
 from liquidjax.store.records import Manifest
@@ -30,14 +30,11 @@ def analyse(
     stored = folder.require_manifest()
     settings = Settings.of_run(stored)
     if epochs is not None:
-        settings = dataclasses.replace(
-            settings, train=dataclasses.replace(settings.train, epochs=epochs)
-        )
+        settings = settings.with_epochs(epochs)
     bars = recorded_bars(stored["data"], data)
-    study, by_sharpe = (
-        Study(bars, settings.splits(bars), settings),
-        settings.search.objective == "sharpe",
-    )
+    is_wide = settings.tries_market_wide(bars) and keeps_market_wide(stored)
+    study = Study(bars, settings.splits(bars), settings, is_wide)
+    by_sharpe = settings.search.objective == "sharpe"
     with folder.locked():
         best = folder.require_summary()["best"]  # Again, now that no extension can change it.
         point = best["hyperparameters"]
@@ -86,15 +83,16 @@ def race_winner(
     point = folder.require_summary()["best"]["hyperparameters"] | dict(changes)
     stored = folder.require_manifest()
     bars, settings = recorded_bars(stored["data"], data), Settings.of_run(stored)
-    return _race(bars, settings, point, needs, steps, progress)
+    is_wide = settings.tries_market_wide(bars) and keeps_market_wide(stored)
+    return _race(bars, settings, point, needs, steps, progress, is_wide)
 
 
 def race_without_run(
-    bars: Bars | None, changes: Mapping[str, Any], needs: Needs, steps: int
+    bars: Bars | Universe | None, changes: Mapping[str, Any], needs: Needs, steps: int
 ) -> swarm.Race:
     """On `bars` as the default config splits them, or if there are none on the built-in task."""
     if bars is not None:
-        return _race(bars, Settings.parse(None), changes, needs, steps, True)
+        return _race(Universe.of(bars), Settings.parse(None), changes, needs, steps, True)
     with Display(1) as display:
         return swarm.rank_optimizers(
             changes, needs=needs, steps=steps, observe=lambda p: display.update(*p)
@@ -102,19 +100,19 @@ def race_without_run(
 
 
 def _race(
-    bars: Bars,
+    bars: Universe,
     settings: Settings,
     point: Mapping[str, Any],
     needs: Needs,
     steps: int,
     progress: bool,
+    market_wide: bool = False,
 ) -> swarm.Race:
     splits = settings.splits(bars)
     train, validation = splits.folds[-1].train, splits.folds[-1].validation
-    validation = slice(
-        validation.start, min(validation.stop, validation.start + _MOST_VALIDATION_BARS)
-    )
-    dataset = Dataset.build(bars[: splits.holdout.start], train, settings)
+    most = max(_MOST_VALIDATION_BARS // len(bars), 2 * settings.train.sequence_length)
+    validation = slice(validation.start, min(validation.stop, validation.start + most))
+    dataset = Dataset.build(bars.until(splits.holdout.start), train, settings, market_wide)
     sequences = dataset.training(train), dataset.validation(validation)
     keywords: dict[str, Any] = vars(settings.swarm) | {"needs": needs, "steps": steps}
     with Display(1, visible=progress) as display:

@@ -9,12 +9,13 @@ from jaxtyping import Bool
 from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning.rivals import Learners
-from liquidjax.market import Bars, trees
+from liquidjax.market import trees
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
-from liquidjax.market.scoring.backtest import Fills, rows_traded
+from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.scorecard import Figures, Scorecard
-from liquidjax.market.scoring.summary import passive_baselines, summarise
+from liquidjax.market.scoring.summary import judged_rows, passive_baselines, summarise
+from liquidjax.market.universe.panel import Panel
 from liquidjax.store.records import Json
 
 
@@ -33,52 +34,53 @@ class Findings(NamedTuple):
     reference: Series
 
 
-def examine(model: ForecastModel, learners: Learners, bars: Bars, rows: slice) -> Findings:
-    span = contest.lead_in(rows, model.horizon)
-    table = contest.table_of({"model": model}, bars, span).assign(**learners.columns(bars, span))
-    cards = contest.score(model, bars, rows, table)
-    found = findings(model, bars, rows, cards | {"model": model.unless_leaky(cards["model"], bars)})
+def examine(model: ForecastModel, learners: Learners, panel: Panel) -> Findings:
+    lead = panel.with_lead_in(model.horizon)
+    table = lead.table(**contest.columns_of({"model": model}, lead), **learners.columns(lead))
+    cards = contest.score(model, panel, table)
+    cards["model"] = model.unless_leaky(cards["model"], panel.universe)
+    found = findings(model, panel, cards)
     found.summary["thresholds_bps"] = model.thresholds and model.thresholds._asdict()
     found.summary["ridge_penalty"] = learners.ridge_penalty
     return found
 
 
-def findings(
-    model: ForecastModel, bars: Bars, rows: slice, cards: dict[str, Scorecard]
-) -> Findings:
-    """From scorecards of "model" and its rivals on `rows`, by the model's target and rules."""
-    rivals, target, fills = dict(cards), model.target, Fills.of(bars, rows, model.rules)
+def findings(model: ForecastModel, panel: Panel, cards: dict[str, Scorecard]) -> Findings:
+    """From scorecards of "model" and its rivals on the panel, by the model's target and rules."""
+    rivals, target, fills = dict(cards), model.target, Fills.of(panel, model.rules)
     card, frozen = rivals.pop("model"), {n: rivals.pop(n) for n in rivals.keys() & {"frozen"}}
     is_judged, reference = np.ones(len(card.rows), bool), np.zeros(len(card.rows))
     if target.is_traded:
-        is_judged = fills.can_trade
-        rivals = passive_baselines(bars, rows, model.horizon, model.rules) | rivals
+        is_judged = judged_rows(panel, card, fills)
+        rivals = passive_baselines(panel, model.horizon, model.rules) | rivals
     if "mean" in rivals:
         reference = rivals["mean"].rows["forecast"].to_numpy()
     rivals = frozen | rivals
     summary = summarise(card, rivals, model.horizon, is_judged, reference)
     summary |= {"target": target.describe(), "rules": model.rules.beyond_cost(), "costs": None}
     if summary["holdout"]["sharpe"] is not None:
-        summary["costs"] = _costs(card.rows, fills, summary["holdout"])
+        position = card.rows["position"].to_numpy()[panel.locate(card.rows)]
+        summary["costs"] = _costs(position, fills, summary["holdout"])
     if "trees" not in rivals:
         why = trees.why_unavailable() or "LightGBM was missing when some periods were forecast"
         summary["reasons"]["trees"] = why
     column = "pnl_bps" if target.is_traded else "forecast"
     columns = {f"{name}_{column}": rival.rows[column] for name, rival in rivals.items()}
-    return Findings(card.rows, card.rows[["time"]].assign(**columns), summary, is_judged, reference)
+    baselines = card.rows.filter(["time", "symbol"]).assign(**columns)
+    return Findings(card.rows, baselines, summary, is_judged, reference)
 
 
-def _costs(table: pd.DataFrame, fills: Fills, figures: Figures) -> Json:
+def _costs(position: Series, fills: Fills, figures: Figures) -> Json:
     """The same positions at other `cost_bps`, up to past the one at which they break even."""
-    position, paid = table["position"].to_numpy(), figures["cost_bps"]
+    paid = figures["cost_bps"]
 
     def profit(cost: float) -> Series:
         return fills._replace(cost_bps=fills.cost_bps + (cost - paid)).profit(position)
 
     gross = profit(0)
-    break_even = float(gross.sum() / fills.turnover(position)[: rows_traded(gross)].sum())
+    break_even = float(gross.sum() / fills.turnover(position)[fills.is_solvent(gross)].sum())
     costs = np.linspace(0, max(2 * paid, 1.5 * break_even) or 1, 13).tolist()
-    profits = list(map(profit, costs))
+    profits = [fills.layout.total(profit(cost)) for cost in costs]
     return {
         "break_even_bps": break_even if break_even > 0 else None,
         "cost_bps": costs,

@@ -8,20 +8,25 @@ from liquidjax.store.records import Json
 
 _FEWEST_ROWS, _MOST_ROWS = 1024, 8192
 _ROWS_AT_ONCE = 2**14
+_MOST_MEMBERS = 16
 
 
 def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | None:
     """The R² of the scaled target that is lost when one input is shuffled over the rows.
 
     Every input costs a pass, so it takes only the last quarter of the `validation` rows, within
-    limits. None if the target does not vary there.
+    limits, and of a few instruments. None if the target does not vary there.
     """
-    available = validation.stop - validation.start
-    count = min(available, int(np.clip(available // 4, _FEWEST_ROWS, _MOST_ROWS)))
-    rows = slice(validation.stop - count, validation.stop)
-    # The passes run end to end, so the first rows of each only clear the state of the one before.
+    places = data.panel(validation).places
+    places = places[:: -(-len(places) // _MOST_MEMBERS)]
+    available = sum(rows.stop - rows.start for rows in places)
+    each = int(np.clip(available // 4, _FEWEST_ROWS, _MOST_ROWS)) // len(places)
+    parts = [np.arange(rows.start, rows.stop)[-each:] for rows in places]
+    count = len(rows := np.concatenate(parts))
     x, dt, y = data.x[rows], data.dt[rows], data.y[rows].astype(np.float64)
-    y[: min(data.length - 1, count // 4)] = np.nan
+    # They all run end to end, so the first rows of each only clear the state of the one before.
+    for own in np.split(y, np.cumsum(list(map(len, parts)))):
+        own[: min(data.length - 1, len(own) // 4)] = np.nan
     scored = np.flatnonzero(~np.isnan(y))
     if len(scored) < 2 or not (variance := y[scored].var()):
         return None

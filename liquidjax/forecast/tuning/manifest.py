@@ -14,24 +14,26 @@ from liquidjax import config, machine, market
 from liquidjax.errors import DataError, RunError, warn
 from liquidjax.forecast.settings import Settings
 from liquidjax.hyperparameters import Range
-from liquidjax.market import Bars
-from liquidjax.market.bars import describe, fingerprint
+from liquidjax.market import Bars, Universe
+from liquidjax.market.bars import in_time
 from liquidjax.market.other_markets import Market
 from liquidjax.market.times import iso, to_time
+from liquidjax.market.universe.members import describe, fingerprint
+from liquidjax.market.universe.reading import read_data
 from liquidjax.store.records import DataRecord, Json, Manifest
 from liquidjax.store.runs import RunFolder
 from liquidjax.swarm import Sequences
 
 _WIDEST_UNDER_MEGABYTES = {8_000: 256, 16_000: 512, 40_000: 1024}
-Data: TypeAlias = Bars | str | os.PathLike | pd.DataFrame | None
+Data: TypeAlias = Bars | Universe | str | os.PathLike | pd.DataFrame | None
 
 _REMEDY = "Give the run's own data with --data (from Python, `data`)."
 # A run's fingerprint vouches for its jumps in price, so none is refused as a suspected split.
 _SETTLED = {"splits": "keep"}
 
 
-def identity(command: str, bars: Bars, settings: Settings) -> Manifest:
-    extra = config.own_columns(settings.values)
+def identity(command: str, given: Bars | Universe, settings: Settings) -> Manifest:
+    bars, extra = Universe.of(given), config.own_columns(settings.values)
     data = {"path": bars.source, "fingerprint": fingerprint(bars, extra), **describe(bars)}
     data["options"] = dict(bars.options)
     if extra:
@@ -47,6 +49,11 @@ def identity(command: str, bars: Bars, settings: Settings) -> Manifest:
         "stated": sorted(settings.stated),
         "data": cast(DataRecord, data),
     }
+
+
+def keeps_market_wide(decided: Mapping[str, Any] | None) -> bool:
+    """False only where a run's manifest says that validation did better without those inputs."""
+    return decided is None or decided.get("market_wide", {"is_used": True})["is_used"]
 
 
 def reading_options(data: DataRecord) -> Json:
@@ -67,8 +74,9 @@ def check_same(folder: RunFolder, stored: Manifest, wanted: Manifest) -> None:
         raise refuse(f"of `{stored['command']}`, not `{wanted['command']}`")
     if stored["data"]["fingerprint"] != wanted["data"]["fingerprint"]:
         data = stored["data"]
+        whose = f"{len(data['symbols']):,} instruments" if "symbols" in data else data["symbol"]
         raise refuse(
-            f"on other data ({data['bars']:,} bars of {data['symbol'] or 'no symbol'},"
+            f"on other data ({data['bars']:,} bars of {whose or 'no symbol'},"
             f" {data['first_time']} to {data['last_time']}{_besides(data)})"
         )
     old, new = config.flatten(stored["config"]), config.flatten(wanted["config"])
@@ -111,7 +119,7 @@ def narrowed_ranges(settings: Settings, train: Sequences, fixed: bool) -> dict[s
 
 def recorded_bars(
     recorded: DataRecord, data: Data, also: Sequence[Bars] = (), **options: Any
-) -> Bars:
+) -> Universe:
     """The bars that `recorded` describes, from `data` or else from where the run found them.
 
     `data` may reach further either way. A file is read as it was then, but for `options`.
@@ -126,15 +134,17 @@ def recorded_bars(
         raise DataError(f"The run's data, {data}, is no longer there. {_REMEDY}")
     start, end = to_time(options["start"]), to_time(options["end"])
 
-    def cut(bars: Bars) -> Bars:
-        return bars[(bars.time >= start) & (bars.time < end)]
+    def cut(given: Bars | Universe) -> Universe:
+        found = Universe.of(given).changed(lambda bars: in_time(bars, start, end))
+        return dataclasses.replace(found, whole=None)
 
-    bars = cut(data) if isinstance(data, Bars) else _read(data, options, recorded)
+    is_read = isinstance(data, Bars | Universe)
+    bars = cut(data) if isinstance(data, Bars | Universe) else _read(data, options, recorded)
     also = also or bars.also or [_read_other(other) for other in recorded.get("also", ())]
-    bars = dataclasses.replace(bars, also=also)
+    bars = bars.changed(lambda own: dataclasses.replace(own, also=also))
     if fingerprint(bars, extra) == recorded["fingerprint"]:
         return bars
-    if not isinstance(data, Bars):
+    if not is_read:
         # They may have been cut from longer bars, in which a later split had scaled their volume.
         with contextlib.suppress(DataError):
             whole = options | {"start": None, "end": None, "also": also}
@@ -143,13 +153,14 @@ def recorded_bars(
                 return sliced
     if is_guess:
         raise DataError(f"The run's bars came from no file. {_REMEDY}")
-    found = f"{len(bars):,} in that span" if len(bars) != recorded["bars"] else "other values"
+    count = sum(map(len, bars))
+    found = f"{count:,} in that span" if count != recorded["bars"] else "other values"
     raise DataError(f"{_mismatch(recorded)} This data has {found}. {_REMEDY}")
 
 
-def _read(source: Any, options: Mapping[str, Any], recorded: DataRecord) -> Bars:
+def _read(source: Any, options: Mapping[str, Any], recorded: DataRecord) -> Universe:
     try:
-        return market.read_bars(source, **options)
+        return Universe.of(read_data(source, **options))
     except DataError as error:
         raise DataError(f"Cannot read the run's bars ({_span(recorded)}): {error}") from error
 

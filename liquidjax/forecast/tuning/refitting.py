@@ -10,7 +10,7 @@ from liquidjax.forecast.forecasting import history
 from liquidjax.forecast.forecasting.forecaster import Forecaster, load_model
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import manifest
-from liquidjax.market import Bars
+from liquidjax.market import Bars, Universe
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.splits import fewest_training_rows
 from liquidjax.report.progress import Display
@@ -19,7 +19,7 @@ from liquidjax.store.runs import RunFolder
 
 
 def refit(
-    run: str | os.PathLike, bars: Bars, out: str | os.PathLike, *, progress: bool = True
+    run: str | os.PathLike, bars: Bars | Universe, out: str | os.PathLike, *, progress: bool = True
 ) -> Forecaster:
     """Trains each of a run's networks afresh on every bar, up to its best epoch.
 
@@ -27,7 +27,7 @@ def refit(
 
     Args:
         run: A finished run's folder, which is left as it is.
-        bars: All the bars to train on.
+        bars: All the bars to train on. A universe may have other members than the run had.
         out: A new folder for the model.
         progress: Whether to show progress on standard error.
 
@@ -37,7 +37,7 @@ def refit(
     settings = Settings.of_run(RunFolder(run).require_manifest())
     model, folder = load_model(run), RunFolder(out)
     horizon, length = model.horizon, model.sequence_length
-    history.check_bars(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
+    bars = history.checked(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
 
     def check_is_free() -> None:
         stored = folder.read_manifest()  # An unfinished refit's folder holds nothing to lose.
@@ -45,10 +45,10 @@ def refit(
             raise RunError(f"{folder.path} already holds a run. Choose another folder with --out.")
 
     check_is_free()
-    rows = slice(WARM_UP, len(bars) - horizon)
-    dataset = Dataset.build(bars, rows, settings)
-    dataset.inputs.warn_of_gaps(bars, rows)
-    windows = dataset.training(rows)
+    span = slice(WARM_UP, len(bars.time) - horizon)
+    dataset = Dataset.build(bars, span, settings, model.inputs.market_wide)
+    dataset.inputs.warn_of_gaps(dataset.panel(span))
+    windows = dataset.training(span)
     with folder.locked(), Display(len(model.networks), visible=progress, unit="network") as display:
         check_is_free()
         folder.write_manifest(manifest.identity("refit", bars, settings))
@@ -60,6 +60,7 @@ def refit(
             inputs=dataset.inputs,
             scaling=dataset.scaling,
             target=dataset.target,
+            instruments=len(bars),
             symbol=bars.symbol,
             cut_off=bars.time[-1],
             last_seen=max(bars.time[-1], model.last_seen),

@@ -13,7 +13,8 @@ from liquidjax.market import Bars, linear, trees
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Features
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring.backtest import SignalThresholds
+from liquidjax.market.scoring.portfolio import SignalThresholds
+from liquidjax.market.universe.panel import Panel
 from liquidjax.search.space import Space
 
 _PENALTIES = np.logspace(-1, 8, 19).tolist()
@@ -39,19 +40,24 @@ class Learners:
         if trees.why_unavailable() is None:
             fits["trees"] = _fit_trees(study)
         self._inputs, self._scaling, self._target = data.inputs, data.scaling, data.target
+        self._rules = study.backtester.rules
         self._predictors = {name: fit.predict for name, fit in fits.items()}
         self.thresholds: dict[str, SignalThresholds | None] = dict.fromkeys(fits)
         for name, fit in fits.items() if data.target.is_traded else ():
             validated = data.frame.restore(fit.validated, study.rows)
             self.thresholds[name] = study.backtester.best(validated, space).thresholds
 
-    def columns(self, bars: Bars, rows: slice) -> dict[str, Series]:
+    def columns(self, panel: Panel) -> dict[str, Series]:
         """Theirs in a contest's table."""
-        features = self._inputs.compute(bars[rows.start - WARM_UP : rows.stop])
-        x, frame = self._scaling.apply(features[WARM_UP:]), self._target.frame(bars)
+
+        def of_member(bars: Bars, rows: slice) -> dict[str, Series]:
+            features = self._inputs.compute(bars[rows.start - WARM_UP : rows.stop], panel.universe)
+            x, frame = self._scaling.apply(features[WARM_UP:]), self._target.frame(bars)
+            return {name: frame.restore(f(x), rows) for name, f in self._predictors.items()}
+
         columns: dict[str, Series] = {}
-        for name, predict in self._predictors.items():
-            columns |= contest.entry(name, frame.restore(predict(x), rows), self.thresholds[name])
+        for name, forecast in panel.each_named(of_member).items():
+            columns |= contest.entry(name, forecast, self.thresholds[name], self._rules)
         return columns
 
 
@@ -59,8 +65,8 @@ def _fit_ridge(study: Study) -> tuple[Fitted, float]:
     """At the penalty with the least pooled validation loss, which is returned too."""
     data, folds = study.dataset, study.folds
     fits = [linear.fit_ridge(*_labelled(data, fold.train), _PENALTIES) for fold in folds]
-    pairs = zip(folds, fits, strict=True)
-    outputs = np.concatenate([linear.predict(data.x[fold.validation], fit) for fold, fit in pairs])
+    validated = (data.panel(fold.validation).take(data.x) for fold in folds)
+    outputs = np.concatenate(list(map(linear.predict, validated, fits)))
     best = np.argmin([np.nanmean((column - data.y[study.rows]) ** 2) for column in outputs.T])
     predict = functools.partial(linear.predict, weights=fits[-1][:, best])
     return Fitted(predict, outputs[:, best]), _PENALTIES[best]
@@ -71,10 +77,10 @@ def _fit_trees(study: Study) -> Fitted:
     for fold in study.folds:
         train, validation = (_labelled(data, rows) for rows in fold)
         predict = trees.fit(train, validation, study.settings.seed)
-        validated.append(predict(data.x[fold.validation]))
+        validated.append(predict(data.panel(fold.validation).take(data.x)))
     return Fitted(predict, np.concatenate(validated))
 
 
-def _labelled(data: Dataset, rows: slice) -> tuple[Features, Series]:
-    x, y = data.x[rows], data.y[rows]
+def _labelled(data: Dataset, span: slice) -> tuple[Features, Series]:
+    x, y = map(data.panel(span).take, (data.x, data.y))
     return (x[~gaps], y[~gaps]) if (gaps := np.isnan(y)).any() else (x, y)

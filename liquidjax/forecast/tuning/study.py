@@ -1,9 +1,10 @@
 """A market as the swarm's search takes it: its sequences, and the judge of its trials."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -14,34 +15,54 @@ from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import THRESHOLDS, Settings
 from liquidjax.forecast.tuning import overfitting_checks
 from liquidjax.forecast.tuning.trading import Backtester
-from liquidjax.market import Bars
+from liquidjax.market import Bars, Universe
 from liquidjax.market.bars import bars_per_year
-from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.splits import Splits
+from liquidjax.market.universe.layout import Layout, joined
 from liquidjax.search.space import Space
 from liquidjax.store.records import Json, TrialRecord
 
 _SHARE_OF_GAIN, _SHARE_OF_SHARPE = 0.2, 0.5  # What a member may lack of the best one's.
-# Two good networks' losses on `n` bars differ by chance by about this share, over √n.
+# Two good networks' losses at `n` times differ by chance by about this share, over √n.
 _NOISE = 0.25
 
 
 class Study:
-    """The bars before the holdout. It drops the rest at once, so no trial can depend on them."""
+    """The bars before the holdout. It drops the rest at once, so no trial can depend on them.
 
-    def __init__(self, bars: Bars, splits: Splits, settings: Settings) -> None:
-        self._cut_off, bars = bars.time[-1], bars[: splits.holdout.start]
-        self._bars, self.settings, self.folds = bars, settings, splits.folds
-        horizon, rules = settings.target.horizon, settings.backtest.for_bars(bars)
+    Attributes:
+        rows: Where each fold's validation rows lie in the dataset, a fold after another.
+        layout: Whose those rows are, and when.
+    """
+
+    def __init__(
+        self, data: Bars | Universe, splits: Splits, settings: Settings, market_wide: bool = False
+    ) -> None:
+        given = Universe.of(data)
+        self._cut_off, universe = given.time[-1], given.until(splits.holdout.start)
+        self.settings, self.folds = settings, splits.folds
+        horizon, rules = settings.target.horizon, settings.backtest.for_bars(universe)
         # The folds share their rows, so the scales may see only what all of them train on.
-        self.dataset = Dataset.build(bars, self.folds[0].train, settings)
-        self.dataset.target.check_known(bars, [fold.validation for fold in self.folds])
-        self.train, self.validation, self._windows = self.dataset.folded(self.folds)
-        self.rows = np.r_[*(fold.validation for fold in self.folds)]
-        stretches = [Fills.of(bars, fold.validation, rules) for fold in self.folds]
-        self.backtester = Backtester(stretches, horizon, rules, bars_per_year(bars))
+        self._use(Dataset.build(universe, self.folds[0].train, settings, market_wide))
+        panels = [self.dataset.panel(fold.validation) for fold in self.folds]
+        self.dataset.target.check_known(panels)
+        self.rows = np.r_[*(rows for panel in panels for rows in panel.places)]
+        members, times = zip(*((panel.layout.member, panel.time) for panel in panels), strict=True)
+        self.layout = Layout.of(joined(members), joined(times))
+        stretches = [Fills.of(panel, rules) for panel in panels]
+        self.backtester = Backtester(stretches, horizon, rules, bars_per_year(universe))
+
+    def _use(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.train, self.validation, self._windows = dataset.folded(self.folds)
+
+    def without_market_wide(self) -> Self:
+        other = copy.copy(self)
+        other._use(self.dataset.without_market_wide())
+        return other
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -66,18 +87,19 @@ class Study:
 
     def model(self, search: swarm.Search, space: Space) -> ForecastModel:
         """The search's model, with all that it needs to forecast and trade this market."""
-        data, bars, members = self.dataset, self._bars, search.members
+        data, bars, members = self.dataset, self.dataset.universe, search.members
         point = members[0]["hyperparameters"]
         model = ForecastModel(
             networks=search.model.networks,
             scaling=data.scaling,
             has_memory=data.length > 1,
             inputs=data.inputs,
-            target=data.target.fit_references(bars, self.folds[-1].train),
+            target=data.target.fit_references(data.panel(self.folds[-1].train)),
             rules=self.backtester.rules,
             thresholds=_thresholds(point) if data.target.is_traded else None,
             sequence_length=data.length,
             interval=bars.interval,
+            instruments=len(bars),
             symbol=bars.symbol,
             cut_off=self._cut_off,
             last_seen=bars.time[-1],
@@ -86,8 +108,7 @@ class Study:
             return model
         # A mean of forecasts is smaller than each, so it takes a sweep of its own. That is on the
         # last fold's validation bars, the only ones that it did not train on.
-        rows = self.folds[-1].validation
-        forecast = model.forecast(bars[: rows.stop])[0][rows.start - WARM_UP :]
+        forecast = model.forecast(data.panel(self.folds[-1].validation))
         backtester = dataclasses.replace(self.backtester, stretches=self.backtester.stretches[-1:])
         return dataclasses.replace(model, thresholds=backtester.best(forecast, space).thresholds)
 
@@ -112,7 +133,9 @@ class Judge(swarm.Objective):
         found |= {"objective": trial.val_loss, "variants": 1}
         if not data.target.is_traded:
             errors = forecast - data.frame.restore(data.y[study.rows], study.rows)
-            return found | {"blocks": overfitting_checks.blocks(errors[~np.isnan(errors)] ** 2)}
+            is_known = ~np.isnan(errors)
+            by_time = study.layout[is_known].mean(errors[is_known] ** 2)
+            return found | {"blocks": overfitting_checks.blocks(by_time)}
 
         self._warn_if_out_of_reach(forecast)
         if THRESHOLDS[0] in point:
@@ -140,9 +163,10 @@ class Judge(swarm.Objective):
             limit = (1 - _SHARE_OF_SHARPE) * best if best < 0 else math.inf
         else:
             targets = self._study.dataset.y[self._study.rows]
-            targets = targets[~np.isnan(targets)]  # An own target may have gaps.
-            gain = float(np.mean(targets**2)) - best  # Over an output of zero.
-            limit = best + max(_SHARE_OF_GAIN * gain, _NOISE * best / math.sqrt(len(targets)))
+            is_known = ~np.isnan(targets)  # An own target may have gaps.
+            gain = float(np.mean(targets[is_known] ** 2)) - best  # Over an output of zero.
+            times = len(self._study.layout[is_known].times)
+            limit = best + max(_SHARE_OF_GAIN * gain, _NOISE * best / math.sqrt(times))
         return [trial for trial in leaders if cast(float, trial["objective"]) <= limit]
 
     def _warn_if_out_of_reach(self, forecast: Series) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 
 from liquidjax.forecast.settings import THRESHOLDS
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import backtest, statistics
-from liquidjax.market.scoring.backtest import Fills, SignalThresholds
+from liquidjax.market.scoring import backtest, portfolio, statistics
+from liquidjax.market.scoring.backtest import Fills
+from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.verdict import FEWEST_TRADES
 from liquidjax.search.space import Space
@@ -19,7 +20,7 @@ _QUANTILES = (0.0, 0.3, 0.5, 0.7, 0.85, 0.95)
 
 
 class Outcome(NamedTuple):
-    """How some thresholds did. They were the best of so many `variants`."""
+    """How some thresholds did. They were the best of so many `variants`. `pnl` is by time."""
 
     thresholds: SignalThresholds
     pnl: Series
@@ -51,10 +52,11 @@ class Backtester:
         ends = np.cumsum([len(fills.sizes) for fills in self.stretches])[:-1]
         profits, trades = [], 0
         for part, fills in zip(np.split(forecast, ends), self.stretches, strict=True):
-            asked = backtest.positions(part, thresholds, self.horizon)
-            position = self.rules.allowed(asked, fills.sizes)
-            profits.append(fills.profit(position))
-            trades += fills.count_trades(position, profits[-1])
+            layout, requests = fills.layout, portfolio.requests(part, thresholds, self.rules)
+            asked = layout.rolling_mean(requests, self.horizon)
+            position = portfolio.positions(asked, fills.sizes, layout, self.rules)
+            profits.append(layout.total(pnl := fills.profit(position)))
+            trades += fills.count_trades(position, pnl)
         pnl = np.concatenate(profits)
         return Outcome(thresholds, pnl, statistics.sharpe(pnl, self.bars_per_year), trades)
 

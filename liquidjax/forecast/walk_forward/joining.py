@@ -9,16 +9,18 @@ from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning import holdout
 from liquidjax.forecast.walk_forward.schedule import Period
-from liquidjax.market import Bars
+from liquidjax.market import Universe
 from liquidjax.market.scoring import statistics, verdict
 from liquidjax.market.scoring.scorecard import Figures, Scorecard
 from liquidjax.market.splits import decidable
+from liquidjax.market.universe.layout import Layout, times_of
+from liquidjax.market.universe.panel import Panel
 from liquidjax.store.records import Json
 
 
 def join(
     first: ForecastModel,
-    bars: Bars,
+    bars: Universe,
     periods: Sequence[Period],
     tables: Sequence[pd.DataFrame],
     is_updated: bool,
@@ -27,18 +29,17 @@ def join(
 
     The summary also has `periods`, the figures of each, and `against_frozen`.
     """
-    table = pd.concat(tables, join="inner", ignore_index=True)
-    rows = decidable(periods[0].rows.start, len(bars), first.horizon)
+    table = pd.concat(filter(len, tables), join="inner", ignore_index=True)
+    span = decidable(periods[0].rows.start, len(bars.time), first.horizon)
     names = [name for name in table if is_updated or not name.startswith("frozen")]
-    table = table[names].iloc[: len(table) - (periods[-1].rows.stop - rows.stop)]
-    cards = contest.score(first, bars, rows, table)
+    cards = contest.score(first, panel := Panel.warm(bars, span), table[names])
     sides: dict[str, Scorecard] = {
         name: cards[name] for name in ("model", "frozen") if name in cards
     }
-    card = first.unless_leaky(sides["model"], bars[: rows.start])  # As the first search found.
-    found = holdout.findings(first, bars, rows, cards | {"model": first.unless_leaky(card, bars)})
+    card = first.unless_leaky(sides["model"], bars.until(span.start))  # As the first search found.
+    found = holdout.findings(first, panel, cards | {"model": first.unless_leaky(card, bars)})
 
-    scored = found.rows["time"].dt.tz_localize(None).to_numpy()
+    scored = times_of(found.rows)
     edges = scored.searchsorted([period.start for period in periods])
     parts = map(slice, edges, [*edges[1:], len(scored)])
     found.summary["periods"] = [_of_period(sides, found, part, first) for part in parts]
@@ -54,12 +55,14 @@ def _of_period(
 ) -> Json:
     """Cut from the joined record, so the periods' P&L adds up to the whole's."""
     count, judged = int(part.stop - part.start), part.start + np.flatnonzero(whole.is_judged[part])
+    layout = Layout.of_table(whole.rows[part])
+    is_credible = len(layout[whole.is_judged[part]].times) >= verdict.fewest_bars(first.horizon)
 
     def figures(card: Scorecard) -> Figures:
         actual, forecast = (card.rows[name].to_numpy()[judged] for name in ("actual", "forecast"))
-        pnl = card.rows["pnl_bps"].to_numpy()[part]
+        pnl = layout.total(card.rows["pnl_bps"].to_numpy()[part])
         found: Figures = dict.fromkeys(("r2", "ic", "sharpe", "total_pnl_bps"))
-        if is_credible := len(judged) >= verdict.fewest_bars(first.horizon):
+        if is_credible:
             found["r2"] = statistics.r_squared(actual, forecast, whole.reference[judged])
             found["ic"] = statistics.information_coefficient(actual, forecast)
         if first.target.is_traded:

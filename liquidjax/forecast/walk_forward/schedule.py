@@ -10,8 +10,8 @@ from jaxtyping import Shaped
 
 from liquidjax.errors import ConfigError, DataError, check_choice
 from liquidjax.forecast.settings import Settings
-from liquidjax.market import Bars
-from liquidjax.market.bars import find_name
+from liquidjax.market import Bars, Universe
+from liquidjax.market.bars import Timed, find_name
 from liquidjax.market.times import describe_interval, iso, to_interval, to_time
 
 UPDATES = ("none", "adapt", "refit", "tune")
@@ -51,18 +51,18 @@ class Schedule(NamedTuple):
         names = (name for name in is_same if not is_same[name])
         return [f"{name} was {getattr(earlier, name)}, not {getattr(self, name)}" for name in names]
 
-    def periods(self, bars: Bars, horizon: int) -> list[Period]:
+    def periods(self, bars: Timed, horizon: int) -> list[Period]:
         """A bar belongs to the period in which it starts. The last period may be unfinished."""
         first = int(bars.time.searchsorted(to_time(self.first)))
-        if first == 0 or len(bars) - first <= horizon + 1:
+        if first == 0 or len(bars.time) - first <= horizon + 1:
             side = "no bar before it to tune on" if first == 0 else "no bar from then on to score"
             raise DataError(f"first is {self.first}, which leaves {side}. There are {bars}.")
         starts = self._starts(bars)
-        edges = [*bars.time.searchsorted(starts).tolist(), len(bars)]
+        edges = [*bars.time.searchsorted(starts).tolist(), len(bars.time)]
         kept = np.flatnonzero(np.diff(edges))
         return [Period(n, starts[i], slice(edges[i], edges[i + 1])) for n, i in enumerate(kept)]
 
-    def _starts(self, bars: Bars) -> Shaped[np.ndarray, " periods"]:
+    def _starts(self, bars: Timed) -> Shaped[np.ndarray, " periods"]:
         first, last, step = to_time(self.first), bars.time[-1], _step(self.every)
         if isinstance(step, int):
             months = (last.astype("M8[M]") - first.astype("M8[M]")).astype(int)
@@ -76,18 +76,22 @@ class Schedule(NamedTuple):
         return first + step * np.arange((last - first) // step + 1)
 
 
-def known_before(bars: Bars, period: Period, settings: Settings) -> Bars:
+def known_before(universe: Universe, period: Period, settings: Settings) -> Universe:
     """All that may shape a period's model.
 
     An own target looks ahead, so its last values were not yet known, whatever the file has now.
     """
-    bars, name = bars[: period.rows.start], settings.target.column
-    if name is None:
-        return bars
-    name = list(bars.extra)[find_name(list(bars.extra), name, "The data")]
-    values = bars.extra[name].copy()
-    values[-settings.target.horizon :] = np.nan
-    return dataclasses.replace(bars, extra={**bars.extra, name: values})
+    known, column = universe.until(period.rows.start), settings.target.column
+    if column is None:
+        return known
+
+    def without_the_last(bars: Bars) -> Bars:
+        name = list(bars.extra)[find_name(list(bars.extra), column, "The data")]
+        values = bars.extra[name].copy()
+        values[-settings.target.horizon :] = np.nan
+        return dataclasses.replace(bars, extra={**bars.extra, name: values})
+
+    return known.changed(without_the_last)
 
 
 def _step(every: str) -> int | np.timedelta64:

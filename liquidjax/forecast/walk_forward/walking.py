@@ -22,7 +22,7 @@ from liquidjax.errors import (
     warn,
 )
 from liquidjax.forecast.adapters.adapting import adapt
-from liquidjax.forecast.forecasting import adapted, contest
+from liquidjax.forecast.forecasting import adapted
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.settings import Settings, as_space
@@ -30,14 +30,15 @@ from liquidjax.forecast.tuning import manifest
 from liquidjax.forecast.tuning.refitting import refit
 from liquidjax.forecast.tuning.searching import default_folder, tune
 from liquidjax.forecast.walk_forward import joining
-from liquidjax.forecast.walk_forward.contenders import Contenders, history_start
+from liquidjax.forecast.walk_forward.contenders import Contenders, enough_history
 from liquidjax.forecast.walk_forward.result import Walk
 from liquidjax.forecast.walk_forward.schedule import Period, Schedule, known_before
-from liquidjax.market import Bars
-from liquidjax.market.bars import fingerprint, reading_warnings
+from liquidjax.market import Bars, Universe
 from liquidjax.market.io.csv_writer import write_csv
 from liquidjax.market.splits import decidable
 from liquidjax.market.times import iso, to_time
+from liquidjax.market.universe.members import fingerprint, fingerprint_of, reading_warnings
+from liquidjax.market.universe.panel import Panel
 from liquidjax.report.progress import Display
 from liquidjax.report.walk_forward import progress_text
 from liquidjax.store.atomic import check_apart
@@ -49,7 +50,7 @@ _COMMAND = "walk-forward"
 
 
 def walk_forward(
-    bars: Bars,
+    bars: Bars | Universe,
     config: Config = None,
     workdir: str | os.PathLike | None = None,
     *,
@@ -64,7 +65,7 @@ def walk_forward(
     more bars it does only the new periods.
 
     Args:
-        bars: From `market.read_bars`.
+        bars: From `market.read_bars` or `read_universe`.
         config: As for `tune`. The `adapter` keys are those of each `adapt`.
         workdir: Its folder. Default: `runs/SYMBOL-walk-UPDATE`.
         first: When the first period begins.
@@ -76,8 +77,7 @@ def walk_forward(
         `.summary`, `.holdout`, `.periods`, `.latest` and `.path`. Printed, it shows the results.
     """
     settings, schedule = Settings.parse(config), Schedule.parse(first, every, update)
-    if not isinstance(bars, Bars):
-        raise DataError(f"Expected bars from market.read_bars; got {type(bars).__name__}.")
+    bars = Universe.of(bars)
     if update == "tune" and settings.split.holdout_from is not None:
         raise ConfigError(
             "With split.holdout_from, every search would train on the same bars. Leave it unset,"
@@ -85,12 +85,13 @@ def walk_forward(
         )
     periods = schedule.periods(bars, settings.target.horizon)
     known = known_before(bars, periods[0], settings)
+    settings = settings.suited_to(known)
     try:
         settings.splits(known)
     except DataError as error:
         raise DataError(f"Cannot tune on the bars before {schedule.first}. {error}") from error
     folder = WalkFolder(default_folder(f"walk-{update}", bars) if workdir is None else workdir)
-    check_apart(folder.path, [Path(b.source) for b in (bars, *bars.also) if b.source])
+    check_apart(folder.path, map(Path, filter(None, [bars.source, *(b.source for b in bars.also)])))
 
     folder.read_manifest()  # A folder of other things is refused before a lock is put in it.
     with folder.locked(), _each_warning_once():
@@ -107,7 +108,7 @@ def walk_forward(
         return Walk(folder.path)
 
 
-def _check_settings(folder: WalkFolder, schedule: Schedule, known: Bars, own: Settings) -> None:
+def _check_settings(folder: WalkFolder, schedule: Schedule, known: Universe, own: Settings) -> None:
     """A walk's periods must be alike. But the first is the same however later ones are updated."""
     stored = folder.require_manifest()
     earlier, keys = Schedule(**stored["walk"]), ["search.generations"]
@@ -141,7 +142,7 @@ class Walker:
     """
 
     folder: WalkFolder
-    bars: Bars
+    bars: Universe
     settings: Settings
     schedule: Schedule
     records: list[Json]
@@ -179,10 +180,10 @@ class Walker:
         if not self.records:
             self._update(periods[0], "tune")
         self._first = first = self._load(0, "tune")
-        rows = decidable(periods[0].rows.start, len(self.bars), first.horizon)
-        first.target.check_known(self.bars, [rows])
+        span = decidable(periods[0].rows.start, len(self.bars.time), first.horizon)
+        first.target.check_known([panel := Panel.warm(self.bars, span)])
         with keeping_warnings() as warned:
-            first.inputs.warn_of_gaps(self.bars, rows)
+            first.inputs.warn_of_gaps(panel)
 
         if 0 not in done:  # Its time says nothing of the others', so the estimate leaves it out.
             self._forecast(periods[0], periods)
@@ -220,18 +221,21 @@ class Walker:
         self.folder.write_period(number, record)
         self.records.append(record)
 
-    def _train(self, update: str, known: Bars, out: Path) -> None:
+    def _train(self, update: str, known: Universe, out: Path) -> None:
         config, first = self.settings.values, self.folder.saved(0, "tune")
         if update == "tune":
-            tune(known, config, out, progress=self.progress)
+            # A key that the user set to its usual default would otherwise get a universe's.
+            chosen = {*self.settings.stated, *config_module.stated(config)}
+            tune(known, {key: config[key] for key in chosen}, out, progress=self.progress)
         elif update == "refit":
             refit(first, known, out, progress=self.progress)
         else:
             maker = self._maker(len(self.records) - 1)
             made = maker, self.records[maker]["update"]
             (run, earlier), model = self._paths(*made), self._load(*made)
-            start = history_start(model, int(known.time.searchsorted(model.cut_off, "right")))
-            adapt(run, known[start:], out, config, adapter=earlier, progress=self.progress)
+            new = int(known.time.searchsorted(model.cut_off, "right"))
+            recent = known.recent(new, enough_history(model))
+            adapt(run, recent, out, config, adapter=earlier, progress=self.progress)
 
     def _forecast(self, period: Period, periods: Sequence[Period]) -> None:
         number, rows, maker = period.number, period.rows, self._maker(period.number)
@@ -239,9 +243,7 @@ class Walker:
             self._in_force = maker, self._contenders(periods[maker], self.records[maker]["update"])
         contenders = self._in_force[1]
         frozen = contenders.model if maker == 0 else self._first
-        if number == 0:  # As in a holdout, the first positions take in the requests just before.
-            rows = contest.lead_in(rows, frozen.horizon)
-        table = contenders.forecast(frozen, self.bars, rows)
+        table = contenders.forecast(frozen, self.bars, rows, is_first=number == 0)
         self.folder.drop_report()  # Its absence says that the results are out of date.
         self.records[number]["forecasts"] = {
             "last_time": iso(self.bars.time[rows.stop - 1]),
@@ -280,10 +282,11 @@ class Walker:
         return is_current and self.folder.has_forecasts(period.number, stored.get("sha256"))
 
     def _fingerprint_inputs(self, period: Period) -> str:
-        own = self.bars[period.rows.start - 1 : period.rows.stop]  # The bar before shows a roll.
-        return fingerprint(own, self.settings.features.columns)
+        panel, columns = Panel.warm(self.bars, period.rows), self.settings.features.columns
+        own = [bars[rows.start - 1 : rows.stop] for bars, rows in panel]  # That one shows a roll.
+        return fingerprint_of(own, columns, self.bars.is_lone)
 
-    def _known(self, period: Period) -> Bars:
+    def _known(self, period: Period) -> Universe:
         return known_before(self.bars, period, self.settings)
 
     def _maker(self, number: int) -> int:

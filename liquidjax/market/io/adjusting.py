@@ -1,6 +1,6 @@
 """Stock splits: removed where a column states them, and refused where they are only suspected."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES
 from liquidjax.market.io.outliers import find_spikes
 from liquidjax.market.returns import Series
-from liquidjax.market.times import iso
+from liquidjax.market.times import DAY, iso
 
 _WILD = 1.5
 _RATIOS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 100])
@@ -18,6 +18,21 @@ _NEAR = 0.05  # To a usual ratio, in logs.
 LARGEST_MOVE = 1.8  # A greater jump is doubted at any ratio: a 2-for-1 may come with a 10% move.
 _LEAST_STEP = 1 / 0.85  # A smaller one may be a day's move, or a dividend.
 _MOST_LISTED = 10
+# A day of news trades at least this many times the usual volume, over this many times the range.
+_HEAVY, _WIDE, _USUAL_DAYS = 3.0, 1.5, 20
+_LARGEST_SPIN_OFF = 2.5
+
+REMEDY = (
+    "Give --splits adjust to take such jumps out, or --splits keep if they are real moves. If only"
+    " some are splits, add a column `split` with their ratios, and keep the rest."
+)
+
+
+class Jump(NamedTuple):
+    """A jump that may be a split, and whether it seems one by its size and its day's trading."""
+
+    text: str
+    seems_split: bool
 
 
 def apply_adjusted_close(frame: pd.DataFrame) -> pd.DataFrame:
@@ -100,16 +115,57 @@ def remove_splits(source: str, frame: pd.DataFrame, choice: str | None) -> pd.Da
     """
     if "split" in frame:
         frame = _back_adjusted(frame, _still_in_prices(frame))
-    is_suspect = find_suspects(frame)
-    if "real_jump" in frame:
-        is_suspect &= frame["real_jump"].to_numpy() != 1
+    is_suspect = _find_unsettled(frame)
     if choice == "keep" or not is_suspect.any():
         return frame
     ratios = np.ones(len(frame))
     ratios[is_suspect] = nearest_splits(_gaps(frame)[is_suspect])
     if choice is None:
-        raise _unsettled(source, frame, ratios)
+        texts = [jump.text for jump in find_jumps(frame)]
+        more = f", and {len(texts) - _MOST_LISTED:,} more" if len(texts) > _MOST_LISTED else ""
+        listed = ", ".join(texts[:_MOST_LISTED]) + more
+        raise DataError(f"The price in {source} jumps as at a split: {listed}. {REMEDY}")
     return _back_adjusted(frame, ratios)
+
+
+def find_jumps(frame: pd.DataFrame) -> list[Jump]:
+    """Those that no column explains.
+
+    A split changes the price on an ordinary day, by a round ratio. A crash comes with heavy trading
+    and a wide range, and a spin-off takes off any share of the price.
+    """
+    times, opens, closes = (frame[name].to_numpy() for name in ("time", "open", "close"))
+    rows, jumps = np.flatnonzero(_find_unsettled(frame)), []
+    gaps = _gaps(frame)[rows]
+    is_round = are_usual(gaps) | (np.abs(np.log(gaps)) > np.log(_LARGEST_SPIN_OFF))
+    for at, ratio, has_its_size in zip(rows, nearest_splits(gaps), is_round, strict=True):
+        text = (
+            f"{round(max(ratio, 1), 2):g}-for-{round(max(1 / ratio, 1), 2):g}"
+            f" at {iso(times[at])} (from {closes[at - 1]:g} to {opens[at]:g})"
+        )
+        jumps.append(Jump(text, bool(has_its_size) and not _is_news(frame, int(at), ratio)))
+    return jumps
+
+
+def _find_unsettled(frame: pd.DataFrame) -> Bool[np.ndarray, " rows"]:
+    is_suspect = find_suspects(frame)
+    return is_suspect & (frame["real_jump"].to_numpy() != 1) if "real_jump" in frame else is_suspect
+
+
+def _is_news(frame: pd.DataFrame, at: int, ratio: float) -> bool:
+    """Whether the day from that row on is unlike those before it, as a split's is not.
+
+    A split into `ratio` shares multiplies the volume too, unless the vendor has adjusted it.
+    """
+    days = (frame["time"] - frame["time"].iloc[at]) // DAY
+    by_day = frame[days <= 0].groupby(days)
+    volume = by_day["volume"].sum()
+    ranges = np.log(by_day["high"].max() / by_day["low"].min())
+    measures = (volume, _HEAVY * max(ratio, 1)), (ranges, _WIDE)
+    return all(
+        values.iloc[-1] > times * values.iloc[-_USUAL_DAYS - 1 : -1].median()
+        for values, times in measures
+    )
 
 
 def _gaps(columns: Any) -> Series:
@@ -147,19 +203,3 @@ def _back_adjusted(frame: pd.DataFrame, ratios: Series) -> pd.DataFrame:
     later = np.r_[ratios[:0:-1].cumprod()[::-1], 1]
     prices = {name: frame[name] / later for name in PRICES}
     return frame.assign(**prices, volume=frame["volume"] * later)
-
-
-def _unsettled(source: str, frame: pd.DataFrame, ratios: Series) -> DataError:
-    times, opens, closes = (frame[name].to_numpy() for name in ("time", "open", "close"))
-    rows = np.flatnonzero(ratios != 1)
-    listed = [
-        f"{round(max(ratios[at], 1), 2):g}-for-{round(max(1 / ratios[at], 1), 2):g}"
-        f" at {iso(times[at])} (from {closes[at - 1]:g} to {opens[at]:g})"
-        for at in rows[:_MOST_LISTED]
-    ]
-    more = f", and {len(rows) - _MOST_LISTED:,} more" if len(rows) > _MOST_LISTED else ""
-    return DataError(
-        f"The price in {source} jumps as at a split: {', '.join(listed)}{more}. Give --splits"
-        " adjust to take such jumps out, or --splits keep if they are real moves. If only some are"
-        " splits, add a column `split` with their ratios, and keep the rest."
-    )

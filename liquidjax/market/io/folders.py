@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, warn
-from liquidjax.market.io.files import Entry, base_name
+from liquidjax.market.io.files import Entry, base_name, stem
 from liquidjax.market.io.intervals import infer
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import Rows
@@ -62,6 +62,23 @@ def _named_period(name: str) -> Span | None:
     if not dates:
         return None
     return Span(min(dates).astype("datetime64[ns]"), (max(dates) + 1).astype("datetime64[ns]"))
+
+
+def named_after_files(rows: Rows, names: Sequence[str]) -> Rows:
+    """Gives the rows of each file that names no symbol the file's name, without any date.
+
+    If that tells no files apart, as in AAPL/2024-01.csv, their folders' names are taken.
+    """
+    symbols, numbers = rows.frame["symbol"], rows.frame["file"].to_numpy()
+    is_unnamed = np.bincount(numbers, symbols != "", len(names))[numbers] == 0
+    if not is_unnamed.any():
+        return rows
+    stems = [_DATE.sub("", stem(name)).strip("-_. ") for name in names]
+    if len(names) > 1 and (len(set(stems)) == 1 or not all(stems)):
+        folders = [base_name(name.removesuffix(base_name(name))[:-1]) for name in names]
+        stems = folders if len(set(folders)) > 1 or not all(stems) else stems
+    named = np.where(is_unnamed, np.array(stems, object)[numbers], symbols.astype(object))
+    return rows.replace(rows.frame.assign(symbol=pd.Categorical(named)))
 
 
 def check_alike(rows: Rows, names: Sequence[str], options: Options) -> None:

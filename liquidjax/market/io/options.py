@@ -17,7 +17,10 @@ OF_EVERY_FILE = ("timezone", "date_order", "decimal", "encoding", "splits", "max
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`market.read_bars` describes each. The calendar holds the date order."""
+    """`market.read_bars` describes each. The calendar holds the date order.
+
+    With `names_files`, a file that names no symbol is an instrument of its own.
+    """
 
     calendar: Calendar
     timezone: str | None = None
@@ -29,6 +32,7 @@ class Options:
     extra: tuple[str, ...] | None = None
     encoding: str | None = None
     splits: str | None = None
+    names_files: bool = False
 
     def __post_init__(self) -> None:
         if self.decimal is not None:

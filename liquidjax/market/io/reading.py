@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, keeping_warnings, warn
-from liquidjax.market.bars import COLUMNS, Bars, as_markets, replace_unchecked
+from liquidjax.market.bars import COLUMNS, Bars, as_markets, in_time, replace_unchecked
 from liquidjax.market.io import adjusting, cleaning, intervals, outliers, rolls, sources, symbols
 from liquidjax.market.io.options import MAX_BARS, MAX_MB, Allowance, Options
 from liquidjax.market.io.rows import OWN, Rows
@@ -68,111 +68,158 @@ def read_bars(
     Returns:
         The bars, in time order.
     """
-    start, end = (None if time is None else to_time(time) for time in (start, end))
-    interval = None if interval is None else to_interval(interval)
-    named = (
-        None if extra is None else (extra,) if isinstance(extra, str) else tuple(map(str, extra))
+    request = Request.of(
+        start=start,
+        end=end,
+        interval=interval,
+        timezone=timezone,
+        date_order=date_order,
+        decimal=decimal,
+        encoding=encoding,
+        splits=splits,
+        columns=columns,
+        extra=extra,
+        also=also,
+        max_bars=max_bars,
+        max_mb=max_mb,
     )
-    also = as_markets(also)
-    options = Options(
-        Calendar(date_order),
-        timezone,
-        decimal,
-        columns,
-        start,
-        end,
-        interval,
-        named,
-        encoding,
-        splits,
-    )
-    allowance = Allowance(max_bars, max_mb)
     symbol = None if symbol is None else str(symbol)
-    given = {
-        "symbol": symbol,
-        "interval": None if interval is None else abbreviate(interval),
-        "timezone": timezone,
-        "date_order": date_order,
-        "decimal": decimal,
-        "encoding": encoding,
-        "splits": splits,
-        "columns": ",".join(f"{role}={name}" for role, name in parse_choices(columns).items()),
-        "max_bars": int(max_bars) if max_bars > MAX_BARS else None,
-        "max_mb": float(max_mb) if max_mb > MAX_MB else None,
-    }
     with keeping_warnings() as heard:
-        bars = _read(source, symbol, options, also, allowance, progress)
-    recorded = {name: value for name, value in given.items() if value}
+        found = read_rows(source, request, progress)
+        fine, name = one_series(found.name, found.rows, symbol, request.options)
+        bars = as_bars(found, fine, name, request)
+        warn_of_dropped(found.name, bars.dropped)
+        warn_of_oddities(bars)
+        sources.warn_of_degraded(found.degraded, fine.frame["time"].to_numpy())
+    recorded = ({"symbol": symbol} if symbol else {}) | request.recorded
     return replace_unchecked(bars, options=recorded, warnings=tuple(heard))
 
 
-def _read(
-    source: str | os.PathLike | pd.DataFrame,
-    symbol: str | None,
-    options: Options,
-    also: Sequence[Bars],
-    allowance: Allowance,
-    progress: bool,
-) -> Bars:
+class Request(NamedTuple):
+    """The keywords of `read_bars`, checked. `recorded` has those that `Bars.options` keeps."""
+
+    options: Options
+    allowance: Allowance
+    also: Sequence[Bars]
+    recorded: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        start: Any = None,
+        end: Any = None,
+        interval: Any = None,
+        timezone: str | None = None,
+        date_order: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        splits: str | None = None,
+        columns: str | Mapping[str, str | int] | None = None,
+        extra: Sequence[str] | None = None,
+        also: Sequence[Bars] = (),
+        max_bars: int = MAX_BARS,
+        max_mb: float = MAX_MB,
+    ) -> "Request":
+        start, end = (None if time is None else to_time(time) for time in (start, end))
+        interval = None if interval is None else to_interval(interval)
+        extra = [extra] if isinstance(extra, str) else extra
+        named = None if extra is None else tuple(map(str, extra))
+        calendar, allowance = Calendar(date_order), Allowance(max_bars, max_mb)
+        options = Options(
+            calendar, timezone, decimal, columns, start, end, interval, named, encoding, splits
+        )
+        given = {
+            "interval": None if interval is None else abbreviate(interval),
+            "timezone": timezone,
+            "date_order": date_order,
+            "decimal": decimal,
+            "encoding": encoding,
+            "splits": splits,
+            "columns": ",".join(f"{role}={name}" for role, name in parse_choices(columns).items()),
+            "max_bars": int(max_bars) if max_bars > MAX_BARS else None,
+            "max_mb": float(max_mb) if max_mb > MAX_MB else None,
+        }
+        recorded = {name: value for name, value in given.items() if value}
+        return cls(options, allowance, as_markets(also), recorded)
+
+
+class Source(NamedTuple):
+    """All the rows of a file, a folder or a DataFrame, and the days that it marks as degraded."""
+
+    name: str
+    path: str | None
+    rows: Rows
+    degraded: list[str]
+
+
+def read_rows(source: str | os.PathLike | pd.DataFrame, request: Request, progress: bool) -> Source:
     if isinstance(source, pd.DataFrame):
-        name, path = "the DataFrame", None
-        allowance.spend_rows("The DataFrame", len(source))
-        rows = read_table(sheet.from_dataframe("The DataFrame", source), options, ())
-        degraded: list[str] = []
+        request.allowance.spend_rows("The DataFrame", len(source))
+        rows = read_table(sheet.from_dataframe("The DataFrame", source), request.options, ())
+        found = Source("the DataFrame", None, rows, [])
     elif isinstance(source, str | os.PathLike):
-        name = str(path := local_path(source))
-        rows, degraded = sources.read_path(path, options, allowance, progress)
+        path = local_path(source)
+        read = sources.read_path(path, request.options, request.allowance, progress)
+        found = Source(str(path), str(path.absolute()), *read)
     else:
         raise DataError(f"Give a file, a folder or a DataFrame; got {type(source).__name__}.")
-    if rows.frame.empty:
-        raise DataError(f"There are no bars in {name}: it is empty after its header.")
+    if found.rows.frame.empty:
+        raise DataError(f"There are no bars in {found.name}: it is empty after its header.")
+    return found
 
-    fine, symbol = _one_series(name, rows, symbol, options)
-    rows = cleaning.drop_unpriced(intervals.at_interval(fine, options))
+
+def as_bars(source: Source, fine: Rows, symbol: str, request: Request) -> Bars:
+    """From the rows that `one_series` gives, at the interval that was asked for."""
+    rows = cleaning.drop_unpriced(intervals.at_interval(fine, request.options))
     if rows.frame.empty:
-        raise _nothing_between(fine)
-    if rows.dropped:
-        warn(f"Rows left out of {name}: {_counts(rows)}.")
+        raise nothing_between(fine)
     assert rows.interval is not None
-    intervals.check_others_close_first(fine, rows.interval, also)
+    intervals.check_others_close_first(fine, rows.interval, request.also)
     last_row, last_bar = (each.frame["time"].iloc[-1] + each.interval for each in (fine, rows))
-    bars = Bars(
+    return Bars(
         **{column: rows.frame[column].to_numpy(copy=True) for column in COLUMNS},
         interval=rows.interval,
         symbol=symbol or None,
-        source=None if path is None else str(path.absolute()),
+        source=source.path,
         dropped=dict(rows.dropped),
         columns="; ".join(rows.columns) or None,
         roll_gaps=rolls.known_gaps(rows.frame),
         may_end_unfinished=bool(last_row < last_bar),
-        extra=_own_columns(name, rows, options.extra or ()),
-        also=also,
+        extra=_own_columns(source.name, rows, request.options.extra or ()),
+        also=request.also,
     )
+
+
+def warn_of_dropped(name: str, dropped: Mapping[str, int]) -> None:
+    if dropped:
+        warn(f"Rows left out of {name}: {_counts(dropped)}.")
+
+
+def warn_of_oddities(bars: Bars) -> None:
     intervals.warn_of_sunday_stubs(bars)
     outliers.warn_of_strays(bars)
     rolls.warn_of_lost_gaps(bars)
-    sources.warn_of_degraded(degraded, fine.frame["time"].to_numpy())
-    return bars
 
 
-def _one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> tuple[Rows, str]:
+def one_series(name: str, rows: Rows, symbol: str | None, options: Options) -> tuple[Rows, str]:
     """Clean rows of one instrument. The cuts come first, so that no rule sees beyond them."""
     start, end = options.start, options.end
-    rows = _checked(name, rows.drop(rows.frame["time"].isna().to_numpy(), "no time"))
+    rows = checked(name, rows.drop(rows.frame["time"].isna().to_numpy(), "no time"))
     whole = rows
     if end is not None:
         rows = rows.keep(rows.frame["time"].to_numpy() < end)
     if rows.frame.empty or (start is not None and rows.frame["time"].max() < start):
-        raise _nothing_between(whole)
+        raise nothing_between(whole)
     rows, symbol = symbols.choose(cleaning.drop_replayed_trades(rows), symbol, start)
     times = rows.frame["time"].to_numpy()
     start = intervals.first_needed(times, options)
     earlier = times[:0] if start is None else times[times < start]
     if start is not None and (rows := rows.keep(times >= start)).frame.empty:
-        raise _nothing_between(whole)
+        raise nothing_between(whole)
     if (ticks := intervals.recognise_ticks(rows)) is not rows:
         rows = cleaning.drop_replayed_trades(ticks)
-    rows = _checked(name, cleaning.clean(rows))
+    rows = checked(name, cleaning.clean(rows))
     rows = outliers.drop_bad_ticks(rows.replace(adjusting.apply_adjusted_close(rows.frame)))
     rows = rows.replace(adjusting.remove_splits(name, rows.frame, options.splits))
     if rows.interval is None:  # A file that states its interval, as ours do, ends in a real bar.
@@ -187,14 +234,16 @@ def _own_columns(source: str, rows: Rows, named: Sequence[str]) -> dict[str, np.
     return {n.removeprefix(OWN): rows.frame[n].to_numpy(copy=True) for n in rows.own_columns}
 
 
-def _checked(name: str, rows: Rows) -> Rows:
+def checked(name: str, rows: Rows) -> Rows:
     if rows.frame.empty:
         hint = f" If {rows.columns[0]} is wrong, use --columns." if rows.columns else ""
-        raise DataError(f"No usable bar is left in {name}. Rows left out: {_counts(rows)}.{hint}")
+        raise DataError(
+            f"No usable bar is left in {name}. Rows left out: {_counts(rows.dropped)}.{hint}"
+        )
     return rows
 
 
-def _nothing_between(rows: Rows) -> DataError:
+def nothing_between(rows: Rows) -> DataError:
     first, last = (iso(time) for time in rows.frame["time"].agg(["min", "max"]).to_numpy())
     return DataError(
         f"No bar lies between --start and --end. The rows read run from {first} to {last}."
@@ -205,11 +254,10 @@ def between(bars: Bars, start: Any, end: Any) -> Bars:
     """The bars from `start` and before `end`. Either may be None."""
     if start is None and end is None:
         return bars
-    first, stop = (None if t is None else bars.time.searchsorted(to_time(t)) for t in (start, end))
-    if not len(kept := bars[first:stop]):
+    if not len(kept := in_time(bars, start, end)):
         raise DataError(f"No bar lies between --start and --end. There are {bars}.")
     return kept
 
 
-def _counts(rows: Rows) -> str:
-    return "; ".join(f"{count:,} for {reason}" for reason, count in rows.dropped.items())
+def _counts(dropped: Mapping[str, int]) -> str:
+    return "; ".join(f"{count:,} for {reason}" for reason, count in dropped.items())

@@ -25,7 +25,7 @@ from liquidjax.market.io.files import (
     entries_at,
     unpack,
 )
-from liquidjax.market.io.folders import check_alike, named_periods
+from liquidjax.market.io.folders import check_alike, named_after_files, named_periods
 from liquidjax.market.io.naming import Span, read_symbology
 from liquidjax.market.io.options import Allowance, Options
 from liquidjax.market.io.rows import Rows, concatenate, repeated_trades
@@ -113,6 +113,8 @@ class _Reader:
 
     def checked_rows(self) -> Rows:
         rows = self.rows()
+        if self._options.names_files:
+            rows = named_after_files(rows, self._names)
         if len(self._names) > 1:
             check_alike(rows, self._names, self._options)
             numbers, times = rows.frame["file"].to_numpy(), rows.frame["time"].to_numpy()

@@ -1,5 +1,6 @@
 """Chooses one series from a file's symbols."""
 
+import collections
 import re
 import string
 
@@ -59,8 +60,38 @@ def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple
     own_spreads = [name for name in spreads if _product_of_spread(name) == product]
     rows = rows.drop(rows.frame["symbol"].isin(own_spreads).to_numpy(), "a spread")
     contracts = [name for name in names.cat.categories if product_of(name) == product]
-    rows = rows.keep(rows.frame["symbol"].isin(contracts).to_numpy())
+    rows = _of_symbols(rows, contracts)
     return follow_volume(rows, "symbol", start), f"{product}.FUT"
+
+
+def instruments(rows: Rows) -> dict[str, list[str]]:
+    """Each instrument of a universe, and the symbols of its rows.
+
+    The contracts of a future are one instrument. A name that only looks like a contract's, as the
+    share ABEV3 does, has no others beside it.
+    """
+    present = sorted(filter(None, rows.frame["symbol"].unique()))
+    by_product = collections.defaultdict(list)
+    for name in present:
+        if product := product_of(name):
+            by_product[product].append(name)
+    futures = {
+        product: names
+        for product, names in by_product.items()
+        if names[1:] and not _may_be_shares(_of_symbols(rows, names), names)
+    }
+    found = collections.defaultdict(list)
+    for name in present:
+        is_spread = _SPREAD.fullmatch(name) is not None
+        if (product := _product_of_spread(name) if is_spread else product_of(name)) in futures:
+            found[f"{product}.FUT"].append(name)
+        elif not (is_spread and (rows.has_ids or product)):
+            found[name].append(name)
+    return dict(found)
+
+
+def _of_symbols(rows: Rows, names: list[str]) -> Rows:
+    return rows.keep(rows.frame["symbol"].isin(names).to_numpy())
 
 
 def _choose_contracts(rows: Rows, symbol: str, start: np.datetime64 | None) -> Rows:

@@ -27,13 +27,14 @@ from liquidjax.market.io.dbn import (
 from liquidjax.market.io.symbols import is_continuous
 from liquidjax.market.io.tables import columns
 from liquidjax.market.times import SECOND, describe_interval
+from liquidjax.market.universe.members import Universe
 from liquidjax.store.atomic import write_atomically
 from liquidjax.store.paths import local_path
 
 _LONGEST_SYMBOL = 70
 
 
-def writer_for(path: Path) -> Callable[[Bars, Path], None]:
+def writer_for(path: Path) -> Callable[[Universe, Path], None]:
     """Chosen by the name alone, so that a wrong one is refused before a long read."""
     writers = {".parquet": _to_parquet, ".csv": _to_csv, ".dbn": _to_dbn, ".dbn.zst": _to_dbn}
     for suffix, writer in writers.items():
@@ -66,15 +67,23 @@ def _is_free(name: str, taken: list[str]) -> bool:
     return name not in taken and all(places[0] < len(taken) for places in roles)
 
 
-def _to_parquet(bars: Bars, path: Path) -> None:
-    write_atomically(path, [_as_table(bars).to_parquet(index=False)])
+def _as_long_table(universe: Universe) -> pd.DataFrame:
+    table = pd.concat(universe.each(_as_table), ignore_index=True)
+    return table.assign(real_jump=table["real_jump"].eq(True)) if "real_jump" in table else table
 
 
-def _to_csv(bars: Bars, path: Path) -> None:
-    write_csv(_as_table(bars), path)
+def _to_parquet(universe: Universe, path: Path) -> None:
+    write_atomically(path, [_as_long_table(universe).to_parquet(index=False)])
 
 
-def _to_dbn(bars: Bars, path: Path) -> None:
+def _to_csv(universe: Universe, path: Path) -> None:
+    write_csv(_as_long_table(universe), path)
+
+
+def _to_dbn(universe: Universe, path: Path) -> None:
+    if len(universe) > 1:
+        raise ConfigError("A universe is saved as a table. End the name in .parquet or .csv.")
+    [bars] = universe
     write_dbn(replace_unchecked(bars, options={"splits": "keep"}), path)
     prices = np.array([getattr(bars, name) for name in PRICES])
     losses = {

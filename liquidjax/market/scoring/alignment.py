@@ -1,13 +1,18 @@
 """Lines anyone's table of forecasts up with the bars, and refuses one that is not of them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import Bars
+from liquidjax.market.contracts import instrument_of
 from liquidjax.market.returns import Series, future_return
 from liquidjax.market.scoring.statistics import rank_information_coefficient
 from liquidjax.market.times import describe_interval, iso
+from liquidjax.market.universe.members import Universe, listing
+from liquidjax.market.universe.panel import Panel
 
 TIME = (
     "A time is the start of the bar at whose close the forecast was made, and the order fills at"
@@ -49,9 +54,54 @@ def out_of_sample(forecasts: pd.DataFrame) -> pd.DataFrame:
     return forecasts[~is_seen]
 
 
-def align(forecasts: pd.DataFrame, bars: Bars, horizon: int) -> tuple[slice, pd.DataFrame]:
-    """The bars from the first forecast to the last whose outcome is known, and a row for each."""
-    times, decidable = forecasts["time"].to_numpy(), bars.time[: max(0, len(bars) - horizon - 1)]
+def align(forecasts: pd.DataFrame, data: Universe, horizon: int) -> tuple[Panel, pd.DataFrame]:
+    """The rows from the first forecast to the last with a known outcome, and the table at each."""
+    stop = max(0, len(data.time) - horizon - 1)
+    own = _by_member(forecasts, data, stop)
+    universe = data.changed(lambda bars: bars if (bars.symbol or "") in own else bars[:0])
+
+    def aligned(bars: Bars) -> pd.DataFrame:
+        return _align_one(own[bars.symbol or ""], bars, data.row_of(bars, stop), horizon)
+
+    tables = dict(zip(universe.symbols, universe.each(aligned), strict=True))
+    ends = np.concatenate([table.index[[0, -1]] for table in tables.values()])
+    first, last = universe.time.searchsorted([ends.min(), ends.max()]).tolist()
+    panel = Panel.of(universe, slice(first, last + 1))
+    return panel, pd.concat(tables[b.symbol or ""].reindex(b.time[rows]) for b, rows in panel)
+
+
+def _by_member(forecasts: pd.DataFrame, universe: Universe, stop: int) -> dict[str, pd.DataFrame]:
+    """The forecasts of each member that has any before the calendar's place `stop`."""
+    if universe.is_lone:
+        return {universe.symbols[0]: out_of_sample(of_instrument(forecasts, universe.members[0]))}
+    if "symbol" not in forecasts:
+        raise DataError("The forecasts have no column `symbol`, to say whose each one is.")
+    forecasts, spelt = out_of_sample(forecasts), _spellings(universe.symbols)
+    symbols = forecasts["symbol"].fillna("")
+    owners = symbols.map(
+        {name: spelt.get(name) or spelt.get(name.casefold()) for name in {*symbols}}
+    )
+    if unknown := sorted({*symbols[owners.isna()]}):
+        warn(f"There are no bars of {listing(unknown)}, whose forecasts are left out.")
+    found = {}
+    for symbol, table in forecasts.groupby(owners):
+        times = (bars := universe[symbol]).time[: universe.row_of(bars, stop)]
+        if len(times) and table["time"].between(times[0], times[-1]).any():
+            found[symbol] = table
+    if not found:
+        raise DataError(f"No forecast has a known outcome. There are {universe}.")
+    return found
+
+
+def _spellings(symbols: Sequence[str]) -> dict[str, str]:
+    """Each symbol by the names that a table may give it. The more exact ones prevail."""
+    products = {instrument_of(symbol).casefold(): symbol for symbol in symbols if "." in symbol}
+    return products | {symbol.casefold(): symbol for symbol in symbols} | {s: s for s in symbols}
+
+
+def _align_one(forecasts: pd.DataFrame, bars: Bars, stop: int, horizon: int) -> pd.DataFrame:
+    """By time, from the first forecast to the last before the row `stop`."""
+    times, decidable = forecasts["time"].to_numpy(), bars.time[:stop]
     within = (
         times[(times >= bars.time[0]) & (times <= decidable[-1])] if len(decidable) else times[:0]
     )
@@ -77,7 +127,7 @@ def align(forecasts: pd.DataFrame, bars: Bars, horizon: int) -> tuple[slice, pd.
     _check_market(table, bars, rows, horizon)
     if missing := table["forecast"].isna().sum():
         warn(f"{missing:,} of the {len(table):,} bars have no forecast.")
-    return rows, table
+    return table
 
 
 def _check_market(table: pd.DataFrame, bars: Bars, rows: slice, horizon: int) -> None:

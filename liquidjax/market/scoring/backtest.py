@@ -1,4 +1,4 @@
-"""From forecasts to positions, and from positions to profit after costs."""
+"""From positions to profit after costs."""
 
 from typing import NamedTuple
 
@@ -7,97 +7,109 @@ from jaxtyping import Bool
 
 from liquidjax.market import halts
 from liquidjax.market.bars import Bars
-from liquidjax.market.returns import BPS, Series, as_simple, lead, mean, rolling, tradable_return
+from liquidjax.market.returns import BPS, Series, as_simple, lead, rolling, tradable_return
+from liquidjax.market.scoring import portfolio
 from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.universe.layout import ByTime, Layout
+from liquidjax.market.universe.panel import Panel
 
-
-class SignalThresholds(NamedTuple):
-    """The sizes of forecast, in basis points, that ask for a half and for a whole position."""
-
-    low: float
-    high: float
-
-
-def requests(forecast: Series, thresholds: SignalThresholds) -> Series:
-    size = np.abs(forecast)
-    return np.sign(forecast) * (0.5 * (size >= thresholds.low) + 0.5 * (size >= thresholds.high))
-
-
-def positions(forecast: Series, thresholds: SignalThresholds, horizon: int) -> Series:
-    """The mean of the last `horizon` requests, before `Rules.allowed` has its say."""
-    return mean(requests(forecast, thresholds), horizon) + 0.0  # Adding zero turns -0.0 into 0.0.
+Flags = Bool[np.ndarray, " rows"]
 
 
 class Fills(NamedTuple):
-    """What an order placed at each bar's close meets at the next open, under some rules.
+    """What an order placed at each row's close meets at the next open, under some rules.
 
     It keeps to what a live trader knows. A session ends by the clock, and not where its bars do,
-    so a position that an early close catches is held until there is a bar to trade in.
+    so a position that an early close catches is held until there is a bar to trade in. Where an
+    instrument's bars end, its position is closed at the last price.
     """
 
+    layout: Layout
     sizes: Series  # Of a whole position.
-    in_session: Bool[np.ndarray, " bars"]  # Whether the clock lets a position be held next.
-    is_filled: Bool[np.ndarray, " bars"]  # If not, the position before it stands.
+    in_session: Flags  # Whether a position may be held next.
+    is_filled: Flags  # If not, the position before it stands.
+    is_last: Flags  # Of its instrument's bars.
     earned_bps: Series  # The simple return from that open to the next, or to the session's close.
-    reopens: Bool[np.ndarray, " bars"]  # Whether that open is in a new contract.
+    reopens: Flags  # Whether that open is in a new contract.
     cost_bps: Series  # Of changing the position by 1.
 
     @classmethod
-    def of(cls, bars: Bars, rows: slice, rules: Rules) -> "Fills":
-        is_filler = halts.find_fillers(bars)
-        traded = halts.at_last_trade(bars, is_filler)
-        in_session = rules.in_session(bars.time + bars.interval, bars.interval)
-        closes_out = ~in_session & ~is_filler  # At this bar's own close.
-        to_close = lead(BPS * np.log(traded.close / traded.open), 1)
-        earned = np.where(np.r_[closes_out[1:], False], to_close, tradable_return(traded, 1))
-        return cls(
-            sizes=rules.sizes(bars, rows),
-            in_session=in_session[rows],
-            is_filled=(closes_out | np.r_[~is_filler[1:], False])[rows],
-            earned_bps=as_simple(earned[rows]),
-            reopens=np.r_[bars.is_roll[1:], False][rows],
-            cost_bps=rules.cost_bps + rules.cost_points * BPS / lead(traded.open, 1)[rows],
-        )
+    def of(cls, panel: Panel, rules: Rules) -> "Fills":
+        def at_rows(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
+            return {name: column[rows] for name, column in next_opens(bars, rules).items()}
+
+        return cls(panel.layout, portfolio.sizes(panel, rules), **panel.each_named(at_rows))
 
     @property
-    def can_trade(self) -> Bool[np.ndarray, " bars"]:
+    def can_trade(self) -> Flags:
         """Whether a forecast made at each close can be acted on."""
         return self.in_session & self.is_filled
 
-    def earned_over(self, horizon: int) -> Series:
-        """The simple return of a request that stands for `horizon` rows, while in session."""
-        logs = BPS * np.log1p(np.where(self.in_session, self.earned_bps, 0) / BPS)
-        return as_simple(lead(rolling(logs, horizon), horizon - 1))
-
     def held(self, ordered: Series) -> Series:
         """At each row, the latest of the orders that could fill. Before any, it is zero."""
+        held = np.where(self.is_filled & ~self.is_last, ordered, 0.0)
         if self.is_filled.all():
-            return ordered
-        return np.r_[0.0, ordered[self.is_filled]][np.cumsum(self.is_filled)]
+            return held
+        is_new = self.is_filled | self.layout.is_first
+        return held[is_new][np.cumsum(is_new) - 1]
 
     def turnover(self, position: Series) -> Series:
         """How much each row trades, starting flat. A roll closes and reopens the position."""
         held = self.held(position)
-        before = np.r_[0.0, held[:-1]]
+        before = self.layout.previous(held)
         return np.where(self.reopens, np.abs(before) + np.abs(held), np.abs(held - before))
 
     def profit(self, position: Series) -> Series:
         """Each row's P&L, in basis points of the equity that it began with. Ruin ends it."""
         pnl = self.held(position) * self.earned_bps - self.cost_bps * self.turnover(position) + 0.0
-        pnl[rows_traded(pnl) :] = 0
+        pnl[~self.is_solvent(pnl)] = 0
         return pnl
 
+    def is_solvent(self, pnl: Series) -> Flags:
+        """The rows up to the first time that loses the whole equity."""
+        return self.layout.moment < times_traded(self.layout.total(pnl))
+
     def count_trades(self, position: Series, pnl: Series) -> int:
-        """Changes of position up to any ruin, but for those that keep to a volatility target."""
+        """Changes of position up to any ruin, but for those that only keep its risk steady."""
         asked = np.divide(position, self.sizes, out=np.zeros(len(position)), where=self.sizes > 0)
-        changes = np.diff(self.held(asked)[: rows_traded(pnl)], prepend=0.0)
-        return int(np.count_nonzero(np.abs(changes) > 1e-12))
+        held = self.held(asked)
+        is_changed = np.abs(held - self.layout.previous(held)) > 1e-12
+        return int(np.count_nonzero(is_changed & self.is_solvent(pnl)))
+
+    def standing(self, held: Series) -> ByTime:
+        """The sum of what is held after each time, also of instruments that had no bar then."""
+        return np.cumsum(self.layout.total(held - self.layout.previous(held)))
 
 
-def is_ruined(pnl: Series) -> bool:
+def next_opens(bars: Bars, rules: Rules) -> dict[str, np.ndarray]:
+    """The fields of `Fills` that one instrument's bars decide, at each of them."""
+    is_filler, is_last = halts.find_fillers(bars), np.arange(len(bars)) == len(bars) - 1
+    traded = halts.at_last_trade(bars, is_filler)
+    in_session = rules.in_session(bars.time + bars.interval, bars.interval) & ~is_last
+    closes_out = ~in_session & ~is_filler | is_last  # At this bar's own close.
+    to_close = lead(BPS * np.log(traded.close / traded.open), 1)
+    earned = np.where(np.r_[closes_out[1:], False], to_close, tradable_return(traded, 1))
+    price = np.r_[traded.open[1:], traded.close[-1]]
+    return {
+        "in_session": in_session,
+        "is_filled": closes_out | np.r_[~is_filler[1:], False],
+        "is_last": is_last,
+        "earned_bps": as_simple(np.where(is_last, 0.0, earned)),
+        "reopens": np.r_[bars.is_roll[1:], False],
+        "cost_bps": rules.cost_bps + rules.cost_points * BPS / price,
+    }
+
+
+def earned_over(in_session: Flags, earned_bps: Series, horizon: int) -> Series:
+    """Along one instrument, the simple return of a request that stands for `horizon` rows."""
+    logs = BPS * np.log1p(np.where(in_session, earned_bps, 0) / BPS)
+    return as_simple(lead(rolling(logs, horizon), horizon - 1))
+
+
+def is_ruined(pnl: ByTime) -> bool:
     return bool((pnl <= -BPS).any())
 
 
-def rows_traded(pnl: Series) -> int:
+def times_traded(pnl: ByTime) -> int:
     """All of them, or those up to the first that loses the whole equity."""
     return int(np.argmax(pnl <= -BPS)) + 1 if is_ruined(pnl) else len(pnl)

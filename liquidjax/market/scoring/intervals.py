@@ -13,6 +13,7 @@ from jaxtyping import Float64, Int
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.backtest import is_ruined
+from liquidjax.market.universe.layout import Layout
 
 LEVEL = 0.95
 FIGURES = ("r2", "ic", "sharpe", "max_drawdown", "total_pnl_bps")
@@ -27,16 +28,23 @@ def bootstrap(
 ) -> dict[str, list[float] | None]:
     """The low and high end for each of `FIGURES`, or None.
 
-    R² is against `reference`. It and IC leave out the rows whose forecast is NaN.
+    R² is against `reference`. It and IC leave out the rows whose forecast is NaN. The rows are in
+    the order of time, and those of one time are drawn together.
     """
-    blocks = len(rows) // max(math.isqrt(len(rows)), 4 * horizon)
+    layout = Layout.of_table(rows)
+    times = len(layout.times)
+    blocks = times // max(math.isqrt(times), 4 * layout.reach(horizon))
     if blocks < _FEWEST_BLOCKS:
         return dict.fromkeys(FIGURES)
-    starts = np.arange(blocks) * len(rows) // blocks
+    starts = np.arange(blocks) * times // blocks
+    first_rows = layout.moment.searchsorted(starts)
     drawn = np.random.default_rng(0).integers(blocks, size=(_DRAWS, blocks))
 
     def total(values: Series) -> Draws:
-        return np.add.reduceat(values, starts)[drawn].sum(axis=1)
+        """Of a value for each time, or for each row."""
+        return np.add.reduceat(values, starts if len(values) == times else first_rows)[drawn].sum(
+            axis=1
+        )
 
     def covariance(a: Series, b: Series, count: Draws) -> Draws:
         return (total(a * b) - total(a) * total(b) / count) / (count - 1)
@@ -46,9 +54,9 @@ def bootstrap(
         found = covariance(values, values, count)
         return np.where(found > 1e-12 * total(values**2) / count, found, np.nan)
 
-    is_judged, pnl = rows["forecast"].notna().to_numpy(), rows["pnl_bps"].to_numpy()
+    is_judged, pnl = rows["forecast"].notna().to_numpy(), layout.total(rows["pnl_bps"].to_numpy())
     y, f = (np.where(is_judged, rows[name], 0) for name in ("actual", "forecast"))
-    judged, count = total(1.0 * is_judged), total(np.ones(len(rows)))
+    judged, count = total(1.0 * is_judged), total(np.ones(times))
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = {
             "r2": 1 - total((y - f) ** 2) / total((y - reference) ** 2),

@@ -14,10 +14,11 @@ from liquidjax.keys import key
 from liquidjax.market.bars import Bars, bars_per_year
 from liquidjax.market.returns import BPS, Series, close_to_close, root_mean_square
 from liquidjax.market.times import DAY, SECOND, describe_interval
+from liquidjax.market.universe.members import Universe
 
 MOST_LEVERAGE = 5.0
 _CLOSED = np.iinfo(np.int64).min  # In place of a session's number.
-_RECENT_BARS = 66
+RECENT_BARS = 66
 _WINTER_TIMES = {"EST": "America/New_York", "MST": "America/Denver"}
 _CLOCK = r"\s*([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)\s*"
 
@@ -42,11 +43,19 @@ class Rules:
     volatility_target: float | None = key(
         None, "The annual volatility of a whole position: 0.1 is 10%", POSITIVE | {"below": 2}
     )
+    portfolio: str = key(
+        "each",
+        "How a universe is traded. `each` trades every instrument by the thresholds, at equal risk."
+        " `long_short` trades the forecasts' ranks, with no net exposure",
+        choices=("each", "long_short"),
+    )
     bars_per_year: float | None = None
 
     def __post_init__(self) -> None:
         if self.session is not None:
             _parse_session(self.session)
+        if self.trades_ranks and self.long_only:
+            raise ConfigError("Set backtest.long_only or backtest.portfolio=long_short, not both.")
         try:
             zoneinfo.ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError):
@@ -60,8 +69,17 @@ class Rules:
                 f" {_WINTER_TIMES[self.timezone]}, which follows daylight saving."
             )
 
-    def for_bars(self, bars: Bars) -> "Rules":
-        """Refuses a session in which none of these bars could be traded."""
+    @property
+    def trades_ranks(self) -> bool:
+        return self.portfolio == "long_short"
+
+    def for_bars(self, bars: Universe) -> "Rules":
+        """Refuses rules under which none of these bars could be traded."""
+        if self.trades_ranks and len(bars) < 2:
+            raise ConfigError(
+                "backtest.portfolio=long_short ranks instruments, and there is only one. Give"
+                " several with --universe."
+            )
         if not self.in_session(bars.time, bars.interval).any():
             raise ConfigError(
                 f"None of these {describe_interval(bars.interval)} bars lies wholly within"
@@ -76,7 +94,9 @@ class Rules:
             )
         if self.volatility_target is None:
             return self
-        return dataclasses.replace(self, bars_per_year=bars_per_year(bars))
+        return dataclasses.replace(
+            self, bars_per_year=float(np.median([*map(bars_per_year, bars)]))
+        )
 
     def beyond_cost(self) -> dict[str, Any]:
         """The rules that are set, other than `cost_bps`, ready for JSON."""
@@ -104,8 +124,8 @@ class Rules:
             return sizes
         assert self.bars_per_year is not None
         wanted = BPS * self.volatility_target / np.sqrt(self.bars_per_year)
-        recent = root_mean_square(close_to_close(bars), _RECENT_BARS)
-        recent[:_RECENT_BARS] = np.inf
+        recent = root_mean_square(close_to_close(bars), RECENT_BARS)
+        recent[:RECENT_BARS] = np.inf
         return sizes * wanted / np.maximum(recent[rows], wanted / MOST_LEVERAGE)
 
     def allowed(self, asked: Series, sizes: Series) -> Series:

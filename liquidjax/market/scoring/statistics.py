@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float64
+from jaxtyping import Bool, Float64
 from scipy import special
 
 from liquidjax.market.returns import BPS, Series, lag, rolling
+from liquidjax.market.universe.layout import Layout
 
 ByBlock = Float64[np.ndarray, "blocks trials"]
 
 # Values that differ by less than this share of their size differ by rounding alone.
 _ROUNDING = 1e-9
+_FEWEST_TO_RANK = 3
 _MOST_LOG = 700.0  # A float holds little more than its exponential.
 
 
@@ -36,6 +38,21 @@ def rank_information_coefficient(actual: Series, forecast: Series) -> float | No
     if _is_constant(actual) or _is_constant(forecast):  # Ranks would magnify their rounding.
         return None
     return information_coefficient(*(pd.Series(x).rank().to_numpy() for x in (actual, forecast)))
+
+
+def cross_sectional_ics(actual: Series, forecast: Series, layout: Layout) -> Series:
+    """Spearman's correlation across the instruments, at each time that has one."""
+    ours, theirs = layout.ranks(forecast), layout.ranks(actual)
+    scale = np.sqrt(layout.total(ours**2) * layout.total(theirs**2))
+    exists = (scale > 0) & (layout.counts >= _FEWEST_TO_RANK)
+    return layout.total(ours * theirs)[exists] / scale[exists]
+
+
+def t_of_mean(values: Series, horizon: int) -> float | None:
+    """With a Newey–West error, for values that overlap as a `horizon` makes them."""
+    if _is_constant(values):
+        return None
+    return float(values.mean() / newey_west_error(values, _usual_lags(len(values), horizon)))
 
 
 def sharpe(pnl: Series, periods_per_year: float = 1.0) -> float | None:
@@ -84,31 +101,46 @@ def chance_sharpe_exceeds(pnl: Series, benchmark: float = 0.0) -> float | None:
     return probabilistic_sharpe(ratio, len(pnl), skewness, kurtosis, benchmark)
 
 
-def covariance_p_value(forecast: Series, outcome: Series, horizon: int) -> float | None:
-    """One-sided, for a positive covariance. Both series are demeaned, so drift earns nothing."""
+def covariance_p_value(
+    forecast: Series, outcome: Series, horizon: int, layout: Layout | None = None
+) -> float | None:
+    """One-sided, for a positive covariance. Each series is demeaned, so drift earns nothing."""
     if _is_constant(forecast) or _is_constant(outcome):
         return None
-    products = (forecast - forecast.mean()) * (outcome - outcome.mean())
-    if _is_constant(products):
-        return None
-    error = newey_west_error(products, _usual_lags(len(products), horizon))
-    return float(special.ndtr(-products.mean() / error))
+    layout = layout or Layout.of_series(len(forecast))
+    ours, theirs = (layout.along(lambda x: x - x.mean(), values) for values in (forecast, outcome))
+    statistic = t_of_mean(layout.mean(ours * theirs), layout.reach(horizon))
+    return None if statistic is None else float(special.ndtr(-statistic))
 
 
-def hodrick_p_value(forecast: Series, returns: Series, horizon: int) -> float | None:
+def hodrick_p_value(
+    forecast: Series,
+    returns: Series,
+    horizon: int,
+    layout: Layout | None = None,
+    is_forecast: Bool[np.ndarray, " returns"] | None = None,
+) -> float | None:
     """The same question as `covariance_p_value`, in terms that do not overlap (Hodrick 1992).
 
     Each one-bar return meets the sum of the forecasts that covered it, and means are of the past
     alone. On a random walk the products are then a martingale's steps, however slow the forecast.
-    `returns` ends with each forecast's next one, and may start earlier.
+    `returns` has each forecast's next one, and may start earlier. The `layout` is theirs, and
+    `is_forecast` says which have a forecast: by default the last ones.
     """
+    layout = layout or Layout.of_series(len(returns))
+    if is_forecast is None:
+        is_forecast = np.arange(len(returns)) >= len(returns) - len(forecast)
     # Returns that never vary still differ from the mean of earlier ones, always in one direction.
-    if _is_constant(forecast) or _is_constant(returns[-len(forecast) :]):
+    if _is_constant(forecast) or _is_constant(returns[is_forecast]):
         return None
-    seen = np.arange(1, len(returns) + 1)
-    surprise = returns - lag(np.cumsum(returns) / seen, 1)
-    lean = forecast - np.cumsum(forecast) / seen[: len(forecast)]
-    products = rolling(lean, horizon) * surprise[-len(forecast) :]
+
+    def leans(own: Series) -> Series:
+        return rolling(own - np.cumsum(own) / np.arange(1, len(own) + 1), horizon)
+
+    # The mean is of all the instruments, since the errors of each one's own would add up.
+    usual = lag(np.cumsum(layout.total(returns)) / np.cumsum(layout.counts), 1)
+    surprise, layout = (returns - usual[layout.moment])[is_forecast], layout[is_forecast]
+    products = layout.mean(layout.along(leans, forecast) * surprise)
     if not products.any():
         return None
     return float(special.ndtr(-products.sum() / np.sqrt(products @ products)))
@@ -154,6 +186,12 @@ def diebold_mariano(
     correction = np.sqrt((count - horizon) * (count - horizon + 1)) / count
     statistic = float(correction * differences.mean() / error)
     return Comparison(statistic, float(special.stdtr(count - 1, statistic)))
+
+
+def compare_errors(errors: Series, rivals: Series, horizon: int, layout: Layout) -> float | None:
+    """The p-value of `diebold_mariano` on squared errors, averaged at each time."""
+    test = diebold_mariano(layout.mean(errors**2), layout.mean(rivals**2), layout.reach(horizon))
+    return test.p_value if test else None
 
 
 def newey_west_error(values: Series, lags: int) -> float:

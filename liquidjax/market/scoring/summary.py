@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import intervals
+from liquidjax.market.scoring import breadth, intervals, portfolio
+from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import (
     OF_FORECASTS,
@@ -17,7 +17,10 @@ from liquidjax.market.scoring.scorecard import (
     explain_nulls,
     score_returns,
 )
-from liquidjax.market.scoring.verdict import fewest_bars
+from liquidjax.market.scoring.verdict import fewest_bars, times_judged
+from liquidjax.market.universe.panel import Panel
+
+_PASSIVE = ("zero", "buy_and_hold", "mean")
 
 
 def summarise(
@@ -25,7 +28,7 @@ def summarise(
     baselines: Mapping[str, Scorecard],
     horizon: int,
     is_judged: Bool[np.ndarray, " rows"],
-    reference: Series | float = 0.0,
+    reference: Series,
 ) -> dict[str, Any]:
     """These keys of `summary.json`. R² is against `reference`, on the rows that are judged."""
     figures = _credible(card.figures, horizon)
@@ -36,25 +39,43 @@ def summarise(
         reasons["intervals"] = "the holdout is too short to be cut into ten blocks"
     elif figures["sharpe"] is not None and ends["sharpe"] is None:
         reasons["intervals"] = "for the Sharpe ratio, the trades fall in too few blocks"
-    return {
+    summary = {
         "verdict": card.verdict,
         "holdout": figures,
         "intervals": {name: None if figures[name] is None else ends[name] for name in ends},
         "baselines": {name: _credible(c.figures, horizon) for name, c in baselines.items()},
         "reasons": reasons,
     }
+    if "symbol" not in rows:
+        return summary
+    tables = {name: c.rows for name, c in baselines.items() if name not in _PASSIVE}
+    each = breadth.by_instrument({"model": rows} | tables, is_judged, reference, horizon)
+    return summary | {"instruments": each}
 
 
-def passive_baselines(bars: Bars, rows: slice, horizon: int, rules: Rules) -> dict[str, Scorecard]:
-    """Never trading, and holding throughout. Of the rules, they keep only the costs."""
-    zero, costs = np.zeros(rows.stop - rows.start), Rules(rules.cost_bps, rules.cost_points)
-    flat, held = (score_returns(bars, rows, zero, zero + size, horizon, costs) for size in (0, 1))
-    held.figures.update(dict.fromkeys((*OF_FORECASTS, "alpha_t")))
+def judged_rows(panel: Panel, card: Scorecard, fills: Fills) -> Bool[np.ndarray, " rows"]:
+    """Which of the rows of a scorecard of returns count towards skill."""
+    can_trade = panel.table(can_trade=fills.can_trade)["can_trade"]
+    return (can_trade & card.rows["forecast"].notna() & card.rows["actual"].notna()).to_numpy()
+
+
+def passive_baselines(panel: Panel, horizon: int, rules: Rules) -> dict[str, Scorecard]:
+    """Never trading, and holding all at equal risk. Of the rules, they keep only the costs."""
+    zero, costs = np.zeros(len(panel)), Rules(rules.cost_bps, rules.cost_points)
+    whole = portfolio.sizes(panel, costs)
+    flat, held = (
+        score_returns(panel, zero, position, horizon, costs) for position in (zero, whole)
+    )
+    held.figures.update(_blanked(held.figures, *OF_FORECASTS, "alpha_t"))
     return {"zero": flat, "buy_and_hold": held}
 
 
 def _credible(figures: Figures, horizon: int) -> Figures:
     """A ratio from a handful of bars would only mislead."""
-    if figures["judged_bars"] >= fewest_bars(horizon):
+    if times_judged(figures) >= fewest_bars(horizon):
         return figures
-    return figures | dict.fromkeys((*OF_FORECASTS, "sharpe"))
+    return _blanked(figures, *OF_FORECASTS, "sharpe")
+
+
+def _blanked(figures: Figures, *names: str) -> Figures:
+    return {name: None if name in names else value for name, value in figures.items()}

@@ -13,6 +13,11 @@ def fewest_bars(horizon: int) -> int:
     return max(30, 4 * horizon)
 
 
+def times_judged(figures: Mapping[str, Any]) -> int:
+    """The bars of one time move together, and so count as one."""
+    return figures.get("times", figures["judged_bars"])
+
+
 def verdict(skill: bool, edge: bool, text: str) -> dict[str, Any]:
     return {"skill": skill, "edge": edge, "text": text}
 
@@ -28,8 +33,8 @@ def is_significant(p_value: float | None) -> bool:
 def judge_returns(
     figures: Mapping[str, Any], horizon: int, may_be_bounce: bool = False
 ) -> dict[str, Any]:
-    if figures["judged_bars"] < fewest_bars(horizon):
-        return _too_short(figures["judged_bars"], horizon)
+    if (count := times_judged(figures)) < fewest_bars(horizon):
+        return _too_short(count, horizon)
     if (r2 := figures["r2"]) is None or r2 <= 0:
         reason = "the forecasts were no better than always forecasting zero"
         return verdict(False, False, f"No skill and no edge: {reason}.")
@@ -67,8 +72,8 @@ def judge_untraded(
 ) -> dict[str, Any]:
     """The forecasts called `subject` have been tested against those called `rival`."""
     r2, p_value = figures["r2"], figures["p_value"]
-    if figures["judged_bars"] < fewest_bars(horizon):
-        return _too_short(figures["judged_bars"], horizon)
+    if (count := times_judged(figures)) < fewest_bars(horizon):
+        return _too_short(count, horizon)
     if r2 is None or r2 <= 0:
         return verdict(False, False, f"No skill: {subject} were no better than the training mean.")
     if not is_significant(p_value):

@@ -88,7 +88,7 @@ def test_a_run_on_a_slice_of_longer_bars_finds_them_again(tmp_path):
     bars = market.read_bars(path)[:150]
     assert fingerprint(bars) != fingerprint(market.read_bars(path, end=TIMES[150]))
     recorded = describe(bars) | {"path": str(path), "fingerprint": fingerprint(bars)}
-    assert_same(recorded_bars(recorded | {"options": {}}, None), bars)
+    assert_same(recorded_bars(recorded | {"options": {}}, None).longest, bars)
 
 
 def test_a_bad_tick_is_not_known_by_what_follows_the_end():
@@ -149,4 +149,4 @@ def test_a_run_from_before_splits_were_refused_finds_its_bars_again(tmp_path):
     bars = dataclasses.replace(other, also=[dataclasses.replace(other)])
     file = {"path": str(path), "options": {}}
     recorded = describe(bars) | file | {"fingerprint": fingerprint(bars), "also": [file]}
-    assert fingerprint(recorded_bars(recorded, None)) == fingerprint(bars)
+    assert fingerprint(recorded_bars(recorded, None).longest) == fingerprint(bars)

@@ -57,6 +57,8 @@ def read_together(
     except DataError:
         return None
     sheet, rows, held = attempted
+    if options.names_files and (rows.frame["symbol"] == "").all():  # They are not one series.
+        return None
     # Under one header, lines that are no bars are footers, unless they are all that a file has.
     are_footers = not rows.dropped or (sheet.names and rows.frame["file"].nunique() == len(files))
     if not are_footers or not _are_alike(rows):

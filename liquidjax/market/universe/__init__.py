@@ -1,0 +1,1 @@
+"""Many instruments on one calendar. One instrument is a universe of one."""
