@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from liquidjax import hyperparameters
@@ -158,13 +159,9 @@ def _of_universe(summary: Summary) -> list[str]:
             f"The market-wide inputs are {'used' if choice['is_used'] else 'not used'}: the"
             f" validation loss was {ours} with them, and {theirs} without."
         )
-    each = summary.get("instruments", [])
-    ends = {own["last_time"] for own in each}
-    if (
-        len(each) >= _FEWEST_TO_LOSE_ONE
-        and len(ends) == 1
-        and summary["target"]["kind"] == "return"
-    ):
+    ends = [datetime.fromisoformat(own["last_time"]) for own in summary.get("instruments", ())]
+    all_survived = len(ends) >= _FEWEST_TO_LOSE_ONE and (max(ends) - min(ends)).days < 14
+    if all_survived and summary["target"]["kind"] == "return":
         lines.append(
             "No instrument was delisted here. If they were chosen for having survived, that"
             " flatters holding them, and buying their falls."

@@ -37,6 +37,8 @@ class Universe:
         members: Each instrument's bars, in the order of their symbols.
         source, options, dropped, warnings: As for `Bars`, but of the whole reading.
         too_short: The bars of those that reading left out. A stream goes on warming them up.
+        is_lone: Whether it stands for plain `Bars`, whose results have no column of symbols.
+        whole: The universe that it was cut from, if that still gives its market-wide inputs.
     """
 
     members: Sequence[Bars]
@@ -45,9 +47,7 @@ class Universe:
     dropped: Mapping[str, int] = dataclasses.field(default_factory=dict)
     warnings: Sequence[str] = ()
     too_short: Sequence[Bars] = ()
-    # Whether it stands for plain `Bars`, whose results have no column of symbols.
     is_lone: bool = False
-    # What it was cut from, if that still gives its market-wide inputs.
     whole: "Universe | None" = None
 
     def __post_init__(self) -> None:
