@@ -217,7 +217,7 @@ def test_every_command_takes_the_inputs_and_names_one_that_is_missing(own, files
 
 def test_a_run_finds_its_inputs_again_and_refuses_others(own, tmp_path):
     stored = json.loads((own.path / "config.json").read_text())["data"]
-    bars = recorded_bars(stored, None)
+    bars = recorded_bars(stored, None).longest
     assert (list(bars.extra), bars.also[0].symbol) == (["mine", ODD], "A:B")
     before = contents(own)
     for other in (
