@@ -32,6 +32,7 @@ _UNWRITTEN: dict[str, Json] = {
 }
 # The defaults that have changed. A run that has one of these values need not have asked for it.
 _EARLIER_DEFAULTS: Json = {
+    "search.method": "pso",
     **{"search.halving": False, "search.ensemble": 1, "model.activation": "lecun_tanh"},
     **{"train.epochs": 20, "train.schedule": "constant", "train.weight_decay": 1e-4},
     **{"target.clip": 0.0, "space.learning_rate": [3e-4, 1e-2], "space.hidden_size": [16, 64]},
