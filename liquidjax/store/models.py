@@ -27,7 +27,7 @@ def read(path: Path) -> Stored:
     if file.is_file():
         stored = arrays.decode(file.read_bytes(), file)
         check_format(file, stored.description.get("format"), FORMAT)
-        return stored
+        return upgrade.model_file(stored)
     if upgrade.holds_checkpoint(path):
         return upgrade.model(path)
     raise RunError(f"There is no model at {path}. Give the folder that one was saved to.")
