@@ -43,6 +43,10 @@ INTERNAL = {
         *("shuffled_by_class", "with_arrays", "matched", "shaped"),
     ),
     "Scaling": ("needs_float64", "standardized", "restored", "of_inputs", "of_targets"),
+    "Universe": (
+        *("market", "means", "longest", "symbol", "also"),
+        *("of", "until", "recent", "changed", "row_of", "each"),
+    ),
     "Trial": (
         *("__init__", "sensitivity", "family", "work"),
         *("optimizer", "loss", "output_weights", "metric", "encoding"),
