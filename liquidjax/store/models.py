@@ -11,7 +11,7 @@ from liquidjax.store.arrays import Stored
 from liquidjax.store.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 from liquidjax.store.records import check_format
 
-FILE, KIND, FORMAT = "model.safetensors", "liquidjax model", 6
+FILE, KIND, FORMAT = "model.safetensors", "liquidjax model", 5
 
 
 def exists(path: Path) -> bool:
@@ -27,7 +27,7 @@ def read(path: Path) -> Stored:
     if file.is_file():
         stored = arrays.decode(file.read_bytes(), file)
         check_format(file, stored.description.get("format"), FORMAT)
-        return upgrade.model_file(stored)
+        return stored
     if upgrade.holds_checkpoint(path):
         return upgrade.model(path)
     raise RunError(f"There is no model at {path}. Give the folder that one was saved to.")

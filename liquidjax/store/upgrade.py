@@ -165,15 +165,8 @@ def stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, J
     return description | {"instruments": [ours], "markets": others}, arrays
 
 
-def model_file(stored: Stored) -> Stored:
-    """The schema in the first models of format 5 has no `negatives`."""
-    if not isinstance(schema := stored.description.get("schema"), dict):
-        return stored
-    return Stored(stored.arrays, stored.description | {"schema": {"negatives": []} | schema})
-
-
 def market(notes: Json) -> Json:
-    """What a model of format 5 or earlier says of its market, which was one instrument."""
+    """What a model of format 4 or earlier says of its market, which was one instrument."""
     return {"instruments": 1} | notes | {"inputs": {"market_wide": False} | notes["inputs"]}
 
 

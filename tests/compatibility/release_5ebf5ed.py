@@ -1,6 +1,7 @@
 """How tests/fixtures/5ebf5ed was made: run this there, with the folder as its argument.
 
-It holds an unfinished array search of format 3, and models of format 4.
+It holds an unfinished array search of format 3, models of format 4, and in `market` a walk and a
+stream of format 2, with a run of format 3. The walk's reports and later runs are left out.
 """
 
 import dataclasses
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from liquidjax import search, swarm
+import liquidjax
+from liquidjax import market, search, swarm
 from tests.swarm.common import DECAY
 
 _RNG = np.random.default_rng(0)
@@ -26,9 +28,21 @@ def tune(workdir, generations):
     return swarm.tune(SPACE, *DATA, workdir, generations=generations, **settings)
 
 
+def store_market(folder):
+    bars = market.read_bars("tests/fixtures/40c9f3c/bars.dbn.zst")
+    config = {"search.particles": 2, "search.generations": 1, "train.epochs": 3}
+    config |= {"space.hidden_size": (4, 6), "space.backbone_depth": (1, 1), "target.horizon": 2}
+    schedule = {"first": "2020-01-06T14:42:00Z", "every": "3h", "update": "none"}
+    liquidjax.walk_forward(bars[:-100], config, folder / "walk", **schedule, progress=False)
+    model = liquidjax.load(folder / "walk/periods/0000/run")
+    model.stream(bars[:-50]).save(folder / "stream.npz")
+    model.predict(bars, bars.time[-50]).to_csv(folder / "forecasts.csv", index=False)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     model = tune(folder / "search", 1).model
     dataclasses.replace(model, scaling=swarm.Scaling(1.0, 2.0, 6.0)).save(folder / "model")
     forecasts = [own.predict(X, DT) for own in (model, swarm.load(folder / "model", DECAY))]
     np.save(folder / "expected.npy", forecasts)
+    store_market(folder / "market")

@@ -283,7 +283,7 @@ def test_a_large_universe_changes_only_the_defaults_that_were_not_chosen():
 
 
 def test_what_was_stored_before_universes_forecasts_as_it_did_and_goes_on(tmp_path):
-    folder = shutil.copytree(FIXTURES / "before-universes", tmp_path / "stored")
+    folder = shutil.copytree(FIXTURES / "5ebf5ed/market", tmp_path / "stored")
     bars, expected = (
         market.read_bars(FIXTURES / "40c9f3c/bars.dbn.zst"),
         pd.read_csv(folder / "forecasts.csv"),

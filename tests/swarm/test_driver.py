@@ -1,10 +1,12 @@
 """`swarm.Search`: its seeds, its model, its objective, its page and its resuming."""
 
 import base64
+import gc
 import html
 import json
 import re
 import shutil
+import weakref
 import xml.etree.ElementTree as ET
 from copy import deepcopy
 
@@ -282,3 +284,15 @@ def test_mistakes_are_named_and_nothing_is_written(call, cause, tmp_path):
     with pytest.raises(LiquidJaxError, match=cause):
         call(tmp_path / "search")
     assert not (tmp_path / "search").exists()
+
+
+def test_a_search_that_is_dropped_frees_its_data_at_once():
+    gc.disable()  # It runs seldom, and counts objects, not their bytes.
+    try:
+        result = tune(generations=1)
+        trainer = weakref.ref(result._swarm._trainer)
+        assert result.model.networks
+        del result
+        assert trainer() is None
+    finally:
+        gc.enable()

@@ -14,7 +14,6 @@ from jaxtyping import PyTree
 
 from liquidjax.errors import ConfigError, RunError, check_number, warn
 from liquidjax.hosts import Hosts, connected_hosts
-from liquidjax.hyperparameters import in_order
 from liquidjax.report import search_page
 from liquidjax.report.progress import Display
 from liquidjax.search import Choice, Searcher
@@ -291,7 +290,7 @@ class Search:
             seed=self._settings["seed"],
             start=self._space.start,
             neighbourhood=design.neighbourhood,
-            effective=self._effective,
+            effective=self._space.effective,
         )
 
     def _continue(self, stored: Mapping[str, Any]) -> None:
@@ -301,16 +300,6 @@ class Search:
             self._set_up({**self._stated, **kept})
         if stored.get("method"):
             self._method.default_to(stored["method"])
-
-    def _effective(self, point: Point) -> Point:
-        """The point as it takes effect, without the names that its network has no use for."""
-        particle = self._space.particle(point)
-        unused = particle.family.unused(particle.values)
-        values = {n: value for n, value in particle.hyperparameters.items() if n not in unused}
-        if self._objective is not None:
-            judged = self._objective.hyperparameters
-            values |= in_order({name: point[name] for name in point if name in judged}, judged)
-        return self._space.point(values)
 
     def _outcomes(self) -> list[Outcome]:
         return list(map(self._outcome, self.records, self.trials))

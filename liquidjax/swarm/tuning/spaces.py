@@ -40,7 +40,7 @@ class SearchSpace:
             raise ConfigError(
                 f'space is a dictionary, such as {{"dropout": (0, 0.5)}}; got {given}.'
             )
-        self._parser = parser
+        self._parser, self._judged = parser, judged
         parser.base |= {name: start[name] for name in start if name not in judged}
         choices = {n: _choice(n, given[n]) for n in given if n in FORM and n != "layers"}
         if "cell" in choices:
@@ -85,6 +85,13 @@ class SearchSpace:
                 if is_alone and values[own] == self.start.get(other) != values[other]:
                     point[own] = values[other]
         return point
+
+    def effective(self, point: Point) -> Point:
+        """The point as it takes effect, without the names that its network has no use for."""
+        particle, judged = self.particle(point), self._judged
+        unused = particle.family.unused(particle.values)
+        values = {n: value for n, value in particle.hyperparameters.items() if n not in unused}
+        return self.point(values | in_order({n: point[n] for n in point if n in judged}, judged))
 
     def particle(self, point: Point) -> Particle:
         names = self._parser.names(point)
