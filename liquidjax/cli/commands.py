@@ -124,12 +124,16 @@ def score(flags: Namespace) -> str:
         Calendar(flags.date_order), flags.timezone, flags.decimal, encoding=flags.encoding
     )
     forecasts = read_forecasts(local_path(flags.forecasts), layout)
-    # These forecasts need no warm-up, so no instrument is too short.
-    bars = data.read(flags, min_bars=2) if flags.universe is not None else data.read(flags)
+    bars = data.read(flags, **_however_short(flags))
     summary = scoring.score(forecasts, bars, stated, flags.start)
     if not flags.json:
         return tables.score_text(summary)
     return _json(summary.pop("holdout") | summary)
+
+
+def _however_short(flags: Namespace) -> dict[str, Any]:
+    """Options that keep every instrument of a universe, where no model has to warm up."""
+    return {} if flags.universe is None else {"min_bars": 2}
 
 
 def report(flags: Namespace) -> str:
@@ -170,7 +174,8 @@ def convert(flags: Namespace) -> str:
     write = writer_for(out)
     check_apart(out, data.paths(flags))
     _refuse_overwriting(out, unless=lambda _: False)
-    write(bars := market.Universe.of(data.read(flags, flags.start, extra=None)), out)
+    bars = market.Universe.of(data.read(flags, flags.start, extra=None, **_however_short(flags)))
+    write(bars, out)
     if any(own.may_end_unfinished for own in bars) and flags.end is None:
         warn(
             f"The last bar may be unfinished, which {flags.out} does not show. Leave it out with"

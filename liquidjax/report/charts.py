@@ -98,7 +98,7 @@ def _costs(summary: Summary) -> list[Chart]:
 
 def _untraded(table: pd.DataFrame, is_volatility: bool) -> list[Chart]:
     forecasts, actual = _contenders(table, "forecast"), table["actual"].to_numpy()
-    layout, time = Layout.of_table(table), table["time"].drop_duplicates()
+    layout, time = Layout.of_table(table).exact, table["time"].drop_duplicates()
     size = max(1, len(time) // _MEANS)
     starts = np.arange(0, len(time) - size + 1, size)
     levels = {

@@ -188,6 +188,7 @@ def test_a_time_that_is_refused_names_its_instrument_and_changes_nothing(pooled)
         (pd.concat([table, table]), "several bars of S0"),
         (table.drop(columns="low"), "no column 'low'"),
         (table.reset_index(drop=True), "no column `symbol`"),
+        (table.rename({"S0": None}), "has no symbol"),
     ]:
         with pytest.raises(DataError, match=cause):
             stream.update_all(time, given)

@@ -102,6 +102,51 @@ def test_a_delisted_position_takes_its_last_fall_and_the_profits_sources_are_cou
     assert card.figures["best_days_share"] == pytest.approx(np.sort(pnl)[-5:].sum() / pnl.sum())
 
 
+def test_a_last_price_at_which_nothing_traded_is_still_taken():
+    bars = RAGGED["S2"]
+    is_last, price = np.arange(len(bars)) == len(bars) - 1, 0.7 * bars.close[-2]
+    last = dict.fromkeys(("open", "high", "low", "close"), price) | {"volume": 0}
+    columns = {name: np.where(is_last, last[name], getattr(bars, name)) for name in last}
+    panel = Panel.of(replacing(RAGGED, dataclasses.replace(bars, **columns)), slice(FIRST, 498))
+    position = 1.0 * (panel.layout.member == 2)
+    rows = score_returns(panel, position, position, 1, Rules()).rows.set_index("symbol")
+    assert rows.loc["S2", "pnl_bps"].iloc[-3] == pytest.approx(1e4 * (price / bars.open[-2] - 1))
+
+
+def test_bars_that_overlap_count_as_of_one_time():
+    universe, hour = invent(4, 500), np.timedelta64(1, "h")
+    apart = market.Universe(
+        [dataclasses.replace(bars, time=bars.time + n * hour) for n, bars in enumerate(universe)]
+    )
+
+    def figures(data, times):
+        panel = Panel.of(data, slice(FIRST * times, 490 * times))
+        forecast = panel.gather(close_to_close)
+        return score_returns(panel, forecast, np.full(len(panel), 0.25), 1, Rules()).figures
+
+    ours, expected = figures(apart, 4), figures(universe, 1)
+    for name in ("sharpe", "psr", "times", "p_value", "hodrick_p_value", "max_drawdown"):
+        assert ours[name] == pytest.approx(expected[name], rel=1e-3)
+    with pytest.raises(ConfigError, match="no two of these"):
+        Rules(portfolio="long_short").for_bars(apart)
+
+
+def test_ranks_that_never_change_have_skill_if_they_are_right():
+    def p_values(seed, spread):
+        drifts = np.linspace(-spread, spread, 12)
+        members = [
+            scaled_from(bars, 0, np.exp(drift * np.arange(300)))
+            for bars, drift in zip(invent(12, 300, seed=seed), drifts, strict=True)
+        ]
+        panel = Panel.of(market.Universe(members), slice(100, 298))
+        forecast = panel.each(lambda b, rows: np.full(198, float(b.symbol[1:])))
+        card = score_returns(panel, forecast, 0 * forecast, 1, Rules(portfolio="long_short"))
+        return [card.figures[name] for name in ("p_value", "hodrick_p_value")]
+
+    assert max(p_values(0, 0.004)) < 0.001
+    assert (np.array([p_values(seed, 0) for seed in range(40)]) < 0.05).sum(axis=0).max() <= 5
+
+
 def test_the_cross_sectional_ic_is_the_mean_of_spearmans():
     panel = Panel.of(RAGGED, slice(FIRST, 498))
     forecast = np.random.default_rng(0).integers(5, size=len(panel)) * 1.0

@@ -348,7 +348,7 @@ class Stream:
             risks = [portfolio.latest(b, portfolio.risk(b), now, WARM_UP) for b in members.values()]
             shares = dict(zip(members, portfolio.shares(np.concatenate(risks), rules), strict=True))
             sizes *= [shares[symbol] for symbol in stepped]
-        layout = Layout(np.arange(count), np.zeros(count, np.int64), now)
+        layout = Layout(np.arange(count), np.zeros(count, np.int64), now, now.repeat(count))
         return portfolio.positions(asked, sizes, layout, rules)
 
 
@@ -362,7 +362,10 @@ def _rows_by_symbol(table: Any) -> dict[str, dict[str, Any]]:
         raise DataError("The table has no column `symbol`, to say whose each bar is.")
     if absent := [name for name in COLUMNS[1:-1] if name not in table]:
         raise DataError(f"The table has no column {', '.join(map(repr, absent))}.")
-    symbols = pd.Index(table.get("symbol", table.index)).astype(str)
+    given = pd.Index(table.get("symbol", table.index))
+    symbols = given.astype(str)
+    if given.hasnans or (symbols.str.strip() == "").any():
+        raise DataError("A row of the table has no symbol, to say whose bar it is.")
     if symbols.has_duplicates:
         raise DataError(
             f"The table has several bars of {printable(symbols[symbols.duplicated()][0])}. Give one"

@@ -16,7 +16,6 @@ from liquidjax.forecast.settings import THRESHOLDS, Settings
 from liquidjax.forecast.tuning import overfitting_checks
 from liquidjax.forecast.tuning.trading import Backtester
 from liquidjax.market import Bars, Universe
-from liquidjax.market.bars import bars_per_year
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.portfolio import SignalThresholds
@@ -53,7 +52,7 @@ class Study:
         members, times = zip(*((panel.layout.member, panel.time) for panel in panels), strict=True)
         self.layout = Layout.of(joined(members), joined(times))
         stretches = [Fills.of(panel, rules) for panel in panels]
-        self.backtester = Backtester(stretches, horizon, rules, bars_per_year(universe))
+        self.backtester = Backtester(stretches, horizon, rules, universe.times_per_year)
 
     def _use(self, dataset: Dataset) -> None:
         self.dataset = dataset

@@ -20,7 +20,7 @@ _LEAST_STEP = 1 / 0.85  # A smaller one may be a day's move, or a dividend.
 _MOST_LISTED = 10
 # A day of news trades at least this many times the usual volume, over this many times the range.
 _HEAVY, _WIDE, _USUAL_DAYS = 3.0, 1.5, 20
-_LARGEST_SPIN_OFF = 2.5
+_LARGEST_SPIN_OFF = 2
 
 REMEDY = (
     "Give --splits adjust to take such jumps out, or --splits keep if they are real moves. If only"
@@ -128,11 +128,12 @@ def remove_splits(source: str, frame: pd.DataFrame, choice: str | None) -> pd.Da
     return _back_adjusted(frame, ratios)
 
 
-def find_jumps(frame: pd.DataFrame) -> list[Jump]:
+def find_jumps(frame: pd.DataFrame, is_delisted: bool = False) -> list[Jump]:
     """Those that no column explains.
 
     A split changes the price on an ordinary day, by a round ratio. A crash comes with heavy trading
-    and a wide range, and a spin-off takes off any share of the price.
+    and a wide range, and a spin-off takes off any share of the price. No instrument splits on the
+    day that it is delisted.
     """
     times, opens, closes = (frame[name].to_numpy() for name in ("time", "open", "close"))
     rows, jumps = np.flatnonzero(_find_unsettled(frame)), []
@@ -143,7 +144,8 @@ def find_jumps(frame: pd.DataFrame) -> list[Jump]:
             f"{round(max(ratio, 1), 2):g}-for-{round(max(1 / ratio, 1), 2):g}"
             f" at {iso(times[at])} (from {closes[at - 1]:g} to {opens[at]:g})"
         )
-        jumps.append(Jump(text, bool(has_its_size) and not _is_news(frame, int(at), ratio)))
+        is_real = (is_delisted and at == len(frame) - 1) or _is_news(frame, int(at), ratio)
+        jumps.append(Jump(text, bool(has_its_size and not is_real)))
     return jumps
 
 

@@ -13,7 +13,7 @@ from liquidjax.market.io.intervals import infer
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.rows import Rows
 from liquidjax.market.io.tables.columns import FILE_NAME
-from liquidjax.market.times import DAY, describe_interval
+from liquidjax.market.times import DAY, YEAR, describe_interval
 
 _DAY = r"([-_.]?)(0[1-9]|1[0-2])\2([0-3]\d)"
 _DATE = re.compile(rf"(?<!\d)(19\d\d|20\d\d)(?:{_DAY}|-(0[1-9]|1[0-2]))(?!\d)")
@@ -73,7 +73,12 @@ def named_after_files(rows: Rows, names: Sequence[str]) -> Rows:
     is_unnamed = np.bincount(numbers, symbols != "", len(names))[numbers] == 0
     if not is_unnamed.any():
         return rows
-    stems = [_DATE.sub("", stem(name)).strip("-_. ") for name in names]
+    stems = [_DATE.sub("", stem(name)) for name in names]
+    # A number may be a symbol, so it is a year only if that is the year of the file's bars.
+    spans = rows.frame.groupby("file")["time"].agg(["min", "median", "max"])
+    for number, middle in spans["median"][spans["max"] - spans["min"] < YEAR + DAY].items():
+        stems[number] = re.sub(rf"(?<!\d){middle.year}([-_.]?\d\d?)?(?!\d)", "", stems[number])
+    stems = [name.strip("-_. ") for name in stems]
     if len(names) > 1 and (len(set(stems)) == 1 or not all(stems)):
         folders = [base_name(name.removesuffix(base_name(name))[:-1]) for name in names]
         stems = folders if len(set(folders)) > 1 or not all(stems) else stems

@@ -16,6 +16,7 @@ from liquidjax.market.times import YEAR
 
 # As ESZ5-ESH6, VX/Z5:1:S - VX/F6:1:B, CL:BF F6-G6-H6 or FGBL.S.DEC25.MAR26.SPD.
 _SPREAD = re.compile(rf"{OUTRIGHT.pattern} ?[-:].+|\w+:.+\d.*|\w+\.S\..*\d.*")
+_SHARE_CLASS, _NUMBERED = "[A-Z]{4}", rf"\w+[{MONTH_CODES}]"  # What comes before the number.
 _MOST_LISTED = 20
 
 
@@ -51,8 +52,11 @@ def choose(rows: Rows, wanted: str | None, start: np.datetime64 | None) -> tuple
     contracts = [name for name in products if product and products[name] == product]
     if not contracts:
         problem = f"There is no symbol {wanted!r}" if wanted else "There are several symbols"
-        raise DataError(f"{problem} in the data. Choose one with --symbol: {_listing(present)}.")
-    if wanted is None and not spreads and _may_be_shares(rows, contracts):
+        hint = "" if wanted else " Or take them all, with --universe all."
+        raise DataError(
+            f"{problem} in the data. Choose one with --symbol: {_listing(present)}.{hint}"
+        )
+    if wanted is None and not spreads and _may_be_shares(rows, contracts, _SHARE_CLASS):
         raise DataError(
             f"{' and '.join(contracts[:2])} may be classes of shares, or contracts of one future."
             f" Choose one with --symbol: {', '.join(contracts)}; or {product}.FUT to roll them."
@@ -78,14 +82,14 @@ def instruments(rows: Rows) -> dict[str, list[str]]:
     futures = {
         product: names
         for product, names in by_product.items()
-        if names[1:] and not _may_be_shares(_of_symbols(rows, names), names)
+        if names[1:] and not _may_be_shares(_of_symbols(rows, names), names, _NUMBERED)
     }
     found = collections.defaultdict(list)
     for name in present:
         is_spread = _SPREAD.fullmatch(name) is not None
         if (product := _product_of_spread(name) if is_spread else product_of(name)) in futures:
             found[f"{product}.FUT"].append(name)
-        elif not (is_spread and (rows.has_ids or product)):
+        elif not (is_spread and (rows.has_ids or (product and _has_two_legs(name)))):
             found[name].append(name)
     return dict(found)
 
@@ -101,19 +105,24 @@ def _choose_contracts(rows: Rows, symbol: str, start: np.datetime64 | None) -> R
     return rows.keep(is_named.to_numpy()) if is_one else follow_volume(rows, "contract", start)
 
 
+def _has_two_legs(symbol: str) -> bool:
+    """SIX2-DE has not: it is a share and its exchange."""
+    return ".S." in symbol or len(OUTRIGHT.findall(symbol)) > 1
+
+
 def _product_of_spread(symbol: str) -> str | None:
     stem, is_named, _ = symbol.partition(".S.")
     return stem if is_named else product_of(re.split(" ?[-:]", symbol)[0])
 
 
-def _may_be_shares(rows: Rows, names: list[str]) -> bool:
-    """Whether the names are one four-letter stem and a number, and none expires as it says.
+def _may_be_shares(rows: Rows, names: list[str], pattern: str) -> bool:
+    """Whether the names are one stem of that pattern and a number, and none expires as it says.
 
     KLBN3 and KLBN4 are a company's shares, but also read as KLB for July of two years.
     """
     stems = {name.rstrip(string.digits) for name in names}
     stem = stems.pop()
-    if rows.has_ids or stems or not re.fullmatch("[A-Z]{4}", stem):
+    if rows.has_ids or stems or not re.fullmatch(pattern, stem):
         return False
     ends = rows.frame.groupby("symbol", observed=True)["time"].max()
     name, end = ends.idxmin(), ends.min()

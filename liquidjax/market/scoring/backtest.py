@@ -84,6 +84,8 @@ class Fills(NamedTuple):
 def next_opens(bars: Bars, rules: Rules) -> dict[str, np.ndarray]:
     """The fields of `Fills` that one instrument's bars decide, at each of them."""
     is_filler, is_last = halts.find_fillers(bars), np.arange(len(bars)) == len(bars) - 1
+    # A last bar with a new price may be a delisting's, at which nothing traded.
+    is_filler[-1] &= len(bars) < 2 or bars.close[-1] == bars.close[-2]
     traded = halts.at_last_trade(bars, is_filler)
     in_session = rules.in_session(bars.time + bars.interval, bars.interval) & ~is_last
     closes_out = ~in_session & ~is_filler | is_last  # At this bar's own close.

@@ -25,7 +25,7 @@ def of_forecasts(
     table = pd.DataFrame({"actual": actual, "forecast": forecast, "reference": reference})
     each = [_r_squared(own, horizon) for _, own in table.groupby(layout.member)]
     known = [r2 for r2 in each if r2 is not None]
-    by_time = statistics.cross_sectional_ics(actual, forecast, layout)
+    by_time = statistics.cross_sectional_ics(actual - reference, forecast - reference, layout)
     return {
         "instruments": len(each),
         "times": len(layout.times),

@@ -42,6 +42,7 @@ def positions(asked: Series, sizes: Series, layout: Layout, rules: Rules) -> Ser
     """The positions to hold, from each row's mean request and its size of a whole position."""
     if not rules.trades_ranks:
         return rules.allowed(asked, sizes)
+    layout = layout.exact
     ranks = np.nan_to_num(layout.ranks(asked))
     wanted = rules.allowed(_ratio(ranks, layout.mean(np.abs(ranks))[layout.moment]), sizes)
     # Unlike sizes would leave one side the larger, so that one is scaled down.
@@ -54,7 +55,7 @@ def sizes(panel: Panel, rules: Rules) -> Series:
     own, universe = panel.each(rules.sizes), panel.universe
     if len(universe) == 1:
         return own
-    layout, risks = panel.layout, list(map(risk, universe))
+    layout, risks = panel.layout.exact, list(map(risk, universe))
     step, found = max(1, _CELLS_AT_ONCE // len(universe)), np.empty(len(own))
     for first in range(0, len(layout.times), step):
         times, rows = layout.times[first : first + step], layout.moment // step == first // step

@@ -80,6 +80,11 @@ class Rules:
                 "backtest.portfolio=long_short ranks instruments, and there is only one. Give"
                 " several with --universe."
             )
+        if self.trades_ranks and len(bars.time) == sum(map(len, bars)):
+            raise ConfigError(
+                "backtest.portfolio=long_short ranks the bars that start together, and no two of"
+                " these do. Give bars that close together one time."
+            )
         if not self.in_session(bars.time, bars.interval).any():
             raise ConfigError(
                 f"None of these {describe_interval(bars.interval)} bars lies wholly within"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from liquidjax.market.bars import Bars, bars_per_year
+from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series, future_return, hides_bounce, lead
 from liquidjax.market.scoring import backtest, breadth, statistics, verdict
 from liquidjax.market.scoring.backtest import Fills
@@ -52,7 +52,7 @@ def score_returns(
     Bounce makes close-to-close returns predictable, and volatility makes log returns so.
     """
     actual = panel.gather(lambda bars: future_return(bars, horizon))
-    fills, layout, per_year = Fills.of(panel, rules), panel.layout, bars_per_year(panel.universe)
+    fills, layout, per_year = Fills.of(panel, rules), panel.layout, panel.universe.times_per_year
     is_made = ~np.isnan(forecast)
     is_judged = is_made & fills.can_trade & ~np.isnan(actual)
     tests = _TestsOfSkill(panel, forecast, is_judged, horizon, rules)
@@ -84,12 +84,16 @@ def score_returns(
 
 
 class _TestsOfSkill:
-    """The p-values of forecasts against the returns that acting on them earns."""
+    """The p-values of forecasts against the returns that acting on them earns.
+
+    Where ranks are traded, the ranks are tested, and against the other instruments' returns.
+    """
 
     def __init__(
         self, panel: Panel, forecast: Series, is_judged: backtest.Flags, horizon: int, rules: Rules
     ) -> None:
-        self._forecast, self._is_judged, self._horizon = forecast, is_judged, horizon
+        self._is_judged, self._horizon, self._across = is_judged, horizon, rules.trades_ranks
+        self._forecast = panel.layout.exact.ranks(forecast) if self._across else forecast
         self._layout, self._history = panel.layout, panel.with_history()
 
         def outcomes(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
@@ -123,11 +127,12 @@ class _TestsOfSkill:
             self._horizon,
             self._history.layout[can_trade],
             is_scored[can_trade],
+            across=self._across,
         )
 
     def _covariance(self, outcome: Series, rows: backtest.Flags) -> float | None:
         given = self._forecast[rows], outcome[rows], self._horizon, self._layout[rows]
-        return statistics.covariance_p_value(*given)
+        return statistics.covariance_p_value(*given, across=self._across)
 
 
 def score_volatility(
@@ -205,7 +210,7 @@ def _untraded(
     table = panel.table(forecast=forecast, actual=actual, position=np.nan, pnl_bps=np.nan)
     figures = _accuracy(panel, known, actual, forecast, mean, horizon)
     figures |= dict.fromkeys(("p_value", *OF_TRADING))
-    figures["bars_per_year"] = bars_per_year(panel.universe)
+    figures["bars_per_year"] = panel.universe.times_per_year
     return table.dropna(subset="actual", ignore_index=True), figures, known
 
 

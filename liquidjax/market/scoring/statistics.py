@@ -102,13 +102,24 @@ def chance_sharpe_exceeds(pnl: Series, benchmark: float = 0.0) -> float | None:
 
 
 def covariance_p_value(
-    forecast: Series, outcome: Series, horizon: int, layout: Layout | None = None
+    forecast: Series,
+    outcome: Series,
+    horizon: int,
+    layout: Layout | None = None,
+    *,
+    across: bool = False,
 ) -> float | None:
-    """One-sided, for a positive covariance. Each series is demeaned, so drift earns nothing."""
+    """One-sided, for a positive covariance. Each series is demeaned, so drift earns nothing.
+
+    The means are each instrument's own, or else those `across` the instruments at each time.
+    """
     if _is_constant(forecast) or _is_constant(outcome):
         return None
     layout = layout or Layout.of_series(len(forecast))
-    ours, theirs = (layout.along(lambda x: x - x.mean(), values) for values in (forecast, outcome))
+    ours, theirs = (
+        layout.across(values) if across else layout.along(lambda x: x - x.mean(), values)
+        for values in (forecast, outcome)
+    )
     statistic = t_of_mean(layout.mean(ours * theirs), layout.reach(horizon))
     return None if statistic is None else float(special.ndtr(-statistic))
 
@@ -119,13 +130,16 @@ def hodrick_p_value(
     horizon: int,
     layout: Layout | None = None,
     is_forecast: Bool[np.ndarray, " returns"] | None = None,
+    *,
+    across: bool = False,
 ) -> float | None:
     """The same question as `covariance_p_value`, in terms that do not overlap (Hodrick 1992).
 
     Each one-bar return meets the sum of the forecasts that covered it, and means are of the past
     alone. On a random walk the products are then a martingale's steps, however slow the forecast.
     `returns` has each forecast's next one, and may start earlier. The `layout` is theirs, and
-    `is_forecast` says which have a forecast: by default the last ones.
+    `is_forecast` says which have a forecast: by default the last ones. With `across`, the
+    forecasts are centred ranks, and each return is measured from the others' at its time.
     """
     layout = layout or Layout.of_series(len(returns))
     if is_forecast is None:
@@ -135,11 +149,13 @@ def hodrick_p_value(
         return None
 
     def leans(own: Series) -> Series:
-        return rolling(own - np.cumsum(own) / np.arange(1, len(own) + 1), horizon)
+        usual = 0 if across else np.cumsum(own) / np.arange(1, len(own) + 1)
+        return rolling(own - usual, horizon)
 
     # The mean is of all the instruments, since the errors of each one's own would add up.
     usual = lag(np.cumsum(layout.total(returns)) / np.cumsum(layout.counts), 1)
-    surprise, layout = (returns - usual[layout.moment])[is_forecast], layout[is_forecast]
+    surprise = layout.across(returns) if across else returns - usual[layout.moment]
+    surprise, layout = surprise[is_forecast], layout[is_forecast]
     products = layout.mean(layout.along(leans, forecast) * surprise)
     if not products.any():
         return None

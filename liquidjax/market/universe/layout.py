@@ -20,22 +20,36 @@ class Layout:
 
     What works along each instrument needs the rows end to end, an instrument at a time.
 
+    Bars that overlap, as a day's do in Paris and New York, share the market's move. So they count
+    as of one time, which lasts until some instrument has its next bar.
+
     Attributes:
         member: A number for each row's instrument.
         moment: Each row's place in `times`.
-        times: Those that any row has, in order.
+        times: The start of each, in order.
+        time: Each row's own.
     """
 
     member: Int64[np.ndarray, " rows"]
     moment: Int64[np.ndarray, " rows"]
     times: Shaped[np.ndarray, " times"]
+    time: Shaped[np.ndarray, " rows"]
 
     @classmethod
     def of(cls, member: Int64[np.ndarray, " rows"], time: Shaped[np.ndarray, " rows"]) -> "Layout":
-        if (time[1:] > time[:-1]).all():  # Sorting would only take longer.
-            return cls(member, np.arange(len(time)), time)
+        if (member == member[:1]).all() and (time[1:] > time[:-1]).all():  # It needs no sorting.
+            return cls(member, np.arange(len(time)), time, time)
         times, moment = np.unique(time, return_inverse=True)
-        return cls(member, moment, times)
+        is_start = _starts(member, moment, len(times))
+        return cls(member, (np.cumsum(is_start) - 1)[moment], times[is_start], time)
+
+    @functools.cached_property
+    def exact(self) -> "Layout":
+        """With only the same start counting as one time. A decision may know no later bar."""
+        if (self.times[self.moment] == self.time).all():
+            return self
+        times, moment = np.unique(self.time, return_inverse=True)
+        return Layout(self.member, moment, times, self.time)
 
     @classmethod
     def of_series(cls, count: int) -> "Layout":
@@ -52,7 +66,7 @@ class Layout:
     def __getitem__(self, is_kept: Bool[np.ndarray, " rows"]) -> "Layout":
         if is_kept.all():
             return self
-        return Layout.of(self.member[is_kept], self.times[self.moment[is_kept]])
+        return Layout.of(self.member[is_kept], self.time[is_kept])
 
     def total(self, values: Series) -> ByTime:
         """Over the instruments, at each time."""
@@ -61,6 +75,10 @@ class Layout:
     def mean(self, values: Series) -> ByTime:
         """Over the instruments, at each time. They move together, so a test takes these."""
         return self.total(values) / self.counts
+
+    def across(self, values: Series) -> Series:
+        """Less the mean of the instruments at that time."""
+        return values - self.mean(values)[self.moment]
 
     def ranks(self, values: Series) -> Series:
         """Among the rows of the same time, and centred on zero. NaN has none."""
@@ -99,6 +117,19 @@ class Layout:
         lives = pd.Series(self.moment).groupby(self.member).agg(["min", "max"])
         spanned = (lives["max"] - lives["min"] + 1).sum()
         return round(horizon * spanned / len(self.moment)) if len(self.moment) else horizon
+
+
+def _starts(
+    member: Int64[np.ndarray, " rows"], moment: Int64[np.ndarray, " rows"], count: int
+) -> Bool[np.ndarray, " count"]:
+    """The moments at which an instrument has its second row since the last such moment."""
+    latest = np.full(count, -1)
+    np.maximum.at(latest, moment, pd.Series(moment).groupby(member).shift(fill_value=-1).to_numpy())
+    is_start, start = np.zeros(count, bool), -1
+    for now, before in enumerate(latest.tolist()):
+        if before >= start:
+            is_start[now], start = True, now
+    return is_start
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -19,6 +19,7 @@ from liquidjax.market import bars as one
 from liquidjax.market.bars import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.times import describe_interval, iso
+from liquidjax.market.universe.layout import Layout, joined
 from liquidjax.market.universe.market_wide import Means
 from liquidjax.terminal import printable
 
@@ -100,6 +101,13 @@ class Universe:
         """The calendar: each time at which any member has a bar, in order."""
         times = [bars.time for bars in self]
         return np.unique(np.concatenate(times)) if times[1:] else times[0]
+
+    @functools.cached_property
+    def times_per_year(self) -> float:
+        """Bars of several members that overlap count as of one time."""
+        members = np.arange(len(self)).repeat(list(map(len, self)))
+        times = Layout.of(members, joined([bars.time for bars in self])).times
+        return one.bars_per_year(self) * (len(times) / len(self.time))
 
     @property
     def interval(self) -> np.timedelta64:

@@ -96,7 +96,7 @@ class Panel:
         return sum(part.size for part in self.parts)
 
     def __str__(self) -> str:
-        return " to ".join(iso(self.layout.times[[0, -1]]))
+        return " to ".join(iso(self.layout.exact.times[[0, -1]]))
 
     def gather(self, function: Callable[[Bars], np.ndarray]) -> np.ndarray:
         """Its rows of a `function` that gives a value at each of a member's bars."""

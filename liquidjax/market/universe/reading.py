@@ -17,10 +17,12 @@ from liquidjax.market.io.adjusting import Jump
 from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import Request, Source
 from liquidjax.market.io.rows import Rows
+from liquidjax.market.times import DAY, iso
 from liquidjax.market.universe.members import Universe, by_symbol, listing, unknown_symbol
 from liquidjax.terminal import printable
 
 ALL = "all"
+_LONGEST_HOLIDAY, _LONG_ABSENCE, _FEWEST_MISSED = 7 * DAY, 31 * DAY, 5
 
 
 def read_universe(
@@ -88,6 +90,8 @@ def _read(source: Source, wanted: Sequence[str], request: Request, min_bars: int
     # Jumps are kept at first, so that those of all the instruments can be judged together.
     options = dataclasses.replace(request.options, splits=request.options.splits or "keep")
     jumps: dict[str, list[Jump]] = {}
+    end = rows.frame["time"].to_numpy().max()
+    end = end if options.end is None else min(end, options.end)
 
     def read(symbol: str) -> Bars | None:
         frame = rows.frame.iloc[places[symbol]]
@@ -101,7 +105,9 @@ def _read(source: Source, wanted: Sequence[str], request: Request, min_bars: int
             raise
         if len(bars) >= min_bars:
             reading.warn_of_oddities(bars)
-            jumps[symbol] = [] if request.options.splits else adjusting.find_jumps(fine.frame)
+            if not request.options.splits:
+                is_delisted = bool(end - bars.time[-1] > bars.interval + _LONGEST_HOLIDAY)
+                jumps[symbol] = adjusting.find_jumps(fine.frame, is_delisted)
         return replace_unchecked(bars, options={"symbol": symbol} | request.recorded)
 
     times = rows.frame[["time"]]
@@ -119,6 +125,7 @@ def _read(source: Source, wanted: Sequence[str], request: Request, min_bars: int
     reading.warn_of_dropped(source.name, dropped)
     universe = Universe(members, source.path, dropped=dict(dropped))
     sources.warn_of_degraded(source.degraded, universe.time)
+    _warn_of_absences(universe)
     # A few bars may not show their interval.
     young = [replace_unchecked(b, interval=universe.interval) for b in short.values() if b]
     return dataclasses.replace(universe, too_short=young)
@@ -148,7 +155,7 @@ def _count_wanted(frame: pd.DataFrame, options: Options) -> int:
 
 
 def _report_short(short: Mapping[str, Bars | None], min_bars: int, are_all: bool) -> None:
-    names = [f"{symbol} ({len(bars or ())})" for symbol, bars in short.items()]
+    names = [f"{symbol} ({len(bars)})" if bars else symbol for symbol, bars in short.items()]
     if are_all:
         raise DataError(
             f"No instrument has the {min_bars:,} bars that are needed: {listing(names)}. Give more"
@@ -156,6 +163,21 @@ def _report_short(short: Mapping[str, Bars | None], min_bars: int, are_all: bool
         )
     if names:
         warn(f"Left out, with fewer than {min_bars:,} bars: {listing(names, len(names))}.")
+
+
+def _warn_of_absences(universe: Universe) -> None:
+    """The bars cannot show whether an instrument was suspended, or was sold and bought back."""
+    found = []
+    for bars in universe:
+        is_missed = np.diff(universe.time.searchsorted(bars.time)) > _FEWEST_MISSED
+        rows = np.flatnonzero(is_missed & (np.diff(bars.time) > _LONG_ABSENCE))
+        found += [f"{bars.symbol} after {iso(bars.time[row])}" for row in rows[:1]]
+    if found:
+        warn(
+            f"These have no bars for over a month, while others do: {listing(found)}. A position is"
+            " held through that, as through a suspension. If one left the universe and came back,"
+            " give its later bars another symbol."
+        )
 
 
 def _settle(source: str, jumps: Mapping[str, Sequence[Jump]]) -> None:

@@ -36,6 +36,38 @@ def test_a_folder_has_a_file_for_each(tmp_path, path):
     assert_same(market.read_universe(tmp_path), UNIVERSE)
 
 
+@pytest.mark.parametrize("path", ["{}_{}.csv", "{}/{}.csv", "{}/part-{}01.csv"])
+def test_files_of_single_years_are_joined(tmp_path, path):
+    for names, own in TABLE.groupby(["symbol", TABLE["time"].dt.year]):
+        (file := tmp_path / path.format(*names)).parent.mkdir(exist_ok=True)
+        own.drop(columns="symbol").to_csv(file, index=False)
+    assert_same(market.read_universe(tmp_path), UNIVERSE)
+
+
+@pytest.mark.parametrize("names", ["SYM1 SYM2 SYM3", "BN2 BN4 SIX2-DE", "2002 2010 2330"])
+def test_numbered_names_are_neither_contracts_nor_years(tmp_path, names):
+    for name, bars in zip(names.split(), invent(3, 400), strict=True):
+        long_table([bars]).drop(columns="symbol").to_csv(tmp_path / f"{name}.csv", index=False)
+    assert market.read_universe(tmp_path).symbols == names.split()
+
+
+def test_a_long_absence_is_named():
+    is_away = (TABLE["symbol"] == "S0") & TABLE["time"].between("2010-06-02", "2010-09-01")
+    with pytest.warns(LiquidJaxWarning, match="S0 after 2010-06-01.*another symbol"):
+        market.read_universe(TABLE[~is_away])
+
+
+def test_a_fall_on_the_last_bar_is_real_only_in_one_that_is_delisted():
+    def fallen(symbol):
+        bars = UNIVERSE[symbol]
+        return long_table(replacing(UNIVERSE, scaled_from(bars, len(bars) - 1, 0.1)))
+
+    with pytest.warns(LiquidJaxWarning, match="kept as real moves.*S2"):
+        market.read_universe(fallen("S2"))
+    with pytest.raises(DataError, match="S0 10-for-1"):
+        market.read_universe(fallen("S0"))
+
+
 def test_each_product_is_rolled_as_it_is_alone_and_shares_are_not_taken_for_contracts():
     def named(symbol, name, volume=1e4):
         return TABLE[TABLE["symbol"] == symbol].assign(symbol=name, volume=volume)
