@@ -127,6 +127,8 @@ def test_bars_that_overlap_count_as_of_one_time():
     ours, expected = figures(apart, 4), figures(universe, 1)
     for name in ("sharpe", "psr", "times", "p_value", "hodrick_p_value", "max_drawdown"):
         assert ours[name] == pytest.approx(expected[name], rel=1e-3)
+    from_noon = Panel.of(apart, slice(2, 40)).layout
+    assert from_noon.counts.tolist() == [2, *[4] * 9]
     with pytest.raises(ConfigError, match="no two of these"):
         Rules(portfolio="long_short").for_bars(apart)
 

@@ -40,7 +40,7 @@ class Layout:
         if (member == member[:1]).all() and (time[1:] > time[:-1]).all():  # It needs no sorting.
             return cls(member, np.arange(len(time)), time, time)
         times, moment = np.unique(time, return_inverse=True)
-        is_start = _starts(member, moment, len(times))
+        is_start = _starts(member, moment, times)
         return cls(member, (np.cumsum(is_start) - 1)[moment], times[is_start], time)
 
     @functools.cached_property
@@ -120,15 +120,18 @@ class Layout:
 
 
 def _starts(
-    member: Int64[np.ndarray, " rows"], moment: Int64[np.ndarray, " rows"], count: int
-) -> Bool[np.ndarray, " count"]:
-    """The moments at which an instrument has its second row since the last such moment."""
-    latest = np.full(count, -1)
+    member: Int64[np.ndarray, " rows"],
+    moment: Int64[np.ndarray, " rows"],
+    times: Shaped[np.ndarray, " times"],
+) -> Bool[np.ndarray, " times"]:
+    """Cuts the times so that no part has an instrument twice, each time at the longest pause."""
+    latest, pauses = np.full(len(times), -1), np.diff(times)
     np.maximum.at(latest, moment, pd.Series(moment).groupby(member).shift(fill_value=-1).to_numpy())
-    is_start, start = np.zeros(count, bool), -1
+    is_start, start = np.arange(len(times)) == 0, 0
     for now, before in enumerate(latest.tolist()):
         if before >= start:
-            is_start[now], start = True, now
+            start = now - int(pauses[before:now][::-1].argmax()) if now - before > 1 else now
+            is_start[start] = True
     return is_start
 
 

@@ -195,6 +195,6 @@ def _settle(source: str, jumps: Mapping[str, Sequence[Jump]]) -> None:
         )
     if moves:
         warn(
-            "These jumps are kept as real moves, since each came with heavy trading or has no"
-            f" split's ratio: {moves}. If they are splits, give --splits adjust."
+            "These jumps are kept as real moves, since each came with heavy trading or a delisting,"
+            f" or has no split's ratio: {moves}. If they are splits, give --splits adjust."
         )
