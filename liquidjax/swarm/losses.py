@@ -48,6 +48,7 @@ def weighted_sum(
 
 
 NAMES: dict[str, Loss] = {f.__name__: f for f in (mse, cross_entropy, binary_cross_entropy)}
+OF_LOGITS = ("cross_entropy", "binary_cross_entropy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +146,7 @@ def choose(
             f"{name} takes an output for each of the {given[0].output_size} targets, and there are"
             f" {width} outputs. Give a function that knows what they are."
         )
-    for sequences in given if name != "mse" else ():
+    for sequences in given if name in OF_LOGITS else ():
         _check_probabilities(name, sequences.targets())
     weights = _scaled(output_weights, given[0].output_size)
     return ByOutput(name, weights, weights) if with_gaps or len(set(weights)) > 1 else plain

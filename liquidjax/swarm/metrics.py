@@ -39,14 +39,17 @@ def _by_score(scores: PerTarget, is_positive: Truth) -> tuple[np.ndarray, np.nda
 
 
 _BLOCKS = 20
-_AREAS = {"auroc": auroc, "auprc": auprc}
-OF_CLASSES = ("accuracy", *_AREAS)
 
 
 def _accuracy(are_apart: bool, logits: Outputs, y: Outputs) -> float:
     if are_apart:
         return float(((logits > 0) == y)[~np.isnan(y)].mean())
     return float(np.mean(logits.argmax(axis=1) == y.argmax(axis=1)))
+
+
+_OF_CHOICES = {"accuracy": _accuracy}
+_AREAS = {"auroc": auroc, "auprc": auprc}
+OF_CLASSES = (*_OF_CHOICES, *_AREAS)
 
 
 def _mean_area(
@@ -211,11 +214,11 @@ def _of_classes(name: str, data: Sequences, loss: Any, outputs: int) -> Function
     y = data.targets()
     are_apart = y.shape[1] == 1 or "binary_cross_entropy" in (loss, data.loss)
     is_of_classes = np.isin(y[~np.isnan(y)], (0, 1)).all() and (are_apart or (y.sum(1) == 1).all())
-    are_logits = not (name == "accuracy" and are_apart and loss == "mse")
+    are_logits = not (name in _OF_CHOICES and are_apart and loss == "mse")
     if not (is_of_classes and are_logits and outputs == y.shape[1]):
         raise DataError(f"{name} is for classes. Make the data with Sequences.classes(x, labels).")
-    if name == "accuracy":
-        return functools.partial(_accuracy, are_apart)
+    if name in _OF_CHOICES:
+        return functools.partial(_OF_CHOICES[name], are_apart)
     _check_mixed(name, y)
     counted: Sequence[int] = range(outputs)
     if outputs == 2 and not are_apart:  # Text does not say which is positive, so the rarer is.

@@ -155,7 +155,7 @@ class Model:
         loss, schema = self.loss, self.encoding.schema
         if loss not in tuple(losses.NAMES):  # The user's own loss takes what its labels call for.
             loss = schema.loss if schema and schema.target_size == self.output_size else "mse"
-        if loss == "mse":
+        if loss not in losses.OF_LOGITS:
             raise ConfigError("This model's outputs are quantities, not logits. Use predict.")
         logits = self.predict(x, dt, mask).astype(float)
         are_apart = loss == "binary_cross_entropy" or self.output_size == 1

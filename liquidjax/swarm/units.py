@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from liquidjax.errors import DataError
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
-from liquidjax.swarm.losses import ByOutput, Loss, mse
+from liquidjax.swarm.losses import OF_LOGITS, ByOutput, Loss, mse
 
 Outputs = Float[np.ndarray, " outputs"]
 
@@ -58,7 +58,7 @@ class _Restoring:
 
 def output_scaling(loss: str | Loss, train: Sequences, outputs: int) -> Scaling | None:
     """Where the outputs lie, and how widely. Logits need no scaling."""
-    if loss == "mse":
+    if isinstance(loss, str) and loss not in OF_LOGITS:
         return Scaling.of_targets(train.targets())
     if callable(loss) and train.loss == "mse":
         in_float32 = jax.dtypes.canonicalize_dtype(float) == np.float32

@@ -122,7 +122,8 @@ def check_the_cell():
         readout = network.params["readout"]
         outputs.append(h @ readout["kernel"] + readout["bias"])
     assert len(outputs) == 2
-    np.testing.assert_allclose(model.predict(x[None])[0, -1], np.mean(outputs, axis=0), atol=1e-5)
+    found = model.predict(x[None], np.ones((1, len(x))))[0, -1]
+    np.testing.assert_allclose(found, np.mean(outputs, axis=0), atol=1e-5)
 
 
 def check_the_trading_rule():

@@ -66,9 +66,9 @@ def _with_liquidjax(settings: dict[str, Any], seed: int) -> tuple[Curve, list[Da
         curve += [(seconds, trial.val_loss) for trial in latest if trial.val_loss is not None]
 
     def arrays(windows: swarm.Sequences) -> Data:
-        x, dt, _ = windows.steps(slice(None))
-        y = windows.arrays.y[windows.arrays.starts[:, None] + windows.arrays.steps]
-        return Data(x, y, dt, weight=windows.is_scored.astype(np.float32))
+        rows = windows.arrays.starts[:, None] + windows.arrays.steps
+        x, dt, _ = windows.arrays.steps_at(rows, np.ones(rows.shape, bool))
+        return Data(x, windows.arrays.y[rows], dt, weight=windows.is_scored.astype(np.float32))
 
     first = {name: space[name].clip(defaults.hyperparameters[name]) for name in space}
     return curve, list(map(arrays, parts)), {name: vars(space[name]) for name in space}, first

@@ -187,7 +187,7 @@ class NativeLoop:
         target_loss = self._model.target_loss
         if target_loss in losses.NAMES.values():
             target_loss = losses.ByOutput(target_loss.__name__, (1.0,) * columns, (1.0,) * columns)
-        if isinstance(target_loss, losses.ByOutput):
+        if isinstance(target_loss, losses.ByOutput) and target_loss.name in _LOSSES:
             is_binary = target_loss.name == "cross_entropy" and columns == 1
             return structs.Loss(
                 kind=_LOSSES["binary_cross_entropy" if is_binary else target_loss.name],
