@@ -2,7 +2,7 @@
 
     python experiments/tune_arrays.py --config configs/arrays.py
 
-It takes about 10 s on two cores. The best validation loss is about 0.002, where the target's
+It takes about 10 s on two cores. The best validation loss is about 0.0014, where the target's
 variance is 1.9 and no forecast that ignores the time gaps gets under 0.1.
 """
 
