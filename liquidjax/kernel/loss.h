@@ -10,9 +10,10 @@ namespace cfc {
 using LossCallback = double (*)(Size count, Real* outputs, const Real* y, const Real* weight);
 
 // Each output counts by its `learnt` weight in the gradient, and by its `reported` one in the loss.
+// The pinball loss has the fields of `swarm.quantiles.Pinball`.
 struct Loss {
-  enum Kind : Size { kMse, kBinaryCrossEntropy, kCrossEntropy, kCallback } kind;
-  const Real *learnt, *reported;
+  enum Kind : Size { kMse, kBinaryCrossEntropy, kCrossEntropy, kPinball, kCallback } kind;
+  const Real *learnt, *reported, *levels, *offsets;
   LossCallback callback;
 };
 
@@ -68,6 +69,31 @@ inline Real cross_entropy(const Loss& loss, Real* logits, const Real* y, Size co
   return total + mass * std::log(odds);
 }
 
+// Each of the target's `columns` has `levels` outputs. The loss is of them in order, which `errors`
+// has room for, and the gradient is of them as they stand.
+inline Real pinball(const Loss& loss, Real* outputs, const Real* y, Size columns, Size levels,
+                    Real weight, Real* errors) {
+  Size present = std::count_if(y, y + columns, [](Real v) { return v == v; });
+  Real total = 0, share = Real(1) / (present * levels);
+  for (Size c = 0; c < columns; ++c, outputs += levels) {
+    if (y[c] != y[c]) {
+      std::fill_n(outputs, levels, 0);
+      continue;
+    }
+    for (Size k = 0; k < levels; ++k) {
+      Real error = outputs[k] + loss.offsets[c * levels + k] - y[c];
+      outputs[k] = share * weight * ((error > 0) - loss.levels[k]);
+      Size place = k;
+      for (; place > 0 && errors[place - 1] > error; --place) errors[place] = errors[place - 1];
+      errors[place] = error;
+    }
+    for (Size k = 0; k < levels; ++k) {
+      total += loss.reported[c] * errors[k] * ((errors[k] > 0) - loss.levels[k]);
+    }
+  }
+  return share * total;
+}
+
 // The targets of some outputs, a row for each.
 class Targets {
  public:
@@ -105,13 +131,15 @@ class Targets {
   const Arrays& arrays_;
   std::vector<Real> weight_, y_, outputs_;
 
-  Real score_one(const Loss& loss, Real* outputs, const Real* y, Real weight) const {
-    Size count = arrays_.outputs;
+  Real score_one(const Loss& loss, Real* outputs, const Real* y, Real weight) {
+    Size count = arrays_.outputs, columns = arrays_.columns;
     switch (loss.kind) {
       case Loss::kMse: return by_output<squared_error>(loss, outputs, y, count, weight);
       case Loss::kBinaryCrossEntropy:
         return by_output<binary_cross_entropy>(loss, outputs, y, count, weight);
       case Loss::kCrossEntropy: return cross_entropy(loss, outputs, y, count, weight);
+      case Loss::kPinball:
+        return pinball(loss, outputs, y, columns, count / columns, weight, outputs_.data());
       default: return 0;
     }
   }

@@ -47,8 +47,12 @@ class Arrays(_Struct):
 class Loss(_Struct):
     """A built-in loss, or a callback to the user's."""
 
-    MSE, BINARY_CROSS_ENTROPY, CROSS_ENTROPY, CALLBACK = range(4)
-    _fields_ = (("kind", Size), *_fields(Address, "learnt reported"), ("callback", LossCallback))
+    MSE, BINARY_CROSS_ENTROPY, CROSS_ENTROPY, PINBALL, CALLBACK = range(5)
+    _fields_ = (
+        ("kind", Size),
+        *_fields(Address, "learnt reported levels offsets"),
+        ("callback", LossCallback),
+    )
 
 
 class Work(_Struct):

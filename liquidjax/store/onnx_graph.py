@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -265,6 +265,15 @@ def _cumsum(graph: _Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.add("CumSum", x, _integers(eqn.params["axis"]), reverse=int(eqn.params["reverse"]))
 
 
+def _sort(graph: _Graph, eqn: JaxprEqn, x: Value, *carried: Value) -> list[Value]:
+    if carried:
+        raise _refusal(eqn, " of one array by another")
+    axis = eqn.params["dimension"]
+    ordered = graph.add("TopK", x, _integers([_avals(eqn)[0].shape[axis]]), axis=axis, largest=0)
+    cast(onnx.NodeProto, graph.sources[ordered]).output.append(f"{ordered}_places")
+    return [ordered]
+
+
 def _round(graph: _Graph, eqn: JaxprEqn, x: Value) -> Value:
     def away_from_zero(x: jax.Array) -> jax.Array:
         return jnp.where(abs(x) % 1 == 0.5, x + jnp.sign(x) / 2, jnp.round(x))
@@ -413,6 +422,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "rem": _operator("Mod", fmod=1),
     "round": _round,
     "cumsum": _cumsum,
+    "sort": _sort,
     "select_n": _select,
     "convert_element_type": _convert,
     "dot_general": _dot,

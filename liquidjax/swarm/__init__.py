@@ -13,6 +13,7 @@ from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import hyperparameters_of
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
+from liquidjax.swarm.quantiles import Quantiles
 from liquidjax.swarm.training import MonitorOptions
 from liquidjax.swarm.trial import Trial, load
 from liquidjax.swarm.tuning.defaults import default_space
@@ -24,6 +25,7 @@ __all__ = [
     "MonitorOptions",
     "Network",
     "Objective",
+    "Quantiles",
     "Race",
     "Scaling",
     "Search",

@@ -68,7 +68,8 @@ class Swarm:
         self.optimizer, self.train, self.plan, self.init = optimizer, train, plan, init
         self._folds, self._is_frozen = folds, frozen is not None
         self.encoding = encoding = encoding or Encoding()
-        self.sizes = encoding.feature_count(train.input_size), outputs or train.output_size
+        outputs = outputs or losses.outputs_for(loss, train)
+        self.sizes = encoding.feature_count(train.input_size), outputs
         self._target_loss = losses.choose(
             loss, train, validation, output_weights=output_weights, outputs=outputs
         )

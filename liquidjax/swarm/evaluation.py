@@ -21,6 +21,7 @@ from liquidjax.swarm.losses import Loss
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import Factory
 from liquidjax.swarm.preparing import prepare
+from liquidjax.swarm.quantiles import Quantiles
 from liquidjax.swarm.training import Budget, MonitorOptions, Observer, Plan
 from liquidjax.swarm.trial import Trial
 
@@ -92,8 +93,9 @@ def evaluate(
             Default: only the loss and the gradient norm, which the flags need.
         activation: The backbone's: "lecun_tanh", the default, "silu", "relu", "tanh" or "gelu".
         mixed_memory: Whether an LSTM step runs before each update. By default none does.
-        loss: "mse", "cross_entropy", "binary_cross_entropy", or a function `(outputs, y)` that
-            reduces their last axis. Default: the one that the targets or labels call for.
+        loss: "mse", "cross_entropy", "binary_cross_entropy", some `Quantiles`, or a function
+            `(outputs, y)` that reduces their last axis. Default: the one that the targets or labels
+            call for.
         schedule: A function from the epochs done, such as 2.25, to a factor on the learning rate:
             `optax.cosine_decay_schedule(1.0, epochs)`, for one.
         backend: "native" trains dense CfCs in the CPU kernel, and "jax" all in JAX. "auto" is
@@ -110,6 +112,7 @@ def evaluate(
         observe: Is given the progress, whose `fraction` goes from 0 to 1, a few times a second.
         scale: Whether the inputs and the targets are scaled, and the time constants that a particle
             leaves out come from `dt`. Losses and outputs are in your units either way.
+            Under `Quantiles` the targets always are.
         outputs: How many a network has, for a `loss` that takes more than there are targets.
 
     Returns:
@@ -190,7 +193,8 @@ def set_up(
     plan = Plan.for_this_machine(**some("layout", "memory_mb", "precision", "backend"))
     keywords = scoring | some("monitor", "init", "backend")
     keywords |= {"frozen": frozen and frozen.params, "encoding": encoding}
-    keywords["scales_targets"] = settings["scale"] and not earlier
+    is_scaled = settings["scale"] or isinstance(scoring["loss"], Quantiles)
+    keywords["scales_targets"] = is_scaled and not earlier
     swarm = Swarm(train, validation, plan, keeps_outputs, folds, parser.optimizer, **keywords)
     if validation is None and settings["metric"] is not None:
         raise ConfigError("A metric is of the validation sequences. Give some, or folds.")

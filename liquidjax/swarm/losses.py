@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from liquidjax.errors import ConfigError, DataError, check_choice
 from liquidjax.swarm.data.columns import as_floats
 from liquidjax.swarm.data.sequences import Sequences
+from liquidjax.swarm.quantiles import Quantiles
 
 Loss = Callable[[Float[Array, "*steps outputs"], Float[Array, "*steps outputs"]], Array]
 
@@ -123,6 +124,11 @@ def named(name: str) -> Loss:
     return NAMES[name]
 
 
+def outputs_for(loss: str | Loss | None, data: Sequences) -> int:
+    """How many a network has, unless the user says."""
+    return data.output_size * (len(loss.levels) if isinstance(loss, Quantiles) else 1)
+
+
 def choose(
     loss: str | Loss | None,
     *data: Sequences | None,
@@ -132,23 +138,30 @@ def choose(
     """The function that `loss` names. None is the one that suits the first of `data`."""
     given = [sequences for sequences in data if sequences is not None]
     with_gaps = [y for sequences in given if np.isnan(y := sequences.targets()).any()]
-    width = given[0].output_size if outputs is None else outputs
+    columns, usual = given[0].output_size, outputs_for(loss, given[0])
+    width = usual if outputs is None else outputs
     if callable(loss):
         if output_weights is not None:
             raise ConfigError("output_weights are for the named losses. Put them in your function.")
+        if isinstance(loss, Quantiles):
+            if given[0].loss != "mse":
+                raise DataError("Quantiles are of quantities, and these targets are classes.")
+            if width != usual:
+                raise ConfigError(f"Here {loss} takes {usual} outputs, and there are {width}.")
+            return loss.of_columns(columns)
         own = _Own(loss, id(loss), sample(loss, given[0], width))
         for y in with_gaps:
             _check_skips_missing(loss, y[np.isnan(y).any(axis=1)][:64], width)
         return own
     plain = named(name := given[0].loss if loss is None else loss)
-    if width != given[0].output_size:
+    if width != columns:
         raise ConfigError(
-            f"{name} takes an output for each of the {given[0].output_size} targets, and there are"
-            f" {width} outputs. Give a function that knows what they are."
+            f"{name} takes an output for each of the {columns} targets, and there are {width}"
+            " outputs. Give a function that knows what they are."
         )
     for sequences in given if name in OF_LOGITS else ():
         _check_probabilities(name, sequences.targets())
-    weights = _scaled(output_weights, given[0].output_size)
+    weights = _scaled(output_weights, columns)
     return ByOutput(name, weights, weights) if with_gaps or len(set(weights)) > 1 else plain
 
 

@@ -31,6 +31,7 @@ from liquidjax.swarm.data.encoding import Encoding
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.forms import label
+from liquidjax.swarm.quantiles import Quantiles
 
 State = Float[np.ndarray, " state"]
 
@@ -211,7 +212,7 @@ class Model:
         x = encoding.scaled(x).astype(dtype, copy=False)  # It is scaled before it is rounded.
         with jax.default_device(machine.host_device()):  # It is over before a GPU would begin.
             outputs, state = self._compiled_step(self._checked_state(state), x, dtype.type(dt))
-        return encoding.restored(np.asarray(outputs)), np.asarray(state)
+        return self._restored(np.asarray(outputs)), np.asarray(state)
 
     def unroll(
         self, state: State, x: ArrayLike, dt: ArrayLike | None = None
@@ -230,7 +231,7 @@ class Model:
         """
         own, kept, arrays = self._begun(state, x, dt)
         outputs, own = self._unroll(own, arrays, np.arange(len(arrays.x)))
-        return self.encoding.restored(outputs), np.concatenate([own, kept])
+        return self._restored(outputs), np.concatenate([own, kept])
 
     def unroll_each(
         self, states: Sequence[State], x: Sequence[ArrayLike], dt: Sequence[ArrayLike | None]
@@ -256,7 +257,7 @@ class Model:
             parts.append(outputs)
         outputs = np.concatenate(parts, axis=1)
         return [
-            (self.encoding.restored(outputs[i, :length]), np.concatenate([state[i], kept[i]]))
+            (self._restored(outputs[i, :length]), np.concatenate([state[i], kept[i]]))
             for i, length in enumerate(lengths)
         ]
 
@@ -266,7 +267,7 @@ class Model:
         def step(state: Array, x: Array, dt: Array) -> tuple[Array, Array]:
             x = x if self.scaling is None else self.scaling.apply(x)
             outputs, state = self._scaled_step(state, self.encoding.scaled(x), dt)
-            return self.encoding.restored(outputs.astype(x.dtype)), state
+            return self._restored(outputs.astype(x.dtype)), state
 
         return step
 
@@ -321,7 +322,7 @@ class Model:
         """The inverse of `stored`. `source` names the file in an error."""
         arrays, description = stored
         try:
-            scaling, weights = description["scaling"], description["output_weights"]
+            scaling, loss, weights = (description[n] for n in ("scaling", "loss", "output_weights"))
             encoding = Encoding.from_stored(arrays, description)
             return Model(
                 networks=tuple(
@@ -333,7 +334,8 @@ class Model:
                 scaling=scaling
                 and Scaling(arrays["scaling/mean"], arrays["scaling/spread"], scaling["clip"]),
                 output_weights=weights and tuple(weights),
-                **{name: description[name] for name in ("has_memory", "loss", "notes")},
+                loss=Quantiles(*loss["quantiles"]) if isinstance(loss, dict) else loss,
+                **{name: description[name] for name in ("has_memory", "notes")},
             )
         except (KeyError, TypeError) as error:
             raise RunError(f"The model {source} is damaged: {error!r}.") from error
@@ -373,7 +375,12 @@ class Model:
             is_own = arrays.mask[spans(arrays.starts, lengths)]
             is_own[places] = True
             outputs = outputs[np.maximum.accumulate(np.where(is_own, np.arange(len(outputs)), 0))]
-        return self.encoding.restored(outputs if by_step else outputs[places + lengths - 1])
+        return self._restored(outputs if by_step else outputs[places + lengths - 1])
+
+    def _restored(self, outputs: Any) -> Any:
+        """The networks' mean outputs, in the targets' units."""
+        outputs = self.encoding.restored(outputs)
+        return self.loss.sorted(outputs) if isinstance(self.loss, Quantiles) else outputs
 
     def _begun(self, state: State, x: Any, dt: Any) -> tuple[State, State, Arrays]:
         """The networks' state before some steps, the inputs' after them, and the steps encoded."""
@@ -459,8 +466,10 @@ def by_network(params: PyTree) -> list[PyTree]:
     return [first, *(params[f"{_COMPANION}{i}"] for i in range(len(params) - len(first)))]
 
 
-def saved_name(choice: Any) -> str:
+def saved_name(choice: Any) -> str | dict[str, Any]:
     """A function's stand-in is no valid name, so whatever needs it fails and says why."""
+    if isinstance(choice, Quantiles):
+        return {"quantiles": choice.levels}
     return f"{label(choice)}, a function that was not saved" if callable(choice) else choice
 
 

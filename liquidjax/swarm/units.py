@@ -17,6 +17,7 @@ from liquidjax.errors import DataError
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.losses import OF_LOGITS, ByOutput, Loss, mse
+from liquidjax.swarm.quantiles import Pinball, Quantiles
 
 Outputs = Float[np.ndarray, " outputs"]
 
@@ -60,6 +61,8 @@ def output_scaling(loss: str | Loss, train: Sequences, outputs: int) -> Scaling 
     """Where the outputs lie, and how widely. Logits need no scaling."""
     if isinstance(loss, str) and loss not in OF_LOGITS:
         return Scaling.of_targets(train.targets())
+    if isinstance(loss, Quantiles):
+        return loss.scaling(train.targets())
     if callable(loss) and train.loss == "mse":
         in_float32 = jax.dtypes.canonicalize_dtype(float) == np.float32
         if in_float32 and Scaling.of_targets(train.targets()).needs_float64:
@@ -81,6 +84,15 @@ def for_training(loss: Loss, scaling: Scaling | None, train: Sequences, is_weigh
         scaled: Loss = ByOutput("mse", reported if is_weighted else (1.0,) * len(shares), reported)
         is_plain = loss is mse and len(shares) == 1
         return Units(mse if is_plain else scaled, float(shares.mean()), scaling, scaling)
+    if isinstance(loss, Pinball):
+        count = len(loss.levels)
+        targets = Scaling(scaling.mean[count // 2 :: count], scaling.spread[::count], math.inf)
+        offsets = (scaling.mean - targets.mean.repeat(count)) / scaling.spread
+        unit = float(targets.spread.mean())
+        reported = tuple((targets.spread / unit).tolist())
+        return Units(
+            Pinball(loss.levels, tuple(offsets.tolist()), reported), unit, scaling, targets
+        )
     unit = float(scaling.spread @ _root_mean_square(_gradients(loss, train)(scaling.mean)))
     unit = unit if 0 < unit < math.inf else 1.0
     mean, spread = (tuple(values.tolist()) for values in (scaling.mean, scaling.spread))

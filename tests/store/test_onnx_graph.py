@@ -147,6 +147,7 @@ CASES = {
         [lax.switch(whole(x)[0, 0] + i, [jnp.sin, jnp.cos, jnp.exp], y) for i in (-9, 1, 9)],
         lax.cond(True, jnp.sin, jnp.sort, x),
     ),
+    "sorting": lambda x, y: (jnp.sort(x), jnp.sort(y, axis=0), jnp.sort(x, descending=True)),
     "results that are not computed": lambda x, y: (x, x, W, 1.5),
 }
 
@@ -288,7 +289,7 @@ def written(x):
 @pytest.mark.parametrize(
     ("words", "function"),
     [
-        ("'sort'", lambda x: jnp.sort(x) + 1),
+        ("'sort' of one array by another", lambda x: jnp.argsort(x) + 1),
         ("'while'", lambda x: lax.while_loop(lambda x: x.max() < 5, lambda x: 2 * x, x)),
         ("'and' on int32", lambda x: whole(x) & 3),
         ("'convert_element_type' on bfloat16", lambda x: x.astype(jnp.bfloat16)),

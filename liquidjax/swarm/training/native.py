@@ -18,6 +18,7 @@ from liquidjax.kernel import structs
 from liquidjax.kernel.network import Flat, FusedNetwork
 from liquidjax.swarm import losses
 from liquidjax.swarm.data.arrays import Arrays
+from liquidjax.swarm.quantiles import Pinball
 from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.network import STRETCH, PaddedNetwork
 
@@ -185,6 +186,9 @@ class NativeLoop:
 
     def _loss(self, most: int, columns: int) -> structs.Loss:
         target_loss = self._model.target_loss
+        if isinstance(target_loss, Pinball):
+            given = {name: np.array(own, self._dtype) for name, own in vars(target_loss).items()}
+            return structs.Loss(kind=structs.Loss.PINBALL, **given)
         if target_loss in losses.NAMES.values():
             target_loss = losses.ByOutput(target_loss.__name__, (1.0,) * columns, (1.0,) * columns)
         if isinstance(target_loss, losses.ByOutput) and target_loss.name in _LOSSES:

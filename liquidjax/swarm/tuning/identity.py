@@ -19,7 +19,9 @@ from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.evaluation import USUAL_FORM
 from liquidjax.swarm.forms import has_own_cell, label
+from liquidjax.swarm.model import saved_name
 from liquidjax.swarm.particle import Particle
+from liquidjax.swarm.quantiles import Quantiles
 from liquidjax.swarm.training import Budget
 from liquidjax.swarm.tuning.spaces import SearchSpace
 
@@ -62,8 +64,8 @@ def of(
         "train": _digest(train.arrays),
         "validation": data[1] and _digest(data[1].arrays),
         "folds": list(map(str, folds)) if isinstance(folds, list | tuple) else folds,
-        "loss": loss
-        if isinstance(loss, str)
+        "loss": saved_name(loss)
+        if isinstance(loss, str | Quantiles)
         else _rounded(losses.sample(loss, train, swarm.sizes[1])),
         "schedule": schedule and _rounded(map(schedule, done)),
         "optimizer": _option(settings["optimizer"]),
