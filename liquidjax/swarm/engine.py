@@ -30,11 +30,12 @@ from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import as_given
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
+from liquidjax.swarm.training.demand import Demand
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.loop import Portion
 from liquidjax.swarm.training.native import unimplemented
 from liquidjax.swarm.training.network import PaddedNetwork
-from liquidjax.swarm.training.plan import Demand, Group, Planner, distribute, float_bytes
+from liquidjax.swarm.training.plan import Group, Planner, distribute, float_bytes
 from liquidjax.swarm.trial import Trial, as_trial
 
 

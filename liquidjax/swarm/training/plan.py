@@ -16,8 +16,8 @@ from jaxtyping import PyTree
 from liquidjax import machine
 from liquidjax.errors import ConfigError, check_choice, check_number, warn
 from liquidjax.kernel import library
-from liquidjax.networks import CfC, Family, Spec
-from liquidjax.optim.optimizers import Recipe
+from liquidjax.networks import Family, Spec
+from liquidjax.swarm.training.demand import Demand
 
 BACKENDS = ("auto", "native", "jax")
 LAYOUTS = ("auto", "single", "grouped")
@@ -29,7 +29,6 @@ _TILES: tuple[int, ...] = (8, 16, 32, 64)
 _IDLE_WORK_CPU = 2**18
 _IDLE_WORK_ACCELERATOR = 2**30
 _TOLERATED_PADDING = 6
-_WEIGHTS_IN_CACHE, _STEPS_IN_CACHE = 2**16, 128
 # Weights, best weights, two moments and the batch's gradient, then the loop's working copies.
 _COPIES_OF_WEIGHTS = 12
 
@@ -85,41 +84,6 @@ def _backend(wanted: str, layout: str) -> str:
         warn(f"{error} JAX trains instead, which is slower.")
         return "jax"
     return "native"
-
-
-class Demand(NamedTuple):
-    """What the planner needs to know of one network."""
-
-    family: Family
-    spec: Spec
-    batch_size: int
-    optimizer: str | Recipe = "adamw"
-    unimplemented: tuple[str, ...] = ()  # The hyperparameters that it sets and the kernel lacks.
-    data: int = 0  # Folds that scale their targets differently have different data.
-
-    @property
-    def suits_kernel(self) -> bool:
-        return isinstance(self.family, CfC) and not self.unimplemented
-
-    def check_backend(self, wanted: str) -> None:
-        """Refuses to leave a network of the kernel's to JAX, if the user asked for the kernel."""
-        if wanted == "native" and self.unimplemented and isinstance(self.family, CfC):
-            raise ConfigError(
-                f"The CPU kernel does not implement {' or '.join(self.unimplemented)}. Leave the"
-                " backend at auto, and JAX will train this network."
-            )
-
-    @property
-    def pads(self) -> bool:
-        """A user's optimizer may read a tensor's shape, or move a weight that has no gradient."""
-        return isinstance(self.optimizer, str)
-
-    @property
-    def kind(self) -> Hashable:
-        """Networks of one kind can be one batch."""
-        family, spec = self.family, self.spec
-        shape = family.kind(spec) if self.pads else family.envelope([spec], int)
-        return family, shape, self.optimizer, self.data
 
 
 class Group(NamedTuple):
@@ -260,7 +224,7 @@ class Planner:
     def _tile(self, group: Group) -> int:
         """The cheapest for an epoch. A small tile wastes less; a large one iterates less often."""
         if group.native:
-            return self._native_tile(group)
+            return self.demands[group.indices[0]].native_tile(self.length)
         # Each iteration has a fixed cost, counted here in sequences: mostly reading the weights.
         if self.plan.accelerator:
             tiles, fixed = _TILES[1:], 16 + _IDLE_WORK_ACCELERATOR / group.multiply_adds
@@ -272,14 +236,6 @@ class Planner:
         return min(
             tiles, key=lambda t: (t + fixed) * self._tiles_a_sequence(group._replace(tile=t))
         )
-
-    def _native_tile(self, group: Group) -> int:
-        """An even share of a batch, in eights, whose steps fit in a core's cache."""
-        # Weights that do not fit there are fetched at every step, which more sequences repay.
-        least = 32 if group.multiply_adds > _WEIGHTS_IN_CACHE else 8
-        size = self.demands[group.indices[0]].batch_size
-        tiles = math.ceil(size / max(least, _STEPS_IN_CACHE // self.length))
-        return 8 * math.ceil(size / tiles / 8)
 
     def _tiles_a_sequence(self, group: Group) -> float:
         sizes = [self.demands[i].batch_size for i in group.indices]
