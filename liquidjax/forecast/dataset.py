@@ -34,7 +34,7 @@ class Dataset:
     """Scaled features and targets for every bar, to be cut into windows of `length`.
 
     The members lie end to end, and no window crosses from one to the next. A `span` is of the
-    universe's calendar. Where the user's own target has a gap, `y` is NaN and is not learnt from.
+    universe's calendar. Where the target is not known, `y` is NaN and is not learnt from.
     """
 
     universe: Universe
@@ -79,7 +79,8 @@ class Dataset:
         """With scales that are already fitted. It overwrites `features`, which may be large."""
         for part in np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE)):
             part[:] = scaling.apply(part)
-        y = joined([target.learnt(bars).astype(np.float32) for bars in universe])
+        learnt = (universe.unless_left(b, target.learnt(b), target.horizon) for b in universe)
+        y = joined([own.astype(np.float32) for own in learnt])
         dt = joined([elapsed(bars).astype(np.float32) for bars in universe])
         frame = Frame(*map(joined, zip(*map(target.frame, universe), strict=True)))
         return cls(universe, inputs, scaling, target, features, y, dt, frame, length)

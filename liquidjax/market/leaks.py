@@ -22,6 +22,7 @@ from liquidjax.market.other_markets import Market
 from liquidjax.market.returns import Series, close_to_close, future_return, tradable_return
 from liquidjax.market.targets import Target
 from liquidjax.market.times import DAY, MONDAY, describe_interval, iso, to_interval
+from liquidjax.market.universe import closing
 from liquidjax.market.universe.members import Universe
 
 _SPANS = (1, 2, 5, 10, 22)
@@ -35,6 +36,11 @@ _WITH_RETURNS = 0.5
 _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
 _WITH_SIZES = 0.99  # Volatility or volume may well be nearly known, but not entirely.
 _CHANCE = 2e-7  # So small, since each of a hundred columns takes some hundreds of tests.
+_REMEDIES = {
+    "the column": "Each value must be known by its bar's close; `market.find_leaks` can check that.",
+    "the other": "In both files, each time must be its bar's start, in the right zone.",
+    "the market": "Give each bar the time at which it starts, or set features.market_wide=False.",
+}
 
 RowNumbers = Int64[np.ndarray, " rows"]
 Views = Mapping[str, np.ndarray]  # Ways to look at one input, by name.
@@ -59,14 +65,18 @@ class CalendarUnit(NamedTuple):
     starts: RowNumbers
 
 
-def suspect_inputs(data: Bars | Universe, columns: Sequence[str], target: Target) -> list[str]:
-    """For each own column and other market that seems to leak, a clause that says why.
+def suspect_inputs(
+    data: Bars | Universe, columns: Sequence[str], target: Target, market_wide: bool = False
+) -> list[str]:
+    """For each own column, other market or the `market_wide` inputs, why it seems to leak.
 
     A column is made alike for all of a universe's members, so only the longest few are tested.
     """
     universe, found = Universe.of(data), dict[str, str]()
+    if market_wide and (sign := closing.sign_of_unlike_closes(universe.market)):
+        found[""] = f"the market-wide inputs seem to know the future: {sign}"
     if not columns and not universe.also:
-        return []
+        return list(found.values())
     for bars in sorted(universe, key=len, reverse=True)[:_MOST_MEMBERS]:
         whose = "" if universe.is_lone else f"for {bars.symbol}, "
         for name, sign in _signs(bars, columns, target).items():
@@ -96,15 +106,13 @@ def _signs(bars: Bars, columns: Sequence[str], target: Target) -> dict[str, str 
     return signs
 
 
-def warn_of_leaks(universe: Universe, columns: Sequence[str], target: Target) -> list[str]:
+def warn_of_leaks(
+    universe: Universe, columns: Sequence[str], target: Target, market_wide: bool = False
+) -> list[str]:
     """Warns of the `suspect_inputs`, and returns them."""
-    suspects = suspect_inputs(universe, columns, target)
+    suspects = suspect_inputs(universe, columns, target, market_wide)
     for suspect in suspects:
-        remedy = (
-            "Each value must be known by its bar's close, which `market.find_leaks` can check."
-            if suspect.startswith("the column")
-            else "In both files, each time must be its bar's start, in the right zone."
-        )
+        remedy = next(text for start, text in _REMEDIES.items() if suspect.startswith(start))
         warn(f"{suspect[0].upper()}{suspect[1:]}. {remedy}")
     for other in universe.also:
         _warn_of_early_days(other)

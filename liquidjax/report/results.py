@@ -153,7 +153,9 @@ def notes(summary: Summary) -> list[str]:
 
 def _of_universe(summary: Summary) -> list[str]:
     lines = []
-    if choice := summary.get("market_wide"):
+    if leak := (choice := summary.get("market_wide", {})).get("leak"):
+        lines.append(f"The market-wide inputs are not used, since they would leak: {leak}.")
+    elif choice:
         ours, theirs = (shown(choice[f"val_loss_{side}"], "{:.4g}") for side in ("with", "without"))
         lines.append(
             f"The market-wide inputs are {'used' if choice['is_used'] else 'not used'}: the"

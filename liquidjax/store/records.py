@@ -76,6 +76,7 @@ class MarketWide(TypedDict):
     is_used: bool
     val_loss_with: Figure
     val_loss_without: Figure
+    leak: NotRequired[str]
 
 
 class Manifest(TypedDict):

@@ -107,6 +107,16 @@ def test_validation_takes_the_market_wide_inputs_where_the_market_leads(tmp_path
     assert "market: return" in [each["name"] for each in run.summary["importance"]["inputs"]]
 
 
+def test_days_that_close_apart_do_not_leak_through_them(pooled, tmp_path):
+    zones = invent(8, 1500, early=3)
+    run = tune(zones, tmp_path, target__horizon=1)
+    assert not run.summary["market_wide"]["is_used"]
+    assert "as if its market closed" in " ".join(str(run).split())
+    assert run.summary["holdout"]["r2"] < 0.01
+    card = liquidjax.load(pooled).backtest(zones, start=zones.time[1200])
+    assert "market-wide inputs seem to know the future" in card.verdict["text"]
+
+
 def test_a_search_that_dropped_them_goes_on_without_them(tmp_path, monkeypatch):
     choice = {"is_used": False, "val_loss_with": 2.0, "val_loss_without": 1.0}
     with monkeypatch.context() as patch:

@@ -41,7 +41,7 @@ def by_a_plain_loop(universe, forecasts, kind):
         risks, rows = {}, {}
         for bars in universe:
             row = np.flatnonzero(bars.time <= time)[-1] if bars.time[0] <= time else None
-            if row is not None and time - bars.time[row] <= 7 * DAY:
+            if row is not None and time - bars.time[row] <= 31 * DAY:
                 moves = close_to_close(bars)[max(0, row - 65) : row + 1]
                 risks[bars.symbol] = np.sqrt(np.mean(moves**2))
                 rows |= {bars.symbol: row} if bars.time[row] == time else {}
@@ -111,6 +111,20 @@ def test_a_last_price_at_which_nothing_traded_is_still_taken():
     position = 1.0 * (panel.layout.member == 2)
     rows = score_returns(panel, position, position, 1, Rules()).rows.set_index("symbol")
     assert rows.loc["S2", "pnl_bps"].iloc[-3] == pytest.approx(1e4 * (price / bars.open[-2] - 1))
+
+
+def test_one_that_leaves_and_returns_is_traded_as_two_that_are_listed_in_turn():
+    bars = scaled_from(RAGGED["S0"], 420, 3.0)
+    away = replacing(RAGGED, bars[(np.arange(500) < 340) | (np.arange(500) >= 420)])
+    forecasts = forecasts_of(away).assign(position=lambda table: np.sign(table["forecast"]) / 6)
+    later = (forecasts["symbol"] == "S0") & (forecasts["time"] >= bars.time[420])
+    renamed = forecasts.assign(symbol=forecasts["symbol"].mask(later, "T"))
+    two = [*replacing(RAGGED, bars[:340]), dataclasses.replace(bars[420:], symbol="T")]
+    summaries = scoring.score(forecasts, away, {}), scoring.score(renamed, market.Universe(two), {})
+    ours, expected = (summary["holdout"] for summary in summaries)
+    for name in ("total_pnl_bps", "gross_exposure", "turnover", "judged_bars", "r2"):
+        assert ours[name] == pytest.approx(expected[name])
+    assert summaries[0]["baselines"]["buy_and_hold"]["gross_exposure"] < 1.003
 
 
 def test_bars_that_overlap_count_as_of_one_time():

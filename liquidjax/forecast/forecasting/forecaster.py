@@ -121,7 +121,9 @@ class Forecaster:
         close = panel.gather(lambda own: own.close)
         table = panel.table(forecast=forecast, position=position, in_sample=is_seen, close=close)
         returns = Return(horizon=model.horizon)  # The bars need not have an own target.
-        is_leaky = leaks.warn_of_leaks(universe, model.inputs.columns, returns)
+        is_leaky = leaks.warn_of_leaks(
+            universe, model.inputs.columns, returns, model.inputs.market_wide
+        )
         return table.assign(leak=True) if is_leaky else table
 
     def backtest(

@@ -119,7 +119,8 @@ class ForecastModel(Model):
 
     def unless_leaky(self, card: Scorecard, universe: Universe) -> Scorecard:
         """The scorecard, but with no verdict if an input seems to know the future on these bars."""
-        suspects = leaks.suspect_inputs(universe, self.inputs.columns, self.target)
+        inputs = self.inputs
+        suspects = leaks.suspect_inputs(universe, inputs.columns, self.target, inputs.market_wide)
         return card.without_verdict(suspects[0]) if suspects else card
 
     def export(self, path: str | os.PathLike) -> None:

@@ -9,13 +9,19 @@ from liquidjax import swarm
 from liquidjax.forecast.settings import as_space
 from liquidjax.forecast.tuning.study import Study
 from liquidjax.hyperparameters import Range, in_order
+from liquidjax.market.universe import closing
 from liquidjax.store.records import MarketWide
 
 _SEEDS, _MOST_EPOCHS = 3, 5
 
 
 def weigh(study: Study, ranges: Mapping[str, Range], memory_mb: float) -> MarketWide:
-    """Trains a few networks from the middle of the space, with those inputs and without."""
+    """Trains a few networks from the middle of the space, with those inputs and without.
+
+    Inputs that leak would win, so they are not tried.
+    """
+    if sign := closing.sign_of_unlike_closes(study.dataset.universe):
+        return {"is_used": False, "val_loss_with": None, "val_loss_without": None, "leak": sign}
     settings = study.settings.with_epochs(min(_MOST_EPOCHS, study.settings.train.epochs))
     middle = in_order({name: range_.decode(0.5) for name, range_ in as_space(ranges).items()})
     particles = [settings.particle(middle, seed) for seed in range(_SEEDS)]

@@ -95,7 +95,7 @@ def _run(
         with keeping_warnings() as warned:
             is_wide = settings.tries_market_wide(bars) and manifest.keeps_market_wide(stored)
             study = Study(bars, splits, settings, is_wide)
-            _check_data(study.dataset, bars, splits)
+            _check_data(study.dataset, bars, splits, bool(settings.features.market_wide))
 
         def decide() -> dict[str, Any]:
             if stored is not None:
@@ -153,7 +153,7 @@ def _run(
     return Run._with_summary(folder.path, summary)
 
 
-def _check_data(data: Dataset, bars: Universe, splits: Splits) -> None:
+def _check_data(data: Dataset, bars: Universe, splits: Splits, insists_on_wide: bool) -> None:
     """Says now what would otherwise show only once the search is over."""
     shortest, holdout = splits.folds[0].train, Panel.warm(bars, splits.holdout)
     if training_stride(len(data.panel(shortest)), data.length) < data.length - burn_in(data.length):
@@ -167,7 +167,7 @@ def _check_data(data: Dataset, bars: Universe, splits: Splits) -> None:
     for panel in (data.panel(splits.folds[-1].validation), holdout):
         data.inputs.warn_of_columns(panel)
     data.inputs.warn_of_markets(bars.longest[WARM_UP:])
-    leaks.warn_of_leaks(bars, data.inputs.columns, data.target)
+    leaks.warn_of_leaks(bars, data.inputs.columns, data.target, insists_on_wide)
     if isinstance(data.target, Column) and (interval := bars.options.get("interval")):
         warn(
             f"Each {interval} bar takes the last known value of {data.target.name!r} within"

@@ -8,6 +8,7 @@ import pandas as pd
 from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import Bars
 from liquidjax.market.contracts import instrument_of
+from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series, future_return
 from liquidjax.market.scoring.statistics import rank_information_coefficient
 from liquidjax.market.times import describe_interval, iso
@@ -66,7 +67,9 @@ def align(forecasts: pd.DataFrame, data: Universe, horizon: int) -> tuple[Panel,
     tables = dict(zip(universe.symbols, universe.each(aligned), strict=True))
     ends = np.concatenate([table.index[[0, -1]] for table in tables.values()])
     first, last = universe.time.searchsorted([ends.min(), ends.max()]).tolist()
-    panel = Panel.of(universe, slice(first, last + 1))
+    # A model that needs bars to warm up has no share of the equity for an instrument until then.
+    unforecast = (b.time.searchsorted(tables[b.symbol or ""].index.to_numpy()[0]) for b in universe)
+    panel = Panel.of(universe, slice(first, last + 1), int(min(WARM_UP, *unforecast)))
     return panel, pd.concat(tables[b.symbol or ""].reindex(b.time[rows]) for b, rows in panel)
 
 

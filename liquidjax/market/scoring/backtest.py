@@ -21,14 +21,14 @@ class Fills(NamedTuple):
 
     It keeps to what a live trader knows. A session ends by the clock, and not where its bars do,
     so a position that an early close catches is held until there is a bar to trade in. Where an
-    instrument's bars end, its position is closed at the last price.
+    instrument leaves, its position is closed at the last price.
     """
 
     layout: Layout
     sizes: Series  # Of a whole position.
     in_session: Flags  # Whether a position may be held next.
     is_filled: Flags  # If not, the position before it stands.
-    is_last: Flags  # Of its instrument's bars.
+    is_last: Flags  # Before its instrument leaves.
     earned_bps: Series  # The simple return from that open to the next, or to the session's close.
     reopens: Flags  # Whether that open is in a new contract.
     cost_bps: Series  # Of changing the position by 1.
@@ -36,7 +36,8 @@ class Fills(NamedTuple):
     @classmethod
     def of(cls, panel: Panel, rules: Rules) -> "Fills":
         def at_rows(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
-            return {name: column[rows] for name, column in next_opens(bars, rules).items()}
+            opens = next_opens(bars, rules, panel.universe.leaves(bars))
+            return {name: column[rows] for name, column in opens.items()}
 
         return cls(panel.layout, portfolio.sizes(panel, rules), **panel.each_named(at_rows))
 
@@ -81,17 +82,17 @@ class Fills(NamedTuple):
         return np.cumsum(self.layout.total(held - self.layout.previous(held)))
 
 
-def next_opens(bars: Bars, rules: Rules) -> dict[str, np.ndarray]:
+def next_opens(bars: Bars, rules: Rules, is_last: Flags) -> dict[str, np.ndarray]:
     """The fields of `Fills` that one instrument's bars decide, at each of them."""
-    is_filler, is_last = halts.find_fillers(bars), np.arange(len(bars)) == len(bars) - 1
     # A last bar with a new price may be a delisting's, at which nothing traded.
-    is_filler[-1] &= len(bars) < 2 or bars.close[-1] == bars.close[-2]
+    has_last_price = is_last & (np.diff(bars.close, prepend=bars.close[0]) != 0)
+    is_filler = halts.find_fillers(bars) & ~has_last_price
     traded = halts.at_last_trade(bars, is_filler)
     in_session = rules.in_session(bars.time + bars.interval, bars.interval) & ~is_last
     closes_out = ~in_session & ~is_filler | is_last  # At this bar's own close.
     to_close = lead(BPS * np.log(traded.close / traded.open), 1)
     earned = np.where(np.r_[closes_out[1:], False], to_close, tradable_return(traded, 1))
-    price = np.r_[traded.open[1:], traded.close[-1]]
+    price = np.where(is_last, traded.close, lead(traded.open, 1))
     return {
         "in_session": in_session,
         "is_filled": closes_out | np.r_[~is_filler[1:], False],

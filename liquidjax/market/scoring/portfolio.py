@@ -12,13 +12,12 @@ from jaxtyping import Float64, Shaped
 from liquidjax.market.bars import Bars
 from liquidjax.market.returns import Series, close_to_close, rolling
 from liquidjax.market.scoring.rules import MOST_LEVERAGE, RECENT_BARS, Rules
-from liquidjax.market.times import DAY
 from liquidjax.market.universe.layout import Layout
+from liquidjax.market.universe.members import longest_pause
 from liquidjax.market.universe.panel import Panel
 
 Risks = Float64[np.ndarray, "*times members"]
 
-_LONGEST_PAUSE, _INTERVALS_OF_PAUSE = 7 * DAY, 3
 _LEAST_RISK_BPS = 1e-6
 _CELLS_AT_ONCE = 2**22
 
@@ -85,14 +84,10 @@ def risk(bars: Bars) -> Series:
 def latest(
     bars: Bars, values: Series, times: Shaped[np.ndarray, " times"], warm_up: int
 ) -> Float64[np.ndarray, " times"]:
-    """The value at the last bar by each time, or NaN where the instrument is no member.
-
-    A holiday cannot be told from a delisting until later, so one that falls silent keeps its
-    share for a week.
-    """
+    """The value at the last bar by each time, or NaN where the instrument is no member."""
     rows = bars.time.searchsorted(times, "right") - 1
-    pause = max(_LONGEST_PAUSE, _INTERVALS_OF_PAUSE * bars.interval)
-    return np.where((rows >= warm_up) & (times - bars.time[rows] <= pause), values[rows], np.nan)
+    is_member = (rows >= warm_up) & (times - bars.time[rows] <= longest_pause(bars))
+    return np.where(is_member, values[rows], np.nan)
 
 
 def _ratio(top: Series, bottom: Series) -> Series:

@@ -51,7 +51,7 @@ def score_returns(
     Skill is judged on the forecasts that can be acted on, and is tested on what acting earns.
     Bounce makes close-to-close returns predictable, and volatility makes log returns so.
     """
-    actual = panel.gather(lambda bars: future_return(bars, horizon))
+    actual = panel.outcomes(lambda bars: future_return(bars, horizon), horizon)
     fills, layout, per_year = Fills.of(panel, rules), panel.layout, panel.universe.times_per_year
     is_made = ~np.isnan(forecast)
     is_judged = is_made & fills.can_trade & ~np.isnan(actual)
@@ -97,7 +97,7 @@ class _TestsOfSkill:
         self._layout, self._history = panel.layout, panel.with_history()
 
         def outcomes(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
-            opens = backtest.next_opens(bars, rules)
+            opens = backtest.next_opens(bars, rules, panel.universe.leaves(bars))
             in_session, earned = opens["in_session"], opens["earned_bps"]
             return {
                 "next": earned[rows],

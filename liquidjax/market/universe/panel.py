@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int64, Shaped
 
 from liquidjax.market.bars import Bars
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.returns import Series
 from liquidjax.market.times import iso
 from liquidjax.market.universe.layout import Layout, joined, times_of
 from liquidjax.market.universe.members import Universe
@@ -101,6 +102,10 @@ class Panel:
     def gather(self, function: Callable[[Bars], np.ndarray]) -> np.ndarray:
         """Its rows of a `function` that gives a value at each of a member's bars."""
         return joined([function(bars)[rows] for bars, rows in self])
+
+    def outcomes(self, function: Callable[[Bars], Series], horizon: int) -> Series:
+        """The same, for what followed over `horizon` bars. It is NaN where a member had left."""
+        return self.gather(lambda bars: self.universe.unless_left(bars, function(bars), horizon))
 
     def each(self, function: Callable[[Bars, slice], np.ndarray]) -> np.ndarray:
         """The same, for a `function` that gives values only at the rows."""

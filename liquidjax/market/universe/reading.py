@@ -22,7 +22,7 @@ from liquidjax.market.universe.members import Universe, by_symbol, listing, unkn
 from liquidjax.terminal import printable
 
 ALL = "all"
-_LONGEST_HOLIDAY, _LONG_ABSENCE, _FEWEST_MISSED = 7 * DAY, 31 * DAY, 5
+_LONGEST_HOLIDAY = 7 * DAY
 
 
 def read_universe(
@@ -167,16 +167,12 @@ def _report_short(short: Mapping[str, Bars | None], min_bars: int, are_all: bool
 
 def _warn_of_absences(universe: Universe) -> None:
     """The bars cannot show whether an instrument was suspended, or was sold and bought back."""
-    found = []
-    for bars in universe:
-        is_missed = np.diff(universe.time.searchsorted(bars.time)) > _FEWEST_MISSED
-        rows = np.flatnonzero(is_missed & (np.diff(bars.time) > _LONG_ABSENCE))
-        found += [f"{bars.symbol} after {iso(bars.time[row])}" for row in rows[:1]]
-    if found:
+    absences = ((bars, bars.time[universe.leaves(bars)][:-1]) for bars in universe)
+    if found := [f"{bars.symbol} after {iso(times[0])}" for bars, times in absences if len(times)]:
         warn(
-            f"These have no bars for over a month, while others do: {listing(found)}. A position is"
-            " held through that, as through a suspension. If one left the universe and came back,"
-            " give its later bars another symbol."
+            f"These have no bars for over a month, while others do: {listing(found)}. Each counts"
+            " as having left: its position is closed at its last price, and the move until it"
+            " comes back is neither earned nor forecast."
         )
 
 

@@ -53,7 +53,7 @@ def test_numbered_names_are_neither_contracts_nor_years(tmp_path, names):
 
 def test_a_long_absence_is_named():
     is_away = (TABLE["symbol"] == "S0") & TABLE["time"].between("2010-06-02", "2010-09-01")
-    with pytest.warns(LiquidJaxWarning, match="S0 after 2010-06-01.*another symbol"):
+    with pytest.warns(LiquidJaxWarning, match="S0 after 2010-06-01.*having left"):
         market.read_universe(TABLE[~is_away])
 
 
