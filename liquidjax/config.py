@@ -23,10 +23,14 @@ from liquidjax.hyperparameters import HYPERPARAMETERS, Range
 from liquidjax.keys import Key
 from liquidjax.market.scoring.rules import Rules
 
+if typing.TYPE_CHECKING:
+    from liquidjax.market.targets import Target
+
 Config: TypeAlias = ConfigDict | Mapping[str, Any] | None
 
 _WHOLE: Limits = {"whole": True, "at_least": 0}
 _FRACTION: Limits = {"above": 0, "below": 1}
+_LEVELS = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 _BARS: Limits = COUNT | {"below": 2**30}
 _KEPT: Limits = COUNT | {"below": 2**24}  # Each is an array's length.
 
@@ -214,12 +218,34 @@ class TargetSettings:
     kind: str = keys.key("return", "What is forecast", choices="market.targets:KINDS")
     column: str | None = keys.key(None, "An own column of the data, to forecast instead")
     horizon: int = keys.key(1, "How many bars ahead the forecast looks", _BARS)
+    quantiles: tuple[float, ...] = keys.key(
+        _LEVELS, "The levels, if the kind is `quantiles`", _FRACTION, takes_several=True
+    )
     clip: float = keys.key(
         6.0,
         "Bounds the target that the networks and baselines learn, in units of recent volatility,"
-        " or 0 for no bound. An own target is never bounded",
+        " or 0 for no bound. Quantiles and an own target are never bounded",
         NON_NEGATIVE,
     )
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.kind != "return":
+            raise ConfigError(f"Set target.column or target.kind={self.kind}, not both.")
+        if self.quantiles != _LEVELS and self.kind != "quantiles":
+            raise ConfigError("target.quantiles has no effect without target.kind=quantiles.")
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """Of the quantiles that are forecast, the lowest first."""
+        return tuple(sorted(self.quantiles)) if self.kind == "quantiles" else ()
+
+    def unfitted(self) -> "Target":
+        from liquidjax.market import targets  # SciPy is slow to import.
+
+        given: dict[str, Any] = {"horizon": self.horizon, "levels": self.levels, "clip": self.clip}
+        if self.column is None:
+            return targets.TARGETS[self.kind](**given)
+        return targets.Column(name=self.column, **given)
 
 
 @dataclasses.dataclass(frozen=True)

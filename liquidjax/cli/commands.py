@@ -18,10 +18,7 @@ from liquidjax.cli.overrides import stated_config
 from liquidjax.config import own_columns
 from liquidjax.errors import ConfigError, DataError, RunError, keeping_warnings, warn
 from liquidjax.market.io.csv_writer import write_csv
-from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import between
-from liquidjax.market.io.tables.dates import Calendar
-from liquidjax.market.io.tables.forecasts import read_forecasts
 from liquidjax.market.io.writing import writer_for
 from liquidjax.market.scoring.scorecard import explain_nulls
 from liquidjax.market.times import DAY, iso
@@ -33,7 +30,8 @@ from liquidjax.store.paths import local_path
 from liquidjax.store.runs import WALK_MANIFEST
 
 _FORECASTS_HEADER = re.compile(
-    rb"time(,symbol)?,forecast,position(,in_sample(,close|,symbol|,leak)*)?\r?\n"
+    rb"time(,symbol)?(,forecast(,volatility_bps)?|(,q[\d.]+)+),position"
+    rb"(,in_sample(,close|,symbol|,leak)*)?\r?\n"
 )
 
 
@@ -112,23 +110,19 @@ def export(flags: Namespace) -> str:
 
 
 def score(flags: Namespace) -> str:
-    from liquidjax.forecast import scoring  # SciPy is slow to import.
+    from liquidjax.forecast.scoring import scoring  # SciPy is slow to import.
 
     stated = stated_config(flags.config, flags.overrides)
     if unread := [key for key in stated if key not in scoring.READ_KEYS]:
-        fault = f"`score` judges forecasts of returns. It reads {scoring.READS}, not {unread[0]}."
-        if {"target.kind", "target.column"} & set(unread):
-            raise ConfigError(fault)
-        warn(fault)
-    layout = Options(
-        Calendar(flags.date_order), flags.timezone, flags.decimal, encoding=flags.encoding
-    )
-    forecasts = read_forecasts(local_path(flags.forecasts), layout)
+        warn(f"`score` reads {scoring.READS}, not {unread[0]}.")
     bars = data.read(flags, **_however_short(flags))
-    summary = scoring.score(forecasts, bars, stated, flags.start)
-    if not flags.json:
-        return tables.score_text(summary)
-    return _json(summary.pop("holdout") | summary)
+    found = scoring.score(flags.forecasts, bars, stated, start=flags.start)
+    return _json(found.summary.pop("holdout") | found.summary) if flags.json else str(found)
+
+
+def compare(flags: Namespace) -> str:
+    found = liquidjax.compare(*flags.runs)
+    return _json(found.summary) if flags.json else str(found)
 
 
 def _however_short(flags: Namespace) -> dict[str, Any]:
@@ -203,6 +197,7 @@ COMMANDS: dict[str, Callable[[Namespace], str]] = {
     "backtest": backtest,
     "export": export,
     "score": score,
+    "compare": compare,
     "report": report,
     "sensitivity": sensitivity,
     "optimizers": optimizers,
@@ -255,7 +250,7 @@ def _refuse_overwriting(out: Path, unless: Callable[[Path], bool]) -> None:
 
 def _holds_only_forecasts(path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(_FORECASTS_HEADER.match(file.read(100)))
+        return bool(_FORECASTS_HEADER.match(file.readline(2**16)))
 
 
 def _is_simulated(path: Path, simulated: market.Bars) -> bool:

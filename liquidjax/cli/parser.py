@@ -96,15 +96,20 @@ def build_parser() -> argparse.ArgumentParser:
 
     score = command("score", "Give anyone's forecasts the scorecard and verdict of a holdout.")
     score.epilog = (
-        "A time is the start of the bar at whose close the forecast was made, and a forecast is a"
-        " return in basis points. Set target.horizon, the backtest keys or a threshold with"
-        " --config.KEY=VALUE: --config.backtest.cost_bps=0.5."
+        "A time is the start of the bar at whose close the forecast was made. A forecast is a"
+        " return in basis points; for risk, give volatility_bps or quantiles such as q0.01. Set"
+        " target.horizon, the backtest keys or a threshold with --config.KEY=VALUE:"
+        " --config.backtest.cost_bps=0.5."
     )
     score.add_argument("forecasts", metavar="FORECASTS", help="a table of time,forecast")
     score.add_argument("--data", required=True, metavar="PATH", help=_DATA)
     _add_reading_flags(score)
     _add_config(score)
     score.add_argument("--json", action="store_true", help="print JSON")
+
+    compare = command("compare", "Set runs side by side, allowing for how many were tried.")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="finished runs or walk-forwards")
+    compare.add_argument("--json", action="store_true", help="print JSON")
 
     adapt = command("adapt", "Train an adapter on the bars after a run's cut-off.", takes_run=True)
     adapt.epilog = "Set an adapter key with --config.KEY=VALUE: --config.adapter.targets=cell."

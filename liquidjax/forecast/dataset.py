@@ -13,8 +13,10 @@ from liquidjax.forecast.scales import CLIP, fit_scales
 from liquidjax.market import Bars, Universe, targets
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.forecast_columns import Values
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.returns import Series
+from liquidjax.market.scoring import losses
 from liquidjax.market.splits import Split
 from liquidjax.market.targets import Frame, Target
 from liquidjax.market.times import iso
@@ -55,13 +57,7 @@ class Dataset:
         wanted, chosen, length = settings.target, settings.features, settings.train.sequence_length
         panel = _learnable(Universe.of(data), train, wanted.horizon, length)
         inputs = Inputs.fit(panel, chosen.columns, chosen.builtin, market_wide)
-        floor = targets.volatility_floor(panel, wanted.horizon)
-        target: Target = (
-            targets.TARGETS[wanted.kind](horizon=wanted.horizon)
-            if wanted.column is None
-            else targets.Column(horizon=wanted.horizon, name=wanted.column)
-        )
-        target = dataclasses.replace(target, floor_bps=floor, clip=wanted.clip).fit(panel)
+        target = targets.fitted(wanted.unfitted(), panel)
         features = features_of(panel.universe, inputs)
         scaling = Scaling(*fit_scales(inputs, panel.take(features)), CLIP)
         return cls.scaled(panel.universe, inputs, features, scaling, target, length)
@@ -109,10 +105,19 @@ class Dataset:
         return train, validation, list(map(Fold, trained, scored))
 
     def forecasts(
-        self, windows: Sequences, outputs: Float[np.ndarray, "n time 1"], rows: slice | np.ndarray
-    ) -> Series:
+        self, windows: Sequences, outputs: Float[np.ndarray, "n time k"], rows: slice | np.ndarray
+    ) -> Values:
         """A network's outputs on the validation windows of `rows`, as a forecast for each row."""
-        return self.frame.restore(outputs[windows.is_scored, 0], rows)
+        return self.frame.restore(self.as_values(outputs[windows.is_scored]), rows)
+
+    def as_values(self, outputs: Float[np.ndarray, "rows k"]) -> Values:
+        return np.sort(outputs) if self.target.levels else outputs[:, 0]
+
+    def loss_of_constant(self, y: Series) -> float:
+        """Of some scaled targets' own quantiles, or else of an output of zero."""
+        levels = self.target.levels
+        constant = np.quantile(y, levels)[None] if levels else np.zeros(1)
+        return float(losses.loss(y, constant, levels).mean())
 
     def _training(self, span: slice) -> Cut:
         stride = training_stride(len(panel := self.panel(span)), self.length)

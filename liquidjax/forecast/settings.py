@@ -54,8 +54,6 @@ class Settings(config.Sections):
 
     def _check_target(self) -> None:
         column = self.target.column
-        if column is not None and self.target.kind != "return":
-            raise ConfigError(f"Set target.column or target.kind={self.target.kind}, not both.")
         if column is not None and plain_name(column) in map(plain_name, self.features.columns):
             raise ConfigError(f"{column!r} is target.column, so it cannot be in features.columns.")
         trading = [f"backtest.{name}" for name in self.backtest.beyond_cost()]
@@ -127,6 +125,8 @@ class Settings(config.Sections):
         }
         if self.swarm.backend == "auto" and not self._is_cfc:
             found["backend"] = "jax"  # The kernel has no other cell, so it need not be built.
+        if self.target.levels:
+            found["loss"] = swarm.Quantiles(*self.target.levels)
         return found | {name: getattr(train, name) for name in ("epochs", "patience", "optimizer")}
 
     @property

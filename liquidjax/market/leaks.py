@@ -37,7 +37,7 @@ _WITH_TRADABLE_RETURNS = 0.4  # Neither bounce nor a later close shows in these.
 _WITH_SIZES = 0.99  # Volatility or volume may well be nearly known, but not entirely.
 _CHANCE = 2e-7  # So small, since each of a hundred columns takes some hundreds of tests.
 _REMEDIES = {
-    "the column": "Each value must be known by its bar's close; `market.find_leaks` can check that.",
+    "the column": "Each value must be known by its bar's close, which `market.find_leaks` checks.",
     "the other": "In both files, each time must be its bar's start, in the right zone.",
     "the market": "Give each bar the time at which it starts, or set features.market_wide=False.",
 }

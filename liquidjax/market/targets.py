@@ -3,16 +3,26 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float64
 
 from liquidjax.errors import DataError
-from liquidjax.market import linear
+from liquidjax.market import garch
 from liquidjax.market.bars import Bars, own_column
-from liquidjax.market.features import WARM_UP
+from liquidjax.market.forecast_columns import (
+    FORECAST,
+    VOLATILITY,
+    Forecasts,
+    Values,
+    named,
+    of_contender,
+    quantile_name,
+)
+from liquidjax.market.garch import Garches
+from liquidjax.market.har import Har
 from liquidjax.market.inputs import known_values
 from liquidjax.market.returns import Series, close_to_close, future_return, lead
 from liquidjax.market.scoring import scorecard
@@ -22,7 +32,13 @@ from liquidjax.market.universe.panel import Panel
 from liquidjax.market.windows import EVERY_BAR, EveryBar, Value
 
 _RECENT_BARS = 66
-_HAR_WINDOWS = (5, 22, 66)
+_LEAST_CAP, _MOST_SWAY = 50.0, 0.01
+_WEAK_HAR = (
+    "this model was stored beside a HAR that knows neither the clock nor the range. To judge it"
+    " against today's, give its forecasts to `liquidjax score`"
+)
+
+Rival = Callable[[Bars, slice], Forecasts]
 
 
 class Frame(NamedTuple):
@@ -34,16 +50,20 @@ class Frame(NamedTuple):
     def scale(self, values: Series) -> Series:
         return (values - self.origin) / self.unit
 
-    def restore(self, outputs: Series, rows: slice | np.ndarray) -> Series:
-        return self.origin[rows] + outputs * self.unit[rows]
+    def restore(self, outputs: Values, rows: slice | np.ndarray) -> Values:
+        return (self.origin[rows] + outputs.T * self.unit[rows]).T
 
 
 class Claim(NamedTuple):
     """What is to be scored at some rows, with the target's `references` at the same rows."""
 
-    forecast: Series
+    forecasts: Forecasts
     position: Series
     references: Mapping[str, Series]
+
+    @property
+    def forecast(self) -> Series:
+        return self.forecasts[FORECAST]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,16 +72,29 @@ class Target(abc.ABC):
 
     Attributes:
         floor_bps: Thin markets often do not move at all, so no volatility counts as less.
+        levels: Those of its quantiles, if it is forecast as some.
         clip: Bounds the scaled target that is learnt, unless it is zero. A target is divided by
             recent volatility, so a gap after a flat spell would outweigh all other bars together.
     """
 
     kind: ClassVar[str]
     is_traded: ClassVar[bool] = False
+    is_risk: ClassVar[bool] = False  # Then it has a `garch`.
 
     horizon: int
     floor_bps: float = 0.0
+    levels: Sequence[float] = ()
     clip: float = 0.0
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Target":
+        fields = dict(stored)
+        if fields.get("har"):
+            fields["har"] = Har(**fields["har"])
+        return TARGETS[fields.pop("kind")](**fields)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}
 
     @abc.abstractmethod
     def actual(self, bars: Bars) -> Series:
@@ -74,6 +107,20 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard: ...
 
+    def forecasts(self, outputs: Float64[np.ndarray, "*rows outputs"], recent: Value) -> Forecasts:
+        """A model's outputs in the target's own units, given the `recent` volatility."""
+        origin, unit = self.origin_and_unit(recent)
+        names = map(quantile_name, self.levels) if self.levels else [FORECAST]
+        return {name: origin + outputs[..., k] * unit for k, name in enumerate(names)}
+
+    def calibrated(self, errors: Callable[[], Series]) -> Self:
+        """With all that its `forecasts` take from a model's `errors`, if they take anything."""
+        return self
+
+    def garch(self, fits: Garches, known: Panel) -> Rival:
+        """The forecasts of GARCH, which was fitted on the `known` rows."""
+        raise NotImplementedError(f"GARCH does not forecast the {self.kind}.")
+
     def fit(self, train: Panel) -> Self:
         """With all that it takes from the training rows."""
         return self.fit_references(train)
@@ -83,7 +130,10 @@ class Target(abc.ABC):
         return self
 
     def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
-        """The simple forecasts that it is judged against. R² is against "mean", or else zero."""
+        """The simple forecasts that it is judged against, as `forecast_columns.named` has them.
+
+        R² is against "mean", or else zero, and D² is against "history".
+        """
         return {}
 
     def check_known(self, parts: Iterable[Panel]) -> None:  # noqa: B027
@@ -121,66 +171,138 @@ class Return(Target):
         return 0.0, recent * math.sqrt(self.horizon)
 
     def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
-        return scorecard.score_returns(panel, *claim[:2], self.horizon, rules)
+        return scorecard.score_returns(panel, claim.forecast, claim.position, self.horizon, rules)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Volatility(Target):
-    """The log of the volatility of the horizon's bars.
+    """The log of the volatility of the horizon's bars, and beside it the volatility in bps.
+
+    The exponential of a mean log is too low to size by. So `volatility_bps` is a multiple of it,
+    whose square was an unbiased forecast of the variance on the bars before the holdout.
 
     Attributes:
-        weights: Of HAR: least squares on the log volatility of the last 5, 22 and 66 returns.
-        mean: The target's, over the rows that HAR was fitted on.
-        means: In a universe, each instrument's own. Telling a calm one from a wild one takes no
-            skill, so R² is against these, and HAR reverts to them.
+        factor: That multiple. Without one there is no `volatility_bps`.
+        har_factor: HAR's own.
     """
 
-    kind = "volatility"
+    kind, is_risk = "volatility", True
 
-    weights: Sequence[float] = ()
-    mean: float = 0.0
-    means: Mapping[str, float] | None = None
+    har: Har | None = None
+    factor: float | None = None
+    har_factor: float | None = None
 
     def actual(self, bars: Bars) -> Series:
         return lead(np.log(self.volatility(bars, self.horizon)), self.horizon)
 
     def origin_and_unit(self, recent: Value) -> tuple[Value, Value]:
-        # Exporting gives it a traced array, which NumPy's own functions would refuse.
-        library = recent.__array_namespace__() if hasattr(recent, "at") else np
-        return library.log(recent), 1.0
+        return _library(recent).log(recent), 1.0
+
+    def forecasts(self, outputs: Float64[np.ndarray, "*rows outputs"], recent: Value) -> Forecasts:
+        return _with_volatility(super().forecasts(outputs, recent)[FORECAST], self.factor)
+
+    def calibrated(self, errors: Callable[[], Series]) -> Self:
+        """No single bad price may move the variance by more than about a hundredth."""
+        ratios = np.exp(2 * (own := errors())[~np.isnan(own)])
+        most = max(_LEAST_CAP, _MOST_SWAY * len(ratios) / self.horizon)
+        return dataclasses.replace(self, factor=float(np.sqrt(ratios.clip(max=most).mean())))
+
+    def garch(self, fits: Garches, known: Panel) -> Rival:
+        def volatility(bars: Bars) -> Series:
+            fit = fits.of(bars)
+            return fit.volatility_bps(fit.next_variances(bars), self.horizon).clip(self.floor_bps)
+
+        errors = known.outcomes(self.actual, self.horizon) - np.log(known.gather(volatility))
+        bias = float(np.nanmean(errors))
+        return lambda bars, rows: _with_volatility(
+            np.log(volatility(bars)[rows]) + bias, math.exp(-bias)
+        )
 
     def fit_references(self, train: Panel) -> Self:
-        actual, means = train.gather(self.actual), None
-        if len(train.universe) > 1:
-            long = ((bars, rows) for bars, rows in train if rows.stop - rows.start >= WARM_UP)
-            means = {
-                bars.symbol or "": float(self.actual(bars)[rows].mean()) for bars, rows in long
-            }
-        fitted = dataclasses.replace(self, mean=float(actual.mean()), means=means)
-        excess = train.gather(fitted._usual) - fitted.mean
-        memories = train.gather(self._memories) - excess[:, None]
-        weights = linear.fit_ridge(memories, actual - excess, [0.0])[:, 0]
-        return dataclasses.replace(fitted, weights=weights.tolist())
+        har = Har.fit(train, self.horizon, self.floor_bps)
+        errors = train.outcomes(self.actual, self.horizon) - train.each(har.forecast)
+        return dataclasses.replace(self, har=har, har_factor=self.calibrated(lambda: errors).factor)
 
     def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
-        excess = (usual := self._usual(bars)[rows]) - self.mean
-        har = linear.predict(self._memories(bars)[rows] - excess[:, None], np.asarray(self.weights))
-        return {"mean": usual, "har": har + excess}
+        assert self.har is not None
+        har = _with_volatility(self.har.forecast(bars, rows), self.har_factor)
+        return {"mean": self.har.usual(bars)[rows], **named("har", har)}
 
     def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
-        actual, (forecast, _, references) = panel.gather(self.actual), claim
-        rivals = references["har"], references["mean"]
-        return scorecard.score_volatility(panel, forecast, actual, self.horizon, *rivals)
+        actual, rivals = panel.outcomes(self.actual, self.horizon), claim.references
+        card = scorecard.score_volatility(
+            panel, claim.forecasts, actual, self.horizon, rivals["har"], rivals["mean"]
+        )
+        is_weak = self.har is not None and not self.har.clock
+        return card.without_verdict(_WEAK_HAR) if is_weak and card.verdict["skill"] else card
 
-    def _usual(self, bars: Bars) -> Series:
-        """The instrument's training mean or, if training hardly saw it, its mean so far."""
-        if self.means is None or bars.symbol in self.means:
-            return np.full(len(bars), (self.means or {}).get(bars.symbol or "", self.mean))
-        past = np.log(self.volatility(bars, self.horizon))
-        return np.cumsum(past) / np.arange(1, len(bars) + 1)
 
-    def _memories(self, bars: Bars) -> Float64[np.ndarray, "bars 3"]:
-        return np.log(np.column_stack([self.volatility(bars, window) for window in _HAR_WINDOWS]))
+def _with_volatility(log_volatility: Value, factor: float | None) -> Forecasts:
+    if factor is None:
+        return {FORECAST: log_volatility}
+    usual = _library(log_volatility).exp(log_volatility)
+    return {FORECAST: log_volatility, VOLATILITY: factor * usual}
+
+
+def _library(values: Value) -> Any:
+    """Exporting gives a traced array, which NumPy's own functions would refuse."""
+    return values.__array_namespace__() if hasattr(values, "at") else np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Quantiles(Return):
+    """Quantiles of the log return over the horizon, in basis points.
+
+    Attributes:
+        multiples: Each reference's quantiles in training, in units of its own volatility. That of
+            "history" is the recent one, and that of "har" is HAR's forecast.
+    """
+
+    kind, is_traded, is_risk = "quantiles", False, True
+
+    har: Har | None = None
+    multiples: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+
+    def learnt(self, bars: Bars) -> Series:
+        """A clip would cut the very tails that are estimated."""
+        return self.frame(bars).scale(self.actual(bars))
+
+    def garch(self, fits: Garches, known: Panel) -> Rival:
+        def quantiles(bars: Bars, rows: slice) -> Forecasts:
+            variances = (fit := fits.of(bars)).next_variances(bars)[rows]
+            return self._by_name(fit.quantiles_bps(variances, self.horizon, self.levels))
+
+        return quantiles
+
+    def fit_references(self, train: Panel) -> Self:
+        fitted = dataclasses.replace(self, har=Har.fit(train, self.horizon, self.floor_bps))
+        actual, units = train.outcomes(self.actual, self.horizon), train.each_named(fitted._units)
+        multiples = {n: np.nanquantile(actual / units[n], self.levels).tolist() for n in units}
+        return dataclasses.replace(fitted, multiples=multiples)
+
+    def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        found: dict[str, Series] = {}
+        for name, unit in self._units(bars, rows).items():
+            found |= named(name, self._by_name(np.outer(unit, self.multiples[name])))
+        return found
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"quantiles": list(self.levels)}
+
+    def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
+        actual = panel.outcomes(self.actual, self.horizon)
+        har, history = (of_contender(n, claim.references) for n in ("har", "history"))
+        return scorecard.score_quantiles(panel, claim.forecasts, actual, self.horizon, har, history)
+
+    def _units(self, bars: Bars, rows: slice) -> dict[str, Series]:
+        assert self.har is not None
+        return {
+            "history": self.volatility(bars)[rows],
+            "har": np.exp(self.har.forecast(bars, rows)),
+        }
+
+    def _by_name(self, quantiles: Values) -> Forecasts:
+        return dict(zip(map(quantile_name, self.levels), quantiles.T, strict=True))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -224,8 +346,22 @@ class Column(Target):
         return scorecard.score_column(panel, *given, self.name)
 
 
-TARGETS: dict[str, type[Target]] = {target.kind: target for target in (Return, Volatility, Column)}
+_CLASSES = Return, Volatility, Quantiles, Column
+TARGETS: dict[str, type[Target]] = {target.kind: target for target in _CLASSES}
 KINDS = [kind for kind in TARGETS if kind != Column.kind]  # That one is asked for by its name.
+
+
+def fitted(target: Target, train: Panel) -> Target:
+    """With its floor, and all else that it takes from the training rows."""
+    return dataclasses.replace(target, floor_bps=volatility_floor(train, target.horizon)).fit(train)
+
+
+def fit_garch(target: Target, known: Panel) -> Callable[[Bars, slice], dict[str, Series]]:
+    """GARCH's columns at any rows. There are none unless it suits the target, and is installed."""
+    if not target.is_risk or garch.why_unavailable():
+        return lambda bars, rows: {}
+    rival = target.garch(Garches(known), known)
+    return lambda bars, rows: named("garch", rival(bars, rows))
 
 
 def volatility_floor(train: Panel, horizon: int) -> float:

@@ -13,12 +13,13 @@ from liquidjax.market.scoring import statistics
 from liquidjax.market.universe.layout import Layout
 from liquidjax.report import drawing
 from liquidjax.report.drawing import BAD, FAINT, OURS, Chart
-from liquidjax.report.results import Summary
+from liquidjax.report.results import Summary, merit
 
 RIVALS = {
     "frozen": BAD,
     "buy_and_hold": "#d98200",
     "har": "#d98200",
+    "garch": "#2a9fb8",
     "ridge": "#1a936f",
     "trees": "#8e5bb5",
 }
@@ -46,8 +47,8 @@ def holdout(summary: Summary, table: pd.DataFrame) -> list[Chart]:
     growth = {name: 100 * statistics.gains(pnl) for name, pnl in profits.items()}
     drawdown = {name: -100 * statistics.drawdowns(pnl) for name, pnl in profits.items()}
     drawn = [
-        drawing.draw("Equity after costs", _lines(table["time"], growth, "gain, %")),
-        drawing.draw("Drawdown", _lines(table["time"], drawdown, "below the peak, %")),
+        drawing.draw("Equity after costs", over_time(table["time"], growth, "gain, %")),
+        drawing.draw("Drawdown", over_time(table["time"], drawdown, "below the peak, %")),
     ]
     return drawn + (_costs(summary) if summary["costs"] else [])
 
@@ -59,7 +60,7 @@ def _contenders(table: pd.DataFrame, column: str) -> dict[str, Series]:
     return {name: table[names[name]].to_numpy() for name in names}
 
 
-def _lines(time: pd.Series, lines: dict[str, Series], label: str) -> Callable[[Axes], None]:
+def over_time(time: pd.Series, lines: dict[str, Series], label: str) -> Callable[[Axes], None]:
     """The axis counts bars, so that nights and weekends take no room."""
     ticks = np.linspace(0, len(time) - 1, 7).round().astype(int)[1::2]
     is_long = time.iloc[-1] - time.iloc[0] > pd.Timedelta(days=7)
@@ -110,13 +111,13 @@ def _untraded(table: pd.DataFrame, is_volatility: bool) -> list[Chart]:
         subject, unit, rival, called = "Volatility", "bps a bar", "har", "HAR"
         levels = {name: np.exp(values) for name, values in levels.items()}
     title = f"{subject} and its forecast" + (f", in means of {size} bars" if size > 1 else "")
-    drawn = [drawing.draw(title, _lines(time.iloc[starts], levels, unit))]
+    drawn = [drawing.draw(title, over_time(time.iloc[starts], levels, unit))]
     if rival in forecasts:
         errors = {name: layout.mean((own - actual) ** 2) for name, own in forecasts.items()}
         shown = (name for name in errors if name != "mean" or name == rival)
         saved = {name: np.cumsum(errors[rival] - errors[name]) for name in shown}
         title = f"Squared error saved over {called}"
-        drawn.append(drawing.draw(title, _lines(time, saved, "total")))
+        drawn.append(drawing.draw(title, over_time(time, saved, "total")))
     return drawn
 
 
@@ -139,11 +140,12 @@ def profit(totals: pd.DataFrame, title: str, label: str) -> Chart:
 
 def by_instrument(summary: Summary) -> list[Chart]:
     """A universe's instruments in order of a figure, which reads as well for 500 as for 5."""
-    each = summary.get("instruments", [])
-    lines = {"model": [own["r2"] for own in each]}
-    for name in each[0]["baselines_r2"] if each else ():
-        lines[name] = [own["baselines_r2"][name] for own in each]
-    figures = {"R²": lines, "P&L after costs, bps": {"model": [o["total_pnl_bps"] for o in each]}}
+    each, (figure, called) = summary.get("instruments", []), merit(summary)
+    merits = {"model": [own[figure] for own in each]}
+    for name in each[0][f"baselines_{figure}"] if each else ():
+        merits[name] = [own[f"baselines_{figure}"][name] for own in each]
+    profits = {"model": [own["total_pnl_bps"] for own in each]}
+    figures = {called: merits, "P&L after costs, bps": profits}
 
     def plot(label: str, axes: Axes) -> None:
         for name, values in figures[label].items():
@@ -174,9 +176,9 @@ def by_period(periods: Sequence[Summary]) -> list[Chart]:
         axes.set_xticks(ticks, [periods[i]["start"][:10] for i in ticks])
         axes.set(xlabel="the period's start", ylabel=label)
 
-    labels = {"r2": "R²", "total_pnl_bps": "P&L after costs, bps"}
+    labels = {"r2": "R²", "d2": "D²", "total_pnl_bps": "P&L after costs, bps"}
     return [
         drawing.draw(f"Each period's {label}", functools.partial(plot, name, label))
         for name, label in labels.items()
-        if sum(period["model"][name] is not None for period in periods) > 1
+        if sum(period["model"].get(name) is not None for period in periods) > 1
     ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from liquidjax.report.results import Row, Summary, shown
+from liquidjax.report.results import Row, Summary, merit, shown
 
 _AT_EACH_END = 8
 
@@ -28,15 +28,19 @@ def portfolio(table: pd.DataFrame) -> pd.DataFrame:
 def tables(summary: Summary) -> Tables | None:
     if not (each := summary.get("instruments")):
         return None
-    labels = {"r2": ("R²", "{:.4f}"), "ic": ("IC", "{:.4f}")}
+    name, label = merit(summary)
+    labels = {name: (label, "{:.4f}"), "ic": ("IC", "{:.4f}")}
     if summary["target"]["kind"] == "return":
         labels = {"total_pnl_bps": ("P&L, bps", "{:,.0f}")} | labels
-    ranking, rivals = next(iter(labels)), (f"R² of {name}" for name in each[0]["baselines_r2"])
+    if levels := summary["target"].get("quantiles"):
+        labels = {name: labels[name], "below_lowest": (f"below q{levels[0]:g}", "{:.2%}")}
+    ranking, baselines = next(iter(labels)), f"baselines_{name}"
+    rivals = (f"{label} of {rival}" for rival in each[0][baselines])
     heading = ("Symbol", *(label for label, _ in labels.values()), *rivals, "bars", "last bar")
 
     def row(own: Summary) -> Row:
         ours = (shown(own[name], form) for name, (_, form) in labels.items())
-        theirs = (shown(r2, "{:.4f}") for r2 in own["baselines_r2"].values())
+        theirs = (shown(value, "{:.4f}") for value in own[baselines].values())
         last = own["last_time"].removesuffix("T00:00:00Z")
         return (own["symbol"], *ours, *theirs, f"{own['bars']:,}", last)
 

@@ -28,7 +28,7 @@ def report_html(folder: RunFolder, summary: Summary, command: str, sensitivity: 
 
 def holdout_parts(folder: RunFolder, summary: Summary, stored: Manifest) -> Json:
     """What the page shows of `holdout.csv` and `baselines.csv`."""
-    from liquidjax.report import charts
+    from liquidjax.report import charts, risk_charts
 
     table = folder.read_table(folder.holdout)
     if summary["baselines"]:
@@ -36,24 +36,27 @@ def holdout_parts(folder: RunFolder, summary: Summary, stored: Manifest) -> Json
         table = table.join(folder.read_table(folder.baselines).drop(columns=keys))
     if summary["target"]["kind"] == "return":
         table = instruments.portfolio(table)
+    drawn = risk_charts.quantiles if summary["target"]["kind"] == "quantiles" else charts.holdout
     return {
+        "coverage": results.coverage(summary["holdout"], summary["baselines"]),
         "instruments": instruments.tables(summary),
         "instrument_charts": charts.by_instrument(summary),
         "name": stored["data"]["symbol"] or folder.path.absolute().name,
         "stored": stored,
         "span": [time.isoformat().replace("+00:00", "Z") for time in table["time"].iloc[[0, -1]]],
-        "holdout_charts": charts.holdout(summary, upgrade.profits(table, summary)),
+        "holdout_charts": drawn(summary, upgrade.profits(table, summary)),
         "profits": [charts.profit(*each) for each in attribution.profits(summary, table)],
     }
 
 
 def summary_html(summary: Summary) -> str:
     """The closing table, for a notebook."""
-    return template("summary.html").render(_headline(summary))
+    coverage = results.coverage(summary["holdout"], summary["baselines"])
+    return template("summary.html").render(_headline(summary), coverage=coverage)
 
 
 def _headline(summary: Summary) -> Json:
-    parts = ("notes", "comparison", "title", "winner", "checks")
+    parts = ("notes", "comparison", "title", "winner", "checks", "merit")
     return {"summary": summary} | {name: getattr(results, name)(summary) for name in parts}
 
 

@@ -10,13 +10,18 @@ from liquidjax import hyperparameters
 Summary = Mapping[str, Any]
 Row = tuple[str, ...]
 
-_FIGURES = {
+LABELS = {
     "bars": ("bars", "{:,}"),
     "judged_bars": ("of them, tradable", "{:,}"),
     "instruments": ("instruments", "{:,}"),
     "times": ("times", "{:,}"),
     "r2": ("R² against zero", "{:.4f}"),
     "mean_r2": ("instruments' mean R²", "{:.4f}"),
+    "qlike": ("QLIKE", "{:.4f}"),
+    "variance_ratio": ("realised/forecast variance", "{:.3f}"),
+    "pinball": ("pinball loss, bps", "{:#,.5g}"),
+    "d2": ("D² against history", "{:.4f}"),
+    "mean_d2": ("instruments' mean D²", "{:.4f}"),
     "ic": ("IC", "{:.4f}"),
     "rank_ic": ("rank IC", "{:.4f}"),
     "cross_sectional_ic": ("cross-sectional IC", "{:.4f}"),
@@ -41,15 +46,18 @@ _FIGURES = {
     "bars_per_year": ("bars a year", "{:,.0f}"),
 }
 _UNTRADED = {
-    name: _FIGURES[name]
+    name: LABELS[name]
     for name in (
-        *("bars", "instruments", "times", "r2", "mean_r2", "ic", "rank_ic"),
+        *("bars", "instruments", "times", "r2", "mean_r2", "qlike", "variance_ratio"),
+        *("pinball", "d2", "mean_d2", "ic", "rank_ic"),
         *("cross_sectional_ic", "cross_sectional_t", "p_value"),
     )
 } | {"r2": ("R² against the mean", "{:.4f}")}
 _SHARED = ("bars", "judged_bars", "instruments", "times", "cost_bps", "bars_per_year")
 _MOST_SYMBOLS, _FEWEST_TO_LOSE_ONE = 12, 20
 _PLAUSIBLE_IC = 0.15
+_TESTS = {"kupiec_p_value": "Kupiec p", "independence_p_value": "independence p"}
+_TESTS |= {"christoffersen_p_value": "Christoffersen p"}
 _CHECKS = {"deflated_sharpe": "deflated Sharpe", "pbo": "chance of overfitting (PBO)"}
 
 
@@ -106,9 +114,27 @@ def comparison(summary: Summary, heading: str = "Holdout") -> list[Row]:
     rows: list[Row] = [(heading, "model", "95% interval", *baselines)]
     for name, (label, form) in _labels(holdout).items():
         ends = " to ".join(map(form.format, summary["intervals"].get(name) or ()))
-        rivals = ("" if name in _SHARED else shown(b[name], form) for b in baselines.values())
+        rivals = ("" if name in _SHARED else shown(b.get(name), form) for b in baselines.values())
         rows.append((label, shown(holdout[name], form), ends, *rivals))
     return rows
+
+
+def coverage(figures: Summary, baselines: Mapping[str, Summary] | None = None) -> list[Row]:
+    """For quantiles, each level's share of returns below and its tests. A heading comes first."""
+    if "coverage" not in figures:
+        return []
+    rivals = baselines or {}
+    rows: list[Row] = [("Quantile", "below it", *_TESTS.values(), *rivals)]
+    for place, own in enumerate(figures["coverage"]):
+        tests = (shown(own[name], "{:.2g}") for name in _TESTS)
+        theirs = (f"{rival['coverage'][place]['below']:.2%}" for rival in rivals.values())
+        rows.append((f"{100 * own['level']:g}%", f"{own['below']:.2%}", *tests, *theirs))
+    return rows
+
+
+def merit(summary: Summary) -> tuple[str, str]:
+    """The name and the label of the share of a reference's loss that was saved."""
+    return ("d2", "D²") if summary["target"]["kind"] == "quantiles" else ("r2", "R²")
 
 
 def checks(summary: Summary) -> list[Row]:
@@ -127,13 +153,13 @@ def reasons(values: Summary, why: Mapping[str, str], extra: Mapping[str, str]) -
 def notes(summary: Summary) -> list[str]:
     """What a reader should know beside the verdict of a run, a walk or a table of forecasts."""
     extra = {name: _CHECKS[name] for name in _checks(summary)}
-    extra |= {"intervals": "intervals", "trees": "the trees baseline"}
+    extra |= {"intervals": "intervals", "trees": "the trees baseline", "garch": "GARCH"}
     lines = _rules(summary["rules"]) + reasons(summary["holdout"], summary["reasons"], extra)
     lines += _doubts(summary) if summary["verdict"]["skill"] else []
     for name in ("ridge", "trees"):
         if summary["baselines"].get(name, {}).get("trades") == 0:
             lines.append(f"The {name} baseline made no trades, so it has no Sharpe ratio.")
-    lines += _of_universe(summary)
+    lines += _of_risk(summary) + _of_universe(summary)
     has_thresholds = "portfolio" not in summary["rules"]  # Ranks are traded without any.
     if (
         has_thresholds
@@ -149,6 +175,21 @@ def notes(summary: Summary) -> list[str]:
     if summary["holdout"].get("total_return") == -1:
         lines.append("The whole equity was lost, and nothing was traded after that.")
     return [*lines, *summary.get("remarks", ()), *warnings(summary)]
+
+
+def _of_risk(summary: Summary) -> list[str]:
+    lines, figures = [], summary["holdout"]
+    if (against := summary.get("against_garch")) and against["share"] is not None:
+        loss, p = "QLIKE" if "qlike" in figures else "pinball loss", against["p_value"]
+        test = "" if p is None else f" (p = {p:.2g} for its being the lower)"
+        lines.append(f"The {loss} was {against['share']:.3f} of GARCH's{test}.")
+    low, high = summary["intervals"].get("variance_ratio") or (1, 1)
+    if not low <= 1 <= high:
+        lines.append(
+            f"The realised variance was {figures['variance_ratio']:.2f} times the square of"
+            " volatility_bps, which is further from 1 than chance explains."
+        )
+    return lines
 
 
 def _of_universe(summary: Summary) -> list[str]:
@@ -192,15 +233,16 @@ def _rules(rules: Summary) -> list[str]:
 
 def importance(summary: Summary) -> list[tuple[str, str, float]]:
     """Each input's name, its figure, and its share of the largest figure. That one comes first."""
-    inputs = sorted(summary["importance"]["inputs"], key=lambda each: -each["r2_lost"])
-    most = max(inputs[0]["r2_lost"], 1e-12)
-    return [(i["name"], f"{i['r2_lost']:.4f}", max(i["r2_lost"], 0) / most) for i in inputs]
+    lost = f"{merit(summary)[0]}_lost"
+    inputs = sorted(summary["importance"]["inputs"], key=lambda each: -each[lost])
+    most = max(inputs[0][lost], 1e-12)
+    return [(i["name"], f"{i[lost]:.4f}", max(i[lost], 0) / most) for i in inputs]
 
 
 def _doubts(summary: Summary) -> list[str]:
     """What weighs against a verdict of skill."""
     holdout, has_edge = summary["holdout"], summary["verdict"]["edge"]
-    name, words = ("sharpe", "Sharpe ratio") if has_edge else ("r2", "R²")
+    name, words = ("sharpe", "Sharpe ratio") if has_edge else merit(summary)
     lines = [
         f"The {rival} baseline's {words} was at least as high."
         for rival, figures in summary["baselines"].items()
@@ -229,7 +271,7 @@ def bars(description: Summary) -> list[Row]:
 
 
 def _labels(values: Summary) -> dict[str, tuple[str, str]]:
-    labels = _UNTRADED if values["trades"] is None else _FIGURES
+    labels = _UNTRADED if values["trades"] is None else LABELS
     hidden = {"judged_bars"} if values.get("judged_bars") == values["bars"] else set()
     return {name: label for name, label in labels.items() if name in values.keys() - hidden}
 

@@ -20,22 +20,32 @@ def summary_text(summary: Summary) -> str:
     """The closing table: the winner, its holdout figures beside the baselines', and the verdict."""
     sides = Table.grid(padding=(0, 6))
     sides.add_row(pairs(None, results.winner(summary)), pairs(None, results.checks(summary)))
-    comparison = columns(results.comparison(summary))
     closing = [*results.notes(summary), summary["verdict"]["text"]]
-    parts = (results.title(summary), sides, "", comparison, "", *closing)
+    parts = (results.title(summary), sides, "", *scorecard(summary, "Holdout"), *closing)
     return render(*parts, table_width=_WITH_BASELINES)
 
 
 def score_text(summary: Summary) -> str:
-    """Anyone's forecasts, beside the baselines that need no training."""
+    """Anyone's forecasts, beside the baselines."""
     closing = [*summary["notes"], "", summary["verdict"]["text"]]
-    return render(columns(results.comparison(summary, "Forecasts")), "", *closing)
+    return render(*scorecard(summary, "Forecasts"), *closing, table_width=_WITH_BASELINES)
 
 
 def backtest_text(figures: Summary, said: Summary) -> str:
     """`said` has the `verdict`, the `reasons` for missing figures, and the `warnings`."""
     notes = results.reasons(figures, said["reasons"], {}) + results.warnings(said)
-    return render(pairs("Backtest", results.figures(figures)), "", *notes, said["verdict"]["text"])
+    tables = pairs("Backtest", results.figures(figures)), "", *_set_apart(results.coverage(figures))
+    return render(*tables, *notes, said["verdict"]["text"])
+
+
+def scorecard(summary: Summary, heading: str) -> list[Table | str]:
+    """The figures beside the baselines', and any quantiles' coverage. A blank line follows."""
+    coverage = results.coverage(summary["holdout"], summary["baselines"])
+    return [*_set_apart(results.comparison(summary, heading)), *_set_apart(coverage)]
+
+
+def _set_apart(rows: Sequence[Row]) -> list[Table | str]:
+    return [columns(rows), ""] if rows else []
 
 
 def bars_text(description: Summary) -> str:

@@ -2,12 +2,13 @@
 
 from liquidjax.report import page, results, search_page
 from liquidjax.report.results import Row, Summary, shown
-from liquidjax.report.tables import columns, render
+from liquidjax.report.tables import columns, render, scorecard
 from liquidjax.store.records import Json
 from liquidjax.store.runs import RunFolder
 
 _FIGURES = {
     "r2": ("R²", "{:.4f}"),
+    "d2": ("D²", "{:.4f}"),
     "sharpe": ("Sharpe", "{:.2f}"),
     "total_pnl_bps": ("P&L, bps", "{:,.0f}"),
 }
@@ -29,7 +30,7 @@ def walk_text(summary: Summary) -> str:
         gap = (f"{hidden:,} more in the report", *[""] * (len(heading) - 1))
         rows[_MOST_PRINTED // 2 : -_MOST_PRINTED // 2] = [gap]
     return render(
-        *(columns([heading, *rows]), "", columns(results.comparison(summary, "All periods")), ""),
+        *(columns([heading, *rows]), "", *scorecard(summary, "All periods")),
         *_notes(summary),
         summary["verdict"]["text"],
         table_width=_WIDTH,
@@ -56,7 +57,8 @@ def walk_html(folder: RunFolder, summary: Summary, command: str) -> str:
 
 def periods(summary: Summary) -> list[Row]:
     """A heading, then each period's figures beside the frozen model's, and its update's cost."""
-    names = _FIGURES if summary["target"]["kind"] == "return" else ["r2"]
+    names = [results.merit(summary)[0]]
+    names += ["sharpe", "total_pnl_bps"] if summary["target"]["kind"] == "return" else []
     sides = ["model", "frozen"] if summary["against_frozen"] else ["model"]
     cells = [(side, name, *_FIGURES[name]) for name in names for side in sides]
     labels = (label if side == "model" else side for side, _, label, _ in cells)
@@ -73,7 +75,7 @@ def periods(summary: Summary) -> list[Row]:
 
 def _notes(summary: Summary) -> list[str]:
     lines, later = results.notes(summary), summary["periods"][1:]
-    if any(p["model"]["r2"] is None for p in summary["periods"]):
+    if any(p["model"][results.merit(summary)[0]] is None for p in summary["periods"]):
         lines.append("A period that is too short to judge has no ratios, but counts in the whole.")
     if summary["against_frozen"]:
         made = [period["seconds"] for period in later if period["update"] != "none"]

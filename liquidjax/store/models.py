@@ -11,7 +11,7 @@ from liquidjax.store.arrays import Stored
 from liquidjax.store.atomic import SCRATCH_SUFFIX, explaining_failure, write_atomically
 from liquidjax.store.records import check_format
 
-FILE, KIND, FORMAT = "model.safetensors", "liquidjax model", 5
+FILE, KIND, FORMAT = "model.safetensors", "liquidjax model", 6
 
 
 def exists(path: Path) -> bool:

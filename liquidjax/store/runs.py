@@ -31,7 +31,7 @@ _SENSITIVITY = dict.fromkeys(
 class RunFolder(TrialFolder):
     """The files of one run."""
 
-    manifest, format, upgrade_manifest = "config.json", 4, upgrade.manifest
+    manifest, format, upgrade_manifest = "config.json", 5, upgrade.manifest
     manifest_shape = Manifest
     summary_shape: ClassVar[Mapping[str, Any]] = {
         "verdict": Verdict,

@@ -166,8 +166,16 @@ def stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, J
 
 
 def market(notes: Json) -> Json:
-    """What a model of format 4 or earlier says of its market, which was one instrument."""
-    return {"instruments": 1} | notes | {"inputs": {"market_wide": False} | notes["inputs"]}
+    """What an earlier model says of its market. Up to format 4, that was one instrument.
+
+    Up to format 5, a volatility had no factor, and its HAR only the first three windows.
+    """
+    target = dict(notes["target"])
+    if "weights" in target:
+        har = {name: target.pop(name, None) for name in ("mean", "means", "weights")}
+        target["har"] = har | {name: target[name] for name in ("horizon", "floor_bps")}
+    inputs = {"market_wide": False} | notes["inputs"]
+    return {"instruments": 1} | notes | {"inputs": inputs, "target": target}
 
 
 def holds_checkpoint(path: Path) -> bool:

@@ -30,7 +30,7 @@ _PERIOD: Mapping[str, Any] = {
 class WalkFolder(RunFolder):
     """The files of one walk."""
 
-    manifest, format = WALK_MANIFEST, 3
+    manifest, format = WALK_MANIFEST, 4
     summary_shape: ClassVar[Mapping[str, Any]] = {
         **dict.fromkeys(("verdict", "walk", "latest"), dict),
         "holdout": {"bars": int},

@@ -351,6 +351,6 @@ def test_a_stored_walk_opens_and_goes_on(tmp_path):
     assert list(found.periods["update"]) == ["tune", "refit", "refit"]
     pd.testing.assert_frame_equal(found.holdout[: len(old)], old, atol=1e-4)
 
-    (folder / "walk.json").write_text(json.dumps(stored | {"format": 4}))
+    (folder / "walk.json").write_text(json.dumps(stored | {"format": 5}))
     with pytest.raises(LiquidJaxError, match="Upgrade"):
         Walk(folder)

@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from liquidjax import ConfigError, market
-from liquidjax.forecast import scoring
+from liquidjax import ConfigError, market, score
 from liquidjax.market.returns import close_to_close
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.rules import Rules
@@ -71,7 +70,7 @@ def by_a_plain_loop(universe, forecasts, kind):
 def test_a_plain_loop_rebuilds_the_portfolio(kind):
     forecasts = forecasts_of(RAGGED)
     config = {"backtest.portfolio": kind, "backtest.cost_bps": COST, "target.horizon": HORIZON}
-    summary = scoring.score(forecasts, RAGGED, config)
+    summary = score(forecasts, RAGGED, config).summary
     pnl, traded, net, gross = map(
         np.array, zip(*by_a_plain_loop(RAGGED, forecasts, kind), strict=True)
     )
@@ -120,7 +119,7 @@ def test_one_that_leaves_and_returns_is_traded_as_two_that_are_listed_in_turn():
     later = (forecasts["symbol"] == "S0") & (forecasts["time"] >= bars.time[420])
     renamed = forecasts.assign(symbol=forecasts["symbol"].mask(later, "T"))
     two = [*replacing(RAGGED, bars[:340]), dataclasses.replace(bars[420:], symbol="T")]
-    summaries = scoring.score(forecasts, away, {}), scoring.score(renamed, market.Universe(two), {})
+    summaries = score(forecasts, away).summary, score(renamed, market.Universe(two)).summary
     ours, expected = (summary["holdout"] for summary in summaries)
     for name in ("total_pnl_bps", "gross_exposure", "turnover", "judged_bars", "r2"):
         assert ours[name] == pytest.approx(expected[name])
@@ -209,7 +208,7 @@ def test_the_market_wide_inputs_are_means_over_those_that_have_warmed_up_and_hav
 def test_a_flat_instrument_does_not_take_the_portfolio():
     flat = dict.fromkeys(("open", "high", "low", "close"), np.full(500, 5.0))
     universe = replacing(RAGGED, dataclasses.replace(RAGGED["S0"], **flat))
-    held = scoring.score(forecasts_of(universe), universe, {})["baselines"]["buy_and_hold"]
+    held = score(forecasts_of(universe), universe).summary["baselines"]["buy_and_hold"]
     assert 0.9 < held["gross_exposure"] < 1.01
     assert held["max_drawdown"] > 0.01
 

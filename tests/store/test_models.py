@@ -29,7 +29,7 @@ def test_safetensors_alone_reads_the_arrays_and_their_description(file):
     np.testing.assert_equal(safetensors.numpy.load_file(file), ARRAYS)
     with safetensors.safe_open(file, "numpy") as opened:
         description = json.loads(opened.metadata()["liquidjax"])
-    assert description.items() >= {"format": 5, "threshold": 1.25}.items()
+    assert description.items() >= {"format": 6, "threshold": 1.25}.items()
 
 
 def test_a_change_to_any_byte_and_a_cut_at_any_byte_are_refused(file):

@@ -1,7 +1,7 @@
 """The one way to score a model against its rivals: in a holdout, a backtest, an adapter or a walk.
 
-Every contender's forecasts are a column of one table, by its name. One that trades also has the
-positions that it asks for, as NAME_request. The target's references are columns too.
+Every contender's forecasts are in one table, as `forecast_columns.named` has them, and so are the
+target's references. One that trades also has the positions that it asks for, as NAME_request.
 """
 
 from collections.abc import Mapping
@@ -10,25 +10,32 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.market.forecast_columns import (
+    FORECAST,
+    Forecasts,
+    contenders_in,
+    named,
+    of_contender,
+)
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import portfolio, statistics, verdict
+from liquidjax.market.scoring import losses, portfolio, summary
 from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
 from liquidjax.market.targets import Claim
-from liquidjax.market.universe.layout import Layout
 from liquidjax.market.universe.panel import Panel
 
 _REQUEST = "_request"
 
 
 def entry(
-    name: str, forecast: Series, thresholds: SignalThresholds | None, rules: Rules
+    name: str, forecasts: Forecasts, thresholds: SignalThresholds | None, rules: Rules
 ) -> dict[str, Series]:
     """One contender's columns."""
-    if thresholds is None:
-        return {name: forecast}
-    return {name: forecast, name + _REQUEST: portfolio.requests(forecast, thresholds, rules)}
+    columns = named(name, forecasts)
+    if thresholds is not None:
+        columns[name + _REQUEST] = portfolio.requests(forecasts[FORECAST], thresholds, rules)
+    return columns
 
 
 def columns_of(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str, Series]:
@@ -45,7 +52,7 @@ def score(model: ForecastModel, panel: Panel, table: pd.DataFrame) -> dict[str, 
     lead, rules = panel.with_lead_in(model.horizon), model.rules
     places, is_scored = lead.locate(table), lead.is_in(panel)
     names = [name for name in table if name not in ("time", "symbol") and _REQUEST not in name]
-    forecasts = {name: table[name].to_numpy()[places[is_scored]] for name in names}
+    columns = {name: table[name].to_numpy()[places[is_scored]] for name in names}
     sizes = portfolio.sizes(panel, rules)
 
     def card(name: str) -> Scorecard:
@@ -54,9 +61,10 @@ def score(model: ForecastModel, panel: Panel, table: pd.DataFrame) -> dict[str, 
             requests = np.where(places >= 0, table[name + _REQUEST].to_numpy()[places], 0.0)
             asked = lead.layout.rolling_mean(requests, model.horizon)[is_scored]
             position = portfolio.positions(asked, sizes, panel.layout, rules)
-        return model.target.score(panel, Claim(forecasts[name], position, forecasts), rules)
+        claim = Claim(of_contender(name, columns), position, columns)
+        return model.target.score(panel, claim, rules)
 
-    return {name: card(name) for name in names}
+    return {name: card(name) for name in contenders_in(names)}
 
 
 def score_models(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str, Scorecard]:
@@ -68,10 +76,6 @@ def score_models(models: Mapping[str, ForecastModel], panel: Panel) -> dict[str,
 
 
 def p_value_against(ours: Scorecard, theirs: Scorecard, horizon: int) -> float | None:
-    """Under a half if our squared errors are the lower. None if too few of them differ."""
-    tables = [card.rows.dropna(subset="actual") for card in (ours, theirs)]
-    errors, rivals = ((table["actual"] - table["forecast"]).to_numpy() for table in tables)
-    layout = Layout.of_table(tables[0])
-    if len(layout.times) < verdict.fewest_bars(horizon):
-        return None
-    return statistics.compare_errors(errors, rivals, horizon, layout)
+    """Under a half if our losses are the lower. None if too few of them differ."""
+    rows, rivals = (card.rows.dropna(subset="actual") for card in (ours, theirs))
+    return summary.p_value_against(losses.of_rows(rows), losses.of_rows(rivals), rows, horizon)

@@ -110,16 +110,17 @@ class Forecaster:
             the `position` to hold from the next open, NaN if the target is not traded; whether the
             bar is `in_sample`; and its `close`. If an input seems to know the future, a further
             column `leak` is true. A universe's rows have a `symbol` too, and each position is a
-            share of the whole portfolio's equity.
+            share of the whole portfolio's equity. A volatility model's `forecast` is a logarithm,
+            and its `volatility_bps` is the one to size by. Quantiles take the place of `forecast`,
+            as columns such as `q0.01`.
         """
         model = self._model
         universe = history.checked(model, bars, fewest=WARM_UP + 1)
         panel = _from(start, universe, slice(0, len(universe.time)))
         is_seen = self._find_seen(panel)
         history.warn_of_history(model, universe)
-        forecast, position = model.decide(panel)
         close = panel.gather(lambda own: own.close)
-        table = panel.table(forecast=forecast, position=position, in_sample=is_seen, close=close)
+        table = panel.table(**model.decide(panel), in_sample=is_seen, close=close)
         returns = Return(horizon=model.horizon)  # The bars need not have an own target.
         is_leaky = leaks.warn_of_leaks(
             universe, model.inputs.columns, returns, model.inputs.market_wide

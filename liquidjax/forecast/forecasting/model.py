@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,14 @@ from liquidjax.errors import RunError
 from liquidjax.market import Bars, Universe, leaks
 from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.forecast_columns import FORECAST, Forecasts
 from liquidjax.market.inputs import Inputs
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import portfolio
 from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
-from liquidjax.market.targets import TARGETS, Target
+from liquidjax.market.targets import Target
 from liquidjax.market.times import iso, nanoseconds, to_time
 from liquidjax.market.universe.layout import joined
 from liquidjax.market.universe.panel import Panel
@@ -35,9 +36,9 @@ _MOST_SPREADS = 2**14  # This far from zero, float32 rounds a column by a thousa
 
 
 class Unrolled(NamedTuple):
-    """A forecast for each of an instrument's bars after warm-up, and the state after the last."""
+    """The outputs at each of an instrument's bars after warm-up, and the state after the last."""
 
-    forecasts: Series
+    outputs: Float[np.ndarray, "bars outputs"]
     state: Float[np.ndarray, " state"]
 
 
@@ -72,28 +73,43 @@ class ForecastModel(Model):
     @property
     def unscaled(self) -> Model:
         """The same networks, for inputs that are scaled already."""
-        return Model(networks=self.networks, has_memory=self.has_memory)
+        return Model(networks=self.networks, has_memory=self.has_memory, loss=self.loss)
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of its forecasts."""
+        return list(self.target.forecasts(np.zeros(self.output_size), 1.0))
 
     @property
     def is_pooled(self) -> bool:
         return self.instruments > 1
 
-    def forecast(self, panel: Panel) -> Series:
+    def forecast(self, panel: Panel) -> Forecasts:
         """At each of its rows, from all the member's bars before."""
         found = self.run([bars[: rows.stop] for bars, rows in panel], panel.universe)
         pairs = zip(found, panel.parts, strict=True)
-        return joined([own.forecasts[part.rows.start - WARM_UP :] for own, part in pairs])
+        outputs = joined([own.outputs[part.rows.start - WARM_UP :] for own, part in pairs])
+        return self.target.forecasts(outputs, panel.gather(self.target.volatility))
 
-    def decide(self, panel: Panel) -> tuple[Series, Series]:
-        """The forecast and the position at each of its rows. That is NaN if it is not traded."""
+    def decide(self, panel: Panel) -> dict[str, Series]:
+        """The forecasts and the `position` at each of its rows. That is NaN if it is not traded."""
         lead = panel.with_lead_in(self.horizon)
-        forecast, is_wanted = self.forecast(lead), lead.is_in(panel)
-        if self.thresholds is None:
-            return forecast[is_wanted], np.full(len(panel), np.nan)
-        requests = portfolio.requests(forecast, self.thresholds, self.rules)
-        asked = lead.layout.rolling_mean(requests, self.horizon)[is_wanted]
-        sizes = portfolio.sizes(panel, self.rules)
-        return forecast[is_wanted], portfolio.positions(asked, sizes, panel.layout, self.rules)
+        forecasts, is_wanted = self.forecast(lead), lead.is_in(panel)
+        position = np.full(len(panel), np.nan)
+        if self.thresholds is not None:
+            requests = portfolio.requests(forecasts[FORECAST], self.thresholds, self.rules)
+            asked = lead.layout.rolling_mean(requests, self.horizon)[is_wanted]
+            sizes = portfolio.sizes(panel, self.rules)
+            position = portfolio.positions(asked, sizes, panel.layout, self.rules)
+        return {name: own[is_wanted] for name, own in forecasts.items()} | {"position": position}
+
+    def calibrated(self, known: Panel) -> "ForecastModel":
+        """With all that its target takes from its errors on the `known` rows."""
+
+        def errors() -> Series:
+            return known.outcomes(self.target.actual, self.horizon) - self.forecast(known)[FORECAST]
+
+        return dataclasses.replace(self, target=self.target.calibrated(errors))
 
     def run(self, members: Sequence[Bars], universe: Universe) -> list[Unrolled]:
         """The holdout, `predict` and the start of a stream all forecast by this."""
@@ -102,8 +118,8 @@ class ForecastModel(Model):
         return [each for group in groups for each in self._run_together(group, universe)]
 
     def _run_together(self, members: Sequence[Bars], universe: Universe) -> list[Unrolled]:
-        forecasts, states = [[np.zeros(0)] for _ in members], [self.start() for _ in members]
-        rows = slice(WARM_UP, None)
+        outputs = [[np.zeros((0, self.output_size))] for _ in members]
+        states, rows = [self.start() for _ in members], slice(WARM_UP, None)
         for first in range(WARM_UP, max(map(len, members)), _BARS_AT_ONCE):
             chunk = slice(first - WARM_UP, first + _BARS_AT_ONCE)
             parts = {i: bars[chunk] for i, bars in enumerate(members) if len(bars) > first}
@@ -112,10 +128,10 @@ class ForecastModel(Model):
                 [self.inputs.compute(part, universe)[rows] for part in parts.values()],
                 [elapsed(part)[rows] for part in parts.values()],
             )
-            for i, (outputs, state) in zip(parts, found, strict=True):
-                forecasts[i].append(self.target.frame(parts[i]).restore(outputs[:, 0], rows))
+            for i, (own, state) in zip(parts, found, strict=True):
+                outputs[i].append(own)
                 states[i] = state
-        return list(map(Unrolled, map(np.concatenate, forecasts), states))
+        return list(map(Unrolled, map(np.concatenate, outputs), states))
 
     def unless_leaky(self, card: Scorecard, universe: Universe) -> Scorecard:
         """The scorecard, but with no verdict if an input seems to know the future on these bars."""
@@ -131,10 +147,13 @@ class ForecastModel(Model):
         is_far = np.abs(origins) > _MOST_SPREADS * self.scaling.spread
         precision = np.float64 if is_far.any() else np.float32
 
+        names = sorted(["next_state", *self.columns], key=lambda name: name != FORECAST)
+
         def forecast(features: Array, dt: Array, volatility: Array, state: Array) -> list[Array]:
             output, state = step(state, (features - origins).astype(np.float32), dt)
-            origin, unit = target.origin_and_unit(jnp.maximum(volatility, target.floor_bps))
-            return [array.astype(np.float32) for array in (origin + output * unit, state)]
+            recent = jnp.maximum(volatility, target.floor_bps)
+            found: dict[str, Any] = target.forecasts(cast(Any, output[None]), recent)
+            return [(found | {"next_state": state})[name].astype(np.float32) for name in names]
 
         number = jax.ShapeDtypeStruct((1,), np.float32)
         given = {
@@ -154,13 +173,13 @@ class ForecastModel(Model):
             "symbol": self.symbol,
             "last_seen": iso(self.last_seen),
         }
-        exports.write(path, forecast, given, ["forecast", "next_state"], metadata)
+        exports.write(path, forecast, given, names, metadata)
 
     def stored(self) -> Stored:
         arrays, description = super().stored()
         market = {
             "inputs": self.inputs.to_json(),
-            "target": {"kind": self.target.kind, **vars(self.target)},
+            "target": self.target.to_json(),
             "rules": {"cost_bps": self.rules.cost_bps, **self.rules.beyond_cost()},
             "thresholds_bps": self.thresholds and self.thresholds._asdict(),
             "sequence_length": self.sequence_length,
@@ -179,14 +198,14 @@ class ForecastModel(Model):
             raise RunError(f"{path} is not a market's model. Read it with swarm.load.")
         try:
             market = upgrade.market(market)
-            target, thresholds = dict(market["target"]), market["thresholds_bps"]
+            thresholds = market["thresholds_bps"]
             fields: dict[str, Any] = {
                 f.name: getattr(model, f.name) for f in dataclasses.fields(model)
             }
             return cls(
                 **fields,
                 inputs=Inputs.from_json(market["inputs"]),
-                target=TARGETS[target.pop("kind")](**target),
+                target=Target.from_json(market["target"]),
                 rules=Rules(**market["rules"]),
                 thresholds=thresholds and SignalThresholds(**thresholds),
                 sequence_length=market["sequence_length"],

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, check_choice, warn
+from liquidjax.forecast.forecasting.decision import Decision
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.forecasting.stream_state import StreamState, Track
 from liquidjax.market import Bars
@@ -21,6 +22,7 @@ from liquidjax.market.bars import (
     replace_unchecked,
 )
 from liquidjax.market.features import WARM_UP
+from liquidjax.market.forecast_columns import Forecasts
 from liquidjax.market.live import clock, recent
 from liquidjax.market.live.gathering import Event
 from liquidjax.market.live.jumps import SETTLEMENTS, StockSplit
@@ -37,7 +39,6 @@ from liquidjax.store.paths import local_path
 from liquidjax.terminal import printable
 
 Extra = Mapping[str, float | None] | None
-Decision = tuple[float, float]
 
 _REHEARSALS = 10
 _NEWEST = slice(WARM_UP, WARM_UP + 1)
@@ -114,6 +115,8 @@ class Stream:
 
         Returns:
             The forecast, and the position to hold from the next open (NaN if it is not traded).
+            This pair also has `predict`'s columns by name, as in `decision["volatility_bps"]`. For
+            quantiles, the forecast is a tuple of them.
         """
         (symbol, _), given = self._only_track(), self._given(also, settle)
         arrival = self._arrival(
@@ -143,7 +146,7 @@ class Stream:
             settle: As for `update`, for all the bars or by symbol.
 
         Returns:
-            By symbol, the `forecast` and the `position` to hold from the next open. An instrument
+            By symbol, `predict`'s forecasts and the `position` to hold from the next open. One
             that is not among them keeps the position that it has.
         """
         state, rows = self._state, _rows_by_symbol(table)
@@ -161,7 +164,8 @@ class Stream:
         self._state, decisions = self._advance(state, arrivals, given)
         self._is_zone_checked = True
         index = pd.Index(list(decisions), name="symbol")
-        return pd.DataFrame(list(decisions.values()), index, ["forecast", "position"], float)
+        names = [*self._model.columns, "position"]
+        return pd.DataFrame([own.row for own in decisions.values()], index, names, float)
 
     def push(
         self,
@@ -316,22 +320,23 @@ class Stream:
             means = market_wide.last([track.bars for track in warm.values()])
         if model.is_pooled and model.symbol and len(state.tracks) > 1:  # It has that one's adapter.
             warm = {symbol: track for symbol, track in warm.items() if symbol == model.symbol}
-        stepped = {symbol: self._step(track, others, means) for symbol, track in warm.items()}
+        stepped, forecasts = {}, {}
+        for symbol, track in warm.items():
+            stepped[symbol], forecasts[symbol] = self._step(track, others, means)
         tracks = {**state.tracks, **new, **stepped}
-        forecasts = [track.forecasts.item(-1) for track in stepped.values()]
-        decisions = zip(forecasts, self._positions(stepped, tracks).tolist(), strict=True)
+        decisions = map(Decision.of, forecasts.values(), self._positions(stepped, tracks).tolist())
         after = StreamState(tracks, others, pauses, state.gatherer)
         return after, dict(zip(stepped, decisions, strict=True))
 
-    def _step(self, track: Track, others: tuple[Bars, ...], means: Any) -> Track:
-        """With the forecast at its last bar."""
+    def _step(self, track: Track, others: tuple[Bars, ...], means: Any) -> tuple[Track, Forecasts]:
+        """The track after its last bar, and the forecasts there."""
         model, target = self._model, self._model.target
         bars = replace_unchecked(track.bars, also=others) if others else track.bars
         dt = (bars.time.item(-1) - bars.time.item(-2)) / nanoseconds(model.interval)
         output, networks = model.step(track.networks, model.inputs.compute_last(bars, means), dt)
-        origin, unit = target.origin_and_unit(target.volatility(bars, at=LAST_BAR))
-        forecasts = recent.appended(track.forecasts, origin + output.item() * unit)
-        return Track(track.bars, networks, forecasts[-model.horizon :], track.is_uneven)
+        found = target.forecasts(output.astype(float), target.volatility(bars, at=LAST_BAR))
+        kept = recent.appended(track.forecasts, next(iter(found.values())))[-model.horizon :]
+        return Track(track.bars, networks, kept, track.is_uneven), found
 
     def _positions(self, stepped: Mapping[str, Track], tracks: Mapping[str, Track]) -> Series:
         """Of the instruments that have just been forecast, in a portfolio of all that ever were."""

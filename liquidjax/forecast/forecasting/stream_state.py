@@ -39,7 +39,7 @@ class Track(NamedTuple):
     Attributes:
         bars: The latest, with all that the next bar's inputs need.
         networks: Their states, end to end.
-        forecasts: The last `horizon`, of which a position is made.
+        forecasts: The last `horizon`, of which a position is made. Of quantiles, the lowest.
         is_uneven: Whether the history's bars keep to no clock.
     """
 
@@ -76,8 +76,10 @@ class StreamState(NamedTuple):
             raise DataError("The model takes market-wide inputs, so stream its whole universe.")
 
         def track(bars: Bars) -> Track:
-            unrun = Unrolled(np.zeros(0), model.start())
-            forecasts, state = found.get(bars.symbol or "", unrun)
+            unrun = Unrolled(np.zeros((0, model.output_size)), model.start())
+            outputs, state = found.get(bars.symbol or "", unrun)
+            volatility = model.target.volatility(bars)[len(bars) - len(outputs) :]
+            forecasts, *_ = model.target.forecasts(outputs, volatility).values()
             recent = bars[-WARM_UP - 1 :]
             extra = {name: own_column(recent, name) for name in model.inputs.columns}
             is_uneven = len(bars) > 1 and clock.are_uneven(bars.time, bars.interval)

@@ -115,6 +115,7 @@ def _race(
     dataset = Dataset.build(bars.until(splits.holdout.start), train, settings, market_wide)
     sequences = dataset.training(train), dataset.validation(validation)
     keywords: dict[str, Any] = vars(settings.swarm) | {"needs": needs, "steps": steps}
+    keywords["loss"] = settings.keywords.get("loss")
     with Display(1, visible=progress) as display:
         return swarm.rank_optimizers(
             settings.particle(point), *sequences, observe=lambda p: display.update(*p), **keywords

@@ -9,14 +9,17 @@ from jaxtyping import Bool
 from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning.rivals import Learners
-from liquidjax.market import trees
+from liquidjax.market import garch, trees
+from liquidjax.market.forecast_columns import Values, columns_in
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.scorecard import Figures, Scorecard
-from liquidjax.market.scoring.summary import judged_rows, passive_baselines, summarise
+from liquidjax.market.scoring.summary import judged_rows, passive_baselines, reference_of, summarise
 from liquidjax.market.universe.panel import Panel
 from liquidjax.store.records import Json
+
+_WAS_MISSING = "it was missing when some periods were forecast"
 
 
 class Findings(NamedTuple):
@@ -24,14 +27,14 @@ class Findings(NamedTuple):
 
     Attributes:
         is_judged: Which of the `rows` count towards skill.
-        reference: What R² is against at each of them.
+        reference: What R² or D² is against at each of them.
     """
 
     rows: pd.DataFrame  # holdout.csv
     baselines: pd.DataFrame  # baselines.csv
     summary: Json
     is_judged: Bool[np.ndarray, " rows"]
-    reference: Series
+    reference: Values
 
 
 def examine(model: ForecastModel, learners: Learners, panel: Panel) -> Findings:
@@ -49,25 +52,27 @@ def findings(model: ForecastModel, panel: Panel, cards: dict[str, Scorecard]) ->
     """From scorecards of "model" and its rivals on the panel, by the model's target and rules."""
     rivals, target, fills = dict(cards), model.target, Fills.of(panel, model.rules)
     card, frozen = rivals.pop("model"), {n: rivals.pop(n) for n in rivals.keys() & {"frozen"}}
-    is_judged, reference = np.ones(len(card.rows), bool), np.zeros(len(card.rows))
+    is_judged = np.ones(len(card.rows), bool)
     if target.is_traded:
         is_judged = judged_rows(panel, card, fills)
         rivals = passive_baselines(panel, model.horizon, model.rules) | rivals
-    if "mean" in rivals:
-        reference = rivals["mean"].rows["forecast"].to_numpy()
     rivals = frozen | rivals
-    summary = summarise(card, rivals, model.horizon, is_judged, reference)
+    summary = summarise(card, rivals, model.horizon, is_judged)
     summary |= {"target": target.describe(), "rules": model.rules.beyond_cost(), "costs": None}
     if summary["holdout"]["sharpe"] is not None:
         position = card.rows["position"].to_numpy()[panel.locate(card.rows)]
         summary["costs"] = _costs(position, fills, summary["holdout"])
-    if "trees" not in rivals:
-        why = trees.why_unavailable() or "LightGBM was missing when some periods were forecast"
-        summary["reasons"]["trees"] = why
-    column = "pnl_bps" if target.is_traded else "forecast"
-    columns = {f"{name}_{column}": rival.rows[column] for name, rival in rivals.items()}
+    if "trees" not in rivals and not target.levels:
+        summary["reasons"]["trees"] = trees.why_unavailable() or _WAS_MISSING
+    if "garch" not in rivals and target.is_risk:
+        summary["reasons"]["garch"] = garch.why_unavailable() or _WAS_MISSING
+    columns = {
+        f"{name}_{column}": rival.rows[column]
+        for name, rival in rivals.items()
+        for column in (["pnl_bps"] if target.is_traded else columns_in(rival.rows))
+    }
     baselines = card.rows.filter(["time", "symbol"]).assign(**columns)
-    return Findings(card.rows, baselines, summary, is_judged, reference)
+    return Findings(card.rows, baselines, summary, is_judged, reference_of(card, rivals))
 
 
 def _costs(position: Series, fills: Fills, figures: Figures) -> Json:

@@ -4,6 +4,7 @@ import numpy as np
 
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.forecasting.model import ForecastModel
+from liquidjax.market.scoring import losses
 from liquidjax.store.records import Json
 
 _FEWEST_ROWS, _MOST_ROWS = 1024, 8192
@@ -12,7 +13,7 @@ _MOST_MEMBERS = 16
 
 
 def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | None:
-    """The R² of the scaled target that is lost when one input is shuffled over the rows.
+    """The R² or D² of the scaled target that is lost when one input is shuffled over the rows.
 
     Every input costs a pass, so it takes only the last quarter of the `validation` rows, within
     limits, and of a few instruments. None if the target does not vary there.
@@ -28,8 +29,10 @@ def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | 
     for own in np.split(y, np.cumsum(list(map(len, parts)))):
         own[: min(data.length - 1, len(own) // 4)] = np.nan
     scored = np.flatnonzero(~np.isnan(y))
-    if len(scored) < 2 or not (variance := y[scored].var()):
+    y, levels = y[scored], data.target.levels
+    if len(scored) < 2 or not y.var():
         return None
+    whole, figure = (data.loss_of_constant(y), "d2_lost") if levels else (y.var(), "r2_lost")
 
     order = np.random.default_rng(0).permutation(count)
     passes, at_once = [None, *range(x.shape[1])], _ROWS_AT_ONCE // count
@@ -42,7 +45,8 @@ def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | 
                 copy[:, column] = x[order, column]
         steps = np.concatenate(copies), np.tile(dt, len(copies))
         outputs, _ = model.unscaled.unroll(model.start(), *steps)
-        errors += np.mean((outputs.reshape(-1, count) - y)[:, scored] ** 2, axis=1).tolist()
+        for own in np.split(outputs, len(copies)):
+            errors.append(float(losses.loss(y, data.as_values(own[scored]), levels).mean()))
     pairs = zip(model.inputs.names, errors[1:], strict=True)
-    lost = [{"name": name, "r2_lost": (error - errors[0]) / variance} for name, error in pairs]
+    lost = [{"name": name, figure: (error - errors[0]) / whole} for name, error in pairs]
     return {"bars": len(scored), "inputs": lost}

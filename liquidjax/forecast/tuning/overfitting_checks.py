@@ -52,7 +52,7 @@ def deflated_sharpe(trials: Sequence[TrialRecord], best: TrialRecord) -> Check:
 
 
 def overfitting_probability(trials: Sequence[TrialRecord]) -> Check:
-    """By the Sharpe ratio; for a target whose blocks hold squared errors, by their mean."""
+    """By the Sharpe ratio; for a target whose blocks hold losses, by their mean."""
     scored = [trial["blocks"] for trial in trials if trial["blocks"] is not None]
     if len(scored) < 2:
         return Check(None, "it takes at least two trials")

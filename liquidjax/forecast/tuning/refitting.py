@@ -65,6 +65,7 @@ def refit(
             cut_off=bars.time[-1],
             last_seen=max(bars.time[-1], model.last_seen),
         )
+        refitted = refitted.calibrated(dataset.panel(span))
         models.write(folder.model, refitted.stored())
     return Forecaster(refitted)
 
@@ -84,4 +85,4 @@ def _retrain(
     if trial.params is None or trial.best_epoch != network.epochs:
         raise DivergenceError("The refit diverged on these bars. Tune on them instead.")
     display.finish_step()
-    return dataclasses.replace(network, params=trial.params)
+    return dataclasses.replace(network, params=trial.params, encoding=trial.encoding)

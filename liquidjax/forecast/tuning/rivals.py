@@ -1,4 +1,4 @@
-"""The baselines that learn from a study's inputs. Each goes through the same folds as a trial."""
+"""The baselines that learn from a study's bars."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from liquidjax.market.features import WARM_UP
 from liquidjax.market.linear import Features
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring.portfolio import SignalThresholds
+from liquidjax.market.targets import fit_garch
 from liquidjax.market.universe.panel import Panel
 from liquidjax.search.space import Space
 
@@ -28,20 +29,27 @@ class Fitted(NamedTuple):
 
 
 class Learners:
-    """Ridge regression and, where LightGBM is installed, trees.
+    """Ridge regression, trees and GARCH, where the target has them and they are installed.
+
+    The first two read the networks' inputs, and go through the same folds as a trial.
 
     Attributes:
         thresholds: By name, each one's best on the validation rows, or None if nothing is traded.
     """
 
     def __init__(self, study: Study, space: Space) -> None:
-        ridge, self.ridge_penalty = _fit_ridge(study)
-        fits, data = {"ridge": ridge}, study.dataset
-        if trees.why_unavailable() is None:
-            fits["trees"] = _fit_trees(study)
-        self._inputs, self._scaling, self._target = data.inputs, data.scaling, data.target
-        self._rules = study.backtester.rules
+        data, fits, self.ridge_penalty = study.dataset, {}, None
+        if not data.target.levels:
+            fits["ridge"], self.ridge_penalty = _fit_ridge(study)
+            if trees.why_unavailable() is None:
+                fits["trees"] = _fit_trees(study)
+        self._inputs, self._scaling, self._rules = data.inputs, data.scaling, study.backtester.rules
+        self._garch = fit_garch(data.target, study.known)
         self._predictors = {name: fit.predict for name, fit in fits.items()}
+        self._targets = {
+            name: data.target.calibrated(functools.partial(_errors, study, fit))
+            for name, fit in fits.items()
+        }
         self.thresholds: dict[str, SignalThresholds | None] = dict.fromkeys(fits)
         for name, fit in fits.items() if data.target.is_traded else ():
             validated = data.frame.restore(fit.validated, study.rows)
@@ -52,13 +60,19 @@ class Learners:
 
         def of_member(bars: Bars, rows: slice) -> dict[str, Series]:
             features = self._inputs.compute(bars[rows.start - WARM_UP : rows.stop], panel.universe)
-            x, frame = self._scaling.apply(features[WARM_UP:]), self._target.frame(bars)
-            return {name: frame.restore(f(x), rows) for name, f in self._predictors.items()}
+            x, found = self._scaling.apply(features[WARM_UP:]), dict[str, Series]()
+            for name, target in self._targets.items():
+                outputs, recent = self._predictors[name](x), target.volatility(bars)[rows]
+                forecasts = target.forecasts(outputs[:, None], recent)
+                found |= contest.entry(name, forecasts, self.thresholds[name], self._rules)
+            return found
 
-        columns: dict[str, Series] = {}
-        for name, forecast in panel.each_named(of_member).items():
-            columns |= contest.entry(name, forecast, self.thresholds[name], self._rules)
-        return columns
+        columns = panel.each_named(self._garch)
+        return columns | panel.each_named(of_member) if self._targets else columns
+
+
+def _errors(study: Study, fit: Fitted) -> Series:
+    return study.dataset.y[study.rows] - fit.validated
 
 
 def _fit_ridge(study: Study) -> tuple[Fitted, float]:

@@ -16,11 +16,14 @@ from liquidjax.forecast.settings import THRESHOLDS, Settings
 from liquidjax.forecast.tuning import overfitting_checks
 from liquidjax.forecast.tuning.trading import Backtester
 from liquidjax.market import Bars, Universe
+from liquidjax.market.forecast_columns import FORECAST
 from liquidjax.market.returns import Series
+from liquidjax.market.scoring import losses
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.splits import Splits
 from liquidjax.market.universe.layout import Layout, joined
+from liquidjax.market.universe.panel import Panel
 from liquidjax.search.space import Space
 from liquidjax.store.records import Json, TrialRecord
 
@@ -64,6 +67,11 @@ class Study:
         return other
 
     @property
+    def known(self) -> Panel:
+        """All the rows that train or validate."""
+        return self.dataset.panel(slice(0, self.folds[-1].validation.stop))
+
+    @property
     def keywords(self) -> dict[str, Any]:
         """Those of `swarm.evaluate` under which its trials train."""
         return self.settings.keywords | {"folds": self._windows}
@@ -90,6 +98,7 @@ class Study:
         point = members[0]["hyperparameters"]
         model = ForecastModel(
             networks=search.model.networks,
+            loss=search.model.loss,
             scaling=data.scaling,
             has_memory=data.length > 1,
             inputs=data.inputs,
@@ -104,10 +113,10 @@ class Study:
             last_seen=bars.time[-1],
         )
         if len(members) == 1 or not data.target.is_traded:
-            return model
+            return model.calibrated(self.known)
         # A mean of forecasts is smaller than each, so it takes a sweep of its own. That is on the
         # last fold's validation bars, the only ones that it did not train on.
-        forecast = model.forecast(data.panel(self.folds[-1].validation))
+        forecast = model.forecast(data.panel(self.folds[-1].validation))[FORECAST]
         backtester = dataclasses.replace(self.backtester, stretches=self.backtester.stretches[-1:])
         return dataclasses.replace(model, thresholds=backtester.best(forecast, space).thresholds)
 
@@ -131,9 +140,9 @@ class Judge(swarm.Objective):
         forecast = data.forecasts(study.validation, trial.outputs, study.rows)
         found |= {"objective": trial.val_loss, "variants": 1}
         if not data.target.is_traded:
-            errors = forecast - data.frame.restore(data.y[study.rows], study.rows)
-            is_known = ~np.isnan(errors)
-            by_time = study.layout[is_known].mean(errors[is_known] ** 2)
+            learnt = data.frame.restore(data.y[study.rows], study.rows)
+            each, is_known = losses.loss(learnt, forecast, data.target.levels), ~np.isnan(learnt)
+            by_time = study.layout[is_known].mean(each[is_known])
             return found | {"blocks": overfitting_checks.blocks(by_time)}
 
         self._warn_if_out_of_reach(forecast)
@@ -163,7 +172,7 @@ class Judge(swarm.Objective):
         else:
             targets = self._study.dataset.y[self._study.rows]
             is_known = ~np.isnan(targets)  # An own target may have gaps.
-            gain = float(np.mean(targets[is_known] ** 2)) - best  # Over an output of zero.
+            gain = self._study.dataset.loss_of_constant(targets[is_known]) - best
             times = len(self._study.layout[is_known].times)
             limit = best + max(_SHARE_OF_GAIN * gain, _NOISE * best / math.sqrt(times))
         return [trial for trial in leaders if cast(float, trial["objective"]) <= limit]

@@ -10,7 +10,7 @@ from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning import holdout
 from liquidjax.forecast.walk_forward.schedule import Period
 from liquidjax.market import Universe
-from liquidjax.market.scoring import statistics, verdict
+from liquidjax.market.scoring import losses, statistics, verdict
 from liquidjax.market.scoring.scorecard import Figures, Scorecard
 from liquidjax.market.splits import decidable
 from liquidjax.market.universe.layout import Layout, times_of
@@ -59,12 +59,14 @@ def _of_period(
     is_credible = len(layout[whole.is_judged[part]].times) >= verdict.fewest_bars(first.horizon)
 
     def figures(card: Scorecard) -> Figures:
-        actual, forecast = (card.rows[name].to_numpy()[judged] for name in ("actual", "forecast"))
-        pnl = layout.total(card.rows["pnl_bps"].to_numpy()[part])
-        found: Figures = dict.fromkeys(("r2", "ic", "sharpe", "total_pnl_bps"))
+        rows, pnl = card.rows.iloc[judged], layout.total(card.rows["pnl_bps"].to_numpy()[part])
+        merit = losses.merit_name(rows)
+        found: Figures = dict.fromkeys((merit, "ic", "sharpe", "total_pnl_bps"))
         if is_credible:
-            found["r2"] = statistics.r_squared(actual, forecast, whole.reference[judged])
-            found["ic"] = statistics.information_coefficient(actual, forecast)
+            found[merit] = losses.merit(rows, whole.reference[judged])
+        if is_credible and "forecast" in rows:
+            pair = (rows[name].to_numpy() for name in ("actual", "forecast"))
+            found["ic"] = statistics.information_coefficient(*pair)
         if first.target.is_traded:
             found["total_pnl_bps"] = float(pnl.sum())
             if is_credible:
@@ -75,7 +77,7 @@ def _of_period(
 
 
 def _compare(sides: Mapping[str, Scorecard], horizon: int) -> Json:
-    """Whether the updated model's squared errors were below the frozen one's."""
+    """Whether the updated model's losses were below the frozen one's."""
     p = contest.p_value_against(sides["model"], sides["frozen"], horizon)
     if p is None:
         text = "Too few bars have followed an update to say whether updating helps."

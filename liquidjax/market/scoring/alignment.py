@@ -1,6 +1,6 @@
 """Lines anyone's table of forecasts up with the bars, and refuses one that is not of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,8 @@ from liquidjax.errors import DataError, warn
 from liquidjax.market.bars import Bars
 from liquidjax.market.contracts import instrument_of
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.returns import Series, future_return
+from liquidjax.market.forecast_columns import columns_in
+from liquidjax.market.returns import Series
 from liquidjax.market.scoring.statistics import rank_information_coefficient
 from liquidjax.market.times import describe_interval, iso
 from liquidjax.market.universe.members import Universe, listing
@@ -55,14 +56,22 @@ def out_of_sample(forecasts: pd.DataFrame) -> pd.DataFrame:
     return forecasts[~is_seen]
 
 
-def align(forecasts: pd.DataFrame, data: Universe, horizon: int) -> tuple[Panel, pd.DataFrame]:
+def align(
+    forecasts: pd.DataFrame, data: Universe, horizon: int, actual: Callable[[Bars], Series]
+) -> tuple[Panel, pd.DataFrame]:
     """The rows from the first forecast to the last with a known outcome, and the table at each."""
     stop = max(0, len(data.time) - horizon - 1)
     own = _by_member(forecasts, data, stop)
     universe = data.changed(lambda bars: bars if (bars.symbol or "") in own else bars[:0])
 
     def aligned(bars: Bars) -> pd.DataFrame:
-        return _align_one(own[bars.symbol or ""], bars, data.row_of(bars, stop), horizon)
+        table, rows = _align_one(own[bars.symbol or ""], bars, data.row_of(bars, stop))
+        _check_close(table, bars.close[rows])
+        if "actual" in table:
+            _check_actual(table["actual"].to_numpy(), actual(bars)[rows], horizon)
+        if missing := table[columns_in(table)].isna().any(axis=1).sum():
+            warn(f"{missing:,} of the {len(table):,} bars have no forecast.")
+        return table
 
     tables = dict(zip(universe.symbols, universe.each(aligned), strict=True))
     ends = np.concatenate([table.index[[0, -1]] for table in tables.values()])
@@ -102,8 +111,8 @@ def _spellings(symbols: Sequence[str]) -> dict[str, str]:
     return products | {symbol.casefold(): symbol for symbol in symbols} | {s: s for s in symbols}
 
 
-def _align_one(forecasts: pd.DataFrame, bars: Bars, stop: int, horizon: int) -> pd.DataFrame:
-    """By time, from the first forecast to the last before the row `stop`."""
+def _align_one(forecasts: pd.DataFrame, bars: Bars, stop: int) -> tuple[pd.DataFrame, slice]:
+    """By time, from the first forecast to the last before the row `stop`; and those rows."""
     times, decidable = forecasts["time"].to_numpy(), bars.time[:stop]
     within = (
         times[(times >= bars.time[0]) & (times <= decidable[-1])] if len(decidable) else times[:0]
@@ -126,32 +135,30 @@ def _align_one(forecasts: pd.DataFrame, bars: Bars, stop: int, horizon: int) -> 
     if outside := np.count_nonzero((times < bars.time[0]) | (times > bars.time[-1])):
         warn(f"{outside:,} forecasts are before or after the bars, and are left out.")
     rows = slice(int(places[0]), int(places[-1]) + 1)
-    table = forecasts.set_index("time").reindex(bars.time[rows])
-    _check_market(table, bars, rows, horizon)
-    if missing := table["forecast"].isna().sum():
-        warn(f"{missing:,} of the {len(table):,} bars have no forecast.")
-    return table
+    return forecasts.set_index("time").reindex(bars.time[rows]), rows
 
 
-def _check_market(table: pd.DataFrame, bars: Bars, rows: slice, horizon: int) -> None:
-    """`predict` writes each bar's `close`, and a holdout its `actual`. Both show whose they are."""
-    if "close" in table:
-        is_known = (table["close"] > 0).to_numpy()
-        theirs, ours = table["close"].to_numpy()[is_known], bars.close[rows][is_known]
-        if _are_unlike(np.diff(np.log(theirs)), np.diff(np.log(ours))):
-            raise DataError(
-                "The table's `close` does not move as these bars' does, so its forecasts are of"
-                " other bars, or at other times. Give their own bars, and check --timezone. If"
-                " these are meant, remove that column."
-            )
-    if "actual" in table:
-        is_known = table["actual"].notna().to_numpy()
-        ours = future_return(bars, horizon)[rows][is_known]
-        if _are_unlike(table["actual"].to_numpy()[is_known], ours):
-            raise DataError(
-                f"The holdout's `actual` is not these bars' return at a horizon of {horizon}. Give"
-                " its run's own bars and --config.target.horizon."
-            )
+def _check_close(table: pd.DataFrame, close: Series) -> None:
+    """`predict` writes each bar's, which shows whose the forecasts are."""
+    if "close" not in table:
+        return
+    is_known = (table["close"] > 0).to_numpy()
+    theirs, ours = table["close"].to_numpy()[is_known], close[is_known]
+    if _are_unlike(np.diff(np.log(theirs)), np.diff(np.log(ours))):
+        raise DataError(
+            "The table's `close` does not move as these bars' does, so its forecasts are of other"
+            " bars, or at other times. Give their own bars, and check --timezone. If these are"
+            " meant, remove that column."
+        )
+
+
+def _check_actual(theirs: Series, ours: Series, horizon: int) -> None:
+    is_known = ~np.isnan(theirs + ours)
+    if _are_unlike(theirs[is_known], ours[is_known]):
+        raise DataError(
+            f"The holdout's `actual` is not these bars' outcome at a horizon of {horizon}. Give its"
+            " run's own bars, --config.target.horizon and --config.target.kind."
+        )
 
 
 def _are_unlike(theirs: Series, ours: Series) -> bool:

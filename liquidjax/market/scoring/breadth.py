@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from liquidjax.market.forecast_columns import FORECAST, Values, levels_in
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring import losses, statistics
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.verdict import fewest_bars
 from liquidjax.market.times import iso
@@ -19,17 +20,19 @@ OF_SHARES = ("best_days_share", "best_names_share")
 
 
 def of_forecasts(
-    layout: Layout, actual: Series, forecast: Series, reference: Series, horizon: int
+    layout: Layout, rows: pd.DataFrame, reference: Values, horizon: int
 ) -> dict[str, Any]:
     """From the rows that are judged."""
-    table = pd.DataFrame({"actual": actual, "forecast": forecast, "reference": reference})
-    each = [_r_squared(own, horizon) for _, own in table.groupby(layout.member)]
-    known = [r2 for r2 in each if r2 is not None]
-    by_time = statistics.cross_sectional_ics(actual - reference, forecast - reference, layout)
-    return {
-        "instruments": len(each),
-        "times": len(layout.times),
-        "mean_r2": float(np.mean(known)) if known else None,
+    places = rows.groupby(layout.member).indices.values()
+    each = [_merit(rows.iloc[own], reference[own], horizon) for own in places]
+    known = [merit for merit in each if merit is not None]
+    figures: dict[str, Any] = {"instruments": len(each), "times": len(layout.times)}
+    figures[f"mean_{losses.merit_name(rows)}"] = float(np.mean(known)) if known else None
+    if FORECAST not in rows:
+        return figures
+    actual, forecast = (rows[name].to_numpy() - reference for name in ("actual", FORECAST))
+    by_time = statistics.cross_sectional_ics(actual, forecast, layout)
+    return figures | {
         "cross_sectional_ic": float(by_time.mean()) if len(by_time) else None,
         "cross_sectional_t": statistics.t_of_mean(by_time, layout.reach(horizon)),
     }
@@ -51,36 +54,36 @@ def of_portfolio(fills: Fills, position: Series, pnl: Series, per_year: float) -
 
 
 def by_instrument(
-    tables: Mapping[str, pd.DataFrame], is_judged: np.ndarray, reference: Series, horizon: int
+    tables: Mapping[str, pd.DataFrame], is_judged: np.ndarray, reference: Values, horizon: int
 ) -> list[dict[str, Any]]:
     """A record for each instrument, from the scorecards' rows of the "model" and its rivals."""
     model, records = tables["model"], []
+    merit = losses.merit_name(model)
     for symbol, rows in sorted(model.groupby("symbol").indices.items()):
         judged, pnl = rows[is_judged[rows]], model["pnl_bps"].to_numpy()[rows]
-        own = {
-            name: table.iloc[judged].assign(reference=reference[judged])
-            for name, table in tables.items()
+        own = {name: table.iloc[judged] for name, table in tables.items()}
+        merits = {name: _merit(table, reference[judged], horizon) for name, table in own.items()}
+        record = {
+            "symbol": symbol,
+            "bars": len(rows),
+            "last_time": iso(times_of(model.iloc[rows[-1:]])[0]),
+            merit: merits.pop("model"),
+            "total_pnl_bps": None if np.isnan(pnl).all() else float(pnl.sum()),
+            f"baselines_{merit}": merits,
         }
-        r2 = {name: _r_squared(table, horizon) for name, table in own.items()}
-        pair = (own["model"][name].to_numpy() for name in ("actual", "forecast"))
-        records.append(
-            {
-                "symbol": symbol,
-                "bars": len(rows),
-                "last_time": iso(times_of(model.iloc[rows[-1:]])[0]),
-                "ic": None if r2["model"] is None else statistics.information_coefficient(*pair),
-                "r2": r2.pop("model"),
-                "total_pnl_bps": None if np.isnan(pnl).all() else float(pnl.sum()),
-                "baselines_r2": r2,
-            }
-        )
+        if FORECAST in model:
+            pair = (own["model"][name].to_numpy() for name in ("actual", FORECAST))
+            is_credible = record[merit] is not None
+            record["ic"] = statistics.information_coefficient(*pair) if is_credible else None
+        if levels := levels_in(model):
+            below = own["model"]["actual"] < own["model"][next(iter(levels))]
+            record["below_lowest"] = float(below.mean())
+        records.append(record)
     return records
 
 
-def _r_squared(table: pd.DataFrame, horizon: int) -> float | None:
-    if len(table) < fewest_bars(horizon):
-        return None
-    return statistics.r_squared(*(table[n].to_numpy() for n in ("actual", "forecast", "reference")))
+def _merit(rows: pd.DataFrame, reference: Values, horizon: int) -> float | None:
+    return losses.merit(rows, reference) if len(rows) >= fewest_bars(horizon) else None
 
 
 def _share_of_best(pnl: Series, groups: np.ndarray, count: int) -> float | None:

@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float64, Int
 
+from liquidjax.market.forecast_columns import FORECAST, Values
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import statistics
+from liquidjax.market.scoring import losses, statistics
 from liquidjax.market.scoring.backtest import is_ruined
 from liquidjax.market.universe.layout import Layout
 
@@ -24,18 +25,18 @@ Draws = Float64[np.ndarray, " draws"]
 
 
 def bootstrap(
-    rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: Series | float = 0.0
+    rows: pd.DataFrame, horizon: int, bars_per_year: float, reference: Values | float = 0.0
 ) -> dict[str, list[float] | None]:
-    """The low and high end for each of `FIGURES`, or None.
+    """The low and high end, or None, for each of `FIGURES` or D², and for the figures of risk.
 
     R² is against `reference`. It and IC leave out the rows whose forecast is NaN. The rows are in
     the order of time, and those of one time are drawn together.
     """
-    layout = Layout.of_table(rows)
-    times = len(layout.times)
+    layout, of_risk = Layout.of_table(rows), losses.of_risk(rows)
+    times, are_quantiles = len(layout.times), FORECAST not in rows
     blocks = times // max(math.isqrt(times), 4 * layout.reach(horizon))
     if blocks < _FEWEST_BLOCKS:
-        return dict.fromkeys(FIGURES)
+        return dict.fromkeys([*(["d2"] if are_quantiles else FIGURES), *of_risk])
     starts = np.arange(blocks) * times // blocks
     first_rows = layout.moment.searchsorted(starts)
     drawn = np.random.default_rng(0).integers(blocks, size=(_DRAWS, blocks))
@@ -54,6 +55,12 @@ def bootstrap(
         found = covariance(values, values, count)
         return np.where(found > 1e-12 * total(values**2) / count, found, np.nan)
 
+    risk = {name: _ends(total(own) / total(np.ones(len(rows)))) for name, own in of_risk.items()}
+    if are_quantiles:
+        whole = total(losses.of_rows(rows, np.asarray(reference)))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return {"d2": _ends(1 - total(of_risk["pinball"]) / whole)} | risk
+
     is_judged, pnl = rows["forecast"].notna().to_numpy(), layout.total(rows["pnl_bps"].to_numpy())
     y, f = (np.where(is_judged, rows[name], 0) for name in ("actual", "forecast"))
     judged, count = total(1.0 * is_judged), total(np.ones(times))
@@ -65,7 +72,7 @@ def bootstrap(
             "max_drawdown": _drawdowns(np.split(statistics.log_growth(pnl), starts[1:]), drawn),
             "total_pnl_bps": total(pnl),
         }
-    ends = {name: _ends(draws[name]) for name in FIGURES}
+    ends = {name: _ends(draws[name]) for name in FIGURES} | risk
     if is_ruined(pnl):  # Most draws would leave the ruin out, or trade on after it.
         ends |= dict.fromkeys(("sharpe", "max_drawdown", "total_pnl_bps"))
     return ends if statistics.r_squared(y, f, reference) is not None else ends | {"r2": None}

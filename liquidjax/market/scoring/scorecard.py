@@ -1,21 +1,25 @@
 """Scores forecasts on bars, and explains each figure that does not exist."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
 from liquidjax.market.bars import Bars
+from liquidjax.market.forecast_columns import FORECAST, Forecasts, Values, levels_in, values_in
 from liquidjax.market.returns import Series, future_return, hides_bounce, lead
-from liquidjax.market.scoring import backtest, breadth, statistics, verdict
+from liquidjax.market.scoring import backtest, breadth, coverage, losses, statistics, verdict
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.universe.panel import Panel
 
 Figures = dict[str, Any]
 
-OF_FORECASTS = ("r2", "ic", "rank_ic", "p_value", "hodrick_p_value", "mean_r2", *breadth.OF_RANKS)
+OF_FORECASTS = (
+    *("r2", "d2", "ic", "rank_ic", "p_value", "hodrick_p_value", "mean_r2", "mean_d2"),
+    *breadth.OF_RANKS,
+)
 OF_ALPHA = ("alpha_t", "beta")
 OF_TRADING = (
     *("sharpe", "psr", *OF_ALPHA, "trades"),
@@ -29,12 +33,12 @@ class Scorecard(NamedTuple):
 
     Attributes:
         rows: `time`, `forecast`, `actual`, `position` and `pnl_bps`, as in `holdout.csv`. A
-            universe's have a `symbol` too.
+            universe's have a `symbol` too, and a forecast of risk has its own columns.
         figures: R², the Sharpe ratio and the rest, as in the `holdout` of `summary.json`.
         verdict: `skill`, `edge` and `text`.
     """
 
-    rows: pd.DataFrame  # time, forecast, actual, position, pnl_bps
+    rows: pd.DataFrame
     figures: Figures
     verdict: dict[str, Any]
 
@@ -58,7 +62,8 @@ def score_returns(
     tests = _TestsOfSkill(panel, forecast, is_judged, horizon, rules)
     pnl, free = fills.profit(position), Fills.of(panel, Rules())
     total, holding = layout.total(pnl), layout.total(free.sizes * free.earned_bps)
-    figures = _accuracy(panel, is_judged, actual, forecast, np.zeros(len(actual)), horizon) | {
+    rows = pd.DataFrame({FORECAST: forecast, "actual": actual})
+    figures = _accuracy(panel, is_judged, rows, np.zeros(len(actual)), horizon) | {
         "bars": int(is_made.sum()),
         "p_value": tests.covariance(),
         "hodrick_p_value": tests.hodrick(),
@@ -136,15 +141,31 @@ class _TestsOfSkill:
 
 
 def score_volatility(
-    panel: Panel, forecast: Series, actual: Series, horizon: int, har: Series, mean: Series
+    panel: Panel, forecasts: Forecasts, actual: Series, horizon: int, har: Series, mean: Series
 ) -> Scorecard:
     """Scores a forecast of volatility against the training `mean`, and tests it against HAR's."""
-    table, figures, known = _untraded(panel, forecast, actual, mean, horizon)
-    if verdict.times_judged(figures) >= verdict.fewest_bars(horizon):
-        errors = (actual - forecast)[known], (actual - har)[known]
-        figures["p_value"] = statistics.compare_errors(*errors, horizon, panel.layout[known])
+    table, figures, _ = _untraded(panel, forecasts, actual, horizon, mean, [har])
     judged = verdict.judge_untraded(figures, horizon, "the volatility forecasts", "HAR's")
     return Scorecard(table, figures, judged)
+
+
+def score_quantiles(
+    panel: Panel,
+    forecasts: Forecasts,
+    actual: Series,
+    horizon: int,
+    har: Forecasts,
+    history: Forecasts,
+) -> Scorecard:
+    """Tests quantiles' pinball loss against both references', and each level's coverage."""
+    rivals = [values_in(own) for own in (history, har)]
+    table, figures, known = _untraded(panel, forecasts, actual, horizon, rivals[0], rivals)
+    layout = panel.layout[known]
+    figures["coverage"] = [
+        coverage.of_level((actual < forecasts[name])[known], level, layout, horizon)
+        for name, level in levels_in(forecasts).items()
+    ]
+    return Scorecard(table, figures, verdict.judge_quantiles(figures, horizon))
 
 
 def score_column(
@@ -154,17 +175,11 @@ def score_column(
 
     A better constant would beat the mean too, so the forecast must also move with the target.
     """
-    table, figures, known = _untraded(panel, forecast, actual, mean, horizon)
-    actual, forecast, mean, layout = (
-        actual[known],
-        forecast[known],
-        mean[known],
-        panel.layout[known],
-    )
-    if verdict.times_judged(figures) >= verdict.fewest_bars(horizon):
-        beats = statistics.compare_errors(actual - forecast, actual - mean, horizon, layout)
-        follows = statistics.covariance_p_value(forecast, actual, horizon, layout)
-        figures["p_value"] = None if beats is None or follows is None else max(beats, follows)
+    table, figures, known = _untraded(panel, {FORECAST: forecast}, actual, horizon, mean, [mean])
+    if (beats := figures["p_value"]) is not None:
+        given = forecast[known], actual[known], horizon, panel.layout[known]
+        follows = statistics.covariance_p_value(*given)
+        figures["p_value"] = None if follows is None else max(beats, follows)
     subject = f"the forecasts of {name!r}"
     return Scorecard(
         table, figures, verdict.judge_untraded(figures, horizon, subject, "a constant")
@@ -183,19 +198,19 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
             return f"too few bars: {count}, where {fewest} are needed"
         if name in breadth.OF_RANKS:
             return "it takes three instruments at a time, with forecasts that differ"
-        if name == "mean_r2" and figures["r2"] is not None:
+        if name in ("mean_r2", "mean_d2") and verdict.merit(figures) is not None:
             return f"no instrument has {fewest} bars"
         if name in OF_ALPHA and figures["sharpe"] is not None:
             return "the P&L was the market's own, or the market never moved"
         if name in OF_TRADING:
             return "the P&L never varied" if figures["trades"] else "there were no trades"
-        if figures["r2"] is None:
+        if verdict.merit(figures) is None:
             return (
                 "the price never moved"
                 if figures["trades"] is not None
                 else "the target never varied"
             )
-        if figures["ic"] is None:
+        if figures.get("ic", 0) is None:
             return "the forecast, or its outcome, was constant"
         return "the quantity to be tested never varied"
 
@@ -203,34 +218,43 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
 
 
 def _untraded(
-    panel: Panel, forecast: Series, actual: Series, mean: Series, horizon: int
+    panel: Panel,
+    forecasts: Forecasts,
+    actual: Series,
+    horizon: int,
+    reference: Values,
+    rivals: Sequence[Values],
 ) -> tuple[pd.DataFrame, Figures, backtest.Flags]:
-    """The table and the figures of the rows whose target is known, and which those are."""
-    known = ~np.isnan(actual)
-    table = panel.table(forecast=forecast, actual=actual, position=np.nan, pnl_bps=np.nan)
-    figures = _accuracy(panel, known, actual, forecast, mean, horizon)
+    """The table and figures of the rows with a forecast and an outcome, and which those are.
+
+    The p-value is that of a lower loss than each of the `rivals` has.
+    """
+    rows = pd.DataFrame({**forecasts, "actual": actual})
+    known = rows.notna().all(axis=1).to_numpy()
+    figures = _accuracy(panel, known, rows, reference, horizon)
+    figures |= {name: float(own.mean()) for name, own in losses.of_risk(rows[known]).items()}
     figures |= dict.fromkeys(("p_value", *OF_TRADING))
     figures["bars_per_year"] = panel.universe.times_per_year
-    return table.dropna(subset="actual", ignore_index=True), figures, known
+    if verdict.times_judged(figures) >= verdict.fewest_bars(horizon):
+        ours, *theirs = (losses.of_rows(rows, values)[known] for values in (None, *rivals))
+        layout = panel.layout[known]
+        tests = [statistics.compare_losses(ours, own, horizon, layout) for own in theirs]
+        figures["p_value"] = None if None in tests else max(cast(list[float], tests))
+    table = panel.table(**forecasts, actual=actual, position=np.nan, pnl_bps=np.nan)
+    return table.dropna(subset=list(rows), ignore_index=True), figures, known
 
 
 def _accuracy(
-    panel: Panel,
-    is_judged: backtest.Flags,
-    actual: Series,
-    forecast: Series,
-    reference: Series,
-    horizon: int,
+    panel: Panel, is_judged: backtest.Flags, rows: pd.DataFrame, reference: Values, horizon: int
 ) -> Figures:
-    actual, forecast, reference = actual[is_judged], forecast[is_judged], reference[is_judged]
-    figures = {
-        "bars": len(actual),
-        "judged_bars": len(actual),
-        "r2": statistics.r_squared(actual, forecast, reference),
-        "ic": statistics.information_coefficient(actual, forecast),
-        "rank_ic": statistics.rank_information_coefficient(actual, forecast),
-    }
+    """`rows` have the forecasts and `actual`, in the panel's order."""
+    rows, reference = rows[is_judged], reference[is_judged]
+    figures: Figures = {"bars": len(rows), "judged_bars": len(rows)}
+    figures[losses.merit_name(rows)] = losses.merit(rows, reference)
+    if FORECAST in rows:
+        pair = rows["actual"].to_numpy(), rows[FORECAST].to_numpy()
+        figures["ic"] = statistics.information_coefficient(*pair)
+        figures["rank_ic"] = statistics.rank_information_coefficient(*pair)
     if panel.universe.is_lone:
         return figures
-    layout = panel.layout[is_judged]
-    return figures | breadth.of_forecasts(layout, actual, forecast, reference, horizon)
+    return figures | breadth.of_forecasts(panel.layout[is_judged], rows, reference, horizon)

@@ -204,9 +204,9 @@ def diebold_mariano(
     return Comparison(statistic, float(special.stdtr(count - 1, statistic)))
 
 
-def compare_errors(errors: Series, rivals: Series, horizon: int, layout: Layout) -> float | None:
-    """The p-value of `diebold_mariano` on squared errors, averaged at each time."""
-    test = diebold_mariano(layout.mean(errors**2), layout.mean(rivals**2), layout.reach(horizon))
+def compare_losses(losses: Series, rivals: Series, horizon: int, layout: Layout) -> float | None:
+    """The p-value of `diebold_mariano`, on the losses' means at each time."""
+    test = diebold_mariano(layout.mean(losses), layout.mean(rivals), layout.reach(horizon))
     return test.p_value if test else None
 
 
@@ -233,6 +233,16 @@ def luckiest_sharpe(variance: float, tries: int) -> float:
         return 0.0
     usual, extreme = special.ndtri(1 - 1 / (tries * np.array([1, np.e])))
     return float(np.sqrt(variance) * ((1 - np.euler_gamma) * usual + np.euler_gamma * extreme))
+
+
+def holm(p_values: Series, tries: int) -> Series:
+    """Each p-value, corrected for being among so many `tries` (Holm 1979).
+
+    Any tries beyond those that are given count as having failed.
+    """
+    order, corrected = np.argsort(p_values), np.empty(len(p_values))
+    corrected[order] = np.maximum.accumulate(p_values[order] * (tries - np.arange(len(order))))
+    return corrected.clip(max=1)
 
 
 def overfitting_probability(

@@ -1,6 +1,6 @@
 """Says in plain words whether a scorecard's figures show skill and an edge."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 SIGNIFICANCE = 0.05
@@ -16,6 +16,11 @@ def fewest_bars(horizon: int) -> int:
 def times_judged(figures: Mapping[str, Any]) -> int:
     """The bars of one time move together, and so count as one."""
     return figures.get("times", figures["judged_bars"])
+
+
+def merit(figures: Mapping[str, Any]) -> float | None:
+    """R² or, for quantiles, D²."""
+    return figures.get("d2", figures.get("r2"))
 
 
 def verdict(skill: bool, edge: bool, text: str) -> dict[str, Any]:
@@ -68,18 +73,57 @@ def _why_no_edge(figures: Mapping[str, Any]) -> str | None:
 
 
 def judge_untraded(
-    figures: Mapping[str, Any], horizon: int, subject: str, rival: str
+    figures: Mapping[str, Any],
+    horizon: int,
+    subject: str,
+    rival: str,
+    reference: str = "the training mean",
 ) -> dict[str, Any]:
     """The forecasts called `subject` have been tested against those called `rival`."""
-    r2, p_value = figures["r2"], figures["p_value"]
     if (count := times_judged(figures)) < fewest_bars(horizon):
         return _too_short(count, horizon)
-    if r2 is None or r2 <= 0:
-        return verdict(False, False, f"No skill: {subject} were no better than the training mean.")
-    if not is_significant(p_value):
+    if (merit(figures) or 0) <= 0:
+        return verdict(False, False, f"No skill: {subject} were no better than {reference}.")
+    if not is_significant(figures["p_value"]):
         return verdict(False, False, f"No skill: {subject} were not reliably better than {rival}.")
     text = f"Skill: {subject} beat {rival} by more than chance allows; they are not traded."
     return verdict(True, False, text)
+
+
+def judge_quantiles(figures: Mapping[str, Any], horizon: int) -> dict[str, Any]:
+    """Sharp quantiles may still be breached too often, so it says whether they were."""
+    rivals = "both HAR's and those of scaled history", "those of scaled history"
+    found = judge_untraded(figures, horizon, "the quantiles", *rivals)
+    if times_judged(figures) < fewest_bars(horizon):
+        return found
+    return found | {"text": " ".join([found["text"], *_of_coverage(figures["coverage"])])}
+
+
+def _of_coverage(levels: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Each level is another try, so each test's limit is divided by their number."""
+    tested = [own for own in levels if own["kupiec_p_value"] is not None]
+    off, clustered = (
+        [own for own in tested if is_significant(own[test] * len(tested))]
+        for test in ("kupiec_p_value", "independence_p_value")
+    )
+    if off:
+        each = (f"{own['below']:.1%} below the {percent(own['level'])} quantile" for own in off)
+        yield f"Their coverage was off by more than chance allows, with {', '.join(each)}."
+    elif tested:
+        yield "Their coverage was within chance of their levels."
+    if clustered:
+        yield f"The breaches were not independent at {_levels(clustered)}."
+    if untested := [own for own in levels if own not in tested]:
+        yield f"There were too few bars to judge the coverage at {_levels(untested)}."
+
+
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"
+
+
+def _levels(records: Sequence[Mapping[str, Any]]) -> str:
+    *others, last = (percent(own["level"]) for own in records)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _too_short(bars: int, horizon: int) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from liquidjax.errors import ConfigError, DataError, unknown_name
-from liquidjax.market.bars import PRICES
+from liquidjax.market.bars import PRICES, plain_name
+from liquidjax.market.forecast_columns import FORECAST, columns_in
 from liquidjax.market.io.tables.zones import ABBREVIATIONS
 
 # For each role, its names in order of preference, in lower case and with letters alone.
@@ -55,8 +56,6 @@ _INITIALS = {name[0]: name for name in PRICES}
 _SETTABLE = ("time", "clock", *PRICES, "price", "volume", "adjusted", "split", "symbol", "contract")
 # In place of a column's name, it stands for the name of each row's file.
 FILE_NAME = "filename"
-# The role that is chosen in a table of forecasts, which has no prices.
-FORECAST = "forecast"
 # A longer name that holds a role's word, such as "AAPL.Open", is that role unless it has these.
 _OTHER_WORDS = {"time", "date", "interest", "int", "adj", "adjusted", "prev", "previous", "week"}
 _OTHER_WORDS |= {"taker", "quote", "ma", "change", "avg", "average", "buy", "sell", "delta"}
@@ -243,9 +242,11 @@ def by_name(chosen: Mapping[str, str | int]) -> dict[str, str | int]:
 
 
 def is_header(names: Sequence[str], chosen: Mapping[str, str | int]) -> bool:
-    """Whether a row names at least two columns, one of them a price; or else the forecast."""
+    """Whether a row names at least two columns, one of them a price; or else a forecast."""
     found = {role for role, columns in candidates(names, by_name(chosen)).items() if columns}
-    return FORECAST in found or (len(found) >= 2 and bool(found & set(PRICES)))
+    if FORECAST in chosen and columns_in(map(plain_name, names)):  # Its table has no prices.
+        return True
+    return len(found) >= 2 and bool(found & set(PRICES))
 
 
 def are_plainly_ticks(names: Sequence[str], found: Mapping[str, list[int]]) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from liquidjax.errors import DataError
 from liquidjax.market.bars import PRICES
+from liquidjax.market.forecast_columns import FORECAST
 from liquidjax.market.io.tables import columns
 from liquidjax.market.io.tables.dates import MONTHS
 from liquidjax.market.io.tables.spacing import count_parts
@@ -58,7 +59,7 @@ class Layout(NamedTuple):
 
 def find_layout(source: str, lines: list[str], chosen: Mapping[str, str | int]) -> Layout:
     text = "".join(lines)
-    fewest_cells = 2 if columns.FORECAST in chosen else 3
+    fewest_cells = 2 if FORECAST in chosen else 3
     tables: dict[str, list[Row]] = {}
     for separator in filter(text.__contains__, _SEPARATORS):
         rows = tables[separator] = [split(line, separator) for line in lines]

@@ -1,81 +1,39 @@
-"""Gives anyone's forecasts the holdout's scorecard and verdict. It does without JAX."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Trades anyone's forecasts of returns, and scores them."""
 
 import numpy as np
 import pandas as pd
 
-from liquidjax import config
-from liquidjax.errors import ConfigError, DataError, keeping_warnings
-from liquidjax.market import Bars, Universe
+from liquidjax.errors import ConfigError, DataError
+from liquidjax.forecast.scoring.judged import Judged
 from liquidjax.market.returns import Series
-from liquidjax.market.scoring import alignment, portfolio
+from liquidjax.market.scoring import portfolio
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard, score_returns
-from liquidjax.market.scoring.summary import judged_rows, passive_baselines, summarise
+from liquidjax.market.scoring.summary import judged_rows, passive_baselines
 from liquidjax.market.scoring.verdict import is_significant
-from liquidjax.market.times import iso, to_time
+from liquidjax.market.times import iso
 from liquidjax.market.universe.layout import Layout
 from liquidjax.market.universe.panel import Panel
-from liquidjax.report import results
 
-_THRESHOLDS = ("hyperparameters.signal_low_bps", "hyperparameters.signal_high_bps")
-_RULES = tuple(key for key in config.KEYS if key.startswith("backtest."))
-READ_KEYS = ("target.horizon", *_RULES, *_THRESHOLDS)
-READS = "target.horizon, the backtest keys and the two thresholds"
-
+THRESHOLDS = ("hyperparameters.signal_low_bps", "hyperparameters.signal_high_bps")
 _OWN_POSITIONS = "The positions are the table's own."
-_UNKNOWN_TRIALS = "the number of trials behind these forecasts is unknown"
-_UNCHECKED = (
-    "The verdict holds only if this is the one variant that was tried, and nothing after each bar's"
-    " close went into its forecast. Neither can be checked: of twenty worthless variants, about one"
-    " shows skill."
-)
 
 
-def score(
-    forecasts: pd.DataFrame, bars: Bars | Universe, stated: Mapping[str, Any], start: Any = None
-) -> dict[str, Any]:
-    """A summary of `read_forecasts`'s table. `stated` has those of `READ_KEYS` that the user set.
-
-    With `start`, earlier forecasts are left out, and the bars before it only set the volatility.
-    """
-    given = config.flatten(stated)
-    values = {key: config.KEYS[key].parse(key, given[key]) for key in READ_KEYS}
-    rules = Rules(**{key.removeprefix("backtest."): values[key] for key in _RULES})
-    horizon = values["target.horizon"]
-    if start is not None and (forecasts := forecasts[forecasts["time"] >= to_time(start)]).empty:
-        raise DataError(f"No forecast is left from {iso(to_time(start))} on.")
-    with keeping_warnings() as warned:
-        rules = rules.for_bars(universe := Universe.of(bars))
-        panel, table = alignment.align(forecasts, universe, horizon)
+def judge(
+    table: pd.DataFrame, panel: Panel, horizon: int, rules: Rules, thresholds: list[float]
+) -> Judged:
+    """`table` has a row for each of the panel's, and `thresholds` are those that the user set."""
     forecast, fills = table["forecast"].to_numpy(), Fills.of(panel, rules)
-    thresholds = [values[key] for key in _THRESHOLDS if key in stated]
     if "position" in table and not thresholds and not rules.trades_ranks:
         position, how = _own_positions(table, panel, rules)
     else:
         asked, how = _asked(forecast, panel.layout, horizon, thresholds, rules)
         position = portfolio.positions(asked, fills.sizes, panel.layout, rules)
     card = score_returns(panel, forecast, position, horizon, rules)
-    if "leak" in table and (table["leak"] > 0).any():
-        card = card.without_verdict("the table says that an input seems to know the future")
-
-    baselines, is_judged = passive_baselines(panel, horizon, rules), judged_rows(panel, card, fills)
-    summary = summarise(card, baselines, horizon, is_judged, np.zeros(len(panel)))
-    summary["reasons"] |= dict.fromkeys(("deflated_sharpe", "pbo"), _UNKNOWN_TRIALS)
-    summary |= {
-        "target": {"kind": "return", "horizon": horizon},
-        "rules": rules.beyond_cost(),
-        "deflated_sharpe": None,
-        "pbo": None,
-        "warnings": [*universe.warnings, *warned],
-    }
-    notes = [alignment.TIME, how, *_of_units(card), _UNCHECKED]
-    notes += results.notes(summary)
-    return summary | {"notes": notes}
+    baselines = passive_baselines(panel, horizon, rules)
+    return Judged(card, baselines, judged_rows(panel, card, fills), [how, *_of_units(card)])
 
 
 def _own_positions(table: pd.DataFrame, panel: Panel, rules: Rules) -> tuple[Series, str]:
@@ -85,7 +43,7 @@ def _own_positions(table: pd.DataFrame, panel: Panel, rules: Rules) -> tuple[Ser
         raise DataError(
             f"{is_blank.sum():,} forecasts have no position, first at {iso(is_blank.idxmax())},"
             " which could mean flat or unchanged. Fill them in, or trade the forecasts with"
-            f" --config.{_THRESHOLDS[1]}=0."
+            f" --config.{THRESHOLDS[1]}=0."
         )
     how = _OWN_POSITIONS
     if rules.volatility_target is not None:
@@ -99,11 +57,11 @@ def _asked(
     """What the forecasts ask for before the rules, and how. Nothing is tuned on these bars."""
     low, high = (thresholds[0], thresholds[-1]) if thresholds else (0.0, 0.0)
     if low > high:
-        raise ConfigError(f"{_THRESHOLDS[0]} ({low}) is above {_THRESHOLDS[1]} ({high}).")
+        raise ConfigError(f"{THRESHOLDS[0]} ({low}) is above {THRESHOLDS[1]} ({high}).")
     how = (
         f"A forecast asks for half a position from {low:g} bps, and a whole one from {high:g}."
         if thresholds
-        else f"Each forecast's sign is traded. To trade only large ones, set {_THRESHOLDS[1]}."
+        else f"Each forecast's sign is traded. To trade only large ones, set {THRESHOLDS[1]}."
     )
     requests = portfolio.requests(np.nan_to_num(forecast), SignalThresholds(low, high), rules)
     asked = layout.rolling_mean(requests, horizon)
