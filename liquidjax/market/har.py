@@ -1,7 +1,8 @@
 """HAR (Corsi 2009), with the range and the clock: what a forecast of volatility has to beat.
 
 It is least squares of the horizon's log volatility on that of the last few closes and ranges, with
-an effect for each time of the day and for each hour of the week.
+an effect for each time of the day and for each hour of the week. Most markets' hours move in summer
+and some do not, so the day has its effects twice: by New York's clock, and by UTC.
 """
 
 import dataclasses
@@ -21,9 +22,10 @@ from liquidjax.market.universe.panel import Panel
 
 _OF_CLOSES, _OF_RANGES = (5, 22, 66, 1), (1, 5, 22, 66)  # Windows, in bars.
 _TERMS = 1 + len(_OF_CLOSES) + len(_OF_RANGES)
-_IN_A_DAY, _IN_A_WEEK = 288, 168  # Slots of five minutes, and of an hour.
-_SLOTS = _IN_A_DAY + _IN_A_WEEK
-_PRIOR_ROWS = 20.0  # A slot's effect is shrunk as if so many more rows had shown none.
+_SLOTS = np.array([288, 288, 168])  # Of five minutes in the two days, and of an hour in the week.
+_FIRST_SLOTS = _TERMS + _SLOTS.cumsum() - _SLOTS
+_WIDTH = _TERMS + _SLOTS.sum()
+_FIRST_PENALTY, _PENALTIES, _ROUNDS = 10.0, (0.1, 1e9), 8
 _ROWS_AT_ONCE = 2**16
 
 
@@ -57,15 +59,16 @@ class Har:
         is_pooled = len(train.universe) > 1
         har = cls(horizon, floor_bps, float(np.nanmean(actual)), means if is_pooled else None)
 
-        gram = np.diag(np.r_[np.zeros(_TERMS), np.full(2 * _SLOTS, _PRIOR_ROWS)])
-        moments = np.zeros(len(gram))
+        gram, moments, squares = np.zeros((_WIDTH, _WIDTH)), np.zeros(_WIDTH), 0.0
         for (bars, rows), y in members:
             for part, design, excess in har._designs(bars, rows):
                 is_known = ~np.isnan(y[part])
-                gram += (design[is_known].T @ design[is_known]).toarray()
-                moments += design[is_known].T @ (y[part] - excess)[is_known]
-        used, fitted = np.flatnonzero(moments), np.zeros(len(gram))
-        fitted[used] = np.linalg.lstsq(gram[np.ix_(used, used)], moments[used])[0]
+                design, target = design[is_known], (y[part] - excess)[is_known]
+                gram += (design.T @ design).toarray()
+                moments, squares = moments + design.T @ target, squares + target @ target
+        used, fitted = np.flatnonzero(gram.diagonal()), np.zeros(_WIDTH)
+        groups = _FIRST_SLOTS.searchsorted(used, "right")
+        fitted[used] = _shrunk(gram[np.ix_(used, used)], moments[used], squares, groups)
         clock = {str(slot - _TERMS): float(fitted[slot]) for slot in used if slot >= _TERMS}
         return dataclasses.replace(har, weights=fitted[:_TERMS].tolist(), clock=clock)
 
@@ -74,7 +77,7 @@ class Har:
         return lead(self._log_size(close_to_close(bars), self.horizon), self.horizon)
 
     def forecast(self, bars: Bars, rows: slice) -> Series:
-        weights = np.zeros(_TERMS + 2 * _SLOTS)
+        weights = np.zeros(_WIDTH)
         weights[: len(self.weights)] = self.weights
         weights[[_TERMS + int(slot) for slot in self.clock]] = list(self.clock.values())
         return np.concatenate([x @ weights + excess for _, x, excess in self._designs(bars, rows)])
@@ -93,10 +96,10 @@ class Har:
         for start in range(0, len(time), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             ones, slots = np.ones((len(time[part]), 1)), _slots(time[part])
-            values = np.hstack([ones, memories[part], ones, ones])
-            places = np.hstack([np.tile(np.arange(_TERMS), ones.shape), _TERMS + slots])
+            values = np.hstack([ones, memories[part], np.ones(slots.shape)])
+            places = np.hstack([np.tile(np.arange(_TERMS), ones.shape), slots])
             ends = np.arange(len(ones) + 1) * values.shape[1]
-            shape = len(ones), _TERMS + 2 * _SLOTS
+            shape = len(ones), _WIDTH
             yield (
                 part,
                 sparse.csr_array((values.ravel(), places.ravel(), ends), shape),
@@ -112,10 +115,28 @@ class Har:
         return np.log(np.maximum(root_mean_square(moves_bps, window), self.floor_bps))
 
 
-def _slots(time: np.ndarray) -> Int64[np.ndarray, "rows 2"]:
-    """Of the day and of the week. Most markets' hours move in summer, so that has its own slots."""
+def _slots(time: np.ndarray) -> Int64[np.ndarray, "rows 3"]:
     local = pd.DatetimeIndex(time, tz="UTC").tz_convert("America/New_York").tz_localize(None)
-    is_summer = time - local.to_numpy() < np.timedelta64(5, "h")
-    in_day, in_week = (time - MONDAY) % DAY / DAY, (time - MONDAY) % (7 * DAY) / (7 * DAY)
-    slots = np.column_stack([in_day * _IN_A_DAY, _IN_A_DAY + in_week * _IN_A_WEEK])
-    return (slots + 1e-9).astype(np.int64) + _SLOTS * is_summer[:, None]
+    clocks = np.column_stack([time, local, local]) - MONDAY
+    return _FIRST_SLOTS + clocks // (DAY.astype("m8[s]") * np.array([1, 1, 7]) // _SLOTS) % _SLOTS
+
+
+def _shrunk(
+    gram: Float64[np.ndarray, "terms terms"],
+    moments: Float64[np.ndarray, " terms"],
+    squares: float,
+    groups: Int64[np.ndarray, " terms"],
+) -> Float64[np.ndarray, " terms"]:
+    """Ridge regression, with the penalty for each group that the evidence favours (MacKay 1992).
+
+    So a clock that tells nothing adds no noise. The first group is not penalised.
+    """
+    penalties = np.r_[1e-9 * gram[0, 0], np.full(groups.max(), _FIRST_PENALTY)]
+    for _ in range(_ROUNDS):
+        inverse = np.linalg.inv(gram + np.diag(penalties[groups]))
+        weights = inverse @ moments
+        noise = (squares - 2 * weights @ moments + weights @ gram @ weights) / gram[0, 0]
+        freedom = np.bincount(groups, 1 - penalties[groups] * inverse.diagonal())
+        sizes = np.bincount(groups, weights**2) + 1e-30
+        penalties[1:] = (noise * freedom / sizes).clip(*_PENALTIES)[1:]
+    return weights

@@ -129,7 +129,9 @@ def test_the_searchs_fitness_keeps_the_rules(own):
     model, rows = load_model(own), study.folds[0].validation
     forecast = SIGNAL[rows]
     panel = Panel.warm(bars, rows)
-    table = panel.table(**contest.entry("model", forecast, model.thresholds, model.rules))
+    table = panel.table(
+        **contest.entry("model", {"forecast": forecast}, model.thresholds, model.rules)
+    )
     card = contest.score(model, panel, table)["model"]
     outcome = study.backtester.trade(forecast, model.thresholds)
     np.testing.assert_array_equal(outcome.pnl, card.rows["pnl_bps"])
@@ -321,7 +323,11 @@ def test_a_better_constant_is_no_skill_at_an_own_target(tmp_path):
     bars = dataclasses.replace(BARS, extra={"x": NOISE[1], "label": label})
     config = {"features.columns": ("x",), "features.builtin": False, "target.column": "label"}
     model, rows = load_model(train(bars, config, tmp_path)), slice(10_000, 11_000)
-    claim = Claim(2.6 + 0.01 * NOISE[2, rows], np.zeros(1000), model.target.references(bars, rows))
+    claim = Claim(
+        {"forecast": 2.6 + 0.01 * NOISE[2, rows]},
+        np.zeros(1000),
+        model.target.references(bars, rows),
+    )
     card = model.target.score(Panel.of(bars, rows), claim, model.rules)
     assert card.figures["r2"] > 0.5
     assert not card.verdict["skill"]

@@ -65,7 +65,8 @@ def compare(*runs: str | os.PathLike) -> Comparison:
     if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
         raise ConfigError("Give each run or its folder as an argument: compare(first, second).")
     found = list(map(_read, {local_path(run).resolve(): run for run in runs}.values()))
-    _, groups = csgraph.connected_components([[a.shares_holdout(b) for b in found] for a in found])
+    links = np.array([[one.shares_holdout(other) for other in found] for one in found])
+    _, groups = csgraph.connected_components(links)
     holdouts = collections.defaultdict(list)
     for group, run in zip(groups, found, strict=True):
         holdouts[group].append(run)

@@ -12,6 +12,8 @@ from liquidjax.market.times import DAY
 from liquidjax.market.universe.members import Universe
 
 _LEAST_LEAD, _LEAST_ERRORS, _FEWEST_DATES = 0.12, 4.5, 30
+# On one exchange, a share can trail the others by a fifth of its correlation with them.
+_LEAST_SHARE = 1 / 3
 
 
 def sign_of_unlike_closes(universe: Universe) -> str | None:
@@ -29,7 +31,8 @@ def sign_of_unlike_closes(universe: Universe) -> str | None:
         if len(own) < _FEWEST_DATES or not (scale := own.std() * others.std()):
             continue
         terms = (own[:-1] * others[1:] - own[1:] * others[:-1]) / scale
-        if abs(terms.mean()) > max(_LEAST_LEAD, _LEAST_ERRORS * terms.std() / np.sqrt(len(terms))):
+        together, error = np.mean(own * others) / scale, terms.std() / np.sqrt(len(terms))
+        if abs(terms.mean()) > max(_LEAST_LEAD, _LEAST_SHARE * together, _LEAST_ERRORS * error):
             leads[symbol] = terms.mean()
     if not leads:
         return None
