@@ -15,11 +15,10 @@ from liquidjax.market.bars import elapsed
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.forecast_columns import Values
 from liquidjax.market.inputs import Inputs
-from liquidjax.market.returns import Series
-from liquidjax.market.scoring import losses
 from liquidjax.market.splits import Split
 from liquidjax.market.targets import Frame, Target
 from liquidjax.market.times import iso
+from liquidjax.market.universe.absences import unless_left
 from liquidjax.market.universe.layout import joined
 from liquidjax.market.universe.panel import Panel
 from liquidjax.swarm import Fold, Scaling, Sequences
@@ -75,7 +74,7 @@ class Dataset:
         """With scales that are already fitted. It overwrites `features`, which may be large."""
         for part in np.split(features, range(_ROWS_AT_ONCE, len(features), _ROWS_AT_ONCE)):
             part[:] = scaling.apply(part)
-        learnt = (universe.unless_left(b, target.learnt(b), target.horizon) for b in universe)
+        learnt = (unless_left(universe, b, target.learnt(b), target.horizon) for b in universe)
         y = joined([own.astype(np.float32) for own in learnt])
         dt = joined([elapsed(bars).astype(np.float32) for bars in universe])
         frame = Frame(*map(joined, zip(*map(target.frame, universe), strict=True)))
@@ -112,12 +111,6 @@ class Dataset:
 
     def as_values(self, outputs: Float[np.ndarray, "rows k"]) -> Values:
         return np.sort(outputs) if self.target.levels else outputs[:, 0]
-
-    def loss_of_constant(self, y: Series) -> float:
-        """Of some scaled targets' own quantiles, or else of an output of zero."""
-        levels = self.target.levels
-        constant = np.quantile(y, levels)[None] if levels else np.zeros(1)
-        return float(losses.loss(y, constant, levels).mean())
 
     def _training(self, span: slice) -> Cut:
         stride = training_stride(len(panel := self.panel(span)), self.length)

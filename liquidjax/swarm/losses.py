@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from liquidjax.errors import ConfigError, DataError, check_choice
 from liquidjax.swarm.data.columns import as_floats
 from liquidjax.swarm.data.sequences import Sequences
-from liquidjax.swarm.quantiles import Quantiles
+from liquidjax.swarm.quantiles import Quantiles, pinball
 
 Loss = Callable[[Float[Array, "*steps outputs"], Float[Array, "*steps outputs"]], Array]
 
@@ -148,7 +148,7 @@ def choose(
                 raise DataError("Quantiles are of quantities, and these targets are classes.")
             if width != usual:
                 raise ConfigError(f"Here {loss} takes {usual} outputs, and there are {width}.")
-            return loss.of_columns(columns)
+            return pinball(loss, columns)
         own = _Own(loss, id(loss), sample(loss, given[0], width))
         for y in with_gaps:
             _check_skips_missing(loss, y[np.isnan(y).any(axis=1)][:64], width)

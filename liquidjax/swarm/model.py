@@ -31,7 +31,7 @@ from liquidjax.swarm.data.encoding import Encoding
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.forms import label
-from liquidjax.swarm.quantiles import Quantiles
+from liquidjax.swarm.quantiles import Quantiles, in_order
 
 State = Float[np.ndarray, " state"]
 
@@ -380,7 +380,7 @@ class Model:
     def _restored(self, outputs: Any) -> Any:
         """The networks' mean outputs, in the targets' units."""
         outputs = self.encoding.restored(outputs)
-        return self.loss.sorted(outputs) if isinstance(self.loss, Quantiles) else outputs
+        return in_order(self.loss, outputs) if isinstance(self.loss, Quantiles) else outputs
 
     def _begun(self, state: State, x: Any, dt: Any) -> tuple[State, State, Arrays]:
         """The networks' state before some steps, the inputs' after them, and the steps encoded."""

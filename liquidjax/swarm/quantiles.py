@@ -38,29 +38,11 @@ class Quantiles:
         object.__setattr__(self, "levels", tuple(map(float, levels)))
 
     def __call__(self, outputs: Float[Array, "*steps outputs"], y: Array) -> Float[Array, "*steps"]:
-        return self.of_columns(y.shape[-1])(outputs, y)
+        """Returns the loss of `outputs` at each of the targets `y`."""
+        return pinball(self, y.shape[-1])(outputs, y)
 
     def __repr__(self) -> str:
         return f"Quantiles({', '.join(map(str, self.levels))})"
-
-    def of_columns(self, count: int) -> "Pinball":
-        """For so many targets, in their own units."""
-        return Pinball(self.levels, (0.0,) * count * len(self.levels), (1.0,) * count)
-
-    def sorted(self, outputs: Any) -> Any:
-        """Each target's quantiles in order, as a NumPy or a JAX array."""
-        by_target = outputs.reshape(*outputs.shape[:-1], -1, len(self.levels))
-        return (
-            (jnp if isinstance(outputs, jax.Array) else np).sort(by_target).reshape(outputs.shape)
-        )
-
-    def scaling(self, y: Float[np.ndarray, "targets columns"]) -> Scaling:
-        """Outputs of zero are the quantiles of `y`, so weight decay does not narrow them."""
-        y = np.where(np.isnan(y).all(axis=0), 0, y)
-        tame = y.clip(*np.nanquantile(y, [_WILD_SHARE, 1 - _WILD_SHARE], axis=0))
-        spread = Scaling.of_targets(np.where(np.nanstd(tame, axis=0) > 0, tame, y)).spread
-        centres = np.nanquantile(y.astype(float), self.levels, axis=0).T
-        return Scaling(centres.ravel(), spread.repeat(len(self.levels)), math.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,3 +74,23 @@ class Pinball:
         errors = quantiles - jnp.nan_to_num(y)[..., None]
         learnt, shown = by_target(errors).sum(axis=-1), by_target(jnp.sort(fixed(errors)))
         return (along(self.reported, shown) * shown).sum(axis=-1) + (learnt - fixed(learnt))
+
+
+def pinball(loss: Quantiles, count: int) -> Pinball:
+    """For so many targets, in their own units."""
+    return Pinball(loss.levels, (0.0,) * count * len(loss.levels), (1.0,) * count)
+
+
+def in_order(loss: Quantiles, outputs: Any) -> Any:
+    """Each target's quantiles in order, as a NumPy or a JAX array."""
+    by_target = outputs.reshape(*outputs.shape[:-1], -1, len(loss.levels))
+    return (jnp if isinstance(outputs, jax.Array) else np).sort(by_target).reshape(outputs.shape)
+
+
+def centred(loss: Quantiles, y: Float[np.ndarray, "targets columns"]) -> Scaling:
+    """Outputs of zero are the quantiles of `y`, so weight decay does not narrow them."""
+    y = np.where(np.isnan(y).all(axis=0), 0, y)
+    tame = y.clip(*np.nanquantile(y, [_WILD_SHARE, 1 - _WILD_SHARE], axis=0))
+    spread = Scaling.of_targets(np.where(np.nanstd(tame, axis=0) > 0, tame, y)).spread
+    centres = np.nanquantile(y.astype(float), loss.levels, axis=0).T
+    return Scaling(centres.ravel(), spread.repeat(len(loss.levels)), math.inf)

@@ -17,7 +17,7 @@ from liquidjax.errors import DataError
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.losses import OF_LOGITS, ByOutput, Loss, mse
-from liquidjax.swarm.quantiles import Pinball, Quantiles
+from liquidjax.swarm.quantiles import Pinball, Quantiles, centred
 
 Outputs = Float[np.ndarray, " outputs"]
 
@@ -62,7 +62,7 @@ def output_scaling(loss: str | Loss, train: Sequences, outputs: int) -> Scaling 
     if isinstance(loss, str) and loss not in OF_LOGITS:
         return Scaling.of_targets(train.targets())
     if isinstance(loss, Quantiles):
-        return loss.scaling(train.targets())
+        return centred(loss, train.targets())
     if callable(loss) and train.loss == "mse":
         in_float32 = jax.dtypes.canonicalize_dtype(float) == np.float32
         if in_float32 and Scaling.of_targets(train.targets()).needs_float64:

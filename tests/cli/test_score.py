@@ -130,7 +130,9 @@ def test_a_blank_position_is_refused_and_one_without_a_forecast_is_held(score):
     [
         (30, "--config.target.horizon=1", "at no 1-minute bar's start"),
         (10**8, "--config.target.horizon=1", "No forecast has a known outcome"),
-        (0, "--config.target.kind=volatility", "not target.kind"),
+        (0, "--config.target.kind=volatility", "in other units"),
+        (0, "--config.target.kind=quantiles", "not those of target.kind=quantiles"),
+        (0, "--config.target.column=flow", "not target.column"),
         (0, "--config.backtest.timezone=Chicago", "backtest.timezone is 'Chicago'"),
     ],
 )

@@ -20,7 +20,7 @@ from liquidjax.cli.main import main
 from liquidjax.forecast.forecasting.forecaster import load_model
 from liquidjax.market.bars import COLUMNS, PRICES
 from liquidjax.market.inputs import Inputs
-from liquidjax.market.targets import TARGETS, Column, Return, Volatility
+from liquidjax.market.targets import TARGETS, Column, Quantiles, Return, Volatility
 from liquidjax.networks import BUILT_IN, CfC, Network
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(trained or selected|A history of)")
@@ -70,6 +70,7 @@ SINGLE_BARS = {"sequence_length": 1, "has_memory": False}
 MODELS = {name: (name, {}) for name in NETWORKS} | {
     "single bars": ("gru", SINGLE_BARS | {"target": Return(horizon=4, floor_bps=0.5)}),
     "volatility": ("gru", {"target": Volatility(horizon=1, floor_bps=0.5), "thresholds": None}),
+    "quantiles": ("gru", {"target": Quantiles(horizon=3, levels=[0.1]), "thresholds": None}),
     "own": ("gru", {"target": Column(horizon=1, name="y", mean=3.0, spread=2.0), "inputs": OWN}),
 }
 
@@ -88,7 +89,7 @@ def predicted(name):
         networks.append(Network(family, spec, params))
     stored = STORED(FIXTURES / "format-2/folds")
     model = dataclasses.replace(stored, networks=tuple(networks), **MODELS[name][1])
-    return model, Forecaster(model).predict(BARS)["forecast"].to_numpy()
+    return model, Forecaster(model).predict(BARS)[model.columns[0]].to_numpy()
 
 
 def assert_equal_in_float32(found, expected):
@@ -109,7 +110,7 @@ def test_the_stream_equals_predict(name):
     stream, rows = Forecaster(model).stream(BARS[:1100]), BARS[1100:]
     bars = zip(*(getattr(rows, column) for column in COLUMNS), strict=True)
     extras = ({name: own[row] for name, own in rows.extra.items()} for row in range(len(rows)))
-    found = [stream.update(*bar, extra=next(extras))[0] for bar in bars]
+    found = [stream.update(*bar, extra=next(extras))[model.columns[0]] for bar in bars]
     assert_equal_in_float32(found, expected[900:])
 
 
@@ -125,9 +126,10 @@ def run_exported(path, bars):
     squares = (1e4 * pd.Series(np.log(bars.close)).diff()) ** 2
     volatility = (squares.rolling(66).mean() ** 0.5).to_numpy("f")
     state, forecasts = np.zeros(session.get_inputs()[-1].shape, "f"), []
+    column = "q0.1" if said["kind"] == "quantiles" else "forecast"
     for row in range(200, len(bars)):
         given = {"features": features[row], "dt": dt[[row]], "volatility": volatility[[row]]}
-        [forecast], state = session.run(["forecast", "next_state"], given | {"state": state})
+        [forecast], state = session.run([column, "next_state"], given | {"state": state})
         forecasts.append(forecast)
     return forecasts, said
 

@@ -138,19 +138,24 @@ def test_volatility_on_spy_beats_har_as_rebuilt_in_pandas(data, tmp_path):
     bars = market.read_bars(data / "dbn/spy.ohlcv-1h.dbn.zst")
     run = tune(bars, VOLATILITY, tmp_path / "run")
     figures, baselines = run.summary["holdout"], run.summary["baselines"]
-    assert figures["r2"] > baselines["har"]["r2"] + 0.03
+    assert figures["r2"] > baselines["har"]["r2"] + 0.02
     assert (run.summary["verdict"]["skill"], run.summary["verdict"]["edge"]) == (True, False)
     assert "not traded" in run.summary["reasons"]["sharpe"]
 
     squares = (1e4 * np.log(pd.Series(bars.close)).diff()) ** 2
     floor = load_model(run).target.floor_bps
-    past = [np.log(np.sqrt(squares.rolling(n).mean()).clip(lower=floor)) for n in (5, 22, 66)]
-    x, y = np.column_stack([np.ones(len(bars)), *past]), past[0].shift(-5).to_numpy()
+    sizes = squares, pd.Series(1e4 * np.log(bars.high / bars.low)) ** 2
+    past = [np.log(s.rolling(n).mean().clip(floor**2)) / 2 for s in sizes for n in (5, 22, 66, 1)]
+    hours = pd.get_dummies(
+        pd.DatetimeIndex(bars.time, tz="UTC").tz_convert("America/New_York").hour
+    )
+    x, y = np.column_stack([hours, *past]), past[0].shift(-5).to_numpy()
     splits = Settings.parse(VOLATILITY).splits(bars)
     train, rows = splits.folds[0].train, splits.holdout
     total = np.sum((y[rows] - y[train].mean()) ** 2)
     har = x[rows] @ np.linalg.lstsq(x[train], y[train])[0]
-    assert 1 - np.sum((y[rows] - har) ** 2) / total == pytest.approx(baselines["har"]["r2"])
+    by_the_hour = 1 - np.sum((y[rows] - har) ** 2) / total  # Ours knows the weekday too.
+    assert 0 < baselines["har"]["r2"] - by_the_hour < 0.02
     assert 1 - np.sum((y[rows] - run.holdout["forecast"]) ** 2) / total == pytest.approx(
         figures["r2"]
     )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from liquidjax.errors import DataError, check_choice, warn
-from liquidjax.forecast.forecasting.decision import Decision
+from liquidjax.forecast.forecasting.decision import Decision, decided
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.forecasting.stream_state import StreamState, Track
 from liquidjax.market import Bars
@@ -324,7 +324,7 @@ class Stream:
         for symbol, track in warm.items():
             stepped[symbol], forecasts[symbol] = self._step(track, others, means)
         tracks = {**state.tracks, **new, **stepped}
-        decisions = map(Decision.of, forecasts.values(), self._positions(stepped, tracks).tolist())
+        decisions = map(decided, forecasts.values(), self._positions(stepped, tracks).tolist())
         after = StreamState(tracks, others, pauses, state.gatherer)
         return after, dict(zip(stepped, decisions, strict=True))
 

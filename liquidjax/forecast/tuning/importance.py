@@ -32,7 +32,7 @@ def of_inputs(model: ForecastModel, data: Dataset, validation: slice) -> Json | 
     y, levels = y[scored], data.target.levels
     if len(scored) < 2 or not y.var():
         return None
-    whole, figure = (data.loss_of_constant(y), "d2_lost") if levels else (y.var(), "r2_lost")
+    whole, figure = (losses.of_constant(y, levels), "d2_lost") if levels else (y.var(), "r2_lost")
 
     order = np.random.default_rng(0).permutation(count)
     passes, at_once = [None, *range(x.shape[1])], _ROWS_AT_ONCE // count

@@ -172,7 +172,7 @@ class Judge(swarm.Objective):
         else:
             targets = self._study.dataset.y[self._study.rows]
             is_known = ~np.isnan(targets)  # An own target may have gaps.
-            gain = self._study.dataset.loss_of_constant(targets[is_known]) - best
+            gain = losses.of_constant(targets[is_known], self._study.settings.target.levels) - best
             times = len(self._study.layout[is_known].times)
             limit = best + max(_SHARE_OF_GAIN * gain, _NOISE * best / math.sqrt(times))
         return [trial for trial in leaders if cast(float, trial["objective"]) <= limit]

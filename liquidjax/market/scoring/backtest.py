@@ -10,6 +10,7 @@ from liquidjax.market.bars import Bars
 from liquidjax.market.returns import BPS, Series, as_simple, lead, rolling, tradable_return
 from liquidjax.market.scoring import portfolio
 from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.universe.absences import leaves
 from liquidjax.market.universe.layout import ByTime, Layout
 from liquidjax.market.universe.panel import Panel
 
@@ -36,7 +37,7 @@ class Fills(NamedTuple):
     @classmethod
     def of(cls, panel: Panel, rules: Rules) -> "Fills":
         def at_rows(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
-            opens = next_opens(bars, rules, panel.universe.leaves(bars))
+            opens = next_opens(bars, rules, leaves(panel.universe, bars))
             return {name: column[rows] for name, column in opens.items()}
 
         return cls(panel.layout, portfolio.sizes(panel, rules), **panel.each_named(at_rows))

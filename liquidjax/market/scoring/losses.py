@@ -21,6 +21,12 @@ def loss(actual: Series, values: Values, levels: Sequence[float]) -> Series:
     return pinball(actual, values, levels) if levels else (actual - values) ** 2
 
 
+def of_constant(scaled: Series, levels: Sequence[float]) -> float:
+    """The mean `loss` of some scaled targets' own quantiles, or else of an output of zero."""
+    constant = np.quantile(scaled, levels)[None] if levels else np.zeros(1)
+    return float(loss(scaled, constant, levels).mean())
+
+
 def of_rows(rows: pd.DataFrame, values: Values | None = None) -> Series:
     """The `loss` of a scorecard's rows, or of other `values` at them."""
     values = values_in(rows) if values is None else values

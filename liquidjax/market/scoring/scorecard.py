@@ -12,6 +12,7 @@ from liquidjax.market.returns import Series, future_return, hides_bounce, lead
 from liquidjax.market.scoring import backtest, breadth, coverage, losses, statistics, verdict
 from liquidjax.market.scoring.backtest import Fills
 from liquidjax.market.scoring.rules import Rules
+from liquidjax.market.universe.absences import leaves
 from liquidjax.market.universe.panel import Panel
 
 Figures = dict[str, Any]
@@ -102,7 +103,7 @@ class _TestsOfSkill:
         self._layout, self._history = panel.layout, panel.with_history()
 
         def outcomes(bars: Bars, rows: slice) -> dict[str, np.ndarray]:
-            opens = backtest.next_opens(bars, rules, panel.universe.leaves(bars))
+            opens = backtest.next_opens(bars, rules, leaves(panel.universe, bars))
             in_session, earned = opens["in_session"], opens["earned_bps"]
             return {
                 "next": earned[rows],

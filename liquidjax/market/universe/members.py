@@ -12,21 +12,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Shaped
+from jaxtyping import Shaped
 
 from liquidjax.errors import DataError, keeping_warnings, warn
 from liquidjax.market import bars as one
 from liquidjax.market.bars import Bars
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.returns import Series, lead, rolling
-from liquidjax.market.times import DAY, describe_interval, iso
+from liquidjax.market.times import describe_interval, iso
 from liquidjax.market.universe.layout import Layout, joined
 from liquidjax.market.universe.market_wide import Means
 from liquidjax.terminal import printable
 
 Result = TypeVar("Result")
 _MOST_NAMED = 10
-_LONGEST_PAUSE, _INTERVALS_OF_PAUSE = 31 * DAY, 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -191,17 +189,6 @@ class Universe:
             return len(bars)
         return int(bars.time.searchsorted(self.time[place]))
 
-    def leaves(self, bars: Bars) -> Bool[np.ndarray, " bars"]:
-        """Whether a member leaves after each bar: for good, or until its share has been freed."""
-        freed = self.time.searchsorted(bars.time[:-1] + longest_pause(bars), "right")
-        return np.r_[self.time[freed.clip(max=len(self.time) - 1)] < bars.time[1:], True]
-
-    def unless_left(self, bars: Bars, outcomes: Series, horizon: int) -> Series:
-        """A member's outcomes over `horizon` bars, but NaN for any that spans an absence."""
-        if not (leaves := self.leaves(bars)[:-1]).any():
-            return outcomes
-        return np.where(lead(rolling(np.r_[leaves, 0.0], horizon), horizon - 1), np.nan, outcomes)
-
     def each(self, function: Callable[[Bars], Result]) -> list[Result]:
         """`function` of each member. Its errors and warnings say whose they are."""
         if self.is_lone:
@@ -211,11 +198,6 @@ class Universe:
 
     def _with(self, members: Sequence[Bars]) -> "Universe":
         return dataclasses.replace(self, members=members, too_short=(), whole=self.market)
-
-
-def longest_pause(bars: Bars) -> np.timedelta64:
-    """A holiday cannot be told from a delisting until later, so a silent member stays this long."""
-    return max(_LONGEST_PAUSE, _INTERVALS_OF_PAUSE * bars.interval)
 
 
 def by_symbol(symbols: Iterable[str], function: Callable[[str], Result]) -> dict[str, Result]:

@@ -13,6 +13,7 @@ from liquidjax.market.bars import Bars
 from liquidjax.market.features import WARM_UP
 from liquidjax.market.returns import Series
 from liquidjax.market.times import iso
+from liquidjax.market.universe.absences import unless_left
 from liquidjax.market.universe.layout import Layout, joined, times_of
 from liquidjax.market.universe.members import Universe
 
@@ -105,7 +106,7 @@ class Panel:
 
     def outcomes(self, function: Callable[[Bars], Series], horizon: int) -> Series:
         """The same, for what followed over `horizon` bars. It is NaN where a member had left."""
-        return self.gather(lambda bars: self.universe.unless_left(bars, function(bars), horizon))
+        return self.gather(lambda bars: unless_left(self.universe, bars, function(bars), horizon))
 
     def each(self, function: Callable[[Bars, slice], np.ndarray]) -> np.ndarray:
         """The same, for a `function` that gives values only at the rows."""

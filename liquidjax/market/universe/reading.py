@@ -18,6 +18,7 @@ from liquidjax.market.io.options import Options
 from liquidjax.market.io.reading import Request, Source
 from liquidjax.market.io.rows import Rows
 from liquidjax.market.times import DAY, iso
+from liquidjax.market.universe.absences import leaves
 from liquidjax.market.universe.members import Universe, by_symbol, listing, unknown_symbol
 from liquidjax.terminal import printable
 
@@ -167,7 +168,7 @@ def _report_short(short: Mapping[str, Bars | None], min_bars: int, are_all: bool
 
 def _warn_of_absences(universe: Universe) -> None:
     """The bars cannot show whether an instrument was suspended, or was sold and bought back."""
-    absences = ((bars, bars.time[universe.leaves(bars)][:-1]) for bars in universe)
+    absences = ((bars, bars.time[leaves(universe, bars)][:-1]) for bars in universe)
     if found := [f"{bars.symbol} after {iso(times[0])}" for bars, times in absences if len(times)]:
         warn(
             f"These have no bars for over a month, while others do: {listing(found)}. Each counts"
