@@ -11,18 +11,22 @@ from liquidjax.market.bars import COLUMNS, PRICES
 DAY = np.timedelta64(1, "D")
 
 
-def invent(count=8, days=900, *, follows=0.0, leads=0.0, early=0, ragged=False, seed=0):
+def invent(
+    count=8, days=900, *, follows=0.0, leads=0.0, early=0, late_share=1.0, ragged=False, seed=0
+):
     """Half of each return's variance is the market's, and the instruments' volatilities differ.
 
     A return has `follows` times its own last one, and `leads` times the market's last one.
-    The first `early` close before the market moves, and so take its move a day later.
+    The first `early` close before the `late_share` of the market's variance, and take it next day.
     If `ragged`, S1 lists late, S2 is delisted, S3 lacks a day in five and S4 lists very late.
     """
     rng = np.random.default_rng(seed)
     time = pd.bdate_range("2010-01-04", periods=days).to_numpy()
     common = rng.standard_normal((days, 1))
     moves = (common + rng.standard_normal((days, count))) / 2**0.5
-    moves[1:, :early] -= np.diff(common, axis=0) / 2**0.5
+    if early:
+        apart = (late_share * (1 - late_share)) ** 0.5 * rng.standard_normal((days, 1))
+        moves[1:, :early] -= np.diff(late_share * common + apart, axis=0) / 2**0.5
     moves[1:] += leads * common[:-1]
     for day in range(1, days if follows else 0):
         moves[day] += follows * moves[day - 1]

@@ -17,6 +17,7 @@ from liquidjax.terminal import printable
 
 PRICES = ("open", "high", "low", "close")
 COLUMNS = ("time", *PRICES, "volume", "contract")
+_LONGEST_PAUSE, _INTERVALS_OF_PAUSE = np.timedelta64(31, "D"), 3
 _DTYPES = {"time": "datetime64[ns]", "contract": "int64"}
 
 
@@ -40,6 +41,8 @@ class Bars:
         extra: Further columns by name, for `features.columns` and `target.column`. NaN is a gap.
         also: Other markets, whose features are further inputs. Taking some bars keeps them whole.
         warnings: What reading warned of. A run keeps them, and shows them beside its verdict.
+        skips_absences: Whether the move over a pause of more than a month counts as none, as the
+            step at a roll does. A universe sets it, since its members leave and come back.
     """
 
     time: Shaped[np.ndarray, " bars"]
@@ -60,6 +63,7 @@ class Bars:
     extra: Mapping[str, Float64[np.ndarray, " bars"]] = dataclasses.field(default_factory=dict)
     also: Sequence["Bars"] = ()
     warnings: Sequence[str] = ()
+    skips_absences: bool = False
 
     def __post_init__(self) -> None:
         for name in COLUMNS:
@@ -126,6 +130,11 @@ def replace_unchecked(bars: Bars, **fields: Any) -> Bars:
     changed = object.__new__(Bars)
     vars(changed).update(vars(bars), **fields)
     return changed
+
+
+def longest_pause(bars: Bars) -> np.timedelta64:
+    """A holiday cannot be told from a delisting until later, so a silent member stays this long."""
+    return max(_LONGEST_PAUSE, _INTERVALS_OF_PAUSE * bars.interval)
 
 
 def in_time(bars: Bars, start: Any, end: Any) -> Bars:

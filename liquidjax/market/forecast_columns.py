@@ -14,6 +14,7 @@ from jaxtyping import Float64
 from liquidjax.market.returns import Series
 
 FORECAST, VOLATILITY = "forecast", "volatility_bps"
+REALISED = "realised_bps"  # What came true of `VOLATILITY`.
 
 Forecasts = dict[str, Series]  # By column.
 Values = Float64[np.ndarray, "rows *levels"]

@@ -9,7 +9,7 @@ simulation (Barone-Adesi et al. 1999), which draws each z from those that the fi
 import importlib.util
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float64
@@ -23,6 +23,9 @@ _FEWEST_RETURNS, _MOST_RETURNS = 250, 50_000
 _FEWEST_PATHS, _STARTS = 10_000, 12
 _MOST_VARIANCE = 1e12  # Of a path. Heavy tails can make one explode over a long horizon.
 _LEAST_SCALE_BPS = 1e-6
+_ERRORS = ("t", "normal")
+_MOST_BIAS, _MOST_SWAY = 1.5, 0.05  # Of the mean z², and the most that one z adds to it.
+_MOVING_AVERAGE = (0.0, 0.01, 0.06, 0.0, 0.93)
 
 
 def why_unavailable() -> str | None:
@@ -44,13 +47,23 @@ class Garch(NamedTuple):
 
     @classmethod
     def fit(cls, returns_bps: Series) -> "Garch":
+        """Student's t breaks down where the price often stands still, and the normal does not.
+
+        If both fits fail, it is a plain moving average of the squares.
+        """
         from arch import arch_model  # It is slow to import.
 
-        scale = _root_mean_square(returns_bps)
-        model = arch_model(returns_bps / scale, o=1, dist="t", rescale=False)
-        with warnings.catch_warnings(action="ignore"):  # Its optimizer strays on a thin market.
-            fit = model.fit(disp="off", show_warning=False)
-        mu, omega, alpha, gamma, beta, _ = fit.params.tolist()
+        returns = returns_bps / (scale := _root_mean_square(returns_bps))
+        with warnings.catch_warnings(action="ignore"):
+            for errors in _ERRORS:
+                model = arch_model(returns, o=1, dist=errors, rescale=False)
+                fit: Any = model.fit(disp="off", show_warning=False)
+                size = np.mean(np.minimum(fit.std_resid**2, len(returns) * _MOST_SWAY))
+                if not fit.convergence_flag and 1 / _MOST_BIAS < size < _MOST_BIAS:
+                    break
+            else:
+                fit = model.fix(_MOVING_AVERAGE)
+        mu, omega, alpha, gamma, beta = fit.params.tolist()[:5]
         return cls(mu, omega, alpha, gamma, beta, np.asarray(fit.std_resid), scale)
 
     def next_variances(self, bars: Bars) -> Series:

@@ -8,7 +8,7 @@ Features do not, because a live stream sees one contract and must give the same 
 import numpy as np
 from jaxtyping import Float64
 
-from liquidjax.market.bars import Bars
+from liquidjax.market.bars import Bars, longest_pause
 
 BPS = 1e4
 
@@ -38,9 +38,11 @@ def close_to_close(bars: Bars) -> Series:
 
 
 def previous_close(bars: Bars) -> Series:
-    """At the first bar and at a roll, the bar's own open."""
-    previous = bars.open.copy()
-    np.copyto(previous[1:], bars.close[:-1], where=bars.contract[1:] == bars.contract[:-1])
+    """At the first bar, at a roll and after an absence, the bar's own open."""
+    previous, adjoins = bars.open.copy(), bars.contract[1:] == bars.contract[:-1]
+    if bars.skips_absences:
+        adjoins &= bars.time[1:] - bars.time[:-1] <= longest_pause(bars)
+    np.copyto(previous[1:], bars.close[:-1], where=adjoins)
     return previous
 
 

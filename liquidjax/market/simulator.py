@@ -48,6 +48,7 @@ def simulate(
     bounce_bps: float = 0.0,
     flip_at: int | None = None,
     seed: int = 0,
+    symbol: str = "SIM",
 ) -> Simulation:
     """Simulates minute bars, with missing minutes, nights and weekends.
 
@@ -58,6 +59,7 @@ def simulate(
         bounce_bps: Half the bid-ask spread: each open and close prints that far up or down.
         flip_at: The first bar, counted from 0, whose return has the signal's sign reversed.
         seed: Seeds every draw.
+        symbol: The instrument's name.
 
     Returns:
         The `.bars`, and the planted `.signal`.
@@ -110,7 +112,7 @@ def simulate(
         volume=np.rint(1000 * np.exp(0.5 * surprise)),
         contract=np.ones(bars, np.int64),
         interval=_INTERVAL,
-        symbol="SIM",
+        symbol=symbol,
     )
     return Simulation(simulated, weight[1:] * memory[:-1] * volatility[1:])
 

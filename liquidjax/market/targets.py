@@ -14,6 +14,7 @@ from liquidjax.market import garch
 from liquidjax.market.bars import Bars, own_column
 from liquidjax.market.forecast_columns import (
     FORECAST,
+    REALISED,
     VOLATILITY,
     Forecasts,
     Values,
@@ -24,7 +25,7 @@ from liquidjax.market.forecast_columns import (
 from liquidjax.market.garch import Garches
 from liquidjax.market.har import Har
 from liquidjax.market.inputs import known_values
-from liquidjax.market.returns import Series, close_to_close, future_return, lead
+from liquidjax.market.returns import Series, close_to_close, future_return, lead, root_mean_square
 from liquidjax.market.scoring import scorecard
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import Scorecard
@@ -113,8 +114,8 @@ class Target(abc.ABC):
         names = map(quantile_name, self.levels) if self.levels else [FORECAST]
         return {name: origin + outputs[..., k] * unit for k, name in enumerate(names)}
 
-    def calibrated(self, errors: Callable[[], Series]) -> Self:
-        """With all that its `forecasts` take from a model's `errors`, if they take anything."""
+    def calibrated(self, known: Sequence[Panel], forecast: Callable[[], Series]) -> Self:
+        """With all that its `forecasts` take from a model's `forecast` of the `known` rows."""
         return self
 
     def garch(self, fits: Garches, known: Panel) -> Rival:
@@ -201,16 +202,21 @@ class Volatility(Target):
     def forecasts(self, outputs: Float64[np.ndarray, "*rows outputs"], recent: Value) -> Forecasts:
         return _with_volatility(super().forecasts(outputs, recent)[FORECAST], self.factor)
 
-    def calibrated(self, errors: Callable[[], Series]) -> Self:
+    def realised(self, bars: Bars) -> Series:
+        """The volatility itself, in basis points. Only its log needs the floor."""
+        return lead(root_mean_square(close_to_close(bars), self.horizon), self.horizon)
+
+    def calibrated(self, known: Sequence[Panel], forecast: Callable[[], Series]) -> Self:
         """No single bad price may move the variance by more than about a hundredth."""
-        ratios = np.exp(2 * (own := errors())[~np.isnan(own)])
+        realised = np.concatenate([panel.outcomes(self.realised, self.horizon) for panel in known])
+        ratios = (realised / np.exp(forecast())) ** 2
         most = max(_LEAST_CAP, _MOST_SWAY * len(ratios) / self.horizon)
-        return dataclasses.replace(self, factor=float(np.sqrt(ratios.clip(max=most).mean())))
+        factor = float(np.sqrt(np.nanmean(ratios.clip(max=most))))
+        return dataclasses.replace(self, factor=factor or 1.0)
 
     def garch(self, fits: Garches, known: Panel) -> Rival:
         def volatility(bars: Bars) -> Series:
-            fit = fits.of(bars)
-            return fit.volatility_bps(fit.next_variances(bars), self.horizon).clip(self.floor_bps)
+            return (fit := fits.of(bars)).volatility_bps(fit.next_variances(bars), self.horizon)
 
         errors = known.outcomes(self.actual, self.horizon) - np.log(known.gather(volatility))
         bias = float(np.nanmean(errors))
@@ -220,8 +226,8 @@ class Volatility(Target):
 
     def fit_references(self, train: Panel) -> Self:
         har = Har.fit(train, self.horizon, self.floor_bps)
-        errors = train.outcomes(self.actual, self.horizon) - train.each(har.forecast)
-        return dataclasses.replace(self, har=har, har_factor=self.calibrated(lambda: errors).factor)
+        factor = self.calibrated([train], lambda: train.each(har.forecast)).factor
+        return dataclasses.replace(self, har=har, har_factor=factor)
 
     def references(self, bars: Bars, rows: slice) -> dict[str, Series]:
         assert self.har is not None
@@ -229,9 +235,11 @@ class Volatility(Target):
         return {"mean": self.har.usual(bars)[rows], **named("har", har)}
 
     def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
-        actual, rivals = panel.outcomes(self.actual, self.horizon), claim.references
+        outcomes, rivals = {"actual": panel.outcomes(self.actual, self.horizon)}, claim.references
+        if VOLATILITY in claim.forecasts:
+            outcomes[REALISED] = panel.gather(self.realised)
         card = scorecard.score_volatility(
-            panel, claim.forecasts, actual, self.horizon, rivals["har"], rivals["mean"]
+            panel, claim.forecasts | outcomes, self.horizon, rivals["har"], rivals["mean"]
         )
         is_weak = self.har is not None and not self.har.clock
         return card.without_verdict(_WEAK_HAR) if is_weak and card.verdict["skill"] else card
@@ -290,9 +298,9 @@ class Quantiles(Return):
         return super().describe() | {"quantiles": list(self.levels)}
 
     def score(self, panel: Panel, claim: Claim, rules: Rules) -> Scorecard:
-        actual = panel.outcomes(self.actual, self.horizon)
+        columns = claim.forecasts | {"actual": panel.outcomes(self.actual, self.horizon)}
         har, history = (of_contender(n, claim.references) for n in ("har", "history"))
-        return scorecard.score_quantiles(panel, claim.forecasts, actual, self.horizon, har, history)
+        return scorecard.score_quantiles(panel, columns, self.horizon, har, history)
 
     def _units(self, bars: Bars, rows: slice) -> dict[str, Series]:
         assert self.har is not None

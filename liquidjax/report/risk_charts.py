@@ -75,6 +75,6 @@ def _calibration(summary: Summary) -> Chart:
         axes.axhline(1, color="black", linewidth=0.8)
         ticks = range(0, len(levels), -(-len(levels) // 9))
         axes.set_xticks(ticks, [percent(levels[place]) for place in ticks])
-        axes.set(xlabel="the quantile's level", ylabel="returns beyond it, over those expected")
+        axes.set(xlabel="the quantile's level", ylabel="breaches over those expected")
 
     return drawing.draw("Calibration", plot)

@@ -142,12 +142,18 @@ def is_numbered(line: Json) -> bool:
 
 
 def stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, Json]:
-    """A saved stream of format 2 had one instrument, as the first of its markets.
+    """Up to format 3, a saved stream counted the move over an absence."""
+    if description["format"] < 3:
+        description, arrays = _lone_stream(description, arrays)
+    instruments = [{"skips_absences": False} | own for own in description["instruments"]]
+    return description | {"instruments": instruments}, dict(arrays)
+
+
+def _lone_stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, Json]:
+    """One of format 2 had one instrument, as the first of its markets.
 
     One of format 1 also knew nothing of its history but for its last bars.
     """
-    if description["format"] > 2:
-        return description, dict(arrays)
     if description["format"] == 1:
         records = description["records"] | {"spike": [], "stray": None}
         description = description | {"options": {}, "is_uneven": None, "pauses": None}
@@ -168,14 +174,17 @@ def stream(description: Json, arrays: Mapping[str, np.ndarray]) -> tuple[Json, J
 def market(notes: Json) -> Json:
     """What an earlier model says of its market. Up to format 4, that was one instrument.
 
-    Up to format 5, a volatility had no factor, and its HAR only the first three windows.
+    Up to format 5, a volatility had no factor, its HAR had only the first three windows, and the
+    move over an absence was counted.
     """
     target = dict(notes["target"])
     if "weights" in target:
         har = {name: target.pop(name, None) for name in ("mean", "means", "weights")}
         target["har"] = har | {name: target[name] for name in ("horizon", "floor_bps")}
     inputs = {"market_wide": False} | notes["inputs"]
-    return {"instruments": 1} | notes | {"inputs": inputs, "target": target}
+    return (
+        {"instruments": 1, "skips_absences": False} | notes | {"inputs": inputs, "target": target}
+    )
 
 
 def holds_checkpoint(path: Path) -> bool:

@@ -12,7 +12,7 @@ from liquidjax import ConfigError
 from liquidjax.cli.main import main
 from liquidjax.market.bars import COLUMNS
 from tests import garches
-from tests.universes import long_table
+from tests.universes import long_table, replacing, scaled_from
 
 pytestmark = [
     pytest.mark.usefixtures("blank_charts", "remembered_trees"),
@@ -66,6 +66,19 @@ def test_the_square_of_the_volatility_is_unbiased_where_the_logs_is_not(runs):
     assert np.mean((true.ravel() / rows["volatility_bps"]) ** 2) == pytest.approx(1, abs=0.1)
     assert np.mean((true.ravel() / np.exp(rows["forecast"])) ** 2) > 2
     assert run.summary["against_garch"]["share"] < 1.05
+
+
+def test_the_move_while_an_instrument_was_away_is_no_part_of_its_risk(runs):
+    forecaster, is_there = liquidjax.load(runs["volatility"]), np.arange(500) // 80 != 4
+    calm, jumped = (scaled_from(BARS[:500], 400, factor)[is_there] for factor in (1, 1.45))
+    universes = [replacing(WHOLE.between(end=WHOLE.time[500]), bars) for bars in (calm, jumped)]
+    expected, found = (forecaster.predict(universe) for universe in universes)
+    np.testing.assert_allclose(found["volatility_bps"], expected["volatility_bps"], rtol=1e-5)
+    back = WHOLE.time[400]
+    stream = forecaster.stream(universes[1].between(end=back))
+    live = stream.update_all(back, long_table(universes[1].between(back))[:3], settle="keep")
+    then = found[found["time"].dt.tz_localize(None) == back]
+    np.testing.assert_allclose(live["volatility_bps"], then["volatility_bps"], rtol=1e-4)
 
 
 def test_the_clip_does_not_cut_the_tails(tmp_path):
@@ -125,7 +138,7 @@ def test_they_backtest_score_refit_and_adapt(runs, kind, loss, tmp_path, capsys)
     assert main(["backtest", *given, "--json"]) == 0
     tested = json.loads(capsys.readouterr().out)
     assert main(["score", str(out), f"--data={data}", "--universe=all", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)[loss] == pytest.approx(tested[loss], rel=1e-3)
+    assert json.loads(capsys.readouterr().out)[loss] == pytest.approx(tested[loss])
 
     refitted = liquidjax.refit(run, WHOLE, tmp_path / "refit", progress=False)
     again = refitted.backtest(WHOLE, WHOLE.time[5000]).figures

@@ -111,7 +111,7 @@ def test_days_that_close_apart_do_not_leak_through_them(pooled, tmp_path):
     zones = invent(8, 1500, early=3)
     run = tune(zones, tmp_path, target__horizon=1)
     assert not run.summary["market_wide"]["is_used"]
-    assert "as if its market closed" in " ".join(str(run).split())
+    assert "as if they closed earlier" in " ".join(str(run).split())
     assert run.summary["holdout"]["r2"] < 0.01
     card = liquidjax.load(pooled).backtest(zones, start=zones.time[1200])
     assert "market-wide inputs seem to know the future" in card.verdict["text"]

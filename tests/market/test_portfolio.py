@@ -14,7 +14,7 @@ from liquidjax.market.scoring import statistics
 from liquidjax.market.scoring.rules import Rules
 from liquidjax.market.scoring.scorecard import score_returns
 from liquidjax.market.splits import purged_splits
-from liquidjax.market.universe import market_wide
+from liquidjax.market.universe import closing, market_wide
 from liquidjax.market.universe.panel import Panel
 from tests.universes import DAY, invent, replacing, scaled_from
 
@@ -124,6 +124,13 @@ def test_one_that_leaves_and_returns_is_traded_as_two_that_are_listed_in_turn():
     for name in ("total_pnl_bps", "gross_exposure", "turnover", "judged_bars", "r2"):
         assert ours[name] == pytest.approx(expected[name])
     assert summaries[0]["baselines"]["buy_and_hold"]["gross_exposure"] < 1.003
+
+
+@pytest.mark.parametrize(("late_share", "is_found"), [(0, False), (0.25, True), (1, True)])
+def test_days_that_close_apart_are_found(late_share, is_found):
+    for seed in range(5):
+        universe = invent(8, 2500, leads=0.1, early=3, late_share=late_share, seed=seed)
+        assert bool(closing.sign_of_unlike_closes(universe)) == is_found
 
 
 def test_bars_that_overlap_count_as_of_one_time():

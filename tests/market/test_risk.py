@@ -21,6 +21,7 @@ from liquidjax.market.universe.layout import Layout
 from liquidjax.market.universe.panel import Panel
 from tests import garches
 from tests.garches import LEVELS, SHOCK
+from tests.universes import scaled_from
 
 UNIVERSE, DEVIATIONS = garches.simulate(6000)
 BARS, DEVIATION = UNIVERSE["G0"], DEVIATIONS["G0"]
@@ -35,7 +36,9 @@ RNG = np.random.default_rng(0)
 )
 def test_kupiecs_test_accepts_the_counts_of_his_table(level, days, least, most):
     def is_accepted(count):
-        found = coverage.of_level(np.arange(days) < count, level, Layout.of_series(days), 1)
+        found = coverage.of_level(
+            np.arange(days) < count, level, Layout.of_series(days), np.ones(days, bool)
+        )
         return found["kupiec_p_value"] > 0.05
 
     assert list(filter(is_accepted, range(100))) == list(range(least, most + 1))
@@ -43,7 +46,7 @@ def test_kupiecs_test_accepts_the_counts_of_his_table(level, days, least, most):
 
 def test_christoffersens_test_is_the_g_test_of_the_transitions():
     is_below = np.convolve(RNG.random(2000) < 0.03, [1, 1], "same") > 0
-    found = coverage.of_level(is_below, 0.05, Layout.of_series(2000), 1)
+    found = coverage.of_level(is_below, 0.05, Layout.of_series(2000), np.ones(2000, bool))
     counts = pd.crosstab(is_below[:-1], is_below[1:])
     apart = stats.chi2_contingency(counts, correction=False, lambda_="log-likelihood")
     share = stats.power_divergence(np.bincount(is_below), [1900, 100], lambda_="log-likelihood")
@@ -56,10 +59,11 @@ def test_christoffersens_test_is_the_g_test_of_the_transitions():
 def test_shared_and_overlapping_outcomes_fail_true_quantiles_no_more_than_chance(count, horizon):
     days, rng, failures = 1000, np.random.default_rng(1), np.zeros(3)
     layout = Layout.of(np.arange(count).repeat(days), np.tile(np.arange(days), count))
+    is_apart = coverage.apart(layout, np.ones(count * days, bool), horizon)
     for _ in range(100):
         moves = rng.standard_normal((count, days + horizon)) + rng.standard_normal(days + horizon)
         sums = sum(moves[:, k : k + days] for k in range(horizon)) / (2 * horizon) ** 0.5
-        found = coverage.of_level(sums.ravel() < stats.norm.ppf(0.05), 0.05, layout, horizon)
+        found = coverage.of_level(sums.ravel() < stats.norm.ppf(0.05), 0.05, layout, is_apart)
         failures += [found[name] < 0.05 for name in coverage.TESTS]
     assert failures.max() <= 11
 
@@ -67,6 +71,7 @@ def test_shared_and_overlapping_outcomes_fail_true_quantiles_no_more_than_chance
 def test_the_losses_are_scikit_learns():
     actual, volatility = RNG.normal(size=200), np.exp(RNG.normal(size=200))
     rows = pd.DataFrame({"actual": actual, "forecast": 0.0, "volatility_bps": volatility})
+    rows["realised_bps"] = np.exp(actual)
     deviance = mean_gamma_deviance(np.exp(2 * actual), volatility**2)
     assert losses.of_risk(rows)["qlike"].mean() == pytest.approx(deviance / 2)
     rows = pd.DataFrame({"actual": actual, "q0.1": -volatility})
@@ -147,9 +152,41 @@ def test_har_is_least_squares_on_closes_and_ranges():
 
 
 def test_one_bad_price_does_not_set_the_factor():
-    errors = np.log(np.abs(RNG.standard_normal(20_000)))
-    found = Volatility(horizon=1).calibrated(lambda: np.r_[errors, 8.0]).factor
-    assert found == pytest.approx(np.mean(np.exp(2 * errors)) ** 0.5, rel=0.006)
+    def factor(bars):
+        panel = Panel.of(bars, slice(200, 5990))
+        return Volatility(horizon=1).calibrated([panel], lambda: np.log(DEVIATION[200:5990])).factor
+
+    assert factor(scaled_from(BARS, 3000, 100)) == pytest.approx(factor(BARS), rel=0.006)
+    assert factor(BARS) == pytest.approx(1, abs=0.03)
+
+
+def test_a_market_that_often_stands_still_has_true_ratios_and_a_sound_garch():
+    rng = np.random.default_rng(0)
+    close = 50 * np.exp(np.cumsum((rng.random(3000) < 0.2) * rng.choice([-1e-3, 1e-3], 3000)))
+    opens = np.r_[50, close[:-1]]
+    prices = {"high": np.maximum(opens, close), "low": np.minimum(opens, close)}
+    thin = dataclasses.replace(BARS[:3000], open=opens, close=close, **prices)
+    summary = score(pd.Series(20**0.5, thin.time, name="volatility_bps")[2000:], thin).summary
+    for figures in (summary["holdout"], summary["baselines"]["har"], summary["baselines"]["garch"]):
+        assert figures["variance_ratio"] == pytest.approx(1, abs=0.2)
+
+
+def test_a_moving_average_of_a_whole_real_history_has_no_skill(data):
+    path = data / "universes/shares_daily.parquet"
+    bars = market.read_bars(pd.read_parquet(path, filters=[("symbol", "=", "A")]))
+    average = pd.Series(close_to_close(bars) ** 2, bars.time).ewm(alpha=0.06).mean()[700:] ** 0.5
+    summary = score(average.rename("volatility_bps"), bars, {"target.horizon": 5}).summary
+    assert not summary["verdict"]["skill"]
+    assert summary["against_garch"]["share"] > 0.9
+
+
+def test_forecasts_that_do_not_overlap_are_all_tested_and_need_their_horizon():
+    sparse = TRUTH[::5].assign(**5**0.5 * TRUTH[::5].filter(like="q0"))
+    with pytest.warns(LiquidJaxWarning, match="have no forecast"):
+        summary = score(sparse, BARS, {"target.horizon": 5}).summary
+    assert summary["holdout"]["coverage"][0]["kupiec_p_value"] is not None
+    with pytest.raises(DataError, match="Say how many bars ahead"):
+        score(TRUTH.assign(**5**0.5 * TRUTH.filter(like="q0")), BARS)
 
 
 def test_true_quantiles_have_skill_and_cover_as_they_should():
@@ -211,9 +248,10 @@ def test_without_arch_there_is_no_garch_and_a_reason(monkeypatch):
     [
         (TRUTH.rename(columns={"q0.99": "q99"}), "level is between 0 and 1"),
         (TRUTH.assign(**TRUTH.filter(like="q0") / 1e4), "other units"),
+        (TRUTH.assign(**{"q0.010": 0.0}), "two columns for one quantile"),
         (VOLATILITY * 252**0.5, "is not annual"),
         (VOLATILITY - 80, "must be above zero"),
-        (garches.truth(UNIVERSE, DEVIATIONS)[:400], "need 450 bars before"),
+        (garches.truth(UNIVERSE, DEVIATIONS)[:400], "need 700 bars before"),
         (DEVIATION, "table with times"),
     ],
 )

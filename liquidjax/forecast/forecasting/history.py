@@ -1,5 +1,6 @@
 """The checks that a history of bars suits a model, and is long enough for it."""
 
+import dataclasses
 import math
 
 from liquidjax.errors import DataError, warn
@@ -13,9 +14,17 @@ _TIME_CONSTANTS_TO_FORGET = 5  # They leave under 1% of the first state.
 _FEWEST_OF_THE_MARKET = 0.25
 
 
+def as_read_by(model: ForecastModel, data: Bars | Universe) -> Universe:
+    universe = Universe.of(data)
+    if universe.skips_absences == model.skips_absences:
+        return universe
+    whole = universe.whole and as_read_by(model, universe.whole)
+    return dataclasses.replace(universe, skips_absences=model.skips_absences, whole=whole)
+
+
 def checked(model: ForecastModel, data: Bars | Universe, fewest: int) -> Universe:
     """The instruments that the model is to forecast. The longest needs the `fewest` bars."""
-    bars = Universe.of(data)
+    bars = as_read_by(model, data)
     if bars.interval != model.interval:
         raise DataError(
             f"The model was trained on {describe_interval(model.interval)} bars,"

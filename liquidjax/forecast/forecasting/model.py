@@ -52,6 +52,7 @@ class ForecastModel(Model):
         symbol: The one that it is for. A pooled model has none, unless it has that one's adapter.
         cut_off: The last bar given to the run, holdout included.
         last_seen: The last bar that trained or selected a network.
+        skips_absences: Whether a universe's bars do, as they are read for it.
     """
 
     scaling: Scaling = dataclasses.field()  # It has no default here.
@@ -65,6 +66,7 @@ class ForecastModel(Model):
     symbol: str | None
     cut_off: np.datetime64
     last_seen: np.datetime64
+    skips_absences: bool = True
 
     @property
     def horizon(self) -> int:
@@ -104,12 +106,9 @@ class ForecastModel(Model):
         return {name: own[is_wanted] for name, own in forecasts.items()} | {"position": position}
 
     def calibrated(self, known: Panel) -> "ForecastModel":
-        """With all that its target takes from its errors on the `known` rows."""
-
-        def errors() -> Series:
-            return known.outcomes(self.target.actual, self.horizon) - self.forecast(known)[FORECAST]
-
-        return dataclasses.replace(self, target=self.target.calibrated(errors))
+        """With all that its target takes from its forecasts of the `known` rows."""
+        target = self.target.calibrated([known], lambda: self.forecast(known)[FORECAST])
+        return dataclasses.replace(self, target=target)
 
     def run(self, members: Sequence[Bars], universe: Universe) -> list[Unrolled]:
         """The holdout, `predict` and the start of a stream all forecast by this."""
@@ -188,6 +187,7 @@ class ForecastModel(Model):
             "symbol": self.symbol,
             "cut_off": iso(self.cut_off),
             "last_seen": iso(self.last_seen),
+            "skips_absences": self.skips_absences,
         }
         return Stored(arrays, description | {"notes": {**self.notes, "market": market}})
 
@@ -212,6 +212,7 @@ class ForecastModel(Model):
                 interval=np.timedelta64(market["interval_ns"], "ns"),
                 instruments=market["instruments"],
                 symbol=market["symbol"],
+                skips_absences=market["skips_absences"],
                 cut_off=to_time(market["cut_off"]),
                 last_seen=to_time(market["last_seen"]),
             )

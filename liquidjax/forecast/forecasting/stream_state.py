@@ -13,7 +13,12 @@ from jaxtyping import Float
 
 from liquidjax import lora
 from liquidjax.errors import ConfigError, DataError, RunError
-from liquidjax.forecast.forecasting.history import checked, warn_of_history, warn_of_members
+from liquidjax.forecast.forecasting.history import (
+    as_read_by,
+    checked,
+    warn_of_history,
+    warn_of_members,
+)
 from liquidjax.forecast.forecasting.model import ForecastModel, Unrolled
 from liquidjax.market import Bars, Universe
 from liquidjax.market.bars import COLUMNS, own_column
@@ -27,7 +32,7 @@ from liquidjax.store import upgrade
 from liquidjax.store.atomic import explaining_failure, write_atomically
 from liquidjax.store.records import check_format
 
-FORMAT = 3
+FORMAT = 4
 _OPTIONS = ("timezone", "splits")  # Those of `read_bars` that go on applying to live bars.
 _DESCRIPTION = "liquidjax_stream"
 _FIRST_NAME_AT = 30  # Where a zip file has its first member's name.
@@ -71,7 +76,7 @@ class StreamState(NamedTuple):
         last = max(wanted, key=lambda bars: bars.time[-1])[-1:]
         model.inputs.warn_of_markets(last)
         found = dict(zip(wanted.symbols, model.run(wanted.members, wanted), strict=True))
-        given = Universe.of(history)
+        given = as_read_by(model, history)
         if model.inputs.market_wide and len(given) == 1:
             raise DataError("The model takes market-wide inputs, so stream its whole universe.")
 
@@ -105,7 +110,7 @@ class StreamState(NamedTuple):
             "instruments": [
                 _describe(track.bars)
                 | {"options": {k: v for k, v in track.bars.options.items() if k in _OPTIONS}}
-                | {"is_uneven": track.is_uneven}
+                | {"is_uneven": track.is_uneven, "skips_absences": track.bars.skips_absences}
                 for track in self.tracks.values()
             ],
             "markets": list(map(_describe, self.others)),
@@ -157,7 +162,8 @@ class StreamState(NamedTuple):
         for number, stored in enumerate(description["instruments"]):
             prefix, is_uneven = f"instrument_{number}", stored["is_uneven"]
             extra = dict(zip(model.inputs.columns, arrays[f"{prefix}/extra"], strict=True))
-            bars = bars_of(prefix, stored, extra=extra, options=stored["options"])
+            read_as = {name: stored[name] for name in ("options", "skips_absences")}
+            bars = bars_of(prefix, stored, extra=extra, **read_as)
             if is_uneven is None:  # Only its last bars are left to tell by.
                 is_uneven = clock.are_uneven(bars.time, bars.interval)
             state = arrays[f"{prefix}/networks"], arrays[f"{prefix}/forecasts"]

@@ -81,7 +81,7 @@ def _read(path: str | os.PathLike) -> _Run:
     market = {symbol.partition(".")[0].casefold() for symbol in symbols}  # A future's product.
     settings = config.flatten(stored["config"]) | {"data": data["fingerprint"][:8]}
     settings |= {"command": stored["command"], **stored.get("walk", {})}
-    market = market or {data["path"] or "", str(data.get("last_close"))}
+    market = market or {str(own) for own in (data["path"], data.get("last_close")) if own}
     return _Run(os.fspath(path), summary, settings, market, times.min(), times.max())
 
 
@@ -139,7 +139,9 @@ def _over_seeds(runs: Sequence[_Run]) -> list[Json]:
 
     def spread(group: Sequence[_Run]) -> Json:
         table = pd.DataFrame([run.summary["holdout"] for run in group]).filter(FIGURES)
-        table = table.astype(float).dropna(axis=1, thresh=2)
+        table = table.astype(float)
+        table["sharpe"] = table["sharpe"].mask(table["total_pnl_bps"] == 0, 0)  # It never traded.
+        table = table.dropna(axis=1)
         figures = table.agg(["mean", "std", "min", "max"]).to_dict() if table.size else {}
         return {"runs": [run.name for run in group], "figures": figures}
 

@@ -98,7 +98,7 @@ def score(
             thresholds = [values[key] for key in THRESHOLDS if key in stated]
             judged = of_returns.judge(table, panel, target.horizon, rules, thresholds)
         else:
-            judged = of_risk.judge(table, panel, target)
+            judged = of_risk.judge(table, panel, target, "target.horizon" in stated)
     card = judged.card
     if "leak" in table and (table["leak"] > 0).any():
         card = card.without_verdict("the table says that an input seems to know the future")
@@ -114,7 +114,9 @@ def score(
         "pbo": None,
         "warnings": [*universe.warnings, *warned],
     }
-    notes = [alignment.TIME, *judged.notes, _UNCHECKED, *results.notes(summary)]
+    ahead = "bar" if target.horizon == 1 else f"{target.horizon} bars"
+    subject = f"They are judged as the {target.kind} of the next {ahead}, by target.horizon."
+    notes = [subject, alignment.TIME, *judged.notes, _UNCHECKED, *results.notes(summary)]
     return Score(summary | {"notes": notes}, card.rows)
 
 

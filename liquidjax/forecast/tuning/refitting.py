@@ -36,6 +36,7 @@ def refit(
     """
     settings = Settings.of_run(RunFolder(run).require_manifest())
     model, folder = load_model(run), RunFolder(out)
+    model = dataclasses.replace(model, skips_absences=True)  # It learns anew.
     horizon, length = model.horizon, model.sequence_length
     bars = history.checked(model, bars, fewest=WARM_UP + fewest_training_rows(length) + horizon)
 

@@ -46,14 +46,13 @@ class Learners:
         self._inputs, self._scaling, self._rules = data.inputs, data.scaling, study.backtester.rules
         self._garch = fit_garch(data.target, study.known)
         self._predictors = {name: fit.predict for name, fit in fits.items()}
-        self._targets = {
-            name: data.target.calibrated(functools.partial(_errors, study, fit))
-            for name, fit in fits.items()
-        }
         self.thresholds: dict[str, SignalThresholds | None] = dict.fromkeys(fits)
-        for name, fit in fits.items() if data.target.is_traded else ():
-            validated = data.frame.restore(fit.validated, study.rows)
-            self.thresholds[name] = study.backtester.best(validated, space).thresholds
+        self._targets, panels = {}, [data.panel(fold.validation) for fold in study.folds]
+        for name, fit in fits.items():
+            validated = functools.partial(data.frame.restore, fit.validated, study.rows)
+            self._targets[name] = data.target.calibrated(panels, validated)
+            if data.target.is_traded:
+                self.thresholds[name] = study.backtester.best(validated(), space).thresholds
 
     def columns(self, panel: Panel) -> dict[str, Series]:
         """Theirs in a contest's table."""
@@ -69,10 +68,6 @@ class Learners:
 
         columns = panel.each_named(self._garch)
         return columns | panel.each_named(of_member) if self._targets else columns
-
-
-def _errors(study: Study, fit: Fitted) -> Series:
-    return study.dataset.y[study.rows] - fit.validated
 
 
 def _fit_ridge(study: Study) -> tuple[Fitted, float]:

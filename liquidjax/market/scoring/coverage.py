@@ -15,15 +15,23 @@ TESTS = ("kupiec_p_value", "independence_p_value", "christoffersen_p_value")
 Flags = Bool[np.ndarray, " rows"]
 
 
-def of_level(is_below: Flags, level: float, layout: Layout, horizon: int) -> dict[str, Any]:
-    """The share of returns below, and the `TESTS`, which are None if the rows are too few.
+def apart(layout: Layout, is_judged: Flags, horizon: int) -> Flags:
+    """Of the judged rows, those of times so far apart that their outcomes do not overlap."""
+    moments, reach = layout.moment[is_judged], layout.reach(horizon) if horizon > 1 else 1
+    is_kept, free = np.zeros(len(layout.times), bool), 0
+    for moment in np.unique(moments).tolist():
+        if moment >= free:
+            is_kept[moment], free = True, moment + reach
+    return is_kept[moments]
 
-    Outcomes that overlap are not independent, so the tests take one time in each horizon.
+
+def of_level(is_below: Flags, level: float, layout: Layout, is_apart: Flags) -> dict[str, Any]:
+    """The share of returns below, and the `TESTS` of the rows `apart`, or None for too few.
+
     Instruments breach together, so each statistic is divided by how much that widens its variance
     (Rao and Scott 1981). For one instrument that is 1.
     """
     found = {"level": level, "below": float(is_below.mean())} | dict.fromkeys(TESTS)
-    is_apart = layout.moment % (layout.reach(horizon) if horizon > 1 else 1) == 0
     is_below, layout = is_below[is_apart], layout[is_apart]
     centred = is_below - is_below.mean()
     widening = _design_effect(centred, layout)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from liquidjax.market.forecast_columns import VOLATILITY, Values, levels_in, values_in
+from liquidjax.market.forecast_columns import REALISED, VOLATILITY, Values, levels_in, values_in
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics
 
@@ -43,8 +43,10 @@ def of_risk(rows: pd.DataFrame) -> dict[str, Series]:
         return {"pinball": of_rows(rows)}
     if VOLATILITY not in rows:
         return {}
-    ratio = (np.exp(rows["actual"]) / rows[VOLATILITY]).to_numpy() ** 2
-    return {"qlike": ratio - np.log(ratio) - 1, "variance_ratio": ratio}
+    forecast = rows[VOLATILITY].to_numpy()
+    ratio = (rows[REALISED].to_numpy() / forecast) ** 2
+    log_ratio = 2 * (rows["actual"].to_numpy() - np.log(forecast))  # The floor keeps it finite.
+    return {"qlike": ratio - log_ratio - 1, "variance_ratio": ratio}
 
 
 def merit_name(rows: pd.DataFrame) -> str:

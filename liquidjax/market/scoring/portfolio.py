@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float64, Shaped
 
-from liquidjax.market.bars import Bars
+from liquidjax.market.bars import Bars, longest_pause
 from liquidjax.market.returns import Series, close_to_close, rolling
 from liquidjax.market.scoring.rules import MOST_LEVERAGE, RECENT_BARS, Rules
-from liquidjax.market.universe.absences import longest_pause
 from liquidjax.market.universe.layout import Layout
 from liquidjax.market.universe.panel import Panel
 

@@ -16,6 +16,7 @@ from liquidjax.market.universe.absences import leaves
 from liquidjax.market.universe.panel import Panel
 
 Figures = dict[str, Any]
+Columns = Mapping[str, Series]  # The forecasts, and then `actual` and any other outcome.
 
 OF_FORECASTS = (
     *("r2", "d2", "ic", "rank_ic", "p_value", "hodrick_p_value", "mean_r2", "mean_d2"),
@@ -142,29 +143,28 @@ class _TestsOfSkill:
 
 
 def score_volatility(
-    panel: Panel, forecasts: Forecasts, actual: Series, horizon: int, har: Series, mean: Series
+    panel: Panel, columns: Columns, horizon: int, har: Series, mean: Series
 ) -> Scorecard:
     """Scores a forecast of volatility against the training `mean`, and tests it against HAR's."""
-    table, figures, _ = _untraded(panel, forecasts, actual, horizon, mean, [har])
+    table, figures, _ = _untraded(panel, columns, horizon, mean, [har])
     judged = verdict.judge_untraded(figures, horizon, "the volatility forecasts", "HAR's")
     return Scorecard(table, figures, judged)
 
 
 def score_quantiles(
     panel: Panel,
-    forecasts: Forecasts,
-    actual: Series,
+    columns: Columns,
     horizon: int,
     har: Forecasts,
     history: Forecasts,
 ) -> Scorecard:
     """Tests quantiles' pinball loss against both references', and each level's coverage."""
     rivals = [values_in(own) for own in (history, har)]
-    table, figures, known = _untraded(panel, forecasts, actual, horizon, rivals[0], rivals)
-    layout = panel.layout[known]
+    table, figures, known = _untraded(panel, columns, horizon, rivals[0], rivals)
+    layout, is_apart = panel.layout[known], coverage.apart(panel.layout, known, horizon)
     figures["coverage"] = [
-        coverage.of_level((actual < forecasts[name])[known], level, layout, horizon)
-        for name, level in levels_in(forecasts).items()
+        coverage.of_level((columns["actual"] < columns[name])[known], level, layout, is_apart)
+        for name, level in levels_in(columns).items()
     ]
     return Scorecard(table, figures, verdict.judge_quantiles(figures, horizon))
 
@@ -176,7 +176,8 @@ def score_column(
 
     A better constant would beat the mean too, so the forecast must also move with the target.
     """
-    table, figures, known = _untraded(panel, {FORECAST: forecast}, actual, horizon, mean, [mean])
+    columns = {FORECAST: forecast, "actual": actual}
+    table, figures, known = _untraded(panel, columns, horizon, mean, [mean])
     if (beats := figures["p_value"]) is not None:
         given = forecast[known], actual[known], horizon, panel.layout[known]
         follows = statistics.covariance_p_value(*given)
@@ -220,8 +221,7 @@ def explain_nulls(figures: Mapping[str, Any], horizon: int) -> dict[str, str]:
 
 def _untraded(
     panel: Panel,
-    forecasts: Forecasts,
-    actual: Series,
+    columns: Columns,
     horizon: int,
     reference: Values,
     rivals: Sequence[Values],
@@ -230,7 +230,7 @@ def _untraded(
 
     The p-value is that of a lower loss than each of the `rivals` has.
     """
-    rows = pd.DataFrame({**forecasts, "actual": actual})
+    rows = pd.DataFrame(columns)
     known = rows.notna().all(axis=1).to_numpy()
     figures = _accuracy(panel, known, rows, reference, horizon)
     figures |= {name: float(own.mean()) for name, own in losses.of_risk(rows[known]).items()}
@@ -241,7 +241,7 @@ def _untraded(
         layout = panel.layout[known]
         tests = [statistics.compare_losses(ours, own, horizon, layout) for own in theirs]
         figures["p_value"] = None if None in tests else max(cast(list[float], tests))
-    table = panel.table(**forecasts, actual=actual, position=np.nan, pnl_bps=np.nan)
+    table = panel.table(**columns, position=np.nan, pnl_bps=np.nan)
     return table.dropna(subset=list(rows), ignore_index=True), figures, known
 
 

@@ -3,17 +3,9 @@
 import numpy as np
 from jaxtyping import Bool
 
-from liquidjax.market.bars import Bars
+from liquidjax.market.bars import Bars, longest_pause
 from liquidjax.market.returns import Series, lead, rolling
-from liquidjax.market.times import DAY
 from liquidjax.market.universe.members import Universe
-
-_LONGEST_PAUSE, _INTERVALS_OF_PAUSE = 31 * DAY, 3
-
-
-def longest_pause(bars: Bars) -> np.timedelta64:
-    """A holiday cannot be told from a delisting until later, so a silent member stays this long."""
-    return max(_LONGEST_PAUSE, _INTERVALS_OF_PAUSE * bars.interval)
 
 
 def leaves(universe: Universe, bars: Bars) -> Bool[np.ndarray, " bars"]:

@@ -40,6 +40,7 @@ class Universe:
         too_short: The bars of those that reading left out. A stream goes on warming them up.
         is_lone: Whether it stands for plain `Bars`, whose results have no column of symbols.
         whole: The universe that it was cut from, if that still gives its market-wide inputs.
+        skips_absences: As for `Bars`. It is given to each member.
     """
 
     members: Sequence[Bars]
@@ -50,6 +51,7 @@ class Universe:
     too_short: Sequence[Bars] = ()
     is_lone: bool = False
     whole: "Universe | None" = None
+    skips_absences: bool = True
 
     def __post_init__(self) -> None:
         members = tuple(self.members) if isinstance(self.members, Iterable) else ()
@@ -57,6 +59,9 @@ class Universe:
             raise DataError("A universe is a list of one or more instruments' bars.")
         if not self.is_lone:
             _check_members(members)
+            mark = functools.partial(one.replace_unchecked, skips_absences=self.skips_absences)
+            members = tuple(map(mark, members))
+            object.__setattr__(self, "too_short", tuple(map(mark, self.too_short)))
         object.__setattr__(self, "members", tuple(sorted(members, key=lambda b: b.symbol or "")))
 
     @classmethod

@@ -91,6 +91,8 @@ def _read(sheet: Sheet, options: Options) -> pd.DataFrame:
             f"{sheet.source} has a column {min(strays)!r}, but a quantile's level is between 0 and"
             " 1, as in q0.01."
         )
+    if len({*levels_in(present).values()}) < len(levels_in(present)):
+        raise DataError(f"{sheet.source} has two columns for one quantile. Remove one.")
     if not columns_in(present):
         raise DataError(f"{sheet.source} has no column {FORECAST!r}. {_REMEDY}")
     wanted = [*columns_in(present), *(name for name in _NUMBERS if name in present)]
