@@ -1,12 +1,13 @@
 """One step of a CfC: mixed memory, then each cell's backbone and update."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from liquidjax.cfc import equations
 from liquidjax.cfc.equations import ACTIVATIONS, Gates, Units
@@ -18,10 +19,18 @@ from liquidjax.cfc.spec import HEADS, Spec
 Affine = Callable[[str, Layer, Array], Array]
 # (a layer's name, inputs) -> outputs, to which the layer's input projection, if any, has been added
 Apply = Callable[[str, Array], Array]
+# (a name, a function that works element by element, its arguments, has_aux=) -> what it returns
+Pointwise = Callable[..., Any]
 State = Float[Array, "*steps state"]
+Options = dict[str, Bool[Array, ""] | bool]  # Each that a batch has, and whether it is this one's.
 
 # The layers that read the state, and the layer whose map of `x` is added to each.
 INPUT_LAYERS = {"recurrent": "input", "memory": "memory_input"}
+_UPDATES: dict[str, Callable[..., tuple[Units, Gates]]] = {
+    "gated": equations.gated,
+    "no_gate": equations.no_gate,
+    "pure": equations.pure,
+}
 
 
 class TracedSpec(NamedTuple):
@@ -33,10 +42,13 @@ class TracedSpec(NamedTuple):
     tau_max: Float[Array, ""] | float
     dt_zero: Float[Array, ""] | float
     time_scale: Float[Array, ""] | float
+    modes: Options | None = None  # None takes the spec's, as it does for the activation.
+    activations: Options | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> "TracedSpec":
-        return cls(None, *(float(getattr(spec, name)) for name in cls._fields[1:]))
+        numbers = [name for name in cls._fields[1:] if name not in cls._field_defaults]
+        return cls(None, *(float(getattr(spec, name)) for name in numbers))  # type: ignore[arg-type]
 
 
 class StepTiming(NamedTuple):
@@ -75,6 +87,19 @@ def input_projections(
     return {recurrent: affine(name, params[name], x) for recurrent, name in present.items()}
 
 
+def chosen(options: Options, compute: Callable[[str], PyTree]) -> PyTree:
+    """What `compute` gives for the option that is true. It is computed for every one."""
+    first, *others = options
+    result = compute(first)
+    for name in others:
+        result = jax.tree.map(functools.partial(jnp.where, options[name]), compute(name), result)
+    return result
+
+
+def _call(name: str, function: Callable, *arguments: PyTree, has_aux: bool = False) -> Any:
+    return function(*arguments)
+
+
 def step(
     spec: Spec,
     traced: TracedSpec,
@@ -82,37 +107,38 @@ def step(
     apply: Apply,
     state: State,
     timing: StepTiming,
+    pointwise: Pointwise = _call,
 ) -> tuple[State, list[Gates]]:
-    """The next state, and the gates of each cell in the series."""
+    """The next state, and the gates of each cell in the series.
+
+    All that is not linear goes through `pointwise`, so that a gradient can put slopes in its place.
+    """
     h, memory = state, list[Units]()
     if spec.mixed_memory:
         h, c = jnp.split(state, 2, axis=-1)
-        h, *memory = equations.remember(c, apply("memory", h))
+        *writing, read = jnp.split(apply("memory", h), 4, axis=-1)
+        memory.append(pointwise("remember", equations.remember, c, *writing))
+        h = pointwise("recall", equations.recall, *memory, read)
 
-    is_tau = spec.mode == "tau"
-    nonzero = jnp.where(timing.dt < traced.dt_zero / 1000, traced.dt_zero, timing.dt)
-    dt = nonzero if is_tau else timing.dt / traced.time_scale
+    modes = traced.modes or {spec.mode: True}
+
+    def update(own: Units | None, maps: list[Units]) -> tuple[Units, Gates]:
+        return chosen(modes, lambda mode: _update(mode, traced, timing.dt, own, maps))
+
     units, gates = list[Units](), []
     for i, own in enumerate(_by_cell(spec, h)):
         maps = apply(in_cell("recurrent", i), own)
         if i:
             maps += apply(in_cell("input", i), units[-1])
         if spec.backbone_depth:
-            maps = apply("heads", _backbone(spec, traced, gains, apply, maps))
+            maps = apply("heads", _backbone(spec, traced, gains, apply, pointwise, maps))
         heads = jnp.split(maps, HEADS[spec.mode], axis=-1)
-        match spec.mode:
-            case "tau":
-                own, gate = equations.relax(own, dt, traced.tau_min, traced.tau_max, *heads)
-            case "gated":
-                own, gate = equations.gated(dt, *heads)
-            case "no_gate":
-                own, gate = equations.no_gate(dt, *heads)
-            case "pure":
-                level, leak = (apply(in_cell(name, i), own) for name in ("level", "leak"))
-                own, gate = equations.pure(dt, level, leak, *heads)
+        if spec.mode == "pure":
+            heads = [apply(in_cell(name, i), own) for name in ("level", "leak")] + heads
+        relaxing = own if "tau" in modes else None  # No other update reads the state itself.
+        own, gate = pointwise(in_cell("update", i), update, relaxing, heads, has_aux=True)
         units.append(own)
-        unit = 1 if is_tau else traced.time_scale
-        gates.append(gate._replace(time_constant=unit * gate.time_constant))
+        gates.append(gate)
 
     updated = jnp.concatenate(units + memory, axis=-1)
     return updated if timing.visible is None else jnp.where(timing.visible, updated, state), gates
@@ -149,11 +175,39 @@ def _backbone(
     traced: TracedSpec,
     gains: Float[Array, "depth *batch width"],
     apply: Apply,
+    pointwise: Pointwise,
     first: Array,
 ) -> Float[Array, "*batch width"]:
-    activate, depth = ACTIVATIONS[spec.activation].function, traced.backbone_depth
-    z = gains[0] * activate(first)
+    def activated(layer: int, y: Array) -> Array:
+        return pointwise(f"activation_{layer}", lambda y: gains[layer] * activate(y), y)
+
+    activate, depth = functools.partial(_activate, spec, traced), traced.backbone_depth
+    z = activated(0, first)
     for i in range(1, spec.backbone_depth):
-        deeper = gains[i] * activate(apply(f"backbone_{i}", z))
+        deeper = activated(i, apply(f"backbone_{i}", z))
         z = deeper if depth is None else jnp.where(i < depth, deeper, z)
     return z
+
+
+def _activate(spec: Spec, traced: TracedSpec, y: Array) -> Array:
+    """Without the gain of the spec's activation, which rides on the dropout mask."""
+    usual = ACTIVATIONS[spec.activation]
+    if traced.activations is None:
+        return usual.function(y)
+
+    def activation(name: str) -> Array:
+        return ACTIVATIONS[name].gain / usual.gain * ACTIVATIONS[name].function(y)
+
+    return chosen(traced.activations, activation)
+
+
+def _update(
+    mode: str, traced: TracedSpec, dt: Array, own: Any, maps: list[Units]
+) -> tuple[Units, Gates]:
+    """A cell's next units, from its `own` and from the maps that the equations take."""
+    if mode == "tau":
+        u, a = maps[0], maps[len(maps) // 2]  # Among a gated batch's four, they are in its u and a.
+        dt = jnp.where(dt < traced.dt_zero / 1000, traced.dt_zero, dt)
+        return equations.relax(own, dt, traced.tau_min, traced.tau_max, u, a)
+    units, gates = _UPDATES[mode](dt / traced.time_scale, *maps)
+    return units, gates._replace(time_constant=traced.time_scale * gates.time_constant)

@@ -55,11 +55,14 @@ def pure(dt: Array, level: Units, leak: Units, u: Units) -> tuple[Units, Gates]:
     return level - level * u * kept, Gates(1 / rate, kept)
 
 
-def remember(c: Units, maps: Float[Array, "*steps 4*hidden"]) -> tuple[Units, Units]:
-    """Mixed memory's LSTM step: its output, and its next cell."""
-    candidate, write, forget, read = jnp.split(maps, 4, axis=-1)
-    c = c * jax.nn.sigmoid(forget + 1) + jnp.tanh(candidate) * jax.nn.sigmoid(write)
-    return jnp.tanh(c) * jax.nn.sigmoid(read), c
+def remember(c: Units, candidate: Units, write: Units, forget: Units) -> Units:
+    """The next cell of mixed memory's LSTM."""
+    return c * jax.nn.sigmoid(forget + 1) + jnp.tanh(candidate) * jax.nn.sigmoid(write)
+
+
+def recall(c: Units, read: Units) -> Units:
+    """That LSTM's output, from its next cell."""
+    return jnp.tanh(c) * jax.nn.sigmoid(read)
 
 
 class Activation(NamedTuple):

@@ -16,6 +16,7 @@ from liquidjax.cfc import cell, layers, parameters, unrolling
 from liquidjax.cfc.cell import TracedSpec
 from liquidjax.cfc.layers import Size
 from liquidjax.cfc.parameters import Params
+from liquidjax.cfc.spec import HEADS
 from liquidjax.errors import warn
 from liquidjax.networks.cfc_gradient import Conditions, states
 from liquidjax.networks.family import Family, Steps
@@ -32,7 +33,10 @@ class MemberShape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CfC(Family[cfc.Spec]):
-    """The dense CfCs of one mode and activation."""
+    """The dense CfCs of one mode and activation.
+
+    An envelope can also hold those of other activations, and of any other mode but "pure".
+    """
 
     mode: str = "tau"
     activation: str = "lecun_tanh"
@@ -57,7 +61,13 @@ class CfC(Family[cfc.Spec]):
 
     def init(self, key: PRNGKeyArray, spec: cfc.Spec, shape: MemberShape) -> Params:
         hidden, width, traced, inputs = shape
-        return parameters.init_padded(key, spec, hidden, traced.backbone_depth, width, inputs)
+
+        def draw(mode: str) -> Params:
+            own = dataclasses.replace(spec, mode=mode)
+            params = parameters.init_padded(key, own, hidden, traced.backbone_depth, width, inputs)
+            return jax.tree.map(functools.partial(_spread, HEADS[mode]), params, self.shapes(spec))
+
+        return cell.chosen(traced.modes or {spec.mode: True}, draw)
 
     def unroll(
         self,
@@ -112,22 +122,33 @@ class CfC(Family[cfc.Spec]):
         depth = max(spec.backbone_depth for spec in specs)
         sizes = {"hidden_size": hidden, "backbone_depth": depth}
         sizes |= {"backbone_width": width} if depth and width != hidden else {}
-        return self.spec(sizes, specs[0].input_size, specs[0].output_size or 0)
+        envelope = self.spec(sizes, specs[0].input_size, specs[0].output_size or 0)
+        mode = max((spec.mode for spec in specs), key=HEADS.__getitem__)
+        return dataclasses.replace(envelope, mode=mode, activation=specs[0].activation)
 
     def traced(self, envelope: cfc.Spec, specs: Sequence[cfc.Spec]) -> list[MemberShape]:
         skips_layers = any(spec.backbone_depth < envelope.backbone_depth for spec in specs)
         pads_inputs = any(spec.input_size < envelope.input_size for spec in specs)
+        modes = sorted({spec.mode for spec in (envelope, *specs)})
+        activations = sorted({spec.activation for spec in (envelope, *specs)})
 
         def shape(spec: cfc.Spec) -> MemberShape:
-            depth = spec.backbone_depth if skips_layers else None
-            traced = TracedSpec.of(spec)._replace(backbone_depth=depth)
+            traced = TracedSpec.of(spec)._replace(
+                backbone_depth=spec.backbone_depth if skips_layers else None,
+                modes=_options(modes, spec.mode),
+                activations=_options(activations, spec.activation),
+            )
             return MemberShape(*self.widths(spec), traced, spec.input_size if pads_inputs else None)
 
         return list(map(shape, specs))
 
     def sizes(self, envelope: cfc.Spec, shape: MemberShape) -> dict[str, dict[str, Size]]:
-        true = layers.shapes(envelope, shape.hidden_size, shape.backbone_size, shape.input_size)
-        return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
+        def count(mode: str) -> dict[str, dict[str, Size]]:
+            own = dataclasses.replace(envelope, mode=mode)
+            true = layers.shapes(own, shape.hidden_size, shape.backbone_size, shape.input_size)
+            return jax.tree.map(math.prod, true, is_leaf=lambda node: isinstance(node, tuple))
+
+        return cell.chosen(shape.traced.modes or {envelope.mode: True}, count)
 
     def trim(self, params: Params, spec: cfc.Spec) -> Params:
         return parameters.trim(params, spec)
@@ -155,3 +176,16 @@ class CfC(Family[cfc.Spec]):
                 " constants have no effect. Raise tau_max, or make dt about 1 (for bars, use longer"
                 " ones)."
             )
+
+
+def _options(names: Sequence[str], own: str) -> cell.Options | None:
+    return {name: name == own for name in names} if len(names) > 1 else None
+
+
+def _spread(heads: int, array: Array, wanted: jax.ShapeDtypeStruct) -> Array:
+    """Fits a mode's `heads` to an envelope that has more, by padding each as if it were wider."""
+    if array.shape == wanted.shape:
+        return array
+    blocks = jnp.split(array, heads, axis=-1)
+    zeros = jnp.zeros((*array.shape[:-1], (wanted.shape[-1] - array.shape[-1]) // heads))
+    return jnp.concatenate([part for block in blocks for part in (block, zeros)], axis=-1)

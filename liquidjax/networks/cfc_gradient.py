@@ -1,22 +1,29 @@
 """The cell over a tile of sequences, with a cheaper gradient than autodiff's.
 
-Differentiating a scan adds to every weight's gradient at every time step: thin matrix products that
-each rewrite a whole kernel. Here the backward scan only carries the state's gradient, and collects
-each layer's output gradients. A kernel's gradient is then one large product over all steps.
+Each step waits for the one before it, so the scans do only what cannot be done for all steps at
+once. The forward scan writes the state and each affine map's output, and nothing else. From those,
+the slopes of every activation and update are taken outside the scans. The backward scan then only
+multiplies by slopes and kernels, and collects each layer's output gradients. A kernel's gradient is
+one large product over all steps, where autodiff would rewrite the whole of it at every step.
 """
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from liquidjax import cfc
+from liquidjax import cfc, machine
 from liquidjax.cfc import cell
 from liquidjax.cfc.parameters import Params
+from liquidjax.networks.scans import over_time
 
 Unrolled = Float[Array, "time tile width"]
+ByLayer = dict[str, Float[Array, "*time tile width"]]
+Slopes = dict[str, PyTree]  # For each pointwise function of a step, by each of its arguments.
 
 
 class Conditions(NamedTuple):
@@ -28,10 +35,13 @@ class Conditions(NamedTuple):
 
 
 class _Tape(NamedTuple):
-    """What went into, and came out of, each layer's affine map."""
+    """What the backward pass is given: the arguments, each step's state and its maps' outputs."""
 
-    inputs: dict[str, Unrolled]
-    outputs: dict[str, Unrolled]
+    layers: Params
+    x: Unrolled
+    conditions: Conditions
+    after: Unrolled
+    outputs: ByLayer
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -42,60 +52,35 @@ def states(spec: cfc.Spec, layers: Params, x: Unrolled, conditions: Conditions) 
 
 def _forward(
     spec: cfc.Spec, layers: Params, x: Unrolled, conditions: Conditions
-) -> tuple[Unrolled, Any]:
-    def advance(
-        state: Array, inputs: tuple[dict[str, Array], cell.StepTiming]
-    ) -> tuple[Array, Any]:
+) -> tuple[Unrolled, _Tape]:
+    def advance(state: Array, inputs: tuple[ByLayer, cell.StepTiming]) -> tuple[Array, Any]:
         projections, timing = inputs
-        tape = _Tape({}, {})
+        outputs: ByLayer = {}
 
         def record(name: str, z: Array) -> Array:
             y = cell.dense(name, layers[name], z)
-            tape.inputs[name], tape.outputs[name] = (
-                z,
-                y + projections[name] if name in projections else y,
-            )
-            return tape.outputs[name]
+            outputs[name] = y + projections[name] if name in projections else y
+            return outputs[name]
 
         after, _ = cell.step(spec, conditions.traced, conditions.gains, record, state, timing)
-        # Without mixed memory or a wiring, the tape has the state already.
-        return after, (after, state if spec.mixed_memory or spec.wiring else None, tape)
+        return after, (after, outputs)
 
     projections = cell.input_projections(layers, x)
     start = jnp.zeros_like(projections["recurrent"], shape=(x.shape[1], spec.state_size))
-    _, (after, before, tape) = jax.lax.scan(advance, start, (projections, conditions.timings))
-    before = tape.inputs["recurrent"] if before is None else before
-    return after, (layers, conditions, x, before, tape)
+    _, (after, outputs) = over_time(advance, start, (projections, conditions.timings))
+    return after, _Tape(layers, x, conditions, after, outputs)
 
 
-def _backward(
-    spec: cfc.Spec, saved: tuple[Params, Conditions, Unrolled, Unrolled, _Tape], d_after: Unrolled
-) -> tuple[Params, Unrolled, None]:
-    layers, conditions, x, before, tape = saved
-    mapping = [name for name in tape.outputs if "kernel" in layers[name]]
-    transposed = {name: _transposed(layers[name]["kernel"]) for name in mapping}
+def _backward(spec: cfc.Spec, tape: _Tape, d_after: Unrolled) -> tuple[Params, Unrolled, None]:
+    layers, conditions = tape.layers, tape.conditions
+    before = jnp.concatenate([jnp.zeros_like(tape.after[:1]), tape.after[:-1]])
+    replay = jax.vmap(functools.partial(_replay, spec, conditions))
+    inputs, slopes = replay(before, tape.outputs, conditions.timings)
+    d_outputs = _output_gradients(spec, tape, slopes, d_after)
 
-    def step_back(d_state: Array, inputs: tuple) -> tuple[Array, dict[str, Array]]:
-        d_output, state, outputs, timing = inputs
-
-        def replayed(state: Array, outputs: dict[str, Array]) -> Array:
-            def replay(name: str, z: Array) -> Array:
-                y = outputs[name]
-                return _known_product(y, z, transposed[name]) if name in transposed else y
-
-            return cell.step(spec, conditions.traced, conditions.gains, replay, state, timing)[0]
-
-        return jax.vjp(replayed, state, outputs)[1](d_state + d_output)
-
-    steps = (d_after, before, tape.outputs, conditions.timings)
-    _, d_outputs = jax.lax.scan(step_back, jnp.zeros_like(d_after[0]), steps, reverse=True)
-
-    inputs = dict(tape.inputs)
     for recurrent in cell.INPUT_LAYERS.keys() & layers.keys():
-        inputs[cell.INPUT_LAYERS[recurrent]], d_outputs[cell.INPUT_LAYERS[recurrent]] = (
-            x,
-            d_outputs[recurrent],
-        )
+        inputs[cell.INPUT_LAYERS[recurrent]] = tape.x
+        d_outputs[cell.INPUT_LAYERS[recurrent]] = d_outputs[recurrent]
 
     def gradient(name: str, part: str) -> Array:
         z, d_y = (jax.lax.collapse(steps[name], 0, 2) for steps in (inputs, d_outputs))
@@ -112,17 +97,60 @@ def _backward(
 states.defvjp(_forward, _backward)
 
 
+def _replay(
+    spec: cfc.Spec, conditions: Conditions, state: Array, outputs: ByLayer, timing: cell.StepTiming
+) -> tuple[ByLayer, Slopes]:
+    """A step again, from its maps' known outputs: what went into each map, and the slopes."""
+    inputs: ByLayer = {}
+    slopes: Slopes = {}
+
+    def known(name: str, z: Array) -> Array:
+        inputs[name] = z
+        return outputs[name]
+
+    def with_slopes(name: str, function: Callable, *arguments: PyTree, has_aux: Any = False) -> Any:
+        value, pull_back, *others = jax.vjp(function, *arguments, has_aux=has_aux)
+        # Each element depends on the same one of each argument alone, so this is all its Jacobian.
+        slopes[name] = pull_back(jnp.ones_like(value))
+        return (value, *others) if has_aux else value
+
+    cell.step(spec, conditions.traced, conditions.gains, known, state, timing, with_slopes)
+    return inputs, slopes
+
+
+def _output_gradients(spec: cfc.Spec, tape: _Tape, slopes: Slopes, d_after: Unrolled) -> ByLayer:
+    """The backward scan. With slopes for its functions a step is linear, and this transposes it."""
+    traced, gains, timings = tape.conditions
+    kernels = {name: tape.layers[name].get("kernel") for name in tape.outputs}
+    transposed = jax.tree.map(_transposed, kernels)
+    one_step = {
+        name: jax.ShapeDtypeStruct(y.shape[1:], y.dtype) for name, y in tape.outputs.items()
+    }
+
+    def step_back(d_state: Array, inputs: tuple) -> tuple[Array, ByLayer]:
+        d_output, own_slopes, timing = inputs
+
+        def by_slopes(name: str, _: Callable, *arguments: PyTree, has_aux: bool = False) -> Any:
+            terms = jax.tree.map(operator.mul, own_slopes[name], arguments)
+            change = jax.tree.reduce(operator.add, terms)
+            return (change, None) if has_aux else change
+
+        def linear(state: Array, shifts: ByLayer) -> Array:
+            """How the next state moves, as the state and each map's output are shifted."""
+
+            def product(name: str, z: Array) -> Array:
+                if transposed[name] is None:
+                    return shifts[name]
+                return shifts[name] + jnp.einsum("ti,oi->to", z, transposed[name])
+
+            return cell.step(spec, traced, gains, product, state, timing, by_slopes)[0]
+
+        return jax.linear_transpose(linear, d_state, one_step)(d_state + d_output)
+
+    start = jnp.zeros_like(d_after[0])
+    return over_time(step_back, start, (d_after, slopes, timings), reverse=True)[1]
+
+
 def _transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
-    """A real copy. XLA would fold the transpose into a product, which is slow on a CPU."""
-    return jax.lax.optimization_barrier(matrix.T)
-
-
-@jax.custom_vjp
-def _known_product(y: Array, z: Array, transposed: Array) -> Array:
-    """`y`, which is known to be `z @ kernel` plus a constant, differentiable in `y` and `z`."""
-    return y
-
-
-_known_product.defvjp(
-    lambda y, z, transposed: (y, transposed), lambda transposed, d_y: (d_y, d_y @ transposed, None)
-)
+    """On a CPU, a real copy. XLA would fold the transpose into a product, which is slow there."""
+    return matrix.T if machine.has_accelerator() else jax.lax.optimization_barrier(matrix.T)
