@@ -4,16 +4,12 @@ import contextlib
 import functools
 import math
 import os
-from pathlib import Path, PurePosixPath
 
 import jax
 import numpy as np
 import psutil
 
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
-# By controller, which is named in version 1 of cgroups and blank in version 2.
-_LIMIT_FILES = {"memory": "memory.limit_in_bytes", "": "memory.max"}
+from liquidjax.limits import cores, memory_limits
 
 
 def has_accelerator() -> bool:
@@ -35,10 +31,6 @@ def in_precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
     return enable(dtype == np.float64)
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def lanes_per_device() -> int:
     """How many groups a device trains at once: one an accelerator, one a core on a CPU."""
     return 1 if has_accelerator() else max(1, cores() // jax.local_device_count())
@@ -50,7 +42,7 @@ def total_megabytes() -> int:
     if limits and jax.default_backend() == "gpu":
         # The driver keeps a little, so a 16 GB card may show 15.8.
         return 1000 * math.ceil(min(limits) / _pool_fraction() / 10**9)
-    return min(limits or [psutil.virtual_memory().total, *_container_limits()]) // 10**6
+    return min(limits or [psutil.virtual_memory().total, *memory_limits()]) // 10**6
 
 
 def free_megabytes() -> int:
@@ -58,7 +50,7 @@ def free_megabytes() -> int:
     if free := [stats["bytes_limit"] - stats["bytes_in_use"] for stats in _device_stats()]:
         return min(free) // 10**6
     used = psutil.Process().memory_info().rss
-    free = [psutil.virtual_memory().available, *(limit - used for limit in _container_limits())]
+    free = [psutil.virtual_memory().available, *(limit - used for limit in memory_limits())]
     return min(free) // jax.local_device_count() // 10**6
 
 
@@ -80,23 +72,3 @@ def _pool_fraction() -> float:
     """The share of a GPU that JAX may use, which is all that `bytes_limit` counts."""
     names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
     return float(next(filter(None, map(os.environ.get, names)), 0.75))
-
-
-def _container_limits() -> list[int]:
-    """The memory limits of this process's cgroup and of each above it, since all of them bind."""
-    own: dict[str, str] = {}
-    for line in _read(_OWN_CGROUPS).splitlines():
-        _, controllers, group = line.split(":", 2)
-        own |= dict.fromkeys(controllers.split(","), group)
-    texts = []
-    for controller, name in _LIMIT_FILES.items():
-        group_path = PurePosixPath(own.get(controller, "").lstrip("/"))
-        for level in (group_path, *group_path.parents):
-            texts.append(_read(_CGROUPS / controller / level / name))
-    return [int(text) for text in texts if text.isdigit()]
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return os.fsdecode(path.read_bytes()).strip()
-    return ""

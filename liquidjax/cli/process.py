@@ -1,5 +1,6 @@
 """The process-wide settings that a command makes, and a library must not."""
 
+import atexit
 import contextlib
 import glob
 import io
@@ -15,6 +16,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from liquidjax import limits
 from liquidjax.errors import LiquidJaxError, LiquidJaxWarning, RunError
 from liquidjax.store.atomic import cache_folder
 from liquidjax.terminal import printable
@@ -40,6 +42,7 @@ def as_a_command(muted: Iterable[str] = ("absl", "asyncio")) -> Iterator[None]:
         warnings.simplefilter("always", LiquidJaxWarning)
         warnings.showwarning = lambda text, *_, **__: _heed_warning(str(text))
         _keep_compiled_programs()
+        _share_thread_limit()
         yield
 
 
@@ -72,7 +75,14 @@ def fail(status: int, message: str) -> int:
     distributed = getattr(sys.modules.get("jax"), "distributed", None)
     if distributed is not None and distributed.is_initialized():
         os._exit(status)  # An orderly exit would wait for hosts that may be gone.
+    atexit.register(_leave_lanes, status)
     return status
+
+
+def _leave_lanes(status: int) -> None:
+    """Nor can it be orderly while an interrupted search has a thread inside XLA."""
+    if any(thread.name == limits.LANE_NAME for thread in threading.enumerate()):
+        os._exit(status)
 
 
 @contextlib.contextmanager
@@ -135,6 +145,13 @@ def _heed_warning(text: str) -> None:
     with contextlib.suppress(OSError):
         for entry in cache.glob(f"{glob.escape(unreadable[1])}-*-cache"):
             entry.unlink(missing_ok=True)
+
+
+def _share_thread_limit() -> None:
+    """Holds XLA, LightGBM and NumPy to our threads. Each reads its variable as it starts."""
+    if (threads := limits.cores()) < limits.visible_cores():
+        for name in ("PJRT_NPROC", "OMP_NUM_THREADS"):
+            os.environ.setdefault(name, str(threads))
 
 
 def _keep_compiled_programs() -> None:

@@ -1,0 +1,52 @@
+"""The threads that train, which Ctrl-C need not wait for."""
+
+import atexit
+import concurrent.futures
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from liquidjax.limits import LANE_NAME
+
+
+class Lane(threading.Thread):
+    """A thread for one piece of work, which starts at once. `outcome` tells how it ended.
+
+    Nothing can stop XLA while it compiles or runs a program. So a lane is a daemon, which the
+    threads of Python's own pools are not, and can be left to end by itself.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(name=LANE_NAME, daemon=True)
+        self._work = work
+        self.outcome = concurrent.futures.Future[None]()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.outcome.set_result(self._work())
+        except BaseException as error:
+            self.outcome.set_exception(error)
+
+
+def ended(lanes: Iterable[Lane], seconds: float) -> list[Lane]:
+    """Those that have ended, as soon as any has or after so many `seconds`."""
+    by_outcome = {lane.outcome: lane for lane in lanes}
+    done = concurrent.futures.wait(by_outcome, seconds, "FIRST_COMPLETED").done
+    wait_for(finished := [by_outcome[outcome] for outcome in done])
+    return finished
+
+
+def wait_for(lanes: Iterable[threading.Thread], seconds: float | None = None) -> None:
+    """Until all have ended, or for so many `seconds` in all."""
+    began = time.monotonic()
+    for lane in lanes:
+        lane.join(None if seconds is None else max(0, began + seconds - time.monotonic()))
+
+
+@atexit.register
+def _wait_at_exit() -> None:
+    """A program that caught its Ctrl-C ends in good order, with no thread left inside XLA."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        wait_for(thread for thread in threading.enumerate() if isinstance(thread, Lane))
