@@ -30,6 +30,7 @@ from liquidjax.swarm.model import Model
 from liquidjax.swarm.optimizers import as_given
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import Budget, History, Job, MonitorOptions, Observer, Plan, Trainer
+from liquidjax.swarm.training.blending import EitherPooling, Pooled
 from liquidjax.swarm.training.demand import Demand
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.loop import Portion
@@ -45,6 +46,7 @@ class Swarm:
     With several `folds`, a particle is that many members, pooled into one trial. `backend` is
     what the user asked for, and the `plan` has what that came to on this machine. The data has
     been matched to the `encoding`, which makes the networks' features and their `outputs`.
+    A search sets `bounds` to the extremes of its space, to have its generations planned alike.
     """
 
     def __init__(
@@ -104,6 +106,7 @@ class Swarm:
             self._portions = folding.portions(folds)
         self._trainer = Trainer(train, self._validation, frozen, monitor)
         self._keeps_outputs, self._backend = keeps_outputs, backend
+        self.bounds: Sequence[Particle] = ()
 
     def warn_of_slips(self, particles: Sequence[Particle], budget: Budget) -> None:
         """Warns of what the user probably did not mean."""
@@ -175,16 +178,19 @@ class Swarm:
         return other
 
     def planner(self, particles: Sequence[Particle], has_metric: bool = False) -> Planner:
-        demands = [
-            demand._replace(data=fold % len(self._units))
-            for demand in map(self._demand, particles)
-            for fold in range(len(self._portions))
-        ]
         room, output_bytes = self.plan.memory_mb * 10**6 - self._trainer.shared_bytes, 0
         if (self._keeps_outputs or has_metric) and self._validation is not None:
             output_bytes = 3 * float_bytes() * len(self._validation.arrays.y) * self.sizes[1]
-        length, longest = len(self.train.arrays.steps), self.train.length
-        return Planner(self.plan, demands, length, room, output_bytes, longest)
+        return Planner(
+            self.plan,
+            self._demands(particles),
+            length=len(self.train.arrays.steps),
+            room=room,
+            output_bytes=output_bytes,
+            longest=self.train.length,
+            validation_length=len(self._validation.arrays.steps) if self._validation else 0,
+            bounds=self._demands(self.bounds) if self.plan.accelerator else (),
+        )
 
     def evaluate(
         self,
@@ -232,6 +238,14 @@ class Swarm:
         job = self._job(planner.group([len(particles) - 1]), particles, planner)
         with self._precision():
             return self._trainer.prepare(job, budget, jax.local_devices()[0])
+
+    def _demands(self, particles: Sequence[Particle]) -> list[Demand]:
+        """Each particle's, in each fold."""
+        return [
+            demand._replace(data=fold % len(self._units))
+            for demand in map(self._demand, particles)
+            for fold in range(len(self._portions))
+        ]
 
     def _demand(self, particle: Particle) -> Demand:
         spec, optimizer = particle.spec(*self.sizes), particle.optimizer or self.optimizer
@@ -285,9 +299,9 @@ class Swarm:
         }
 
     def _job(self, group: Group, particles: Sequence[Particle], planner: Planner) -> Job:
-        folds = len(self._portions)
-        specs = [planner.demands[i].spec for i in group.indices]
-        traced = group.family.traced(group.envelope, specs)
+        folds, demands = len(self._portions), [planner.demands[i] for i in group.indices]
+        own_units = self._units_in(group.indices[0])
+        model, traced = _network(group, demands, planner.output_bytes > 0, own_units.loss)
         members = [
             particles[i].member(own, self._portions[i % folds])
             for i, own in zip(group.indices, traced, strict=True)
@@ -297,18 +311,36 @@ class Swarm:
             particle = f"particle {i // folds}" if len(particles) > folds else ""
             return f"{particle} fold {i % folds + 1}".strip() if folds > 1 else particle
 
-        own_units = self._units_in(group.indices[0])
-        model = PaddedNetwork(
-            group.family, group.envelope, planner.output_bytes > 0, own_units.loss
-        )
-        optimizer = planner.demands[group.indices[0]].optimizer
-        labels, size = list(map(label, group.indices)), planner.bytes(group)
         first = None
         if self.init is not None and not self._is_frozen:
-            padded = group.family.padded(self.init.params, specs[0], group.envelope)
+            padded = group.family.padded(self.init.params, demands[0].spec, group.envelope)
             first = np.concatenate(jax.tree.leaves(padded), axis=None)
-        job = Job(model, group.tile, members, size, optimizer, labels, first, group.native)
-        return job._replace(units=own_units)
+        return Job(
+            model,
+            group.tile,
+            members,
+            bytes=planner.bytes(group),
+            optimizer=demands[0].optimizer,
+            labels=list(map(label, group.indices)),
+            first_params=first,
+            native=group.native,
+            units=own_units,
+            idle=group.idle,
+            validation_tile=group.validation_tile,
+        )
+
+
+def _network(
+    group: Group, demands: Sequence[Demand], keeps_outputs: bool, loss: Loss
+) -> tuple[PaddedNetwork, list[PyTree]]:
+    """What the group trains, and what sets each of its members apart."""
+    family, held = group.family, [*demands, *group.bounds]
+    traced = family.traced(group.envelope, [demand.spec for demand in held])[: len(demands)]
+    if all(demand.family.pooling == family.pooling for demand in held):
+        return PaddedNetwork(family, group.envelope, keeps_outputs, loss), traced
+    unpooled = dataclasses.replace(family, pooling="last")
+    pooled = [Pooled(d.family.is_pooled, own) for d, own in zip(demands, traced, strict=True)]
+    return EitherPooling(unpooled, group.envelope, keeps_outputs, loss), pooled
 
 
 def warn_if_ignored(particles: Sequence[Particle], optimizer: str | Recipe) -> None:

@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
 
 from liquidjax import swarm
+from liquidjax.swarm.data import buckets
+from liquidjax.swarm.data.buckets import Buckets
 from liquidjax.swarm.data.encoding import Encoding
 from tests.swarm.common import NETWORK, on_both_backends
 
@@ -66,6 +69,69 @@ def test_each_fold_of_ragged_sequences_is_scored_on_its_own(backend):
     [trial] = swarm.evaluate([FAST], data, None, folds=folds, **settings)
     for own, fold in zip(trial.folds, folds, strict=True):
         assert own.val_metric == pytest.approx(own.score(data[fold.validation], error), rel=1e-4)
+
+
+def of_lengths(lengths, steps=None):
+    """Ragged sequences, or with `steps` padded ones under a mask."""
+    if steps is None:
+        return swarm.Sequences([np.ones((n, 1)) for n in lengths], np.ones(len(lengths))).arrays
+    mask = np.arange(steps) < np.array(lengths)[:, None]
+    mask[:, 1] = False  # A hidden step before the last visible one is no padding.
+    return swarm.Sequences(np.ones((*mask.shape, 1)), np.ones(len(mask)), mask=mask).arrays
+
+
+@pytest.mark.parametrize(
+    ("arrays", "most", "lengths"),
+    [
+        (of_lengths([64] * 500, 64), 3, None),
+        (of_lengths([16] * 500, 64), 3, (16,)),
+        (of_lengths([0, 14] * 250, 64), 1, (16,)),
+        (of_lengths([16] * 50, 64), 3, None),  # Too little would be saved to compile for.
+        (of_lengths([64, 8, 8, 8, 8] * 400, 64), 3, (8, 64)),
+        (of_lengths([64, 64, 64, 8, 8, 8, 8] * 300), 3, (8, 64)),
+        (of_lengths([64, 64, 64, 8, 8, 8, 8] * 300), 1, None),
+    ],
+)
+def test_buckets_are_as_few_as_pay(arrays, most, lengths):
+    found = Buckets.of(arrays, most)
+    assert (found and found.lengths) == lengths
+
+
+def test_a_batch_is_sorted_into_tiles_that_members_agree_on():
+    cut = Buckets(np.array([1, 9, 4, 2, 8, 3, 5], np.int32), (2, 4, 9))
+    order = cut.in_order(np.array([0, 1, 2, 3, 4, 5, 6]), batch_size=4)
+    assert order.tolist() == [1, 2, 3, 0, 4, 6, 5]
+    tiles, live = np.array([[3, 0], [2, 1]]), np.array([[True, True], [True, False]])
+    assert [int(cut.holding(*own)) for own in zip(tiles, live, strict=True)] == [0, 1]
+    assert jax.vmap(jax.device_put(cut).holding, out_axes=None)(tiles, live) == 1
+
+
+@pytest.mark.parametrize(("by_step", "is_ragged"), [(True, False), (False, True)])
+def test_buckets_change_no_result(float64, monkeypatch, by_step, is_ragged):
+    def sequences(seed):
+        rng = np.random.default_rng(seed)
+        lengths = rng.permutation([7] * 9 + [2] * 50 + [40 if is_ragged else 0])
+        x, dt = rng.normal(size=(60, 40, 2)), rng.exponential(size=(60, 40))
+        mask = (np.arange(40) < lengths[:, None]) & (rng.random((60, 40)) < 0.8)
+        y = np.tanh(x[..., :1]) if by_step else x[:, 0, :1]
+        if not is_ragged:
+            return swarm.Sequences(x[:, :12], y[:, :12], dt[:, :12], mask[:, :12])
+        # Each ends in a hidden step, which its bucket need not hold.
+        x, dt, mask = ([a[: n + 1] for a, n in zip(b, lengths, strict=True)] for b in (x, dt, mask))
+        return swarm.Sequences(x, y, dt, mask)
+
+    data, cuts, choose = (sequences(0), sequences(1)), [], Buckets.of
+    particles = [FAST | {"pooling": "mean", "batch_size": size} for size in (37, 60)]
+    settings = {"epochs": 2, "metric": error, "maximize": False}
+    whole = swarm.evaluate(particles, *data, **settings)
+    monkeypatch.setattr(buckets, "_LEAST_STEPS", 1)
+    monkeypatch.setattr(Buckets, "of", lambda own, _: cuts.append(choose(own, 2)) or cuts[-1])
+    cut = swarm.evaluate(particles, *data, layout="single", **settings)
+    assert [len(own.lengths) for own in cuts] == [2, 2]
+    for ours, theirs in zip(cut, whole, strict=True):
+        assert ours.work == theirs.work
+        for curve in ("train_losses", "val_losses", "val_metrics"):
+            assert getattr(ours, curve) == pytest.approx(getattr(theirs, curve), rel=1e-10)
 
 
 def test_a_gappy_channels_features_are_what_pandas_computes(float64):

@@ -110,12 +110,15 @@ class Arrays:
     def gather(
         self, index: Int[Array, " tile"], live: Bool[Array, " tile"], length: int | None = None
     ) -> Batch:
-        """The sequences at `index`. Those that are not `live`, or do not fit, get no weight."""
+        """The sequences at `index`. Those that are not `live`, or do not fit, get no weight.
+
+        A `length` below a tile's must cut off only padding and hidden steps.
+        """
         steps = (self.steps if length is None else jnp.arange(length))[:, None]
         rows, mask = steps + self.starts[index][None, :], None
         if self.lengths is not None:
             rows, mask = jnp.minimum(rows, len(self.x) - 1), steps < self.lengths[index][None, :]
-            live &= self.lengths[index] <= len(steps)
+            live &= self.lengths[index] <= max(len(steps), len(self.steps))
         if self.mask is not None:
             mask = self.mask[rows] if mask is None else mask & self.mask[rows]
         scored = (steps >= self.unscored[index][None, :]) & live[None, :]

@@ -40,7 +40,8 @@ class GroupRun:
             (0, 0, sequences) if member.portion is None else tuple(map(int, member.portion[:3]))
             for member in members
         ]
-        self._stacked = stacked(members, shared)
+        self._stacked = stacked([*members, *[members[0]] * job.idle], shared)
+        self._buckets = None if job.native else shared.train_buckets
         metrics = tuple(monitoring.monitor.metrics)
         scheduled = budget.schedule is not None or any(member.anneal for member in members)
         shrinks_inputs = any(member.input_l1 for member in members)
@@ -64,6 +65,7 @@ class GroupRun:
     def train(self, cancelled: threading.Event) -> None:
         try:
             state = self._programs.start.compile()(self._stacked)._replace(**self._given)
+            self._programs.epoch.compile()  # It may be cancelled meanwhile.
             for epoch in range(self._budget.epochs):
                 active = [i for i, history in enumerate(self.histories) if not history.stopped]
                 if not active or cancelled.is_set():
@@ -145,7 +147,7 @@ class GroupRun:
         return curves | dict(zip(self._norm_names, norms, strict=True))
 
     def _order(self, epoch: int, active: list[int]) -> tuple[loop.EpochOrder, np.int32]:
-        members, draw = len(self._members), functools.cache(draw_epoch)
+        members, draw = len(self._stacked.seed), functools.cache(draw_epoch)
         salt, count = np.zeros(members, np.uint32), np.zeros(members, np.int32)
         order = np.zeros((members, self._epoch_size), np.int32)
         factors = None
@@ -155,9 +157,13 @@ class GroupRun:
             _, first, sequences = self._parts[i]
             salt[i], shuffled = draw(int(self._members[i].seed), epoch, sequences)
             count[i] = min(sequences, self._epoch_size)
-            order[i, : count[i]] = (first + shuffled[: count[i]]) % len(self._shared.train.starts)
+            taken = (first + shuffled[: count[i]]) % len(self._shared.train.starts)
+            batch_size = int(self._members[i].batch_size)
+            if self._buckets is not None:
+                taken = self._buckets.in_order(taken, batch_size)
+            order[i, : count[i]] = taken
             if factors is not None:
-                steps = -(-count[i] // int(self._members[i].batch_size))
+                steps = -(-count[i] // batch_size)
                 factors[i, :steps] = self._budget.factors(epoch, steps, self._members[i].anneal)
         iterations = max(
             loop.tiles_needed(count[i], int(self._members[i].batch_size), self._tile)

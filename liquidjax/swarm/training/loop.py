@@ -8,6 +8,7 @@ A member's weights are kept as one flat vector. The optimizer is then a few kern
 for each tensor, which is much less to compile and to launch.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped, UIn
 from liquidjax.optim import optimizers
 from liquidjax.optim.monitoring.monitor import parameter_names
 from liquidjax.swarm.data.arrays import Arrays, Batch
+from liquidjax.swarm.data.buckets import Buckets
 
 _KEY_KIND = "threefry2x32"
 
@@ -138,6 +140,8 @@ class Shared(NamedTuple):
     train: Arrays
     validation: Arrays | None
     frozen: PyTree = None
+    train_buckets: Buckets | None = None
+    validation_buckets: Buckets | None = None
 
 
 class EpochOrder(NamedTuple):
@@ -196,6 +200,15 @@ class _Progress(NamedTuple):
     positions: Int[Array, ""]
 
 
+class _Sums(NamedTuple):
+    """Over some sequences' targets."""
+
+    gradient: Float[Array, " n"]
+    loss: Float[Array, ""]
+    weight: Float[Array, ""]
+    positions: Int[Array, ""]
+
+
 def tiles_needed(sequences: int, batch_size: int, tile: int) -> int:
     """The iterations in an epoch: a tile never crosses the end of a batch."""
     batches, rest = divmod(sequences, batch_size)
@@ -224,6 +237,7 @@ def run_epoch(
     order: EpochOrder,
     iterations: Int[Array, ""] | int,
     shared: Shared,
+    validation_tile: int | None = None,
 ) -> tuple[State, Info]:
     """Trains for `iterations` tiles, validates, and keeps the weights if they are the best yet."""
 
@@ -256,7 +270,7 @@ def run_epoch(
 
     def take_tile(i: Array, carry: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
         p, trace = carry
-        p, is_due = _add_tile(loss, tile, p, member, order, shared.train)
+        p, is_due = _add_tile(loss, tile, p, member, order, shared)
         batch = [jnp.where(is_due, p.batch_weight, 0), p.batch_loss]
         p, norms = jax.lax.cond(is_due, step, lambda p: (p, [zero] * columns), p)
         # Written by tile, a row's place is the same for every member, so `vmap` needs no scatter.
@@ -276,7 +290,13 @@ def run_epoch(
     else:
         every = jnp.arange(len(shared.validation.starts))
         held_out = every if member.portion is None else member.portion.held_out
-        val_loss, outputs = _validate(loss, tile, progress.params, shared.validation, held_out)
+        val_loss, outputs = _validate(
+            functools.partial(loss, progress.params, keys=None),
+            validation_tile or tile,
+            shared.validation,
+            shared.validation_buckets,
+            held_out,
+        )
         improved = (val_loss < state.best_loss) & (order.taken > 0)
     best = optax.tree.where(
         improved, (progress.params, val_loss), (state.best_params, state.best_loss)
@@ -293,31 +313,55 @@ def _input_weights(model: Any, shapes: PyTree) -> Bool[Array, " n"]:
 
 
 def _add_tile(
-    loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, train: Arrays
+    loss: _Loss, tile: int, p: _Progress, member: Member, order: EpochOrder, shared: Shared
 ) -> tuple[_Progress, Bool[Array, ""]]:
     """Adds the next tile to the batch, and says whether the batch is now ready for a step."""
     batch_end = jnp.minimum((p.cursor // member.batch_size + 1) * member.batch_size, order.taken)
     places = p.cursor + jnp.arange(tile)
     index, live = jnp.take(order.sequences, places, mode="clip"), places < batch_end
 
-    def add(p: _Progress, index: Int[Array, " some"], batch: Batch) -> _Progress:
+    def measure(index: Int[Array, " some"], batch: Batch) -> _Sums:
         own = index if member.portion is None else index - member.portion.first
         key_data = jnp.stack([jnp.full(len(own), order.salt), own.astype(jnp.uint32)], axis=1)
         keys = jax.random.wrap_key_data(key_data, impl=_KEY_KIND)
         (total, _), gradient = jax.value_and_grad(loss, has_aux=True)(p.params, batch, keys)
-        weight = batch.weight.sum()
-        return p._replace(
-            batch_gradient=p.batch_gradient + gradient,
-            batch_loss=p.batch_loss + total,
-            batch_weight=p.batch_weight + weight,
-            epoch_loss=p.epoch_loss + total,
-            epoch_weight=p.epoch_weight + weight,
-            positions=p.positions + (batch.weight > 0).sum(dtype=p.positions.dtype),
-        )
+        positions = (batch.weight > 0).sum(dtype=p.positions.dtype)
+        return _Sums(gradient, total, batch.weight.sum(), positions)
 
-    p = _add_long(add, add(p, index, train.gather(index, live)), train, index, live)
-    p = p._replace(cursor=jnp.minimum(p.cursor + tile, batch_end))
+    def add(sums: _Sums, index: Int[Array, " 1"], batch: Batch) -> _Sums:
+        return jax.tree.map(jnp.add, sums, measure(index, batch))
+
+    train, buckets = shared.train, shared.train_buckets
+    sums = _in_bucket(functools.partial(measure, index), train, buckets, index, live)
+    sums = _add_long(add, sums, train, index, live)
+    p = p._replace(
+        cursor=jnp.minimum(p.cursor + tile, batch_end),
+        batch_gradient=p.batch_gradient + sums.gradient,
+        batch_loss=p.batch_loss + sums.loss,
+        batch_weight=p.batch_weight + sums.weight,
+        epoch_loss=p.epoch_loss + sums.loss,
+        epoch_weight=p.epoch_weight + sums.weight,
+        positions=p.positions + sums.positions,
+    )
     return p, (p.cursor == batch_end) & (p.batch_weight > 0)
+
+
+def _in_bucket(
+    function: Callable[[Batch], Any],
+    arrays: Arrays,
+    buckets: Buckets | None,
+    index: Int[Array, " tile"],
+    live: Bool[Array, " tile"],
+) -> Any:
+    """Applies `function` to a tile of these sequences, as short as holds their visible steps."""
+    if buckets is None:
+        return function(arrays.gather(index, live))
+
+    def cut_to(length: int) -> Any:
+        return function(arrays.gather(index, live, length))
+
+    branches = [functools.partial(cut_to, length) for length in buckets.lengths]
+    return jax.lax.switch(buckets.holding(index, live), branches)
 
 
 def _add_long(
@@ -342,10 +386,10 @@ def _add_long(
 
 
 def _validate(
-    loss: _Loss,
+    loss: Callable[[Batch], tuple[Array, Any]],
     tile: int,
-    params: Float[Array, " n"],
     arrays: Arrays,
+    buckets: Buckets | None,
     held_out: Int[Array, " count"],
 ) -> tuple[Float[Array, ""], Float[Array, "targets outputs"] | None]:
     """The sequences that are `held_out` are neighbours."""
@@ -354,8 +398,16 @@ def _validate(
     index, live = jnp.maximum(padded, 0), padded >= 0
 
     def score(batch: Batch) -> tuple[Array, Array, Any]:
-        total, outputs = loss(params, batch, None)
+        total, outputs = loss(batch)
         return total, batch.weight.sum(), outputs
+
+    def score_tile(batch: Batch) -> tuple[Array, Array, Any]:
+        total, weight, outputs = score(batch)
+        if outputs is not None and arrays.has_step_targets:
+            # The steps that a bucket cuts off are hidden, and would only repeat the last output.
+            cut = len(arrays.steps) - len(batch.x)
+            outputs = jnp.pad(outputs, [(0, 0), (0, cut), (0, 0)], "edge") if cut else outputs
+        return total, weight, outputs
 
     def placed(kept: Array, index: Array, live: Array, outputs: Array) -> Array:
         """With the outputs of these ragged sequences in their places. The padding is dropped."""
@@ -373,13 +425,20 @@ def _validate(
         kept = None if outputs is None else placed(sums[2], index, index >= 0, outputs)
         return sums[0] + total, sums[1] + weight, kept
 
-    tiles = index.reshape(-1, tile), live.reshape(-1, tile)
-    totals, weights, outputs = jax.lax.map(lambda own: score(arrays.gather(*own)), tiles)
-    if outputs is not None and arrays.lengths is None:
-        outputs = jax.lax.collapse(jax.lax.collapse(outputs, 0, 2)[: len(held_out)], 0, 2)
-    elif outputs is not None:
-        kept = jnp.zeros((len(arrays.y), outputs.shape[-1]), outputs.dtype)
-        outputs = placed(kept, index, live, jax.lax.collapse(outputs, 0, 2))
+    is_sorted = buckets is not None and len(buckets.lengths) > 1
+    order = jnp.argsort(buckets.extents[index]) if buckets and is_sorted else slice(None)
+    tiles = index[order].reshape(-1, tile), live[order].reshape(-1, tile)
+    totals, weights, outputs = jax.lax.map(
+        lambda own: _in_bucket(score_tile, arrays, buckets, *own), tiles
+    )
+    if outputs is not None:
+        outputs = jax.lax.collapse(outputs, 0, 2)
+        outputs = outputs.at[order].set(outputs) if is_sorted else outputs
+        if arrays.lengths is None:
+            outputs = jax.lax.collapse(outputs[: len(held_out)], 0, 2)
+        else:
+            kept = jnp.zeros((len(arrays.y), outputs.shape[-1]), outputs.dtype)
+            outputs = placed(kept, index, live, outputs)
     sums = totals.sum(), weights.sum(), outputs
     total, weight, outputs = _add_long(add, sums, arrays, index, live)
     return total / weight, outputs

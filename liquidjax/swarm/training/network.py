@@ -36,13 +36,18 @@ class PaddedNetwork:
         self, params: PyTree, frozen: PyTree, traced: PyTree, batch: Batch, keys: Array | None
     ) -> tuple[Float[Array, ""], Float[Array, "tile labels outputs"] | None]:
         traced = traced if frozen is None else (frozen, traced)
-        steps, labels = Steps(batch.x, batch.dt, batch.mask), len(batch.y)
-        if keys is None and len(batch.x) > STRETCH:
-            outputs = self._by_stretches(params, traced, batch)[-labels:]
-        else:
-            outputs = self.family.outputs(self.envelope, params, traced, steps, keys, labels)
+        outputs = self.outputs(params, traced, batch, keys, len(batch.y))
         total = weighted_sum(self.target_loss, outputs, batch.y, batch.weight)
         return total, outputs.swapaxes(0, 1) if self.keeps_outputs else None
+
+    def outputs(
+        self, params: PyTree, traced: PyTree, batch: Batch, keys: Array | None, last: int
+    ) -> Float[Array, "last tile outputs"]:
+        """At the `last` steps."""
+        if keys is None and len(batch.x) > STRETCH:
+            return self._by_stretches(params, traced, batch)[-last:]
+        steps = Steps(batch.x, batch.dt, batch.mask)
+        return self.family.outputs(self.envelope, params, traced, steps, keys, last)
 
     def _by_stretches(
         self, params: PyTree, traced: PyTree, batch: Batch

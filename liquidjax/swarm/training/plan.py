@@ -17,12 +17,14 @@ from liquidjax import machine
 from liquidjax.errors import ConfigError, check_choice, check_number, warn
 from liquidjax.kernel import library
 from liquidjax.networks import Family, Spec
+from liquidjax.swarm.training.blending import common_form
 from liquidjax.swarm.training.demand import Demand
 
 BACKENDS = ("auto", "native", "jax")
 LAYOUTS = ("auto", "single", "grouped")
 PRECISIONS = ("default", "high", "highest")
 _TILES: tuple[int, ...] = (8, 16, 32, 64)
+_VALIDATION_TILES = (4096, 2048, 1024, 512, 256, 128)  # On an accelerator.
 
 # Below this many multiply-adds a time step, a batch leaves the device waiting on overheads, so
 # more members or more padding cost next to nothing.
@@ -89,7 +91,11 @@ def _backend(wanted: str, layout: str) -> str:
 class Group(NamedTuple):
     """Networks that train as one vmapped batch, and all that is static in its program.
 
-    A `native` group is one network at its true size, for the CPU kernel.
+    Attributes:
+        native: Whether it is one network at its true size, for the CPU kernel.
+        bounds: The extremes of a search's space, if it is shaped to hold any generation of that.
+        idle: Places in the batch that no network takes.
+        validation_tile: The sequences that it validates at once, if they are more than a `tile`.
     """
 
     indices: tuple[int, ...]
@@ -97,11 +103,18 @@ class Group(NamedTuple):
     envelope: Spec
     tile: int
     native: bool = False
+    bounds: tuple[Demand, ...] = ()
+    idle: int = 0
+    validation_tile: int | None = None
+
+    @property
+    def places(self) -> int:
+        return len(self.indices) + self.idle
 
     @property
     def multiply_adds(self) -> int:
         """For one step of one sequence."""
-        return len(self.indices) * self.family.size(self.envelope)
+        return self.places * self.family.size(self.envelope)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +126,8 @@ class Planner:
         room: Bytes on a device for members, beside the shared data.
         output_bytes: What each member keeps of its validation outputs.
         longest: The longest sequence's steps, which runs alone if it is longer than that.
+        validation_length: As `length`, for the validation sequences. Zero if there are none.
+        bounds: In a search, the least and the greatest network of each form in its space.
     """
 
     plan: Plan
@@ -121,6 +136,8 @@ class Planner:
     room: float
     output_bytes: int = 0
     longest: int = 0
+    validation_length: int = 0
+    bounds: Sequence[Demand] = ()
 
     def groups(self) -> list[Group]:
         """Costliest first. A network that cannot fit even alone is in no group."""
@@ -129,26 +146,50 @@ class Planner:
             (group for group in alone if group.native), key=lambda group: -group.multiply_adds
         )
         fitting = [group.indices[0] for group in alone if not group.native]
-        kinds = _by(fitting, lambda i: self.demands[i].kind)
-        return [group for members in kinds for group in self._groups(members)] + native
+        kinds = _by(fitting, lambda i: self._kind(self.demands[i]))
+        batches = [group for members in kinds for group in self._groups(members)]
+        return [*map(self._with_validation_tile, batches), *native]
+
+    def _kind(self, demand: Demand) -> Hashable:
+        if self.plan.accelerator:
+            demand = demand._replace(family=common_form(demand.family))
+        return demand.kind
 
     def _groups(self, members: list[int]) -> list[Group]:
         def shape(i: int) -> Hashable:
-            _, family, envelope, tile, _ = self.group([i])
+            _, family, envelope, tile, *_ = self.group([i])
             # An accelerator compiles slowly and pads cheaply, so there only the widths must match.
             return family.widths(envelope) if self.plan.accelerator else (envelope, tile)
 
+        if (planned := self._for_every_generation(members)) is not None:
+            return [planned]
         if self.plan.layout == "single" or self._suits_one_batch(self.group(members)):
             return self._split_for_memory(members)
         groups = [group for alike in _by(members, shape) for group in self._powers_of_two(alike)]
         return sorted(groups, key=lambda group: -group.multiply_adds)
 
-    def group(self, indices: Sequence[int]) -> Group:
-        first, specs = self.demands[indices[0]], [self.demands[i].spec for i in indices]
+    def _for_every_generation(self, members: list[int]) -> Group | None:
+        """A batch that any generation fits, so that a search compiles it once.
+
+        None if its padding would take time, as it does on a CPU and in a space of wide networks.
+        """
+        first = self.demands[members[0]]
+        bounds = tuple(bound for bound in self.bounds if self._kind(bound) == self._kind(first))
+        if not (bounds and self.plan.accelerator) or self.plan.layout == "grouped":
+            return None
+        places = sum(demand.data == first.data for demand in self.demands)
+        whole = self.group(members, bounds, idle=places - len(members))
+        return whole if _leaves_idle(whole) and self.fits(whole) else None
+
+    def group(
+        self, indices: Sequence[int], bounds: tuple[Demand, ...] = (), idle: int = 0
+    ) -> Group:
+        held = [*bounds, *(self.demands[i] for i in indices)]
+        first, specs = held[0], [demand.spec for demand in held]
         family, round_up = first.family, self._width if first.pads else int
         native = self.plan.backend == "native" and len(specs) == 1 and first.suits_kernel
         envelope = specs[0] if native else family.envelope(specs, round_up)
-        group = Group(tuple(sorted(indices)), family, envelope, _TILES[0], native)
+        group = Group(tuple(sorted(indices)), family, envelope, _TILES[0], native, bounds, idle)
         group = group._replace(tile=self._tile(group))
         while len(indices) == 1 and group.tile > _TILES[0] and not self.fits(group):
             group = group._replace(tile=group.tile // 2)
@@ -164,9 +205,11 @@ class Planner:
     def bytes(self, group: Group) -> int:
         """An upper estimate, beside the data that all share."""
         alone = self.longest * (self.longest > self.length)
-        steps = (group.tile * self.length + alone) * group.family.step_floats(group.envelope)
-        floats = _COPIES_OF_WEIGHTS * group.multiply_adds + len(group.indices) * steps
-        return floats * float_bytes() + len(group.indices) * self.output_bytes
+        validating = (group.validation_tile or 0) * self.validation_length
+        steps = max(group.tile * self.length + alone, validating)
+        floats = group.places * steps * group.family.step_floats(group.envelope)
+        floats += _COPIES_OF_WEIGHTS * group.multiply_adds
+        return floats * float_bytes() + group.places * self.output_bytes
 
     def fits(self, group: Group) -> bool:
         return self.bytes(group) <= self.room
@@ -180,13 +223,16 @@ class Planner:
         return done / sum(g.family.size(self.demands[i].spec) for g in groups for i in g.indices)
 
     def _suits_one_batch(self, whole: Group) -> bool:
-        is_cheap = (
-            whole.multiply_adds * whole.tile <= _IDLE_WORK_ACCELERATOR
-            or self.padding_factor([whole]) <= _TOLERATED_PADDING
-        )
+        is_cheap = _leaves_idle(whole) or self.padding_factor([whole]) <= _TOLERATED_PADDING
         return (
             self.plan.layout == "auto" and self.plan.accelerator and is_cheap and self.fits(whole)
         )
+
+    def _with_validation_tile(self, group: Group) -> Group:
+        """An accelerator takes about as long over a large tile as over a small one."""
+        tiles = _VALIDATION_TILES if self.plan.accelerator and self.validation_length else ()
+        larger = (group._replace(validation_tile=tile) for tile in tiles)
+        return next(filter(self.fits, larger), group)
 
     def _split_for_memory(self, indices: list[int]) -> list[Group]:
         """As few batches as fit, the largest networks together."""
@@ -239,7 +285,15 @@ class Planner:
 
     def _tiles_a_sequence(self, group: Group) -> float:
         sizes = [self.demands[i].batch_size for i in group.indices]
+        if ends := [bound.batch_size for bound in group.bounds]:
+            # Of all the sizes between, the one that wastes the most is within a tile of the least.
+            sizes += range(min(ends), min(max(ends), min(ends) + group.tile) + 1)
         return max(math.ceil(size / group.tile) / size for size in sizes)
+
+
+def _leaves_idle(group: Group) -> bool:
+    """Whether an accelerator would mostly wait on overheads."""
+    return group.multiply_adds * group.tile <= _IDLE_WORK_ACCELERATOR
 
 
 def distribute(groups: Sequence[Group], hosts: int, devices: int) -> list[list[Group]]:
@@ -252,7 +306,9 @@ def distribute(groups: Sequence[Group], hosts: int, devices: int) -> list[list[G
     parts = []
     for group in groups:
         count = min(len(group.indices), math.ceil(group.multiply_adds / share - 1e-9))
-        parts += [group._replace(indices=group.indices[k::count]) for k in range(count)]
+        for k in range(count):
+            indices, places = group.indices[k::count], len(range(k, group.places, count))
+            parts.append(group._replace(indices=indices, idle=places - len(indices)))
     by_host: list[list[Group]] = [[] for _ in range(hosts)]
     for part in sorted(parts, key=lambda part: -part.multiply_adds):
         min(by_host, key=lambda own: sum(group.multiply_adds for group in own)).append(part)

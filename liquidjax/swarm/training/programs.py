@@ -33,7 +33,8 @@ class Job(NamedTuple):
     `labels` tell the members apart in summary lines and in TensorBoard. All start from
     `first_params`, if there are any, and not from their own draws. A `native` job is one member for
     the CPU kernel, which uses as many `threads` as the trainer has for it at the time. Its losses
-    and outputs are reported in the user's `units`.
+    and outputs are reported in the user's `units`. The batch also has `idle` places, which train
+    nothing, and it validates by its `tile` unless it has a `validation_tile`.
     """
 
     model: loop.Trainable
@@ -46,6 +47,8 @@ class Job(NamedTuple):
     native: bool = False
     threads: ctypes.c_int64 = ctypes.c_int64(1)
     units: Units = Units()
+    idle: int = 0
+    validation_tile: int | None = None
 
 
 class Program:
@@ -118,9 +121,9 @@ def programs_for(
         assert isinstance(job.model, PaddedNetwork)
         native = NativeLoop(job.model, rule, job.tile, job.threads)
         return Programs(NativeProgram(native.start), NativeProgram(native.run_epoch), native.shapes)
-    context = tuple(getattr(jax.config, name) for name in _CONTEXT)
+    context = machine.has_accelerator(), *(getattr(jax.config, name) for name in _CONTEXT)
     shapes = _Abstract.of(members), _Abstract.of(shared)
-    return _lower(job.model, rule, job.tile, *shapes, epoch_size, context)
+    return _lower(job.model, rule, job.tile, job.validation_tile, *shapes, epoch_size, context)
 
 
 class _Abstract(NamedTuple):
@@ -161,6 +164,7 @@ def _lower(
     model: loop.Trainable,
     rule: UpdateRule,
     tile: int,
+    validation_tile: int | None,
     members: _Abstract,
     shared: _Abstract,
     epoch_size: int,
@@ -175,9 +179,10 @@ def _lower(
         iterations: jax.Array,
         shared: loop.Shared,
     ) -> tuple[loop.State, loop.Info]:
-        run = functools.partial(
-            loop.run_epoch, model, rule, shapes, tile, iterations=iterations, shared=shared
-        )
+        def run(*own: Any) -> tuple[loop.State, loop.Info]:
+            arguments = *own, iterations, shared, validation_tile
+            return loop.run_epoch(model, rule, shapes, tile, *arguments)
+
         return _over_members(run, state, members, order)
 
     def array(*shape: int, dtype: Any = np.int32) -> Any:

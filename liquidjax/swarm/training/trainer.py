@@ -1,8 +1,8 @@
 """Trains groups of any model side by side, on every core or local device."""
 
 import collections
-import concurrent.futures
 import ctypes
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -13,13 +13,19 @@ from jaxtyping import PyTree
 
 from liquidjax import machine
 from liquidjax.optim import Monitor
+from liquidjax.swarm.data.buckets import Buckets
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.training import loop, plan
 from liquidjax.swarm.training.group import GroupRun
 from liquidjax.swarm.training.history import Budget, History
+from liquidjax.swarm.training.lanes import Lane, ended, wait_for
 from liquidjax.swarm.training.monitoring import MonitorOptions
 from liquidjax.swarm.training.programs import Job
+
+# An accelerator's tile holds whole batches, and so nearly always a sequence of the longest kind.
+_BUCKETS_CPU, _BUCKETS_ACCELERATOR = 3, 1
+_SECONDS_TO_STOP = 0.2  # That the lanes are given after Ctrl-C.
 
 
 class Progress(NamedTuple):
@@ -57,7 +63,14 @@ class Trainer:
             monitor = MonitorOptions() if monitor is None else MonitorOptions(monitor=monitor)
         self._monitoring = monitor
         held_out = None if validation is None else validation.arrays
-        self._shared = loop.Shared(train.arrays, held_out, frozen)
+        most = _BUCKETS_ACCELERATOR if machine.has_accelerator() else _BUCKETS_CPU
+        self._shared = loop.Shared(
+            train.arrays,
+            held_out,
+            frozen,
+            train_buckets=Buckets.of(train.arrays, most),
+            validation_buckets=None if held_out is None else Buckets.of(held_out, most),
+        )
         self._copies: dict[jax.Device, loop.Shared] = {}
         self._scaled: dict[tuple[int, jax.Device], loop.Shared] = {}
         self.shared_bytes = plan.tree_bytes(self._shared)
@@ -74,7 +87,7 @@ class Trainer:
         Returns each job's members' histories, or None if it ran out of memory.
         """
         waiting, runs = collections.deque(enumerate(jobs)), dict[int, GroupRun]()
-        running: dict[concurrent.futures.Future, tuple[int, jax.Device]] = {}
+        running: dict[Lane, tuple[int, jax.Device]] = {}
         results: list[list[History] | None] = [None] * len(jobs)
         lanes, devices = machine.lanes_per_device(), jax.local_devices()
 
@@ -103,26 +116,29 @@ class Trainer:
 
         # XLA and the kernel release the GIL, so threads that each call one run side by side.
         cancelled, threads = threading.Event(), ctypes.c_int64(1)
-        pool = concurrent.futures.ThreadPoolExecutor(lanes * len(devices))
+        patience = None
         try:
             while waiting or running:
                 while waiting and (device := free_device(waiting[0][1])) is not None:
                     i, job = waiting.popleft()
                     runs[i] = self.prepare(job._replace(threads=threads), budget, device)
-                    running[pool.submit(runs[i].train, cancelled)] = (i, device)
+                    running[Lane(functools.partial(runs[i].train, cancelled))] = (i, device)
                     report()
                 share_cores()
-                for future in concurrent.futures.wait(running, 0.2, "FIRST_COMPLETED").done:
-                    i, _ = running.pop(future)
-                    if (error := future.exception()) is None:
+                for lane in ended(running, 0.2):
+                    i, _ = running.pop(lane)
+                    if (error := lane.outcome.exception()) is None:
                         results[i] = runs[i].histories
                     elif not plan.is_exhausted(error):
                         raise error
                 report()
+        except KeyboardInterrupt:
+            patience = _SECONDS_TO_STOP
+            raise
         finally:
             cancelled.set()
             threads.value = 0
-            pool.shutdown(cancel_futures=True)
+            wait_for(running, patience)
         return results
 
     def prepare(self, job: Job, budget: Budget, device: jax.Device) -> GroupRun:
@@ -141,5 +157,6 @@ class Trainer:
             given = (self._shared.train, self._shared.validation)
             y = jax.device_put([own and scaling.standardized(own.y) for own in given], device)
             validation = shared.validation and shared.validation.replace(y=y[1])
-            self._scaled[key] = loop.Shared(shared.train.replace(y=y[0]), validation, shared.frozen)
+            train = shared.train.replace(y=y[0])
+            self._scaled[key] = shared._replace(train=train, validation=validation)
         return self._scaled[key]

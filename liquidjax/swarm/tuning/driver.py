@@ -146,7 +146,7 @@ class Search:
         if validation is None and with_defaults(settings)["folds"] is None:
             raise ConfigError("A search ranks its trials on validation. Give some, or folds=.")
         self._set_up(settings)
-        self._swarm.check_init(self._space.least + self._space.greatest)
+        self._swarm.check_init(self._swarm.bounds)
         self._swarm.check_fits(self._space.least)
         self._swarm.warn_of_slips(self._space.greatest, self._budget)
         self.trials: list[Trial] = []
@@ -283,6 +283,7 @@ class Search:
         self._settings |= {"epochs": self._budget.epochs, "patience": self._budget.patience}
         judged = objective.hyperparameters if objective else {}
         self._space = SearchSpace(self._asked_space, parser, design.start, judged)
+        self._swarm.bounds = self._space.least + self._space.greatest
         self._method = Method(
             self._asked_method,
             self._space.dimensions,
