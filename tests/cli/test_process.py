@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from liquidjax import limits
 from liquidjax.cli import commands
 from liquidjax.cli.main import main
 
@@ -130,3 +131,60 @@ def test_only_training_reserves_a_gpus_memory(monkeypatch, command, given, expec
     monkeypatch.setitem(commands.COMMANDS, command.split()[0], lambda flags: "")
     assert main(command.split()) == 0
     assert environment.get("XLA_PYTHON_CLIENT_PREALLOCATE") == expected
+
+
+@pytest.mark.parametrize(("given", "xla"), [({}, "3"), ({"PJRT_NPROC": "5"}, "5")])
+def test_a_command_holds_other_libraries_to_its_threads(monkeypatch, given, xla):
+    environment = {"HOME": os.devnull, "LIQUIDJAX_THREADS": "3"} | given
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(limits, "visible_cores", lambda: 64)
+    monkeypatch.setattr(limits, "_cpu_quotas", list)
+    monkeypatch.setitem(commands.COMMANDS, "inspect", lambda flags: "")
+    assert main(["inspect", "bars.csv"]) == 0
+    assert (environment["PJRT_NPROC"], environment["OMP_NUM_THREADS"]) == (xla, "3")
+
+
+def test_a_bad_number_of_threads_ends_in_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("LIQUIDJAX_THREADS", "many")
+    assert main(["inspect", "bars.csv"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "LIQUIDJAX_THREADS must be a whole number" in line
+
+
+# Its one epoch is a program that never ends, so the process does only if it leaves that behind.
+ENDLESS_EPOCH = """
+import atexit, os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+log = open(sys.argv[1], "w")
+atexit.register(log.write, "handlers ran")
+import jax, numpy as np
+from liquidjax import swarm
+from liquidjax.cli import commands, main
+from liquidjax.swarm.training import group
+
+def train(*_):
+    endless = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > -1, abs, x)).lower(1.0).compile()
+    os.kill(os.getpid(), signal.SIGINT)
+    endless(1.0).block_until_ready()
+
+def search(*_):
+    data = swarm.Sequences(np.ones((4, 2, 1)), np.ones(4))
+    swarm.evaluate([{}], data, data, backend="jax", scale=False)
+
+group.GroupRun.__init__ = lambda self, *_: None
+group.GroupRun.train = train
+commands.COMMANDS["inspect"] = search
+sys.exit(main.main(["inspect", "bars.csv"])) if sys.argv[2] == "command" else search()
+"""
+
+
+@pytest.mark.parametrize(
+    ("caller", "status", "words"),
+    [("command", 130, "Interrupted."), ("script", -signal.SIGINT, "KeyboardInterrupt")],
+)
+def test_ctrl_c_does_not_wait_for_xla(tmp_path, caller, status, words):
+    command = [sys.executable, "-c", ENDLESS_EPOCH, tmp_path / "log", caller]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == status, done.stderr
+    assert done.stderr.splitlines()[-1].startswith(words)
+    assert caller == "command" or (tmp_path / "log").read_text() == "handlers ran"

@@ -2,12 +2,18 @@
 
 import atexit
 import concurrent.futures
+import contextlib
+import gc
+import io
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 
 from liquidjax.limits import LANE_NAME
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class Lane(threading.Thread):
@@ -45,8 +51,28 @@ def wait_for(lanes: Iterable[threading.Thread], seconds: float | None = None) ->
         lane.join(None if seconds is None else max(0, began + seconds - time.monotonic()))
 
 
-@atexit.register
-def _wait_at_exit() -> None:
-    """A program that caught its Ctrl-C ends in good order, with no thread left inside XLA."""
-    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        wait_for(thread for thread in threading.enumerate() if isinstance(thread, Lane))
+def _left_running() -> list[Lane]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, Lane)]
+
+
+class _Exit:
+    """Sees a program out that has left a lane running. Python's own exit would abort in it."""
+
+    def begin(self) -> None:
+        """A program that caught its Ctrl-C, and went on, can wait."""
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            wait_for(_left_running())
+
+    def __del__(self) -> None:
+        """Python lets go of this once every exit handler has run, the user's among them."""
+        if not _left_running():
+            return
+        for file in gc.get_objects():
+            if type(file) in _BUFFERED:
+                with contextlib.suppress(OSError, ValueError):
+                    file.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)  # As Python ends after a Ctrl-C.
+
+
+atexit.register(_Exit().begin)
