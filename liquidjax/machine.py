@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,6 +30,16 @@ def in_precision(dtype: np.dtype) -> contextlib.AbstractContextManager:
     """Turns JAX's 64-bit mode on for float64, and otherwise off. The mode is local to a thread."""
     enable = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64  # type: ignore[attr-defined]
     return enable(dtype == np.float64)
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of these compiler options that this version of XLA has."""
+    lowered, known = jax.jit(lambda: None).lower(), {}
+    for name, value in options.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            lowered.compile({name: value})
+            known[name] = value
+    return known
 
 
 def lanes_per_device() -> int:

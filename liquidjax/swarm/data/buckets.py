@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Int
 
 from liquidjax.swarm.data.arrays import Arrays
 
-_FRACTIONS = 16  # A bucket has a whole number of sixteenths of the steps.
-_USUAL_BATCH, _USUAL_TILE = 32, 8
+_FRACTIONS = 32  # A bucket has a whole number of these parts of the steps.
+_USUAL_BATCHES, _USUAL_TILE = (32, 48, 64), 16
 # Each bucket is one more copy of the network to compile. So it must save this share of an epoch's
 # steps, and this many of them.
-_LEAST_SHARE, _LEAST_STEPS = 0.1, 4096
+_LEAST_SHARE, _LEAST_STEPS = 0.05, 2048
 
 
 @jax.tree_util.register_dataclass
@@ -34,14 +34,15 @@ class Buckets:
     def of(cls, arrays: Arrays, most: int) -> Self | None:
         """At `most` so many. None if every tile may as well have all the steps."""
         steps, extents = len(arrays.steps), _extents(arrays)
-        if (len(extents) * steps - extents.sum()) < _LEAST_STEPS:
+        if len(extents) * steps - extents.sum() < _LEAST_STEPS:
             return None
         candidates = np.unique(-(-steps * np.arange(1, _FRACTIONS + 1) // _FRACTIONS)).tolist()
-        longest = _longest_of_tiles(extents)
+        longest = np.concatenate([_longest_of_tiles(extents, size) for size in _USUAL_BATCHES])
 
-        def cost(lengths: list[int]) -> int:
+        def cost(lengths: list[int]) -> float:
+            """The steps that an epoch computes."""
             ordered = np.sort(lengths)
-            return _USUAL_TILE * ordered[ordered.searchsorted(longest)].sum()
+            return len(extents) * ordered[ordered.searchsorted(longest)].mean()
 
         lengths = [min(length for length in candidates if length >= extents.max())]
         while len(lengths) < most:
@@ -71,10 +72,10 @@ def _extents(arrays: Arrays) -> Int[np.ndarray, " n"]:
     return np.where(lengths > len(arrays.steps), 0, extents).astype(np.int32)
 
 
-def _longest_of_tiles(extents: Int[np.ndarray, " n"]) -> Int[np.ndarray, " tiles"]:
-    """Of each tile in a usual epoch."""
+def _longest_of_tiles(extents: Int[np.ndarray, " n"], batch_size: int) -> Int[np.ndarray, " tiles"]:
+    """Of each tile in an epoch."""
     shuffled = np.random.default_rng(0).permutation(extents)
-    batches = np.pad(shuffled, (0, -len(shuffled) % _USUAL_BATCH)).reshape(-1, _USUAL_BATCH)
+    batches = np.pad(shuffled, (0, -len(shuffled) % batch_size)).reshape(-1, batch_size)
     return np.sort(batches).reshape(-1, _USUAL_TILE).max(axis=1)
 
 

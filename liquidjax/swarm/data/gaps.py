@@ -11,6 +11,8 @@ At each step, from that step and those before it alone, the features are, in ord
     log(1 + dt / the usual dt), if that is told
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -25,6 +27,8 @@ from liquidjax.swarm.data.timing import Timing
 
 _KNOTS = special.ndtr(np.linspace(-2.75, 2.75, 23))
 _ROWS_AT_ONCE = 4096
+# The scan takes longer to compile than to run on half a million rows. These halve that, at no cost.
+_COMPILE_QUICKLY = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
 _SAME = 1e-5  # In spreads. Taking a mean of equal readings can round them.
 
 
@@ -116,7 +120,8 @@ class Filling(NamedTuple):
         features = np.empty((count, self.feature_count), state.dtype)
         with jax.default_device(machine.host_device()):  # It is a long chain of tiny steps.
             for first in range(0, count, _ROWS_AT_ONCE):
-                found, state = _scan(self, state, *(_chunk(array[first:]) for array in columns))
+                chunks = (_chunk(array[first:]) for array in columns)
+                found, state = _compiled_scan()(self, state, *chunks)
                 features[first : first + _ROWS_AT_ONCE] = np.asarray(found)[: count - first]
         return features, np.asarray(state)
 
@@ -155,7 +160,11 @@ class Filling(NamedTuple):
         return jnp.concatenate([part.astype(memory.last.dtype) for part in parts if len(part)])
 
 
-@jax.jit
+@functools.cache
+def _compiled_scan() -> Callable[..., tuple[Array, Array]]:
+    return jax.jit(_scan, compiler_options=machine.known_options(_COMPILE_QUICKLY))
+
+
 def _scan(
     filling: Filling,
     state: Float[Array, " state"],

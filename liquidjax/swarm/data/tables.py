@@ -57,7 +57,7 @@ def read(
     sequence, ids = pd.factorize(table[roles.id], sort=True)
     ids = pd.Index(ids, name=roles.id)
     stamps, clock = _stamps(table, roles.time)
-    order = np.lexsort((stamps, sequence))
+    order = _in_order(sequence, stamps)
     table, sequence = table.iloc[order], sequence[order]
     answered_rows = None if answered_rows is None else answered_rows.iloc[order]
     found, is_by_step, repeats = answers.read(given, answered_rows, noun, sequence, ids, per)
@@ -164,8 +164,16 @@ def _stamps(table: pd.DataFrame, name: Hashable | None) -> tuple[np.ndarray, str
     return (dates - dates.iloc[0]).to_numpy(), "duration"
 
 
+def _in_order(sequence: Rows, stamps: np.ndarray) -> Rows | slice:
+    """The rows by sequence and then by time. Most tables come so, and need no sorting or copy."""
+    is_later = sequence[1:] > sequence[:-1]
+    is_later |= (sequence[1:] == sequence[:-1]) & (stamps[1:] >= stamps[:-1])
+    return slice(None) if is_later.all() else np.lexsort((stamps, sequence))
+
+
 def _since_start(stamps: np.ndarray, sequence: Rows) -> Float[np.ndarray, " rows"]:
-    first = sequence.searchsorted(sequence)
+    counts = np.bincount(sequence)
+    first = np.repeat(counts.cumsum() - counts, counts)
     return columns.as_floats("time", stamps - stamps[first])
 
 

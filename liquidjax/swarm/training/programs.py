@@ -1,6 +1,5 @@
 """Compiles the training loop for a group, once for each shape."""
 
-import contextlib
 import ctypes
 import functools
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from liquidjax import machine
+from liquidjax.machine import known_options
 from liquidjax.optim.optimizers import Recipe
 from liquidjax.swarm.training import loop
 from liquidjax.swarm.training.loop import UpdateRule
@@ -73,16 +73,6 @@ class Program:
 @functools.cache
 def _cpu_options() -> dict[str, Any]:
     return known_options(_CPU_OPTIONS)
-
-
-def known_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that this version of XLA has."""
-    lowered, known = jax.jit(lambda: None).lower(), {}
-    for name, value in options.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            lowered.compile({name: value})
-            known[name] = value
-    return known
 
 
 class NativeProgram(NamedTuple):
