@@ -1,10 +1,12 @@
 """The cell over a tile of sequences, with a cheaper gradient than autodiff's.
 
-Each step waits for the one before it, so the scans do only what cannot be done for all steps at
-once. The forward scan writes the state and each affine map's output, and nothing else. From those,
-the slopes of every activation and update are taken outside the scans. The backward scan then only
-multiplies by slopes and kernels, and collects each layer's output gradients. A kernel's gradient is
-one large product over all steps, where autodiff would rewrite the whole of it at every step.
+Differentiating a scan adds to every weight's gradient at every time step: thin matrix products that
+each rewrite a whole kernel. Here the backward scan only carries the state's gradient, and collects
+each layer's output gradients. A kernel's gradient is then one large product over all steps.
+
+The forward scan writes the state and each affine map's output, and nothing else. A step is replayed
+from those, for each map's input and for the slopes of its activations and update. An accelerator
+replays all steps at once, so that its backward scan only multiplies.
 """
 
 import functools
@@ -72,11 +74,8 @@ def _forward(
 
 
 def _backward(spec: cfc.Spec, tape: _Tape, d_after: Unrolled) -> tuple[Params, Unrolled, None]:
-    layers, conditions = tape.layers, tape.conditions
-    before = jnp.concatenate([jnp.zeros_like(tape.after[:1]), tape.after[:-1]])
-    replay = jax.vmap(functools.partial(_replay, spec, conditions))
-    inputs, slopes = replay(before, tape.outputs, conditions.timings)
-    d_outputs = _output_gradients(spec, tape, slopes, d_after)
+    layers = tape.layers
+    inputs, d_outputs = _scan_back(spec, tape, d_after)
 
     for recurrent in cell.INPUT_LAYERS.keys() & layers.keys():
         inputs[cell.INPUT_LAYERS[recurrent]] = tape.x
@@ -95,6 +94,31 @@ def _backward(spec: cfc.Spec, tape: _Tape, d_after: Unrolled) -> tuple[Params, U
 
 
 states.defvjp(_forward, _backward)
+
+
+def _scan_back(spec: cfc.Spec, tape: _Tape, d_after: Unrolled) -> tuple[ByLayer, ByLayer]:
+    """Each map's inputs, and the gradients of its outputs."""
+    conditions, start = tape.conditions, jnp.zeros_like(d_after[0])
+    kernels = {name: tape.layers[name].get("kernel") for name in tape.outputs}
+    replay = functools.partial(_replay, spec, conditions)
+    step_back = functools.partial(_step_back, spec, conditions, jax.tree.map(_transposed, kernels))
+    before = jnp.concatenate([jnp.zeros_like(tape.after[:1]), tape.after[:-1]])
+    steps = tape.outputs, conditions.timings
+
+    def multiplying(d_state: Array, own: tuple) -> tuple[Array, ByLayer]:
+        d_output, slopes, step = own
+        return step_back(d_state + d_output, slopes, *step)
+
+    def replaying(d_state: Array, own: tuple) -> tuple[Array, tuple[ByLayer, ByLayer]]:
+        d_output, state, step = own
+        inputs, slopes = replay(state, *step)
+        d_state, d_outputs = step_back(d_state + d_output, slopes, *step)
+        return d_state, (inputs, d_outputs)
+
+    if not machine.has_accelerator():  # A CPU would lose more to copying the slopes than it gains.
+        return over_time(replaying, start, (d_after, before, steps), reverse=True)[1]
+    inputs, slopes = jax.vmap(replay)(before, *steps)
+    return inputs, over_time(multiplying, start, (d_after, slopes, steps), reverse=True)[1]
 
 
 def _replay(
@@ -118,37 +142,36 @@ def _replay(
     return inputs, slopes
 
 
-def _output_gradients(spec: cfc.Spec, tape: _Tape, slopes: Slopes, d_after: Unrolled) -> ByLayer:
-    """The backward scan. With slopes for its functions a step is linear, and this transposes it."""
-    traced, gains, timings = tape.conditions
-    kernels = {name: tape.layers[name].get("kernel") for name in tape.outputs}
-    transposed = jax.tree.map(_transposed, kernels)
-    one_step = {
-        name: jax.ShapeDtypeStruct(y.shape[1:], y.dtype) for name, y in tape.outputs.items()
-    }
+def _step_back(
+    spec: cfc.Spec,
+    conditions: Conditions,
+    transposed: dict[str, Array | None],
+    d_after: Float[Array, "tile state"],
+    slopes: Slopes,
+    outputs: ByLayer,
+    timing: cell.StepTiming,
+) -> tuple[Float[Array, "tile state"], ByLayer]:
+    """The gradients of the state before a step, and of its maps' `outputs`.
 
-    def step_back(d_state: Array, inputs: tuple) -> tuple[Array, ByLayer]:
-        d_output, own_slopes, timing = inputs
+    With slopes in place of its functions a step is linear, and this is its transpose.
+    """
 
-        def by_slopes(name: str, _: Callable, *arguments: PyTree, has_aux: bool = False) -> Any:
-            terms = jax.tree.map(operator.mul, own_slopes[name], arguments)
-            change = jax.tree.reduce(operator.add, terms)
-            return (change, None) if has_aux else change
+    def by_slopes(name: str, _: Callable, *arguments: PyTree, has_aux: bool = False) -> Any:
+        change = jax.tree.reduce(operator.add, jax.tree.map(operator.mul, slopes[name], arguments))
+        return (change, None) if has_aux else change
 
-        def linear(state: Array, shifts: ByLayer) -> Array:
-            """How the next state moves, as the state and each map's output are shifted."""
+    def linear(state: Array, shifts: ByLayer) -> Array:
+        """How the next state moves, as the state and each map's output are shifted."""
 
-            def product(name: str, z: Array) -> Array:
-                if transposed[name] is None:
-                    return shifts[name]
-                return shifts[name] + jnp.einsum("ti,oi->to", z, transposed[name])
+        def product(name: str, z: Array) -> Array:
+            if (kernel := transposed[name]) is None:
+                return shifts[name]
+            return shifts[name] + jnp.einsum("ti,oi->to", z, kernel)
 
-            return cell.step(spec, traced, gains, product, state, timing, by_slopes)[0]
+        traced, gains, _ = conditions
+        return cell.step(spec, traced, gains, product, state, timing, by_slopes)[0]
 
-        return jax.linear_transpose(linear, d_state, one_step)(d_state + d_output)
-
-    start = jnp.zeros_like(d_after[0])
-    return over_time(step_back, start, (d_after, slopes, timings), reverse=True)[1]
+    return jax.linear_transpose(linear, d_after, outputs)(d_after)
 
 
 def _transposed(matrix: Float[Array, "a b"]) -> Float[Array, "b a"]:
