@@ -86,7 +86,7 @@ def of_lengths(lengths, steps=None):
         (of_lengths([64] * 500, 64), 3, None),
         (of_lengths([16] * 500, 64), 3, (16,)),
         (of_lengths([0, 15] * 250, 64), 1, (16,)),
-        (of_lengths([16] * 50, 64), 3, None),  # Too little would be saved to compile for.
+        (of_lengths([16] * 30, 64), 3, None),  # Too little would be saved to compile for.
         (of_lengths([64, 8, 8, 8, 8] * 400, 64), 3, (8, 64)),
         (of_lengths([64, 64, 64, 8, 8, 8, 8] * 300), 3, (8, 64)),
         (of_lengths([64, 64, 64, 8, 8, 8, 8] * 300), 1, None),

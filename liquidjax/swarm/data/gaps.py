@@ -161,7 +161,7 @@ class Filling(NamedTuple):
 
 
 @functools.cache
-def _compiled_scan() -> Callable[..., tuple[Array, Array]]:
+def _compiled_scan() -> Callable[..., Any]:
     return jax.jit(_scan, compiler_options=machine.known_options(_COMPILE_QUICKLY))
 
 

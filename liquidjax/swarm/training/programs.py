@@ -170,7 +170,7 @@ def _lower(
         shared: loop.Shared,
     ) -> tuple[loop.State, loop.Info]:
         def run(*own: Any) -> tuple[loop.State, loop.Info]:
-            arguments = *own, iterations, shared, validation_tile
+            arguments: tuple = *own, iterations, shared, validation_tile
             return loop.run_epoch(model, rule, shapes, tile, *arguments)
 
         return _over_members(run, state, members, order)
