@@ -85,7 +85,7 @@ class Described:
 
     def __init__(self, *objects: Any) -> None:
         self.prose: list[str] = []
-        self.returns = ""
+        self.returns = self.example = ""
         self.rows: dict[str, list[tuple[list[str], str]]] = collections.defaultdict(list)
         for docstring in filter(None, (each.docstring for each in objects)):
             for section in docstring.parse("google", warnings=False, returns_multiple_items=False):
@@ -93,6 +93,8 @@ class Described:
                     self.prose.append(section.value)
                 elif kind == "returns":
                     self.returns = section.value[0].description
+                elif kind == "examples":
+                    self.example = f"```pycon\n{section.value[0][1]}\n```"
                 elif kind in ("parameters", "attributes"):
                     self.rows[kind] += [(self._names(i), i.description) for i in section.value]
                 else:
@@ -256,6 +258,7 @@ class Api:
             yield " ".join(f"See {link}." for link in links)
         elif str(function.returns) != "None":
             faults.append(f"{function.path} does not say what it returns.")
+        yield text.example
 
     def _compare(self, found: Any, wanted: set[str], described: set[str]) -> None:
         unknown = described - wanted - set(found.all_members)

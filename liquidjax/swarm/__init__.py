@@ -8,13 +8,13 @@ from liquidjax.swarm.diagnostics.influence import Sensitivity
 from liquidjax.swarm.diagnostics.race import Race, rank_optimizers
 from liquidjax.swarm.diagnostics.sweeps import sensitivity
 from liquidjax.swarm.evaluation import evaluate
-from liquidjax.swarm.fitting import fit
 from liquidjax.swarm.folds import Fold
 from liquidjax.swarm.forms import hyperparameters_of
 from liquidjax.swarm.model import Model
 from liquidjax.swarm.objective import Objective
 from liquidjax.swarm.quantiles import Quantiles
 from liquidjax.swarm.training import MonitorOptions
+from liquidjax.swarm.training.fitting import fit
 from liquidjax.swarm.trial import Trial, load
 from liquidjax.swarm.tuning.defaults import default_space
 from liquidjax.swarm.tuning.driver import Search, tune

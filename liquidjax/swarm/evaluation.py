@@ -117,6 +117,13 @@ def evaluate(
 
     Returns:
         A trial for each particle, in the order given.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(200, 10, 2))
+        >>> train, validation = swarm.Sequences(x, x.cumsum(axis=1)).split(0.2)
+        >>> trials = swarm.evaluate([{"hidden_size": 8}, {"hidden_size": 24}], train, validation)
+        >>> [trial.spec.hidden_size for trial in trials]
+        [8, 24]
     """
     settings = dict(locals())
     if hasattr(particles, "keys"):

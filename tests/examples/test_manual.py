@@ -1,13 +1,17 @@
 """Runs the README's and the manual's examples, and checks its links and its reference."""
 
+import doctest
 import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
-from liquidjax import market
+import liquidjax
+from liquidjax import market, swarm
 from tests.examples.manual import PAGES, ROOT, assert_examples_run, furnish, listed
 
 pytestmark = pytest.mark.examples
@@ -24,6 +28,18 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES)
 def test_its_examples_run(page, folder):
     assert_examples_run((ROOT / page).read_text(), folder)
+
+
+def test_the_docstrings_examples_run(tmp_path, monkeypatch):
+    """The reference shows them all. `tune`'s goes first, since others use its run."""
+    text = "".join((ROOT / page).read_text() for page in REFERENCE)
+    examples = re.findall(r"```pycon\n(.*?)```", text, re.S)
+    assert len(examples) > 10
+    monkeypatch.chdir(tmp_path)
+    names = {"liquidjax": liquidjax, "market": market, "swarm": swarm, "np": np, "pd": pd}
+    for example in sorted(examples, key=lambda example: "liquidjax.tune(" not in example):
+        test = doctest.DocTestParser().get_doctest(example, dict(names), "example", None, 0)
+        assert not doctest.DocTestRunner().run(test).failed
 
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():

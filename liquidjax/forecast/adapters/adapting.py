@@ -92,6 +92,11 @@ def adapt(
 
     Returns:
         The adapter's `.path` and `.summary`. Printed, it shows whether adapting helped.
+
+    Examples:
+        >>> newer = market.simulate(10_000).bars
+        >>> adapter = liquidjax.adapt("runs/example", newer, "adapters/example")
+        >>> forecaster = liquidjax.load("runs/example", adapter=adapter.path)
     """
     settings = Settings.parse(config)
     out, base = local_path(out), model_path(run)

@@ -37,6 +37,12 @@ def load(run: str | os.PathLike, adapter: str | os.PathLike | None = None) -> "F
 
     Returns:
         The model, ready to forecast.
+
+    Examples:
+        >>> bars = market.simulate(8000).bars
+        >>> forecasts = liquidjax.load("runs/example").predict(bars, start=bars.time[-100])
+        >>> forecasts["forecast"].shape
+        (100,)
     """
     model = load_model(run)
     if adapter is None:
@@ -165,6 +171,11 @@ class Forecaster:
 
         Returns:
             A stream that waits for the bar after those.
+
+        Examples:
+            >>> bars = market.simulate(8000).bars
+            >>> stream = liquidjax.load("runs/example").stream(bars)
+            >>> forecast, position = stream.update(stream.next_time, *[bars.close[-1]] * 4, 1000)
         """
         return Stream(self._model, StreamState.after(self._model, history))
 

@@ -61,6 +61,10 @@ def compare(*runs: str | os.PathLike) -> Comparison:
 
     Returns:
         Its `.summary`. Printed, it shows each run's figures, and the verdicts that still stand.
+
+    Examples:
+        >>> other = liquidjax.train(market.simulate(8000).bars, workdir="runs/other")
+        >>> table = str(liquidjax.compare("runs/example", other))
     """
     if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
         raise ConfigError("Give each run or its folder as an argument: compare(first, second).")

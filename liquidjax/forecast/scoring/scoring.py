@@ -82,6 +82,11 @@ def score(
 
     Returns:
         `.summary` and `.rows`. Printed, it shows the scorecard and the verdict.
+
+    Examples:
+        >>> bars = market.simulate(8000).bars
+        >>> reversal = {"time": bars.time[1:], "forecast": -np.diff(np.log(bars.close))}
+        >>> scorecard = str(liquidjax.score(reversal, bars))
     """
     universe, given = Universe.of(bars), config_module.flatten(config)
     values = {key: config_module.KEYS[key].parse(key, given[key]) for key in READ_KEYS}
@@ -121,7 +126,9 @@ def score(
 
 
 def _read(given: Any, universe: Universe, start: Any) -> pd.DataFrame:
-    if isinstance(given, pd.Series):
+    if isinstance(given, dict):
+        given = pd.DataFrame(given)
+    elif isinstance(given, pd.Series):
         given = given.to_frame(given.name if columns_in([str(given.name)]) else FORECAST)
     if not isinstance(given, pd.DataFrame | str | os.PathLike):
         raise DataError(f"Give the forecasts as a table with times; got {type(given).__name__}.")

@@ -33,6 +33,10 @@ def refit(
 
     Returns:
         The new model.
+
+    Examples:
+        >>> bars = market.simulate(8000).bars
+        >>> forecaster = liquidjax.refit("runs/example", bars, "models/example")
     """
     settings = Settings.of_run(RunFolder(run).require_manifest())
     model, folder = load_model(run), RunFolder(out)

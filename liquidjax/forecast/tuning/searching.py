@@ -47,6 +47,12 @@ def tune(
 
     Returns:
         The finished run. Printed, it shows the scorecard and the verdict.
+
+    Examples:
+        >>> bars = market.simulate(8000).bars
+        >>> run = liquidjax.tune(bars, {"search.generations": 1}, "runs/example")
+        >>> len(run.trials)
+        8
     """
     return _run("tune", Universe.of(bars), Settings.parse(config), workdir, progress)
 

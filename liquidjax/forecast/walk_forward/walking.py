@@ -75,6 +75,10 @@ def walk_forward(
 
     Returns:
         `.summary`, `.holdout`, `.periods`, `.latest` and `.path`. Printed, it shows the results.
+
+    Examples:
+        >>> bars, config = market.simulate(8000).bars, {"search.generations": 1}
+        >>> walk = liquidjax.walk_forward(bars, config, "runs/walk", first="2020-01-13", every="1d")
     """
     settings, schedule = Settings.parse(config), Schedule.parse(first, every, update)
     bars = Universe.of(bars)

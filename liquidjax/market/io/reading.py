@@ -67,6 +67,11 @@ def read_bars(
 
     Returns:
         The bars, in time order.
+
+    Examples:
+        >>> market.write_dbn(market.simulate(1000).bars, "bars.dbn.zst")
+        >>> len(market.read_bars("bars.dbn.zst"))
+        1000
     """
     request = Request.of(
         start=start,

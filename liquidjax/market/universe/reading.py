@@ -51,6 +51,13 @@ def read_universe(
 
     Returns:
         The instruments, in the order of their symbols.
+
+    Examples:
+        >>> prices = dict.fromkeys(["open", "high", "low", "close"], np.linspace(90, 110, 300))
+        >>> bars = pd.DataFrame(prices | {"date": pd.bdate_range("2020-01-01", periods=300)})
+        >>> table = pd.concat([bars.assign(ticker="AAA"), bars.assign(ticker="BBB")])
+        >>> market.read_universe(table).symbols
+        ['AAA', 'BBB']
     """
     check_number("min_bars", min_bars, whole=True, at_least=1)
     wanted, request = _as_names(symbols), Request.of(**options)

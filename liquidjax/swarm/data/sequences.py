@@ -156,6 +156,12 @@ class Sequences:
 
         Returns:
             The sequences, in the order of their `ids`.
+
+        Examples:
+            >>> events = {"id": ["a", "a", "b"], "hour": [0.5, 2, 1], "pulse": [80, None, 95]}
+            >>> died = {"a": False, "b": True}
+            >>> len(swarm.Sequences.from_table(events, id="id", time="hour", labels=died))
+            2
         """
         if labels is not None and targets is not None:
             raise ConfigError("Give labels= for classes or targets= for quantities, not both.")

@@ -79,6 +79,13 @@ def tune(
 
     Returns:
         The finished search, with its `.model`, its `.best` trial and a `.table` of all the trials.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(200, 10, 2))
+        >>> train, validation = swarm.Sequences(x, x.cumsum(axis=1)).split(0.2)
+        >>> result = swarm.tune(swarm.default_space(train), train, validation, generations=1)
+        >>> result.model.predict(x[:5]).shape
+        (5, 10, 2)
     """
     search = Search(space, train, validation, **settings)
     search.run(generations, workdir, on_generation=on_generation, progress=progress)
