@@ -9,7 +9,7 @@ import pytest
 
 import liquidjax
 from liquidjax import market
-from liquidjax.market import trees
+from liquidjax.market.baselines import trees
 from liquidjax.report import drawing
 from tests import compiling
 from tests.small import SMALL, blank_chart

@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Float64
 
 from liquidjax.errors import DataError
-from liquidjax.market import garch
 from liquidjax.market.bars import Bars, own_column
+from liquidjax.market.baselines import garch
+from liquidjax.market.baselines.garch import Garches
+from liquidjax.market.baselines.har import Har
 from liquidjax.market.forecast_columns import (
     FORECAST,
     REALISED,
@@ -22,8 +24,6 @@ from liquidjax.market.forecast_columns import (
     of_contender,
     quantile_name,
 )
-from liquidjax.market.garch import Garches
-from liquidjax.market.har import Har
 from liquidjax.market.inputs import known_values
 from liquidjax.market.returns import Series, close_to_close, future_return, lead, root_mean_square
 from liquidjax.market.scoring import scorecard

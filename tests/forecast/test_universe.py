@@ -15,8 +15,8 @@ from liquidjax import DataError, market
 from liquidjax.cli.main import main
 from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import conclusion, importance
-from liquidjax.market import trees
 from liquidjax.market.bars import COLUMNS
+from liquidjax.market.baselines import trees
 from tests.compatibility.searches import FIXTURES
 from tests.small import contents, flags, trials
 from tests.universes import invent, long_table, replacing, scaled_from

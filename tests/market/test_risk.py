@@ -12,8 +12,8 @@ from statsmodels.api import OLS
 from statsmodels.stats.multitest import multipletests
 
 from liquidjax import ConfigError, DataError, LiquidJaxWarning, market, score
-from liquidjax.market import garch
-from liquidjax.market.har import Har
+from liquidjax.market.baselines import garch
+from liquidjax.market.baselines.har import Har
 from liquidjax.market.returns import close_to_close, future_return
 from liquidjax.market.scoring import coverage, losses, statistics
 from liquidjax.market.targets import Volatility

@@ -7,7 +7,8 @@ from scipy import stats
 
 from experiments.studies.surrogates import without_signal
 from liquidjax import market
-from liquidjax.market import linear, returns
+from liquidjax.market import returns
+from liquidjax.market.baselines import linear
 from liquidjax.market.scoring import intervals, statistics
 from liquidjax.market.splits import purged_splits
 from liquidjax.market.targets import Volatility

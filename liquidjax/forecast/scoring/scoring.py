@@ -13,7 +13,8 @@ from liquidjax.config import Config, TargetSettings
 from liquidjax.errors import ConfigError, DataError, keeping_warnings
 from liquidjax.forecast.scoring import of_returns, of_risk
 from liquidjax.forecast.scoring.of_returns import THRESHOLDS
-from liquidjax.market import Bars, Universe, garch
+from liquidjax.market import Bars, Universe
+from liquidjax.market.baselines import garch
 from liquidjax.market.forecast_columns import (
     FORECAST,
     VOLATILITY,

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.forecasting.model import ForecastModel
 from liquidjax.forecast.tuning.rivals import Learners
-from liquidjax.market import garch, trees
+from liquidjax.market.baselines import garch, trees
 from liquidjax.market.forecast_columns import Values, columns_in
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring import statistics

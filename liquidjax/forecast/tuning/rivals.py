@@ -9,9 +9,10 @@ import numpy as np
 from liquidjax.forecast.dataset import Dataset
 from liquidjax.forecast.forecasting import contest
 from liquidjax.forecast.tuning.study import Study
-from liquidjax.market import Bars, linear, trees
+from liquidjax.market import Bars
+from liquidjax.market.baselines import linear, trees
+from liquidjax.market.baselines.linear import Features
 from liquidjax.market.features import WARM_UP
-from liquidjax.market.linear import Features
 from liquidjax.market.returns import Series
 from liquidjax.market.scoring.portfolio import SignalThresholds
 from liquidjax.market.targets import fit_garch

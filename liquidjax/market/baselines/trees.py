@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from liquidjax.market.linear import Features
+from liquidjax.market.baselines.linear import Features
 from liquidjax.market.returns import Series
 
 _MOST_TREES, _PATIENCE = 1000, 20

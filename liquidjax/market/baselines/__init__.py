@@ -1,0 +1,1 @@
+"""The simpler forecasters that a network has to beat."""
