@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import hashlib
 import os
@@ -5,10 +6,12 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import liquidjax
-from liquidjax import market
+from liquidjax import machine, market
+from liquidjax.kernel import library
 from liquidjax.market import trees
 from liquidjax.report import drawing
 from tests import compiling
@@ -69,6 +72,14 @@ def pytest_runtest_makereport(item, call):
         report.outcome = "failed"
         report.longrepr = f"No test may be skipped here. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def built_kernel():
+    """A model forecasts on the kernel once that is built, which must not happen in mid-test."""
+    if not machine.has_accelerator():
+        with contextlib.suppress(liquidjax.ConfigError):
+            library.load(np.dtype("float32"))
 
 
 @pytest.fixture

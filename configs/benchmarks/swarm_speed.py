@@ -18,5 +18,7 @@ def get_config() -> ConfigDict:
     config.epochs = 1
     config.repeats = 4  # Timed runs once compiled: the same number for every contender,
     config.patience_seconds = 60.0  # unless one run takes longer than this.
+    # These are also timed with a quarter of their steps visible.
+    config.quarters = {"workloads": ("compact",), "contenders": ("cached",)}
     config.race = {"seeds": 2, "seconds": 60.0, "epochs": 20, "bars": 40_000}
     return config.lock()

@@ -1,6 +1,6 @@
 """Times the swarm beside PyTorch and a plain JAX loop, on the same particles and data.
 
-The contender "ncps" is PyTorch with ncps's CfC or LTC, or with its own GRU.
+The contender "ncps" is PyTorch with ncps's CfC or LTC, or with its own GRU or LSTM.
 
 pip install ".[benchmark]"
 python experiments/benchmarks/swarm_speed.py [--config.particles=8] [--config.race.seeds=0]
@@ -17,7 +17,7 @@ from typing import Any
 from absl import app, flags
 from ml_collections import config_flags
 from speed.race import race
-from speed.workloads import Workload, fresh_processes
+from speed.workloads import IN_TORCH, QUARTERS, Workload, fresh_processes
 
 _DEFAULT = Path(__file__).parents[2] / "configs/benchmarks/swarm_speed.py"
 _CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT))
@@ -45,7 +45,7 @@ def main(_: list[str]) -> None:
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**31))
     machine = _alone("with_jax", "measure_machine")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
-    rows, races = [], []
+    rows, quarters, races = [], [], []
     for name, length in itertools.product(config.workloads, config.lengths):
         timing = (config.repeats, config.patience_seconds)
         workload = Workload(name, length, config.particles, config.epochs, config.seed, *timing)
@@ -54,6 +54,9 @@ def main(_: list[str]) -> None:
                 cache  # "native" builds the kernel, and "cached" finds it.
             )
             rows += _compare(workload, config.contenders, machine)
+            if name in config.quarters.workloads and length > 1:
+                contenders = _possible(workload, config.quarters.contenders, machine)
+                quarters += [_quarters(workload, contender) for contender in contenders]
     for seed in range(config.race.seeds):
         races.append(result := race(config.race.to_dict(), machine, seed))
         ours, theirs = result["seconds"].values()
@@ -65,7 +68,7 @@ def main(_: list[str]) -> None:
             flush=True,
         )
     if _JSON.value:
-        figures = {"machine": machine, "workloads": rows, "searches": races}
+        figures = {"machine": machine, "workloads": rows, "quarters": quarters, "searches": races}
         Path(_JSON.value).write_text(json.dumps(figures, indent=2))
 
 
@@ -76,11 +79,8 @@ def _compare(workload: Workload, contenders: list[str], machine: dict[str, Any])
     )
     print(" " * 8 + "".join(f"{title:>10}" for title, _ in _COLUMNS.values()))
     rows: list[dict] = []
+    contenders = _possible(workload, contenders, machine)
     for contender in sorted(contenders, key=lambda name: name != "ncps"):
-        if contender in ("native", "cached") and machine["accelerator"]:
-            continue
-        if contender in ("native", "cached", "plain") and workload.cell != "cfc":
-            continue
         if contender == "ncps":
             row = _alone("with_torch", "ncps", workload, machine)
         elif contender == "plain":
@@ -98,6 +98,24 @@ def _compare(workload: Workload, contenders: list[str], machine: dict[str, Any])
         cells = (format(row[k], form) if k in row else "" for k, (_, form) in _COLUMNS.items())
         print(f"{contender:8}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
     return rows
+
+
+def _possible(workload: Workload, contenders: list[str], machine: dict[str, Any]) -> list[str]:
+    has_kernel = workload.cell != "ltc" and not machine["accelerator"]
+    can_run = {
+        "native": has_kernel,
+        "cached": has_kernel,
+        "plain": workload.cell == "cfc",
+        "ncps": workload.cell in IN_TORCH,
+    }
+    return [contender for contender in contenders if can_run.get(contender, True)]
+
+
+def _quarters(workload: Workload, contender: str) -> dict[str, Any]:
+    seconds = _alone("with_jax", "quarters", workload, contender)
+    shares = ", ".join(f"{way} {seconds[way] / seconds['whole']:.0%}" for way in QUARTERS)
+    print(f"{contender}: a quarter of the steps, against {seconds['whole']:.2f} s: {shares}")
+    return {"workload": workload.name, "contender": contender, "seconds": seconds}
 
 
 def _alone(module: str, function: str, *arguments: Any) -> dict[str, Any]:

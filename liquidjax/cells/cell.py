@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from liquidjax.draws import HostKey
 from liquidjax.errors import ConfigError, check_number
 
 _PURITY = (
@@ -113,6 +115,10 @@ def uniform(
     Returns:
         The draws, in JAX's default float.
     """
+    if isinstance(key, HostKey):
+        for size in shape[:-1]:
+            key = key.fold_in(np.arange(size))
+        return key.uniform(shape[-1], low, high)
     if len(shape) < 2:
         return jax.random.uniform(key, shape, float, low, high)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(shape[0]))

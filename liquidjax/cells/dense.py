@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax.cells.cell import uniform
+from liquidjax.draws import HostKey
 
 Layers = dict[str, dict[str, Array]]
 
@@ -26,8 +28,13 @@ def layers(
     draws = uniform(key, (len(inputs), max(inputs.values()), hidden_size), -limit, limit)
     params = {name: {"kernel": draws[i, :rows]} for i, (name, rows) in enumerate(inputs.items())}
     for name in biased:
-        params[name]["bias"] = jnp.zeros(hidden_size)
+        params[name]["bias"] = constant(key, hidden_size)
     return params
+
+
+def constant(key: PRNGKeyArray, shape: int | tuple[int, ...], value: float = 0.0) -> Any:
+    """A weight that is not drawn, as the kind of array that `key` draws."""
+    return (np if isinstance(key, HostKey) else jnp).full(shape, value, float)
 
 
 def affine(params: Layers, names: str, z: Float[Array, " inputs"]) -> list[Float[Array, " hidden"]]:

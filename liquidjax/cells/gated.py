@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax.cells.cell import Cell
-from liquidjax.cells.dense import Layers, affine, layers
+from liquidjax.cells.dense import Layers, affine, constant, layers
 
 
 def _init(
@@ -27,7 +27,7 @@ def _init(
     from_units = {"h" + gate: hidden_size for gate in gates}
     params = layers(key, from_inputs | from_units, hidden_size, units)
     for name, value in biases.items():
-        params[name]["bias"] = jnp.full(hidden_size, value)
+        params[name]["bias"] = constant(key, hidden_size, value)
     return params
 
 

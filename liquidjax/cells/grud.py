@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax.cells.cell import Cell
-from liquidjax.cells.dense import Layers, affine, layers
+from liquidjax.cells.dense import Layers, affine, constant, layers
 from liquidjax.errors import ConfigError, check_number
 
 _FIRST_RATE = 0.02  # Slow, but above zero, where max(0, ·) would pass no gradient.
@@ -57,11 +57,11 @@ class Layout:
         from_units = dict.fromkeys(["hr", "hz", "hn"], hidden_size)
         params = layers(key, from_inputs | from_units, hidden_size, units, biased=from_inputs)
         clocks = self.gappy + self.has_complete_channel
-        rates = jnp.full((clocks, hidden_size), _FIRST_RATE)
-        params["state_decay"] = {"kernel": rates, "bias": jnp.zeros(hidden_size)}
+        rates = constant(key, (clocks, hidden_size), _FIRST_RATE)
+        params["state_decay"] = {"kernel": rates, "bias": constant(key, hidden_size)}
         if self.gappy:
-            rates = jnp.full(self.gappy, _FIRST_RATE)
-            params["input_decay"] = {"rate": rates, "bias": jnp.zeros(self.gappy)}
+            rates = constant(key, self.gappy, _FIRST_RATE)
+            params["input_decay"] = {"rate": rates, "bias": constant(key, self.gappy)}
         return params
 
     def step(

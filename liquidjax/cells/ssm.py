@@ -16,38 +16,47 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from liquidjax.cells.cell import Cell, time_passed
-from liquidjax.cells.dense import Layers, affine, layers
+from liquidjax.cells.dense import Layers, affine, constant, layers
 
 Units = Float[Array, " hidden"]
 
 SLOWEST_STEP, FASTEST_STEP = 0.003, 1.0
 HIGHEST_FREQUENCY = np.pi
+DEPARTURES = ("log_decay", "frequency", "log_step")
 _FORGOTTEN = 40.0  # After so many time constants, nothing is left of a mode even in float64.
 
 
 class Modes(NamedTuple):
     """The diagonal of A, and the rate at which each mode's time passes."""
 
-    decay: Units
-    frequency: Units
-    step: Units
+    decay: Float[Any, " hidden"]
+    frequency: Float[Any, " hidden"]
+    step: Float[Any, " hidden"]
+
+
+def first_modes(units: int) -> Modes:
+    """A fixed spread. Multiples of two irrational numbers fill its ranges evenly, at any width."""
+    place = np.arange(units)
+    slowness, pitch = place * (5**0.5 - 1) / 2 % 1, place * 2**0.5 % 1
+    return Modes(
+        decay=np.full(units, 0.5),
+        frequency=HIGHEST_FREQUENCY * pitch,
+        step=FASTEST_STEP * (SLOWEST_STEP / FASTEST_STEP) ** slowness,
+    )
 
 
 def modes(params: Layers) -> Modes:
     """The modes that these weights stand for.
 
-    The weights are departures from a fixed spread of modes, so weight decay pulls toward that
-    spread, and not toward one short memory. Multiples of two irrational numbers fill its ranges
-    evenly, at any width.
+    The weights are departures from `first_modes`, so weight decay pulls toward that spread, and
+    not toward one short memory.
     """
     learnt = params["modes"]
-    place = np.arange(len(learnt["log_step"]))
-    slowness, pitch = place * (5**0.5 - 1) / 2 % 1, place * 2**0.5 % 1
-    step = FASTEST_STEP * (SLOWEST_STEP / FASTEST_STEP) ** slowness
+    first = first_modes(len(learnt["log_step"]))
     return Modes(
-        decay=0.5 * jnp.exp(learnt["log_decay"]),
-        frequency=learnt["frequency"] + HIGHEST_FREQUENCY * pitch,
-        step=step * jnp.exp(learnt["log_step"]),
+        decay=first.decay * jnp.exp(learnt["log_decay"]),
+        frequency=first.frequency + learnt["frequency"],
+        step=first.step * jnp.exp(learnt["log_step"]),
     )
 
 
@@ -55,8 +64,7 @@ def _init(key: PRNGKeyArray, input_size: int, hidden_size: int, units: Any = Non
     from_inputs = dict.fromkeys(["b_real", "b_imag", "d"], input_size)
     from_units = dict.fromkeys(["c_real", "c_imag", "gate"], hidden_size)
     params = layers(key, from_inputs | from_units, hidden_size, units, biased=["d", "gate"])
-    departures = {name: jnp.zeros(hidden_size) for name in ("log_decay", "frequency", "log_step")}
-    return params | {"modes": departures}
+    return params | {"modes": {name: constant(key, hidden_size) for name in DEPARTURES}}
 
 
 def _times(a: tuple[Units, Units], b: tuple[Units, Units]) -> tuple[Units, Units]:

@@ -1,1 +1,1 @@
-"""The CfC's training as one C++ program for a CPU. The JAX code is its definition."""
+"""Training and forecasting as one C++ program for a CPU. The JAX code is its definition."""

@@ -2,18 +2,13 @@
 // backward pass only multiplies. A derivative by one of a layer's outputs is called a slope.
 #pragma once
 
-#include <array>
+#include "units.h"
 
-#include "simd.h"
+namespace kernel {
 
-namespace cfc {
-
-// In the order of the names in `network.py`.
+// In the order of the names in `layouts.py`.
 enum Mode : Size { kTau, kGated, kNoGate, kPure };
 enum Activation : Size { kLecunTanh, kSilu, kRelu, kTanh, kGelu };
-
-template <std::size_t kCount>
-using Maps = std::array<Vector, kCount>;
 
 struct Activated {
   Vector value, slope;
@@ -81,20 +76,4 @@ INLINED Pure pure(Real dt, Vector level, Vector leak, Vector u) {
   return {level - level * u * kept, by_u, 1 - u * kept, leak < 0 ? -by_rate : by_rate};
 }
 
-// The first three slopes are the cell's, and the last is the output's.
-struct Remembered {
-  Vector h, c, h_by_c, c_by_c;
-  Maps<4> slopes;
-};
-
-// c' = c σ(forget + 1) + tanh(candidate) σ(write), and h = tanh(c') σ(read).
-INLINED Remembered remember(Vector c, Maps<4> maps) {
-  Vector candidate = tanh(maps[0]), write = sigmoid(maps[1]);
-  Vector forget = sigmoid(maps[2] + 1), read = sigmoid(maps[3]);
-  Vector next = c * forget + candidate * write, shown = tanh(next);
-  Maps<4> slopes = {write * (1 - candidate * candidate), candidate * write * (1 - write),
-                    c * forget * (1 - forget), shown * read * (1 - read)};
-  return {shown * read, next, read * (1 - shown * shown), forget, slopes};
-}
-
-}  // namespace cfc
+}  // namespace kernel

@@ -1,7 +1,6 @@
 """Compiles the kernel for this processor when it is first needed, and keeps it in a cache."""
 
 import ctypes
-import functools
 import hashlib
 import os
 import platform
@@ -31,20 +30,40 @@ _INEXACT_FLAG = re.compile(
 # How a compiler admits to such a flag, when a script or a file of options gave it.
 _INEXACT_MACRO = re.compile(rb"__FAST_MATH__ 1|__FINITE_MATH_ONLY__ 1|__GCC_IEC_559 0")
 
+# By the command that builds it: a library, or what is wrong. So a failing compiler is tried once.
+_LOADED: dict[tuple[str, ...], ctypes.CDLL | str] = {}
+
 
 def load(dtype: np.dtype) -> ctypes.CDLL:
     """The kernel for float32 or float64. A `ConfigError` says why there can be none."""
+    if (command := _command(dtype)) not in _LOADED:
+        _LOADED[command] = _load(command, builds=True)
+    if isinstance(library := _LOADED[command], str):
+        raise ConfigError(library)
+    return library
+
+
+def is_built(dtype: np.dtype) -> bool:
+    """Whether `load` would give the kernel at once."""
+    try:
+        command = _command(dtype)
+        may_be_cached = command not in _LOADED and any(cache_folder().glob("kernel-*/*.so"))
+    except (ConfigError, OSError, RuntimeError):
+        return False
+    if may_be_cached and isinstance(found := _load(command, builds=False), ctypes.CDLL):
+        _LOADED[command] = found
+    return isinstance(_LOADED.get(command), ctypes.CDLL)
+
+
+def _command(dtype: np.dtype) -> tuple[str, ...]:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    command = (
+    return (
         *(_words("CXX") or ["c++"]),
         *_FLAGS,
         *(("-march=native", "-mprefer-vector-width=512") if is_x86 else ("-mcpu=native",)),
         f"-DREAL={'float' if dtype == np.float32 else 'double'}",
         *_words("LIQUIDJAX_CXXFLAGS"),
     )
-    if isinstance(library := _load(command), str):
-        raise ConfigError(library)
-    return library
 
 
 def _words(variable: str) -> list[str]:
@@ -56,9 +75,8 @@ def _words(variable: str) -> list[str]:
         ) from None
 
 
-@functools.cache
-def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
-    """The library, or what is wrong. So a compiler that fails is tried only once."""
+def _load(command: tuple[str, ...], builds: bool) -> ctypes.CDLL | str:
+    """The library, or what is wrong."""
     try:
         # The compiler's macros name its version and this processor's features: hosts that share a
         # home folder may differ in both.
@@ -71,6 +89,9 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
             )
         sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*")) if path.is_file()]
         key = _digest(b"".join([*sources, *sorted(macros.splitlines()), repr(command).encode()]))
+        if not builds:
+            path = _whole(cache_folder() / f"kernel-{key}")
+            return ctypes.CDLL(str(path)) if path else "The CPU kernel is not built yet."
         try:
             return _cached(command, cache_folder() / f"kernel-{key}")
         except (OSError, RuntimeError):  # Having no cache, or no home, costs time alone.
@@ -106,7 +127,7 @@ def _build(command: tuple[str, ...], folder: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         fresh = Path(scratch, "kernel")
         fresh.touch()
-        _run(*command, "-shared", str(_SOURCES / "epoch.cc"), "-o", str(fresh))
+        _run(*command, "-shared", str(_SOURCES / "entries.cc"), "-o", str(fresh))
         return fresh.replace(folder / f"{_digest(fresh.read_bytes())}.so")
 
 

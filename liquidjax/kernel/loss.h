@@ -3,7 +3,7 @@
 
 #include "arrays.h"
 
-namespace cfc {
+namespace kernel {
 
 // A loss that Python computes. It returns the weighted sum over `count` targets, and replaces
 // their `outputs` by its gradient.
@@ -153,4 +153,4 @@ class Targets {
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

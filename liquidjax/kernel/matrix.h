@@ -6,7 +6,7 @@
 
 #include "simd.h"
 
-namespace cfc {
+namespace kernel {
 
 // A view of rows that are `stride` numbers apart.
 struct Matrix {
@@ -23,7 +23,7 @@ class Buffer : public Matrix {
  public:
   Buffer() = default;
   // An odd number of vectors a row spreads a column over all the sets of a cache.
-  Buffer(Size rows, Size columns) : vectors_(rows * ((columns / kLanes + 2) | 1)) {
+  APART Buffer(Size rows, Size columns) : vectors_(rows * ((columns / kLanes + 2) | 1)) {
     data = reinterpret_cast<Real*>(vectors_.data());
     stride = ((columns / kLanes + 2) | 1) * kLanes;
   }
@@ -72,12 +72,16 @@ template <int kVectors, int... kLess>
 void multiply_rows(const Product& p, Size rows, std::integer_sequence<int, kLess...>) {
   static constexpr void (*kByRows[])(const Product&, Size) = {
       multiply_block<kLess + 1, kVectors>...};
-  for (Size row = 0; row < rows; row += kBlockRows) {
-    kByRows[std::min<Size>(kBlockRows, rows - row) - 1](p, row);
+  for (Size row = 0; row < rows;) {
+    // A block of very few rows waits on its own sums, so the last two share theirs evenly.
+    Size left = rows - row;
+    Size count = left <= kBlockRows ? left : std::min<Size>(kBlockRows, (left + 1) / 2);
+    kByRows[count - 1](p, row);
+    row += count;
   }
 }
 
-inline void multiply(const Product& p, Size rows, Size columns) {
+APART inline void multiply(const Product& p, Size rows, Size columns) {
   constexpr auto sizes = std::make_integer_sequence<int, kBlockRows>();
   if (columns > 2 * kLanes) return multiply_rows<3>(p, rows, sizes);
   if (columns > kLanes) return multiply_rows<2>(p, rows, sizes);
@@ -99,4 +103,4 @@ struct Panels {
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

@@ -1,101 +1,49 @@
-// A network's layers, and its weights in the order in which products read them.
+// The layers' weights, in the order in which products read them.
 #pragma once
 
-#include "equations.h"
-#include "matrix.h"
+#include "spec.h"
+#include "team.h"
 
-namespace cfc {
+namespace kernel {
 
-// An affine map of `[x, z]`: `features` of the step's input, then `inputs` units. The last three
-// fields say where its tensors start in JAX's flat vector of weights.
-struct LayerSpec {
-  Size features, inputs, outputs;
-  Size bias_at, features_at, inputs_at;
-};
-
-// `layers` are in the order in which they run: mixed memory's, the backbone's, the heads, the level
-// and leak of mode "pure", and the readout.
-struct Spec {
-  Mode mode;
-  Activation activation;
-  Size features, hidden, depth, width, has_memory, is_pooled;
-  double gain, dropout, tau_min, tau_max, dt_zero, time_scale;
-  Size layer_count;
-  const LayerSpec* layers;
-};
-
-// Its matrix has the bias as its first row, then a row for each feature and input.
 struct Layer : LayerSpec {
-  Panels matrix, transposed;  // Only the inputs' rows are transposed, since x needs no gradient.
-};
+  Panels matrix;
+  Panels to_features, to_inputs;  // The transposes of its rows for those.
+  Real *weights = nullptr, *transposes = nullptr;
 
-class Network : public Spec {
- public:
-  std::vector<Layer> all;
-  Size size = 0;  // Of the weights in panels. A gradient and the optimizer's moments are alike.
-  Buffer weights;
-
-  Network(const Spec& spec, Real* flat) : Spec(spec) {
-    Size transposed_size = 0;
-    for (Size i = 0; i < layer_count; ++i) {
-      const LayerSpec& layer = layers[i];
-      Panels matrix{size, 1 + layer.features + layer.inputs, layer.outputs};
-      Panels transposed{transposed_size, whole_vectors(layer.outputs), layer.inputs};
-      all.push_back({layer, matrix, transposed});
-      size = matrix.end();
-      transposed_size = transposed.end();
-    }
-    weights = packed(flat);
-    transposed_ = Buffer(1, transposed_size);
-  }
-
-  Size first() const { return has_memory; }
-  Size heads() const { return first() + depth; }
-  Size level() const { return heads() + 1; }
-  Size leak() const { return heads() + 2; }
-  Size readout() const { return layer_count - 1; }
-
-  Buffer packed(Real* flat) const {
-    Buffer panels(1, size);
-    copy(flat, panels.data, true);
-    return panels;
-  }
-
-  void unpack(const Matrix& panels, Real* flat) const { copy(flat, panels.data, false); }
+  Vector bias(Size column) const { return load(matrix.at(weights, column).data); }
 
   // y = bias + z kernel, from the first `columns` of z alone.
-  void apply(Size index, Matrix z, Size columns, Size rows, Matrix y) const {
-    const Layer& layer = all[index];
-    for (Size j = 0; j < layer.outputs; j += kPanelColumns) {
-      Matrix panel = layer.matrix.at(weights.data, j), bias = {panel.data, 0};
+  APART void apply(Matrix z, Size columns, Size rows, Matrix y) const {
+    for (Size j = 0; j < outputs; j += kPanelColumns) {
+      Matrix panel = matrix.at(weights, j), bias = {panel.data, 0};
       multiply({z.data, z.stride, 1, panel.from(1), bias, y.from(0, j), columns}, rows,
-               layer.outputs - j);
+               outputs - j);
     }
   }
 
-  // d_z = d_y kernelᵀ, or with `adds`, d_z += d_y kernelᵀ.
-  void pull_back(Size index, Matrix d_y, Size rows, Matrix d_z, bool adds) const {
+  // d_z = d_y kernelᵀ, or with `adds`, d_z += d_y kernelᵀ, for one of the two transposes.
+  APART void pull_back(const Panels& transposed, Matrix d_y, Size rows, Matrix d_z,
+                       bool adds) const {
     static Real zeros[kPanelColumns];
-    const Layer& layer = all[index];
-    for (Size j = 0; j < layer.inputs; j += kPanelColumns) {
-      Matrix panel = layer.transposed.at(transposed_.data, j), result = d_z.from(0, j);
+    for (Size j = 0; j < transposed.columns; j += kPanelColumns) {
+      Matrix panel = transposed.at(transposes, j), result = d_z.from(0, j);
       Matrix start = adds ? result : Matrix{zeros, 0};
-      multiply({d_y.data, d_y.stride, 1, panel, start, result, layer.outputs}, rows,
-               layer.inputs - j);
+      multiply({d_y.data, d_y.stride, 1, panel, start, result, outputs}, rows,
+               transposed.columns - j);
     }
   }
 
-  // Brings a layer's transpose up to date with its weights.
-  void transpose_layer(Size index) {
-    const Layer& layer = all[index];
-    for (Size j = 0; j < layer.outputs; j += kLanes) {
-      Matrix from = layer.matrix.at(weights.data, j).from(1 + layer.features);
-      for (Size i = 0; i < layer.inputs; i += kLanes) {
-        Matrix to = layer.transposed.at(transposed_.data, i).from(j);
+  // Brings one of the transposes up to date with the rows from `first_row` on.
+  void transpose_rows(Size first_row, const Panels& transposed) const {
+    for (Size j = 0; j < outputs; j += kLanes) {
+      Matrix from = matrix.at(weights, j).from(first_row);
+      for (Size i = 0; i < transposed.columns; i += kLanes) {
+        Matrix to = transposed.at(transposes, i).from(j);
         Vector square[kLanes];
 #pragma GCC unroll 16
         for (int k = 0; k < kLanes; ++k) {
-          square[k] = i + k < layer.inputs ? load(from[i + k]) : Vector{};
+          square[k] = i + k < transposed.columns ? load(from[i + k]) : Vector{};
         }
         transpose(square);
 #pragma GCC unroll 16
@@ -103,28 +51,101 @@ class Network : public Spec {
       }
     }
   }
+};
 
- private:
-  Buffer transposed_;
+// What an optimizer moves: a network's own weights, or an adapter's.
+class Trainee {
+ public:
+  Size size = 0;  // In whole vectors. The weights, their gradient and its moments are alike.
+  Buffer weights, gradient;
 
-  void copy(Real* flat, Real* panels, bool packs) const {
-    for (const Layer& layer : all) {
-      for (Size j = 0; j < layer.outputs; j += kPanelColumns) {
-        Matrix panel = layer.matrix.at(panels, j);
-        Size bytes = std::min(kPanelColumns, layer.outputs - j) * sizeof(Real);
-        for (Size i = 0; i < layer.matrix.rows; ++i) {
-          Real* row = flat + flat_row(layer, i) + j;
-          std::memcpy(packs ? panel[i] : row, packs ? row : panel[i], bytes);
+  // From JAX's flat vector, and back.
+  virtual Buffer packed(const Real* flat) const = 0;
+  virtual void unpack(const Matrix& packed, Real* flat) const = 0;
+
+  // Moves each weight that reads the step's input towards zero, by `most` or until it is there.
+  virtual void shrink_inputs(Real /* most */) {}
+};
+
+class Network final : public Trainee {
+ public:
+  const Spec& spec;
+  std::vector<Layer> layers;
+
+  // Its weights start at zero. Only one that `trains` has a gradient, and can go backward.
+  Network(const Spec& spec, bool trains) : spec(spec) {
+    Size transposes_size = 0;
+    for (const LayerSpec& layer : spec.layers) {
+      Panels matrix{size, 1 + layer.features + layer.inputs, layer.outputs};
+      Panels to_features{transposes_size, whole_vectors(layer.outputs), layer.pulled};
+      Panels to_inputs{to_features.end(), whole_vectors(layer.outputs), layer.inputs};
+      layers.push_back({layer, matrix, to_features, to_inputs});
+      size = matrix.end();
+      transposes_size = to_inputs.end();
+    }
+    weights = Buffer(1, size);
+    gradient = Buffer(trains, size);
+    transposes_ = Buffer(trains, transposes_size);
+    for (Layer& layer : layers) {
+      layer.weights = weights.data;
+      layer.transposes = transposes_.data;
+    }
+  }
+
+  void assign(const Real* flat) { pack(flat, weights); }
+
+  void transpose(Team& team) const {
+    team.run(layers.size(), [&](Size i) {
+      layers[i].transpose_rows(1, layers[i].to_features);
+      layers[i].transpose_rows(1 + layers[i].features, layers[i].to_inputs);
+    });
+  }
+
+  Buffer packed(const Real* flat) const override {
+    Buffer panels(1, size);
+    pack(flat, panels);
+    return panels;
+  }
+
+  void unpack(const Matrix& panels, Real* flat) const override {
+    for_runs(panels, [&](Real* run, Size at, Size count) { std::copy_n(run, count, flat + at); });
+  }
+
+  void shrink_inputs(Real most) override {
+    for (const Layer& layer : layers) {
+      for (Size j = 0; j < layer.outputs; j += kLanes) {
+        Matrix rows = layer.matrix.at(weights.data, j).from(1);
+        for (Size i = 0; i < layer.shrunk; ++i) {
+          Vector own = load(rows[i]);
+          store(rows[i], own - at_most(at_least(own, -most), most));
         }
       }
     }
   }
 
-  static Size flat_row(const Layer& layer, Size row) {
-    if (row == 0) return layer.bias_at;
-    if (row <= layer.features) return layer.features_at + (row - 1) * layer.outputs;
-    return layer.inputs_at + (row - 1 - layer.features) * layer.outputs;
+ private:
+  Buffer transposes_;
+
+  void pack(const Real* flat, const Matrix& panels) const {
+    for_runs(panels, [&](Real* run, Size at, Size count) { std::copy_n(flat + at, count, run); });
+  }
+
+  // Calls `visit(run, at, count)` for each run of weights that are neighbours in `panels` and in
+  // the flat vector, where it starts `at`.
+  template <class Visit>
+  void for_runs(const Matrix& panels, Visit visit) const {
+    for (const Block& block : spec.blocks) {
+      for (Size j = 0; j < block.columns;) {
+        Size column = block.column + j;
+        Size count = std::min(block.columns - j, kPanelColumns - column % kPanelColumns);
+        Matrix panel = layers[block.layer].matrix.at(panels.data, column).from(block.row);
+        for (Size i = 0; i < block.rows; ++i) {
+          visit(panel[i], block.start + i * block.columns + j, count);
+        }
+        j += count;
+      }
+    }
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "network.h"
-#include "team.h"
 
-namespace cfc {
+namespace kernel {
 
 // Replaces a flat gradient by the update to the flat `params`, clipping included.
 using RuleCallback = void (*)(Real* gradient, const Real* params);
@@ -35,45 +34,42 @@ inline double squared_norm(const Real* values, Size count) {
 
 class Optimizer {
  public:
-  Buffer gradient;  // Of the weighted sum of a batch's losses. A step takes it, and clears it.
-
-  Optimizer(Network& network, const Rule& rule, State& state, Team& team)
-      : gradient(1, network.size), net_(network), rule_(rule), state_(state), team_(team) {
-    if (state.mean) mean_ = network.packed(state.mean);
-    if (state.variance) variance_ = network.packed(state.variance);
-    transpose();
+  Optimizer(Trainee& trainee, const Rule& rule, State& state, Team& team)
+      : trainee_(trainee), rule_(rule), state_(state), team_(team) {
+    if (state.mean) mean_ = trainee.packed(state.mean);
+    if (state.variance) variance_ = trainee.packed(state.variance);
   }
 
-  // `weight` is the batch's, and `factor` is on the learning rate.
+  // Takes the trainee's gradient, and clears it. `weight` is the batch's, and `factor` is on the
+  // learning rate.
   Norms step(Real weight, Real factor) {
     ++state_.steps;
     Real norm = norm_of([&](Size first, Size end) {
-      return squared_norm(gradient.data + first, end - first);
+      return squared_norm(trainee_.gradient.data + first, end - first);
     }) / weight;
     Real clip = rule_.gradient_clip, scale = (norm < clip ? 1 : clip / norm) / weight;
     double update = rule_.kind == Rule::kAdamW ? adamw(scale, factor)
                     : rule_.kind == Rule::kSgd ? sgd(scale, factor)
                                                : call_back(weight, factor);
-    if (rule_.input_l1 > 0) shrink_inputs(rule_.learning_rate * factor * rule_.input_l1);
-    transpose();
+    if (rule_.input_l1 > 0) trainee_.shrink_inputs(rule_.learning_rate * factor * rule_.input_l1);
     return {norm, update};
   }
 
   // The gradient so far, in JAX's order.
   Real* flat_gradient() {
     flat_.resize(state_.size);
-    net_.unpack(gradient, flat_.data());
+    trainee_.unpack(trainee_.gradient, flat_.data());
     return flat_.data();
   }
 
   void save() {
-    net_.unpack(net_.weights, state_.params);
-    if (state_.mean) net_.unpack(mean_, state_.mean);
-    if (state_.variance) net_.unpack(variance_, state_.variance);
+    trainee_.unpack(trainee_.weights, state_.params);
+    if (state_.mean) trainee_.unpack(mean_, state_.mean);
+    if (state_.variance) trainee_.unpack(variance_, state_.variance);
   }
 
  private:
-  Network& net_;
+  Trainee& trainee_;
   const Rule& rule_;
   State& state_;
   Team& team_;
@@ -81,31 +77,14 @@ class Optimizer {
   std::vector<Real> flat_;
   std::vector<double> squares_;
 
-  void transpose() {
-    team_.run(net_.layer_count, [&](Size layer) { net_.transpose_layer(layer); });
-  }
-
-  // Moves each weight that reads the step's input towards zero, by `most` or until it is there.
-  void shrink_inputs(Real most) {
-    for (const Layer& layer : net_.all) {
-      for (Size j = 0; j < layer.outputs; j += kLanes) {
-        Matrix kernel = layer.matrix.at(net_.weights.data, j).from(1);
-        for (Size i = 0; i < layer.features; ++i) {
-          Vector weights = load(kernel[i]);
-          store(kernel[i], weights - at_most(at_least(weights, -most), most));
-        }
-      }
-    }
-  }
-
   // The root of the sum of `squares(first, end)` over parts of the weights. The parts are the same
   // for any number of threads, and so is the rounding.
   template <class Squares>
   double norm_of(Squares squares) {
     constexpr Size kPart = 1 << 13;
-    squares_.resize((net_.size + kPart - 1) / kPart);
+    squares_.resize((trainee_.size + kPart - 1) / kPart);
     team_.run(squares_.size(), [&](Size i) {
-      squares_[i] = squares(i * kPart, std::min(net_.size, (i + 1) * kPart));
+      squares_[i] = squares(i * kPart, std::min(trainee_.size, (i + 1) * kPart));
     });
     double total = 0;
     for (double part : squares_) total += part;
@@ -115,7 +94,8 @@ class Optimizer {
   // Adds `update(i, gradient, weights)` to each vector of the weights, and returns the norm of it.
   template <class Update>
   double descend(Update update) {
-    return norm_of([update, gradient = gradient.data, all = net_.weights.data](Size i, Size end) {
+    Real *gradient = trainee_.gradient.data, *all = trainee_.weights.data;
+    return norm_of([=](Size i, Size end) {
       Update own = update;  // A local copy, so that its constants can stay in registers.
       Vector squares = {};
       for (Real *g = gradient, *w = all; i < end; i += kLanes) {
@@ -158,11 +138,11 @@ class Optimizer {
   double call_back(Real weight, Real factor) {
     Real* flat = flat_gradient();
     for (Size i = 0; i < state_.size; ++i) flat[i] /= weight;
-    net_.unpack(net_.weights, state_.params);
+    trainee_.unpack(trainee_.weights, state_.params);
     rule_.callback(flat, state_.params);
-    Buffer updates = net_.packed(flat);
+    Buffer updates = trainee_.packed(flat);
     return descend([&](Size i, Vector, Vector) { return factor * load(updates.data + i); });
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-namespace cfc {
+namespace kernel {
 
 typedef std::uint32_t Counters __attribute__((vector_size(4 * kLanes)));
 
@@ -43,4 +43,4 @@ INLINED Vector uniform(Key key, Size first) {
   return (Vector)(bits >> (kBits - kMantissaBits) | (Words)splat(1)) - 1;
 }
 
-}  // namespace cfc
+}  // namespace kernel

@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace cfc {
+namespace kernel {
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64, kRegisters = 32;
@@ -36,16 +36,16 @@ constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
 
 // For a function that must dissolve into its caller's loop, so that its vectors stay in registers.
 #define INLINED inline __attribute__((always_inline))
+// For a function that has many callers and gains nothing in them. The build is then much shorter.
+#define APART __attribute__((noinline))
 
 constexpr Size whole_vectors(Size count) { return (count + kLanes - 1) / kLanes * kLanes; }
 
-INLINED Vector load(const Real* from) {
-  Vector vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
-}
+// Unlike `memcpy`, a store of this type tells the compiler that no pointer or size has changed.
+typedef Real Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(Real))));
 
-INLINED void store(Real* to, Vector vector) { std::memcpy(to, &vector, sizeof vector); }
+INLINED Vector load(const Real* from) { return *reinterpret_cast<const Unaligned*>(from); }
+INLINED void store(Real* to, Vector vector) { *reinterpret_cast<Unaligned*>(to) = vector; }
 
 INLINED Vector splat(Real value) { return value - Vector{}; }
 
@@ -61,8 +61,8 @@ INLINED Lanes lane_numbers() {
 }
 
 // `vector` in the first `count` lanes, and `rest` in the others.
-INLINED Vector first_lanes(Size count, Vector vector, Real rest) {
-  return lane_numbers<Vector>() < Real(count) ? vector : splat(rest);
+INLINED Vector first_lanes(Size count, Vector vector, Vector rest) {
+  return lane_numbers<Vector>() < Real(count) ? vector : rest;
 }
 
 INLINED double sum(Vector vector) {
@@ -142,11 +142,40 @@ INLINED Vector exp(Vector x) {
 
 INLINED Vector sigmoid(Vector x) { return 1 / (1 + exp(-x)); }
 
-// From e²ˣ − 1, which keeps its precision near zero.
+// eˣ − 1, which keeps its precision near zero. An x beyond ±40 counts as that.
+INLINED Vector expm1(Vector x) {
+  auto [power, excess] = split_exp(at_most(at_least(x, -40), 40));
+  return power * excess + (power - 1);
+}
+
 INLINED Vector tanh(Vector x) {
-  auto [power, excess] = split_exp(at_most(at_least(x + x, -40), 40));
-  Vector less_one = power * excess + (power - 1);
+  Vector less_one = expm1(x + x);
   return less_one / (less_one + 2);
+}
+
+// Taylor's series of cos r if k is 0, or of sin(r) / r if it is 1, given r².
+template <int k>
+INLINED Vector wave_series(Vector square, double coefficient = 1) {
+  if constexpr (k >= (kIsSingle ? 12 : 22)) {
+    return splat(coefficient);
+  } else {
+    double next = -coefficient / ((k + 1) * (k + 2));
+    return Real(coefficient) + square * wave_series<k + 2>(square, next);
+  }
+}
+
+struct Wave {
+  Vector sine, cosine;
+};
+
+// Of x less the nearest multiple of π, so both may have the wrong sign, and a product never has.
+INLINED Wave half_turn(Vector x) {
+  constexpr long double kPi = 3.14159265358979323846264338327950288L;
+  constexpr Real kRounder = Real(Word{3} << (kMantissaBits - 1));
+  Vector turns = (x * Real(1 / kPi) + kRounder) - kRounder;
+  Vector r = x - turns * Real(kPi) - turns * Real(kPi - Real(kPi));
+  r = at_most(at_least(r, -2), 2);  // An x too large to have a fraction must not overflow.
+  return {r * wave_series<1>(r * r), wave_series<0>(r * r)};
 }
 
 // In single precision, formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
@@ -190,4 +219,4 @@ class FlushToZero {
 #endif
 };
 
-}  // namespace cfc
+}  // namespace kernel

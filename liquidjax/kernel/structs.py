@@ -1,7 +1,8 @@
 """The kernel's arguments. Each has the fields of the C++ struct of its name, in their order."""
 
 import ctypes
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,15 +25,62 @@ class _Struct(ctypes.Structure):
         super().__init__(**values | arrays)
 
 
-class Spec(_Struct):
-    """A network's form, sizes and layers."""
+class LayerSpec(_Struct):
+    """The sizes of one affine map."""
 
+    _fields_ = _fields(Size, "features inputs outputs unbiased pulled shrunk")
+
+
+class Block(_Struct):
+    """Where a tensor lies in a layer, and in the flat weights."""
+
+    _fields_ = _fields(Size, "layer row column rows columns start")
+
+
+class CellSpec(_Struct):
+    """A cell's kind, sizes and constants."""
+
+    CFC, GRU, LSTM, GRU_D, STATE_SPACE = range(5)
     _fields_ = (
-        *_fields(Size, "mode activation features hidden depth width has_memory is_pooled"),
-        *_fields(Number, "gain dropout tau_min tau_max dt_zero time_scale"),
-        ("layer_count", Size),
-        ("layers", Address),
+        *_fields(Size, "kind features hidden"),
+        *_fields(Number, "dropout dt_zero time_scale"),
+        *_fields(Size, "mode activation depth width has_memory"),
+        *_fields(Number, "gain tau_min tau_max"),
+        ("gappy", Size),
+        ("first_modes", Address),
     )
+
+
+class ChainSpec(_Struct):
+    """One network: so many cells in series, and a readout."""
+
+    _fields_ = _fields(Size, "cells is_pooled")
+
+
+class Update(_Struct):
+    """An adapter's update of one frozen matrix."""
+
+    _fields_ = (*_fields(Size, "start rows columns rank a b"), ("scale", Number))
+
+
+class List(_Struct):
+    """Some structs of one kind, or some numbers."""
+
+    _fields_ = (("items", Address), ("count", Size))
+
+    @classmethod
+    def of(cls, items: Sequence[_Struct] | np.ndarray) -> Self:
+        if isinstance(items, np.ndarray):
+            return cls(items=items, count=len(items))
+        made = cls(items=np.frombuffer(b"".join(map(bytes, items)), np.int64), count=len(items))
+        made._values["originals"] = items  # They keep alive what they point to.
+        return made
+
+
+class Spec(_Struct):
+    """One network, or an adapter of the average of some."""
+
+    _fields_ = _fields(List, "chains cells layers blocks updates frozen")
 
 
 class Arrays(_Struct):
@@ -62,7 +110,7 @@ class Work(_Struct):
         ("arrays", Arrays),
         ("loss", Loss),
         ("index", Address),
-        *_fields(Size, "count tile stretch most_steps"),
+        *_fields(Size, "count tile stretch"),
         ("threads", ctypes.POINTER(Size)),
     )
 

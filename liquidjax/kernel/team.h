@@ -10,7 +10,7 @@
 
 #include "simd.h"
 
-namespace cfc {
+namespace kernel {
 
 class Team {
  public:
@@ -89,4 +89,4 @@ class Team {
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

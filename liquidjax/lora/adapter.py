@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt32
 
+from liquidjax.draws import HostKey
 from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.lora import paths
 
@@ -107,7 +108,7 @@ def init(
     def start(path: str, target: Array) -> Factors:
         wide = np.float32 if target.dtype.itemsize < 4 else target.dtype
         own = jax.dtypes.canonicalize_dtype(wide) if dtype is None else dtype
-        b = jnp.zeros((rank, target.shape[1]), own)
+        b = (np if isinstance(key, HostKey) else jnp).zeros((rank, target.shape[1]), own)
         return Factors(draws[path].astype(own), b, float(alpha), bool(rslora), float(dropout))
 
     return {path: start(path, target) for path, target in chosen.items()}
@@ -118,17 +119,20 @@ def _first_factors(
 ) -> dict[str, Float[Array, "inputs rank"]]:
     """A key for each column, but one draw for each fan-in, since draws are slow to compile."""
 
-    def column(fan_in: int, own_salt: Array) -> Float[Array, " inputs"]:
+    def columns(fan_in: int, salts: UInt32[np.ndarray, " n"]) -> Float[Any, "inputs n"]:
         limit = (3 / max(fan_in, 1)) ** 0.5
-        column_key = jax.random.fold_in(key, own_salt)
-        return jax.random.uniform(column_key, (fan_in,), minval=-limit, maxval=limit)
+        if isinstance(key, HostKey):
+            return key.fold_in(salts).uniform(fan_in, -limit, limit).T
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, salts)
+        draw = functools.partial(jax.random.uniform, shape=(fan_in,), minval=-limit, maxval=limit)
+        return jax.vmap(draw, out_axes=1)(keys)
 
     draws: dict[str, Array] = {}
+    split: Any = np.split if isinstance(key, HostKey) else jnp.split
     for fan_in in set(fan_ins.values()):
         alike = [path for path in fan_ins if fan_ins[path] == fan_in]
-        salts = jnp.asarray([salt(f"{path}[{i}]") for path in alike for i in range(rank)])
-        columns = jax.vmap(functools.partial(column, fan_in), out_axes=1)(salts)
-        draws.update(zip(alike, jnp.split(columns, len(alike), axis=1), strict=True))
+        salts = np.array([salt(f"{path}[{i}]") for path in alike for i in range(rank)])
+        draws.update(zip(alike, split(columns(fan_in, salts), len(alike), axis=1), strict=True))
     return draws
 
 
@@ -223,7 +227,8 @@ def pad(adapter: Adapter, envelope: int) -> Adapter:
         if factors.rank > envelope:
             raise ConfigError(f"{path} has rank {factors.rank}, which {envelope} cannot hold.")
         none, extra = (0, 0), (0, envelope - factors.rank)
-        a, b = jnp.pad(factors.a, (none, extra)), jnp.pad(factors.b, (extra, none))
+        xp: Any = np if isinstance(factors.a, np.ndarray) else jnp
+        a, b = xp.pad(factors.a, (none, extra)), xp.pad(factors.b, (extra, none))
         return Factors(a, b, float(envelope))
 
     return {path: widened(path, factors) for path, factors in adapter.items()}

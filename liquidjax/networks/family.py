@@ -134,14 +134,11 @@ class Family(abc.ABC, Generic[OwnSpec]):
         """`scan`, and then any pooling. Every forecast is this."""
         if not self.is_pooled:
             return self.scan(spec, params, traced, state, steps)
-        own, count, mean = jnp.split(state, [spec.state_size, spec.state_size + 1])
+        own, pooled = jnp.split(state, [spec.state_size])
         outputs, own = self.scan(spec, params, traced, own, steps)
         visible = jnp.ones(len(outputs)) if steps.mask is None else jnp.asarray(steps.mask)
-        visible = visible.astype(outputs.dtype)[:, None]
-        counts = count[None] + visible.cumsum(axis=0)
-        # The readout is linear, so the mean of the outputs is the output of the mean.
-        means = mean[None] + (visible * (outputs - mean[None])).cumsum(axis=0) / counts.clip(min=1)
-        return means, jnp.concatenate([own, counts[-1], means[-1]])
+        means, pooled = running_mean(outputs, visible, pooled)
+        return means, jnp.concatenate([own, pooled])
 
     def input_weights(self, spec: OwnSpec) -> PyTree:
         """For each tensor, whether it is a matrix that reads the inputs."""
@@ -211,6 +208,24 @@ class Family(abc.ABC, Generic[OwnSpec]):
     def time_constant(self, spec: OwnSpec) -> float:
         """The longest that the network can have, or zero if its form sets no such bound."""
         return 0.0
+
+
+def running_mean(
+    outputs: Float[Any, "*n time outputs"],
+    visible: Bool[Any, "*n time"],
+    pooled: Float[Any, "*n 1+outputs"],
+) -> tuple[Float[Any, "*n time outputs"], Float[Any, "*n 1+outputs"]]:
+    """The mean of the visible outputs so far, in JAX or NumPy, and what is `pooled` after them.
+
+    That is the count of the steps, and then their mean. The readout is linear, so the mean of the
+    outputs is the output of the mean.
+    """
+    xp = np if isinstance(outputs, np.ndarray) else jnp
+    count, mean = xp.split(pooled[..., None, :], [1], axis=-1)
+    visible = visible.astype(outputs.dtype)[..., None]
+    counts = count + visible.cumsum(axis=-2)
+    means = mean + (visible * (outputs - mean)).cumsum(axis=-2) / counts.clip(min=1)
+    return means, xp.concatenate([counts[..., -1, :], means[..., -1, :]], axis=-1)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from liquidjax.cells.cell import Cell, first_weights, is_built_in, next_state, state_size, uniform
+from liquidjax.cells.dense import constant
 from liquidjax.cfc.cell import dense
+from liquidjax.draws import BlankKey, HostKey
 from liquidjax.errors import ConfigError
 from liquidjax.hyperparameters import HYPERPARAMETERS, Catalogue, Hyperparameter
 from liquidjax.networks.family import Family, Steps
@@ -20,6 +22,9 @@ _COMMON = {
     "hidden_size": HYPERPARAMETERS["hidden_size"],
     "dropout": dataclasses.replace(HYPERPARAMETERS["dropout"], default=0.0),
 }
+# Tracing a cell for each width can take longer than the CPU kernel takes to train it. So these
+# draw their weights from a `HostKey` too, and state their `step_floats` for each input and unit.
+_UNTRACED = {"gru": (4, 22), "lstm": (4, 30), "grud": (12, 32), "ssm": (4, 58)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +89,14 @@ class Recurrent(Family[CellSpec]):
         own, last = jax.random.split(key)
         sizes = spec.input_size, spec.hidden_size
         params = {"cell": first_weights(self.cell, own, *sizes, traced.units)}
-        if spec.output_size is not None:
-            limit = (3 / (spec.hidden_size if traced.units is None else traced.units)) ** 0.5
-            kernel = uniform(last, (spec.hidden_size, spec.output_size), -limit, limit)
-            params["readout"] = {"kernel": kernel, "bias": jnp.zeros(spec.output_size)}
+        params |= _first_readout(last, spec, traced.units)
         return params if traced.shapes is None else jax.tree.map(_zeroed, params, traced.shapes)
+
+    def init_on_host(self, key: HostKey, spec: CellSpec) -> PyTree:
+        """What `init` gives at the true size, in NumPy, for a cell that is never traced for it."""
+        own, last = key.split()
+        params = {"cell": self.cell.init(own, spec.input_size, spec.hidden_size)}
+        return params | _first_readout(last, spec)
 
     def unroll(
         self,
@@ -191,10 +199,31 @@ class Recurrent(Family[CellSpec]):
         sizes = self.spec({"hidden_size": spec.hidden_size}, spec.input_size, spec.output_size)
         return _shapes(self, sizes, jax.dtypes.canonicalize_dtype(float))
 
+    def step_floats(self, spec: CellSpec) -> int:
+        if _is_traced(self.cell):
+            return super().step_floats(spec)
+        for_input, for_unit = _UNTRACED[self.name]
+        return for_input * spec.input_size + for_unit * spec.hidden_size
+
 
 @functools.lru_cache(maxsize=1024)
 def _shapes(family: Recurrent, spec: CellSpec, dtype: np.dtype) -> PyTree:
-    return jax.eval_shape(lambda: family.init(jax.random.key(0), spec, Traced(0.0, {})))
+    if _is_traced(family.cell):
+        return jax.eval_shape(lambda: family.init(jax.random.key(0), spec, Traced(0.0, {})))
+    blank = family.init_on_host(BlankKey(), spec)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype), blank)
+
+
+def _is_traced(cell: Cell) -> bool:
+    return cell.name not in _UNTRACED or not is_built_in(cell)
+
+
+def _first_readout(key: Any, spec: CellSpec, units: Any = None) -> dict[str, PyTree]:
+    if spec.output_size is None:
+        return {}
+    limit = (3 / (spec.hidden_size if units is None else units)) ** 0.5
+    kernel = uniform(key, (spec.hidden_size, spec.output_size), -limit, limit)
+    return {"readout": {"kernel": kernel, "bias": constant(key, spec.output_size)}}
 
 
 def _zeroed(tensor: Float[Array, "*shape"], true: Int[Array, " axes"]) -> Float[Array, "*shape"]:

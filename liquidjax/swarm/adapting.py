@@ -1,24 +1,26 @@
 """The adapter trainer: a low-rank update of a trained model, on any sequences."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
-from liquidjax import lora
-from liquidjax.errors import COUNT, ConfigError, DataError, check_number
-from liquidjax.hyperparameters import Hyperparameter
-from liquidjax.lora.adapter import Adapter, Factors, check_fit, pad, trim
+from liquidjax import lora, machine
+from liquidjax.errors import ConfigError, DataError, check_number
+from liquidjax.kernel import library
+from liquidjax.kernel.first_weights import Key
+from liquidjax.kernel.network import is_implemented
+from liquidjax.lora.adapter import Adapter, Factors, check_fit, trim
 from liquidjax.lora.paths import Targets, by_path
-from liquidjax.networks import Family, Spec, Steps
+from liquidjax.networks.adapted import Adapted
 from liquidjax.swarm.data.sequences import Sequences
 from liquidjax.swarm.evaluation import set_up, with_defaults
-from liquidjax.swarm.model import Model, by_network
+from liquidjax.swarm.model import Model
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training import Observer
 from liquidjax.swarm.trial import Trial
@@ -38,7 +40,7 @@ def adapt(
 ) -> Trial:
     """Trains a low-rank update of a model's weights, which themselves stay as they are.
 
-    Each rank is tried at each learning rate, all in one batch, and validation picks the best.
+    Each rank is tried at each learning rate, side by side, and validation picks the best.
 
     Args:
         trial: A trial with weights, or a model of any cells. An average is adapted as a whole.
@@ -75,7 +77,8 @@ def adapt(
     rates = [{"learning_rate": rate} for rate in _several(own.pop("learning_rate", ()))] or [{}]
     if settings.get("loss") is None:
         settings = {"output_weights": model.output_weights} | settings | {"loss": model.loss}
-    settings = with_defaults({"layout": "single"} | settings) | {"init": trial if is_one else None}
+    settings = {"layout": _usual_layout(model, settings.get("backend", "auto"))} | settings
+    settings = with_defaults(settings) | {"init": trial if is_one else None}
     parser, swarm, budget = set_up(train, validation, settings, frozen=model)
     particles = [parser.particle(own | rate) for rate in rates]
     if is_one:  # Its dropout or its time constants may have been changed.
@@ -85,7 +88,8 @@ def adapt(
         model = dataclasses.replace(model, networks=(network,))
     model = dataclasses.replace(model, loss=swarm.loss, output_weights=swarm.output_weights)
 
-    starts = [start] if start else _draw(model.params, rank, alpha, targets, particles[0]["seed"])
+    seed, backend = particles[0]["seed"], swarm.plan.backend
+    starts = [start] if start else _draw(model.params, rank, alpha, targets, seed, backend)
     family = Adapted(tuple((n.family, n.spec) for n in model.networks), tuple(starts))
     members = [(number, particle) for number in range(len(starts)) for particle in particles]
     if len(members) > 1 and validation is None and settings["folds"] is None:
@@ -112,126 +116,14 @@ def adapt(
     return dataclasses.replace(min(candidates, key=budget.rank), candidates=candidates)
 
 
-class Start(NamedTuple):
-    """What sets one member apart: its first factors, padded, and each target's scale."""
-
-    factors: Adapter
-    scales: dict[str, float]
-
-
-@dataclasses.dataclass(frozen=True)
-class AdapterSpec:
-    """One of a family's `starts`, by its place. Their envelope has none."""
-
-    start: int | None
-    rank: int
-    input_size: int
-    output_size: int
-    hidden_size = state_size = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Adapted(Family[AdapterSpec]):
-    """The adapters of an average of `networks`, whose own weights are frozen.
-
-    Every array reaches a program as a traced value, so like models share one whatever they hold.
-    """
-
-    networks: tuple[tuple[Family, Spec], ...]
-    starts: tuple[Adapter, ...] = dataclasses.field(default=(), compare=False)
-
-    name = "adapter"
-    hyperparameters = {"start": Hyperparameter(0, None, COUNT | {"at_least": 0})}  # noqa: RUF012
-
-    def spec(self, values: Mapping[str, Any], inputs: int, outputs: int) -> AdapterSpec:
-        rank = max(factors.rank for factors in self.starts[values["start"]].values())
-        return AdapterSpec(values["start"], rank, inputs, outputs)
-
-    def kind(self, spec: AdapterSpec) -> Hashable:
-        return None
-
-    def envelope(self, specs: Sequence[AdapterSpec], round_up: Callable) -> AdapterSpec:
-        return dataclasses.replace(specs[0], start=None, rank=max(spec.rank for spec in specs))
-
-    def traced(self, envelope: AdapterSpec, specs: Sequence[AdapterSpec]) -> list[Start]:
-        starts = (self.starts[spec.start or 0] for spec in specs)
-        return [
-            Start(pad(start, envelope.rank), {path: f.scale for path, f in start.items()})
-            for start in starts
-        ]
-
-    def init(self, key: PRNGKeyArray, spec: AdapterSpec, start: Start) -> Adapter:
-        return _widened(start.factors)
-
-    def unroll(
-        self,
-        spec: AdapterSpec,
-        adapter: Adapter,
-        traced: PyTree,
-        x: Array,
-        dt: Any,
-        mask: Any,
-        keys: Any,
-    ) -> Float[Array, "time tile outputs"]:
-        """The networks' mean outputs, since their readouts are adapted too."""
-        outputs = [
-            family.outputs(own, weights, constants, Steps(x, dt, mask), keys, len(x))
-            for family, own, weights, constants in self._merged(adapter, traced)
-        ]
-        return jnp.stack(outputs).mean(axis=0)
-
-    def readout(self, spec: AdapterSpec, params: PyTree, states: Array) -> Array:
-        return states
-
-    def state_size(self, spec: AdapterSpec) -> int:
-        return sum(family.state_size(own) for family, own in self.networks)
-
-    def run(
-        self, spec: AdapterSpec, params: Adapter, traced: PyTree, state: Array, steps: Steps
-    ) -> tuple[Array, Array]:
-        outputs, after = [], []
-        for family, own, weights, constants in self._merged(params, traced):
-            before, state = jnp.split(state, [family.state_size(own)])
-            found, last = family.run(own, weights, constants, before, steps)
-            outputs.append(found)
-            after.append(last)
-        return jnp.stack(outputs).mean(axis=0), jnp.concatenate(after)
-
-    def _merged(
-        self, adapter: Adapter, traced: PyTree
-    ) -> list[tuple[Family, Spec, PyTree, PyTree]]:
-        """Each network's family, spec, adapted weights and constants.
-
-        `W + s A B` is formed once for a tile, which costs less than two more products at each step.
-        """
-        frozen, start = traced
-        weights = _widened(frozen)
-        for path, scale in start.scales.items():
-            weights = lora.apply(weights, {path: adapter[path]}, scale)
-        return [
-            (family, own, params, family.traced(own, [own])[0])
-            for (family, own), params in zip(self.networks, by_network(weights), strict=True)
-        ]
-
-    def trim(self, params: Adapter, spec: AdapterSpec) -> Adapter:
-        """Each target at its own rank, and with its own settings."""
-        return {
-            path: dataclasses.replace(
-                first,
-                a=params[path].a[:, : first.rank].astype(first.a.dtype),
-                b=params[path].b[: first.rank].astype(first.b.dtype),
-            )
-            for path, first in self.starts[spec.start or 0].items()
-        }
-
-    def widths(self, spec: AdapterSpec) -> tuple[int, ...]:
-        return (max(max(family.widths(own)) for family, own in self.networks),)
-
-    def size(self, spec: AdapterSpec) -> int:
-        return sum(family.size(own) for family, own in self.networks)
-
-    def step_floats(self, spec: AdapterSpec) -> int:
-        return sum(family.step_floats(own) for family, own in self.networks)
+def _usual_layout(model: Model, backend: str) -> str:
+    """In JAX, all the candidates are one batch. That layout would pass the CPU kernel over."""
+    suits_kernel = all(is_implemented(network.family) for network in model.networks)
+    if suits_kernel and backend == "auto" and not machine.has_accelerator():
+        with contextlib.suppress(ConfigError):
+            library.load(jax.dtypes.canonicalize_dtype(float))
+            return "auto"
+    return "single"
 
 
 def _check_start(start: Adapter, model: Model) -> None:
@@ -264,17 +156,26 @@ def _several(given: Any) -> list:
 
 
 def _draw(
-    weights: PyTree, rank: int | Sequence[int], alpha: float | None, targets: Targets, seed: int
+    weights: PyTree,
+    rank: int | Sequence[int],
+    alpha: float | None,
+    targets: Targets,
+    seed: int,
+    backend: str,
 ) -> list[Adapter]:
     """A new adapter of each rank."""
     for each in (ranks := _several(rank)) or [None]:
         check_number("rank", each, whole=True, at_least=1)
     if alpha is not None:
         check_number("alpha", alpha, above=0)
-    leaves, tree = jax.tree.flatten(weights)
-    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    targets = tuple(targets) if isinstance(targets, list) else targets
-    widest = jax.device_get(_first_factors(seed, tree, shapes, max(ranks), targets))
+    if backend == "native":
+        key: Any = Key.of(seed, jax.dtypes.canonicalize_dtype(float))
+        widest = lora.init(key, weights, max(ranks), targets=targets)
+    else:
+        leaves, tree = jax.tree.flatten(weights)
+        shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        targets = tuple(targets) if isinstance(targets, list) else targets
+        widest = jax.device_get(_first_factors(seed, tree, shapes, max(ranks), targets))
     return [trim(widest, each, alpha or each) for each in ranks]
 
 
@@ -282,8 +183,3 @@ def _draw(
 def _first_factors(seed: int, tree: Any, shapes: tuple, rank: int, targets: Targets) -> Adapter:
     """One program, where `lora.init` alone would compile a dozen."""
     return lora.init(jax.random.key(seed), jax.tree.unflatten(tree, shapes), rank, targets=targets)
-
-
-def _widened(tree: PyTree) -> PyTree:
-    """The loop works in JAX's default float, which need not be the one that was stored."""
-    return jax.tree.map(lambda leaf: leaf.astype(float), tree)

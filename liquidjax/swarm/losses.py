@@ -19,7 +19,7 @@ Loss = Callable[[Float[Array, "*steps outputs"], Float[Array, "*steps outputs"]]
 
 
 def mse(outputs: Float[Array, "*steps outputs"], y: Array) -> Float[Array, "*steps"]:
-    return jnp.mean((outputs - y) ** 2, axis=-1)
+    return ((outputs - y) ** 2).mean(axis=-1)  # For NumPy's arrays, this compiles nothing.
 
 
 def cross_entropy(logits: Float[Array, "*steps classes"], y: Array) -> Float[Array, "*steps"]:

@@ -19,7 +19,9 @@ from scipy import special
 from liquidjax import machine
 from liquidjax.cells import Cell
 from liquidjax.errors import ConfigError, DataError, RunError
+from liquidjax.kernel.scanning import Scan, scan_for
 from liquidjax.networks import Network, Steps
+from liquidjax.networks.adapted import by_network, together
 from liquidjax.store import exports, models
 from liquidjax.store.arrays import Stored
 from liquidjax.store.paths import local_path
@@ -38,7 +40,6 @@ State = Float[np.ndarray, " state"]
 _STEPS_AT_ONCE = 2**13
 _CHUNK = 4096
 _LANES = 16
-_COMPANION = "companion_"
 _EXPORT_FORMATS = {np.float32: 1, np.float64: 2}  # By the precision of `x` and `outputs`.
 _NO_CLIP = float(np.finfo(np.float32).max)  # JSON has no infinity.
 
@@ -113,8 +114,7 @@ class Model:
     @property
     def params(self) -> PyTree:
         """The first network's layers, and beside them the others' as "companion_0" and so on."""
-        first, *others = self.networks
-        return first.params | {f"{_COMPANION}{i}": n.params for i, n in enumerate(others)}
+        return together([network.params for network in self.networks])
 
     def with_params(self, params: PyTree) -> Self:
         """Returns the same model with other weights, shaped as `params` is."""
@@ -435,8 +435,8 @@ class Model:
         if not self.has_memory:  # Each step is a sequence of its own.
             steps = jax.tree.map(lambda a: a.reshape(-1, 1, *a.shape[len(shape) :]), steps)
             before = self._zeros(math.prod(shape))
-        pairs = zip(self.networks, np.split(before, self._ends[:-1], axis=-1), strict=True)
-        outputs, after = zip(*(network.scan(own, steps) for network, own in pairs), strict=True)
+        pairs = zip(self._scans, np.split(before, self._ends[:-1], axis=-1), strict=True)
+        outputs, after = zip(*(scan(own, steps) for scan, own in pairs), strict=True)
         mean = np.mean(outputs, axis=0, dtype=np.float64).reshape(*shape, -1)
         return mean, np.concatenate(after, axis=-1) if self.has_memory else state
 
@@ -449,6 +449,11 @@ class Model:
         return jax.dtypes.canonicalize_dtype(jax.tree.leaves(self.params)[0].dtype)
 
     @functools.cached_property
+    def _scans(self) -> list[Scan]:
+        """Chosen once, since the CPU kernel and JAX differ in their last bits."""
+        return [scan_for(network, self._dtype) for network in self.networks]
+
+    @functools.cached_property
     def _compiled_step(self) -> Callable[..., Any]:
         return jax.jit(jax.default_matmul_precision("highest")(self._scaled_step))
 
@@ -457,13 +462,8 @@ class Model:
         return f"{type(self).__name__}({', '.join(each)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled_step"}
-
-
-def by_network(params: PyTree) -> list[PyTree]:
-    """Each network's weights, from a model's."""
-    first = {name: layer for name, layer in params.items() if not name.startswith(_COMPANION)}
-    return [first, *(params[f"{_COMPANION}{i}"] for i in range(len(params) - len(first)))]
+        compiled = ("_compiled_step", "_scans")
+        return {name: value for name, value in vars(self).items() if name not in compiled}
 
 
 def saved_name(choice: Any) -> str | dict[str, Any]:

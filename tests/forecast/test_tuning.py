@@ -95,7 +95,8 @@ def test_the_folder_holds_strict_json_and_blocks_that_rebuild_each_sharpe(run, b
 
 
 @pytest.mark.usefixtures("optimized")
-def test_later_generations_compile_nothing(bars, tmp_path):
+def test_later_generations_compile_nothing(bars, tmp_path, monkeypatch):
+    monkeypatch.setattr("liquidjax.kernel.library.is_built", lambda _: False)
     tune(bars, tmp_path / "first", swarm__backend="jax", search__generations=1)
     network._scan.clear_cache()  # Its compiling shows that the events are heard.
     events = []

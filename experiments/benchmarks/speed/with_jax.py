@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.forms import Parser
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.plan import Plan
-from speed.workloads import FEATURES, Data, Workload, peak_megabytes
+from speed.workloads import FEATURES, QUARTERS, Data, Workload, peak_megabytes
 
 
 def measure_machine() -> dict[str, Any]:
@@ -37,20 +38,10 @@ def measure_machine() -> dict[str, Any]:
 
 def liquidjax(workload: Workload, contender: str) -> dict[str, Any]:
     """`contender` is "native" or "cached" for the CPU kernel, and otherwise a layout for JAX."""
-    is_native = contender in ("native", "cached")
-    way: dict[str, Any] = (
-        {"backend": "native"} if is_native else {"backend": "jax", "layout": contender}
-    )
-    particles = workload.particles()
+    way, particles = _keywords(contender), workload.particles()
     train, validation = (swarm.Sequences(*data) for data in workload.data())
     compiled = _record_compiling()
-
-    def train_all() -> list[Any]:
-        settings = {"mode": "gated", "epochs": workload.epochs, "scale": False}  # As in PyTorch.
-        trials = swarm.evaluate(particles, train, validation, **settings, **way)
-        return [trial.val_loss for trial in trials]
-
-    figures = workload.time(train_all)
+    figures = workload.time(_training(workload, contender, train, validation))
     planner = Swarm(train, validation, Plan.for_this_machine(**way)).planner(
         list(map(Parser(FEATURES, "gated").particle, particles))
     )
@@ -59,6 +50,32 @@ def liquidjax(workload: Workload, contender: str) -> dict[str, Any]:
         "padding": planner.padding_factor(planner.groups()),
         "megabytes": _peak_megabytes(),
     }
+
+
+def quarters(workload: Workload, contender: str) -> dict[str, float]:
+    """The best seconds for whole sequences, and for each way of hiding most of their steps."""
+    whole = workload.data()
+    ways = {way: [workload.quarter_of(data, way) for data in whole] for way in QUARTERS}
+    seconds = {}
+    for way, parts in {"whole": whole, **ways}.items():
+        train_all = _training(workload, contender, *(swarm.Sequences(*part) for part in parts))
+        seconds[way] = workload.time(train_all)["seconds"]
+    return seconds
+
+
+def _keywords(contender: str) -> dict[str, Any]:
+    is_native = contender in ("native", "cached")
+    return {"backend": "native"} if is_native else {"backend": "jax", "layout": contender}
+
+
+def _training(
+    workload: Workload, contender: str, train: swarm.Sequences, validation: swarm.Sequences
+) -> Callable[[], list[Any]]:
+    """A call that trains the particles, and gives their validation losses."""
+    particles = workload.particles()
+    settings = {"mode": "gated", "epochs": workload.epochs, "scale": False}  # As in PyTorch.
+    settings |= _keywords(contender)
+    return lambda: [t.val_loss for t in swarm.evaluate(particles, train, validation, **settings)]
 
 
 def plain(workload: Workload) -> dict[str, Any]:

@@ -11,17 +11,18 @@ from ncps.wirings import FullyConnected
 
 from speed.workloads import FEATURES, Data, Workload, fresh_processes, peak_megabytes
 
+_OWN = {"gru": torch.nn.GRU, "lstm": torch.nn.LSTM}
 _worker: dict[str, Any] = {}
 
 
 class Network(torch.nn.Module):
-    """ncps's CfC or LTC, or PyTorch's own GRU, with a readout."""
+    """ncps's CfC or LTC, or PyTorch's own GRU or LSTM, with a readout."""
 
     def __init__(self, particle: dict[str, Any]) -> None:
         super().__init__()
         width, cell = particle["hidden_size"], particle.get("cell")
-        if cell == "gru":
-            self.cell = torch.nn.GRU(FEATURES, width, batch_first=True)
+        if cell in _OWN:
+            self.cell = _OWN[cell](FEATURES, width, batch_first=True)
         elif cell == "ltc":  # As `ncps.torch.LTC` builds it.
             self.cell = LTCCell(FullyConnected(width), FEATURES, implicit_param_constraints=True)
         else:
@@ -35,7 +36,7 @@ class Network(torch.nn.Module):
         self.readout = torch.nn.Linear(width, 1)
 
     def states(self, data: Data) -> torch.Tensor:
-        if isinstance(self.cell, torch.nn.GRU):
+        if isinstance(self.cell, torch.nn.RNNBase):
             return self.cell(data.x)[0]
         # ncps's own layers mishandle a batch of time gaps, so this steps their cells itself.
         h, states = data.x.new_zeros(len(data.x), self.readout.in_features), []

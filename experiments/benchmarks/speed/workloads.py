@@ -18,8 +18,13 @@ _RANGES = {  # Particles, and the ranges of width, depth and batch size.
     "compact": (32, (16, 64), (1, 2), (16, 64)),
     "wide": (16, (32, 256), (1, 6), (8, 512)),
     "gru": (32, (16, 64), (0, 0), (16, 64)),
+    "lstm": (32, (16, 64), (0, 0), (16, 64)),
+    "grud": (32, (16, 64), (0, 0), (16, 64)),
+    "ssm": (32, (16, 64), (0, 0), (16, 64)),
     "ltc": (8, (16, 64), (0, 0), (16, 64)),
 }
+IN_TORCH = ("cfc", "gru", "lstm", "ltc")
+QUARTERS = ("scattered", "trailing", "ragged")  # The ways to leave a quarter of the steps visible.
 
 
 class Data(NamedTuple):
@@ -42,7 +47,7 @@ class Workload:
 
     @property
     def cell(self) -> str:
-        return self.name if self.name in ("gru", "ltc") else "cfc"
+        return "cfc" if self.name in ("compact", "wide") else self.name
 
     @property
     def sequences(self) -> int:
@@ -75,6 +80,16 @@ class Workload:
             )
 
         return draw(self.sequences), draw(64)
+
+    def quarter_of(self, data: Data, way: str) -> tuple[Any, ...]:
+        """`x`, `y`, `dt` and `mask`, with a quarter of the steps visible on average."""
+        rng, shape = np.random.default_rng(self.seed), data.dt.shape
+        if way == "scattered":
+            return data.x, data.y, data.dt, rng.random(shape) < 0.25
+        lengths = rng.integers(1, max(2, self.length // 2), len(data.x))
+        if way == "trailing":
+            return data.x, data.y, data.dt, np.arange(self.length) < lengths[:, None]
+        return tuple([own[:n] for own, n in zip(part, lengths, strict=True)] for part in data[:3])
 
     def useful_flops(self) -> float:
         """Six operations a weight and step, for a CfC's forward and backward matrix products."""

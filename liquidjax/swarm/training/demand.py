@@ -5,7 +5,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from liquidjax.errors import ConfigError
-from liquidjax.networks import CfC, Family, Spec
+from liquidjax.kernel.network import is_implemented
+from liquidjax.networks import Family, Spec
 from liquidjax.optim.optimizers import Recipe
 
 _WEIGHTS_IN_CACHE, _STEPS_IN_CACHE = 2**16, 128
@@ -23,11 +24,11 @@ class Demand(NamedTuple):
 
     @property
     def suits_kernel(self) -> bool:
-        return isinstance(self.family, CfC) and not self.unimplemented
+        return is_implemented(self.family) and not self.unimplemented
 
     def check_backend(self, wanted: str) -> None:
         """Refuses to leave a network of the kernel's to JAX, if the user asked for the kernel."""
-        if wanted == "native" and self.unimplemented and isinstance(self.family, CfC):
+        if wanted == "native" and self.unimplemented and is_implemented(self.family):
             raise ConfigError(
                 f"The CPU kernel does not implement {' or '.join(self.unimplemented)}. Leave the"
                 " backend at auto, and JAX will train this network."

@@ -7,7 +7,7 @@ import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -69,7 +69,7 @@ class NativeLoop:
     ) -> None:
         self._model, self._rule, self._tile, self._threads = model, rule, tile, threads
         self._dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
-        self._network = FusedNetwork(cast(Any, model.envelope), self._dtype, model.family.is_pooled)
+        self._network = FusedNetwork(model.family, model.envelope, self._dtype)
         self._width = model.envelope.output_size or 0
         self._errors: list[BaseException] = []
         self.shapes = self._network.shapes
@@ -93,6 +93,7 @@ class NativeLoop:
         iterations: np.int32,
         shared: loop.Shared,
     ) -> tuple[loop.State, loop.Info]:
+        self._network.adapt(shared.frozen)
         state, member, order = _only((state, members, order))
         index = np.asarray(order.sequences[: order.taken if iterations else 0], np.int32)
         state, totals, trace = self._train(state, member, order, self._work(shared.train, index))
@@ -150,7 +151,7 @@ class NativeLoop:
             targets = np.diff(arrays.places)[index].sum()
             outputs = np.zeros((targets, self._width), self._dtype)
         work = self._work(arrays, index, min(STRETCH, arrays.longest))
-        return self._mean_loss(self._network.validate(work, params, outputs)), outputs
+        return self._mean_loss(self._network.infer(work, params, outputs)), outputs
 
     def _mean_loss(self, totals: structs.Totals) -> Any:
         with np.errstate(all="ignore"):
@@ -170,17 +171,14 @@ class NativeLoop:
                 named[name] = np.ascontiguousarray(named[name], self._dtype)
         del named["steps"]
         sizes = {"features": arrays.x.shape[1], "columns": arrays.y.shape[1]}
-        most_steps = arrays.most_steps(self._tile, stretch)
+        most = arrays.most_steps(self._tile, stretch) if arrays.has_step_targets else self._tile
         return structs.Work(
             arrays=structs.Arrays(**sizes, outputs=self._width, **named),
-            loss=self._loss(
-                most_steps if arrays.has_step_targets else self._tile, sizes["columns"]
-            ),
+            loss=self._loss(most, sizes["columns"]),
             index=index,
             count=len(index),
             tile=self._tile,
             stretch=stretch or arrays.longest,
-            most_steps=most_steps,
             threads=ctypes.pointer(self._threads),
         )
 
