@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +118,7 @@ def uniform(
     if isinstance(key, HostKey):
         for size in shape[:-1]:
             key = key.fold_in(np.arange(size))
-        return key.uniform(shape[-1], low, high)
+        return cast(Array, key.uniform(shape[-1], low, high))
     if len(shape) < 2:
         return jax.random.uniform(key, shape, float, low, high)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(shape[0]))

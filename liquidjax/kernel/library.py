@@ -20,6 +20,8 @@ _SOURCES = Path(__file__).parent
 _FLAGS = (
     *("-std=c++17", "-O2", "-fno-math-errno", "-ffp-contract=fast"),
     *("-fPIC", "-pthread", "-fvisibility=hidden"),
+    # Or on AMD's processors GCC leaves a lone sum unfused, and a row rounds by its tile's size.
+    "--param=avoid-fma-max-bits=0",
 )
 # The kernel rounds by adding and subtracting a constant, and shows divergence by NaN. These flags
 # optimize both away, and some also flush small numbers to zero in the whole process.

@@ -35,7 +35,7 @@ class Buffer : public Matrix {
 };
 
 // The part of a product that fits in the registers: so many rows of one panel of columns.
-constexpr int kBlockRows = kRegisters / 4, kPanelVectors = 3;
+constexpr int kBlockRows = kRegisters / 4, kPanelVectors = 3, kColumnsAhead = 12;
 constexpr Size kPanelColumns = kPanelVectors * kLanes;
 
 // c = start + a b, for one panel. `a` is read through two strides, so it may be a transpose.
@@ -54,7 +54,14 @@ void multiply_block(const Product& p, Size row) {
     sums[n / kVectors][n % kVectors] = load(p.start[row + n / kVectors] + n % kVectors * kLanes);
   }
   const Real *a = p.a + row * p.a_row_stride, *b = p.b.data;
-  for (Size k = p.depth; k > 0; --k, a += p.a_column_stride, b += p.b.stride) {
+  // A wide network does not fit a core's caches. So each block sends for a part of the next panel,
+  // and for the later columns of a, which in a transpose lie too far apart to be foreseen.
+  const Real* next = b + p.depth * (p.b.stride + row / kBlockRows % kPanelVectors * kLanes);
+  for (Size k = p.depth; k > 0; --k, a += p.a_column_stride, b += p.b.stride, next += kLanes) {
+    if constexpr (kRows == kBlockRows && kVectors == kPanelVectors) {
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(a + kColumnsAhead * p.a_column_stride);
+    }
 #pragma GCC unroll 24
     for (int n = 0; n < kRows * kVectors; ++n) {
       int i = n / kVectors, j = n % kVectors;

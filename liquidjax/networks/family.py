@@ -192,7 +192,7 @@ class Family(abc.ABC, Generic[OwnSpec]):
 
     def size(self, spec: OwnSpec) -> int:
         """The number of weights, which stands for the multiply-adds in one step."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes(spec)))
+        return _size(self, spec)
 
     def step_floats(self, spec: OwnSpec) -> int:
         """The floats that training keeps for each step of each sequence."""
@@ -232,6 +232,11 @@ def running_mean(
 def _shapes(family: Family, spec: Spec) -> PyTree:
     [traced] = family.traced(spec, [spec])
     return jax.eval_shape(lambda: family.init(jax.random.key(0), spec, traced))
+
+
+@functools.lru_cache(maxsize=1024)
+def _size(family: Family, spec: Spec) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(family.shapes(spec)))
 
 
 @functools.lru_cache(maxsize=1024)

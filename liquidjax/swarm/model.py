@@ -250,9 +250,11 @@ class Model:
         own, kept, arrays = zip(*(self._begun(*each) for each in given), strict=True)
         lanes = np.resize(np.arange(len(given)), len(given) + -len(given) % _LANES)
         lengths, parts, state = [len(each.x) for each in arrays], [], np.stack(own)[lanes]
+        ends = np.pad(lengths, (0, len(lanes) - len(given)))  # The spare lanes are all hidden.
         for first in range(0, max(lengths), _CHUNK // _LANES):
             rows = first + np.arange(_CHUNK // _LANES)
-            steps = [arrays[i].steps_at(rows % lengths[i], rows < lengths[i]) for i in lanes]
+            pairs = zip(lanes, ends, strict=True)
+            steps = [arrays[i].steps_at(rows % lengths[i], rows < end) for i, end in pairs]
             outputs, state = self._scan(state, jax.tree.map(lambda *a: np.stack(a), *steps))
             parts.append(outputs)
         outputs = np.concatenate(parts, axis=1)

@@ -1,14 +1,16 @@
 """`swarm.adapt` on an average of unlike cells."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from liquidjax import LiquidJaxError, lora, swarm
-from tests.swarm.common import DECAY, task
+from tests.swarm.common import DECAY, needs_kernel, task
 from tests.swarm.test_model import SCALING, model_of
 
 MODEL = model_of("cfc", "own", scaling=SCALING)
@@ -47,6 +49,24 @@ def test_the_average_is_adapted_as_a_whole_behind_its_scaling(adapted):
         update = 0 if factors is None else factors.scale * factors.a @ factors.b
         assert factors is None or update.any()
         np.testing.assert_allclose(after[path], before[path] + update, atol=1e-6)
+
+
+@needs_kernel
+def test_the_kernel_adapts_as_jax_does():
+    model = model_of("pooled", "lstm", scaling=SCALING)
+    settings = {"rank": RANKS, "alpha": 3, "learning_rate": 0.01, "epochs": 2}
+    ours, theirs = (adapt(model, backend=backend, **settings) for backend in ("native", "jax"))
+    for own, other in zip(ours.candidates, theirs.candidates, strict=True):
+        np.testing.assert_allclose(own.val_losses, other.val_losses, rtol=1e-5)
+        close = functools.partial(np.testing.assert_allclose, atol=1e-5, strict=True)
+        jax.tree.map(close, own.adapter, other.adapter)
+
+
+@needs_kernel
+def test_the_kernel_adapts_under_an_optimizer_that_it_calls_back():
+    settings = {"model": model_of("gru"), "rank": 2, "learning_rate": 0.01, "epochs": 2}
+    own, called = (adapt(optimizer=optimizer, **settings) for optimizer in ("adam", optax.adam))
+    np.testing.assert_allclose(called.val_losses, own.val_losses, rtol=1e-5)
 
 
 def test_an_adapted_average_is_saved_with_its_adapter(adapted, tmp_path):

@@ -8,11 +8,13 @@ import numpy as np
 import optax
 import pytest
 
-from liquidjax import swarm
+from liquidjax import cells, swarm
+from liquidjax.cells.grud import gru_d
 from liquidjax.errors import COUNT, SHARE
 from liquidjax.hyperparameters import Hyperparameter
 from liquidjax.networks.cfc import CfC
 from liquidjax.networks.family import Family
+from liquidjax.networks.recurrent import Recurrent
 from liquidjax.swarm.engine import Swarm
 from liquidjax.swarm.particle import Particle
 from liquidjax.swarm.training.history import Budget
@@ -119,3 +121,15 @@ def test_its_memory_is_counted_from_its_shapes():
         [Particle.parse({"hidden_size": 10**6}, family)], Budget(1, 1)
     ).values()
     assert trial.status == "too_large"
+
+
+@pytest.mark.parametrize("cell", [cells.GRU, cells.LSTM, cells.GRUD, gru_d(9, 9), cells.SSM])
+def test_a_cell_that_is_never_traced_states_what_tracing_would_find(cell):
+    family = Recurrent(cell)
+    spec = family.spec({"hidden_size": 30}, 18, 2)
+    [traced] = family.traced(spec, [spec])
+    assert family.shapes(spec) == jax.eval_shape(
+        lambda: family.init(jax.random.key(0), spec, traced)
+    )
+    found = Family.step_floats(family, spec)
+    assert found <= family.step_floats(spec) <= 1.2 * found

@@ -12,8 +12,10 @@ import pytest
 from scipy.special import expit
 
 from liquidjax import LiquidJaxError, cells, cfc, swarm
+from liquidjax.kernel import library
 from liquidjax.swarm.forms import Parser
-from tests.swarm.common import DECAY, quick_jit
+from tests.compiling import compilations
+from tests.swarm.common import DECAY, needs_kernel, quick_jit
 
 RNG = np.random.default_rng(0)
 X, DT = RNG.normal(size=(3, 7, 2)), RNG.uniform(0.2, 2, (3, 7))
@@ -25,6 +27,8 @@ PARTICLES = {
     "gru": {"cell": "gru", "hidden_size": 4},
     "lstm": {"cell": "lstm", "hidden_size": 3},
     "ltc": {"cell": "ltc", "hidden_size": 3},
+    "grud": {"cell": "grud", "hidden_size": 3},
+    "ssm": {"cell": "ssm", "hidden_size": 3},
     "own": {"cell": DECAY, "hidden_size": 6, "speed": 0.4},
     "stack": {"cell": "gru", "hidden_size": 3, "layers": 2},
     "cfc stack": {"hidden_size": 4, "backbone_depth": 1, "layers": 2},
@@ -124,6 +128,31 @@ def test_a_long_sequence_carries_its_state_from_chunk_to_chunk():
     outputs, _ = model.unroll(model.start(), x)
     close(outputs, affine(model.params["readout"], plain_gru(model.params["cell"], x[None])[0]))
     np.testing.assert_array_equal(model.unroll(model.start(), x[:4097])[0], outputs[:4097])
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+@pytest.mark.parametrize("name", ["mixed", "lstm", "grud", "ssm", "stack", "pooled"])
+def test_an_output_does_not_change_in_its_last_bit_with_the_steps_that_follow(name, has_memory):
+    model, x = model_of(name, has_memory=has_memory), np.random.default_rng(2).normal(size=(40, 2))
+    whole, _ = model.unroll(model.start(), x)
+    for length in (1, 2, 9, 17, 33):
+        np.testing.assert_array_equal(model.unroll(model.start(), x[:length])[0], whole[:length])
+
+
+@needs_kernel
+@pytest.mark.parametrize("compiler", ["c++ -DNEVER_BUILT", "no-such-compiler", "'c++"])
+def test_without_a_built_kernel_jax_forecasts_and_nothing_is_built_or_said(
+    compiler, monkeypatch, recwarn
+):
+    with compilations() as compiled:
+        expected = model_of("cfc").predict(X, DT, MASK)
+    assert not compiled
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(library, "_build", None)
+    model = model_of("cfc")
+    close(model.predict(X, DT, MASK), expected)
+    assert model._scans == [model.networks[0].scan]
+    assert not recwarn
 
 
 @pytest.mark.parametrize("has_memory", [True, False])
