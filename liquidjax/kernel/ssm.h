@@ -162,7 +162,7 @@ class StateSpace final : public Cell {
       store(frequency_.slopes[row] + j, d_a.imag);
       store(log_step_.slopes[row] + j, (conjugate(by_log_step_.get(row, j)) * d).real);
     });
-    for (const Record* own : {&drive_, &log_decay_, &frequency_, &log_step_}) own->clear_spill(step);
+    for (Record* own : {&drive_, &log_decay_, &frequency_, &log_step_}) own->clear_spill(step);
   }
 };
 

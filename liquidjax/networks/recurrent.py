@@ -24,7 +24,7 @@ _COMMON = {
 }
 # Tracing a cell for each width can take longer than the CPU kernel takes to train it. So these
 # draw their weights from a `HostKey` too, and state their `step_floats` for each input and unit.
-_UNTRACED = {"gru": (4, 22), "lstm": (4, 30), "grud": (12, 32), "ssm": (4, 58)}
+_UNTRACED = {"gru": (4, 22), "lstm": (4, 30), "grud": (12, 30), "ssm": (4, 58)}
 
 
 @dataclasses.dataclass(frozen=True)

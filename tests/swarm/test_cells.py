@@ -125,11 +125,14 @@ def test_a_member_equals_its_network_trained_alone(float64, particles):
 
 
 def test_new_widths_of_a_built_in_cell_compile_nothing():
-    particle = {"cell": "gru", "batch_size": 16}
-    swarm.evaluate([particle | {"hidden_size": 8}], *task(), epochs=1)
+    def train(units):
+        particle = {"cell": "gru", "batch_size": 16, "hidden_size": units}
+        return swarm.evaluate([particle], *task(), epochs=1, backend="jax")
+
+    train(8)
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    trials = [swarm.evaluate([particle | {"hidden_size": n}], *task(), epochs=1) for n in (3, 21)]
+    trials = [train(units) for units in (3, 21)]
     assert [trial.params["cell"]["hn"]["kernel"].shape for [trial] in trials] == [(3, 3), (21, 21)]
     assert not [name for name in events if "backend_compile" in name]
 
@@ -255,5 +258,5 @@ def test_mistakes_are_named(particle, cause):
 def test_a_users_cell_may_pad_as_the_built_in_ones_do():
     copy = cells.Cell("copy", cells.GRU.init, cells.GRU.step, pads=True)
     particles = [{"cell": cell, "hidden_size": 8, "batch_size": 16} for cell in (copy, "gru")]
-    own, built_in = swarm.evaluate(particles, *task(), epochs=1)
+    own, built_in = swarm.evaluate(particles, *task(), epochs=1, backend="jax")
     assert own.val_loss == built_in.val_loss

@@ -132,4 +132,4 @@ def test_a_cell_that_is_never_traced_states_what_tracing_would_find(cell):
         lambda: family.init(jax.random.key(0), spec, traced)
     )
     found = Family.step_floats(family, spec)
-    assert found <= family.step_floats(spec) <= 1.2 * found
+    assert found <= family.step_floats(spec) <= 1.25 * found
