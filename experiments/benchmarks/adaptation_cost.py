@@ -87,7 +87,7 @@ class Service:
         budget = {"epochs": own.epochs, "patience": own.patience, "seed": settings.seed}
         for train, *_ in self._windows(settings, skip_rate):
             init = trials[-1] if trials else self.trial
-            trials += swarm.evaluate([particle], train, None, init=init, backend="jax", **budget)
+            trials += swarm.evaluate([particle], train, None, init=init, **budget)
         return self._outcome(trials)
 
     def r2(self, model: ForecastModel) -> float | None:
