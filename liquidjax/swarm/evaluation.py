@@ -98,8 +98,9 @@ def evaluate(
             call for.
         schedule: A function from the epochs done, such as 2.25, to a factor on the learning rate:
             `optax.cosine_decay_schedule(1.0, epochs)`, for one.
-        backend: "native" trains dense CfCs in the CPU kernel, and "jax" all in JAX. "auto" is
-            "native" on a CPU that has a C++ compiler, unless the layout is "single".
+        backend: "native" trains in the CPU kernel all but LTCs, wired CfCs and your own cells, and
+            "jax" all in JAX. "auto" is "native" on a CPU that has a C++ compiler, unless the
+            layout is "single".
         metric: What picks the best epoch, stops, prunes and ranks, in place of the validation
             loss: "accuracy", "auroc", "auprc", or a function `(outputs, y)` of all the validation
             targets.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -13,6 +14,7 @@ from liquidjax import machine
 from liquidjax.errors import ConfigError, DataError, check_choice, warn
 from liquidjax.swarm import losses
 from liquidjax.swarm.data.sequences import Sequences
+from liquidjax.swarm.quantiles import Pinball
 
 Outputs = Float[np.ndarray, "targets outputs"]
 PerTarget = Float[np.ndarray, " targets"]
@@ -189,11 +191,21 @@ def with_folds(metric: Metric, data: Sequences, folds: Sequence[range]) -> Metri
 
 
 def of_loss(loss: losses.Loss, data: Sequences, name: str = "loss") -> Metric:
+    # The mean squared error needs no JAX, and a user's function may read values that change.
+    is_of_logits = any(loss is losses.NAMES[each] for each in losses.OF_LOGITS)
+    is_compiled = is_of_logits or isinstance(loss, losses.ByOutput | Pinball)
+
     def precise(outputs: Any, y: Any) -> Any:
         with machine.in_precision(np.dtype(float)):
-            return loss(outputs, y)
+            return _in_one_program(loss, outputs, y) if is_compiled else loss(outputs, y)
 
     return Metric(name, False, precise, *data.arrays.scored_targets(), is_loss=True)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _in_one_program(loss: losses.Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
+    """Called by itself, a loss compiles each of its operations, for up to a second in all."""
+    return loss(outputs, y)
 
 
 def choose(metric: str | Function, data: Sequences, loss: Any, outputs: int) -> Metric:

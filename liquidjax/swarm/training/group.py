@@ -40,7 +40,7 @@ class GroupRun:
             (0, 0, sequences) if member.portion is None else tuple(map(int, member.portion[:3]))
             for member in members
         ]
-        self._stacked = stacked([*members, *[members[0]] * job.idle], shared)
+        self._stacked = stacked([*members, *[members[0]] * job.idle], shared, job.native)
         self._buckets = None if job.native else shared.train_buckets
         metrics = tuple(monitoring.monitor.metrics)
         scheduled = budget.schedule is not None or any(member.anneal for member in members)

@@ -86,9 +86,9 @@ class SensitivityProbe:
         member = job.members[i]
         self.tracker, self._tile, self._batch_size = tracker, job.tile, int(member.batch_size)
         self._shared, self._epoch_size = shared._replace(validation=None), epoch_size
-        self._member = stacked([member], shared)
+        self._member = stacked([member], shared, job.native)
         twins = (member._replace(values=member.values | change) for change in tracker.twins())
-        self._twins = [stacked([twin], shared) for twin in twins]
+        self._twins = [stacked([twin], shared, job.native) for twin in twins]
         self._loss_unit = job.units.loss_unit
         rule = UpdateRule(job.optimizer, shrinks_inputs=bool(member.input_l1))
         self._program = programs_for(job, self._member, self._shared, epoch_size, rule).epoch

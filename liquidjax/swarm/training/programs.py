@@ -93,11 +93,19 @@ class Programs(NamedTuple):
     shapes: PyTree  # Of one member's weights.
 
 
-def stacked(members: Sequence[loop.Member], shared: loop.Shared) -> loop.Member:
-    """The members as a program takes them, on the device that holds `shared`."""
-    return jax.device_put(
-        jax.tree.map(lambda *values: np.stack(values), *members), shared.train.x.sharding
-    )
+def stacked(members: Sequence[loop.Member], shared: loop.Shared, native: bool) -> loop.Member:
+    """The members as a program takes them, on the device that holds `shared`.
+
+    The kernel takes them on the host, and since it pads nothing, it has no use for `traced`.
+    """
+
+    def stack(*values: Any) -> np.ndarray:
+        array = np.stack(values)
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+    if native:
+        return jax.tree.map(stack, *(member._replace(traced=None) for member in members))
+    return jax.device_put(jax.tree.map(stack, *members), shared.train.x.sharding)
 
 
 def programs_for(
