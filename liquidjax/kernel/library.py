@@ -1,6 +1,7 @@
 """Compiles the kernel for this processor when it is first needed, and keeps it in a cache."""
 
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -80,9 +81,7 @@ def _words(variable: str) -> list[str]:
 def _load(command: tuple[str, ...], builds: bool) -> ctypes.CDLL | str:
     """The library, or what is wrong."""
     try:
-        # The compiler's macros name its version and this processor's features: hosts that share a
-        # home folder may differ in both.
-        macros = _run(*command, "-x", "c++", "-E", "-dM", os.devnull)
+        macros = _macros(command)
         inexact = " ".join(filter(_INEXACT_FLAG.fullmatch, command))
         if inexact or _INEXACT_MACRO.search(macros):
             return (
@@ -109,6 +108,12 @@ def _load(command: tuple[str, ...], builds: bool) -> ctypes.CDLL | str:
             missing = f"{command[0]} is missing"
             return f"The CPU kernel needs a C++ compiler, g++ or clang++, and {missing}."
         return f"The CPU kernel cannot be built or loaded ({error})."
+
+
+@functools.cache
+def _macros(command: tuple[str, ...]) -> bytes:
+    """They name the compiler and this processor's features, in which hosts may differ."""
+    return _run(*command, "-x", "c++", "-E", "-dM", os.devnull)
 
 
 def _cached(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
