@@ -123,8 +123,8 @@ class Settings(config.Sections):
             "schedule": decay,
             "scale": False,  # A market's features, targets and times are scaled already.
         }
-        if self.swarm.backend == "auto" and not self._is_cfc:
-            found["backend"] = "jax"  # The kernel has no other cell, so it need not be built.
+        if self.swarm.backend == "auto" and self.model.cell == "ltc":
+            found["backend"] = "jax"  # The kernel lacks this cell, so it need not be built.
         if self.target.levels:
             found["loss"] = swarm.Quantiles(*self.target.levels)
         return found | {name: getattr(train, name) for name in ("epochs", "patience", "optimizer")}

@@ -21,6 +21,8 @@ _SOURCES = Path(__file__).parent
 _FLAGS = (
     *("-std=c++17", "-O2", "-fno-math-errno", "-ffp-contract=fast"),
     *("-fPIC", "-pthread", "-fvisibility=hidden"),
+    # Or on AMD's processors GCC leaves a lone sum unfused, and a row rounds by its tile's size.
+    "--param=avoid-fma-max-bits=0",
 )
 # The kernel rounds by adding and subtracting a constant, and shows divergence by NaN. These flags
 # optimize both away, and some also flush small numbers to zero in the whole process.
@@ -31,20 +33,40 @@ _INEXACT_FLAG = re.compile(
 # How a compiler admits to such a flag, when a script or a file of options gave it.
 _INEXACT_MACRO = re.compile(rb"__FAST_MATH__ 1|__FINITE_MATH_ONLY__ 1|__GCC_IEC_559 0")
 
+# By the command that builds it: a library, or what is wrong. So a failing compiler is tried once.
+_LOADED: dict[tuple[str, ...], ctypes.CDLL | str] = {}
+
 
 def load(dtype: np.dtype) -> ctypes.CDLL:
     """The kernel for float32 or float64. A `ConfigError` says why there can be none."""
+    if (command := _command(dtype)) not in _LOADED:
+        _LOADED[command] = _load(command, builds=True)
+    if isinstance(library := _LOADED[command], str):
+        raise ConfigError(library)
+    return library
+
+
+def is_built(dtype: np.dtype) -> bool:
+    """Whether `load` would give the kernel at once."""
+    try:
+        command = _command(dtype)
+        may_be_cached = command not in _LOADED and any(cache_folder().glob("kernel-*/*.so"))
+    except (ConfigError, OSError, RuntimeError):
+        return False
+    if may_be_cached and isinstance(found := _load(command, builds=False), ctypes.CDLL):
+        _LOADED[command] = found
+    return isinstance(_LOADED.get(command), ctypes.CDLL)
+
+
+def _command(dtype: np.dtype) -> tuple[str, ...]:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-    command = (
+    return (
         *(_words("CXX") or ["c++"]),
         *_FLAGS,
         *(("-march=native", "-mprefer-vector-width=512") if is_x86 else ("-mcpu=native",)),
         f"-DREAL={'float' if dtype == np.float32 else 'double'}",
         *_words("LIQUIDJAX_CXXFLAGS"),
     )
-    if isinstance(library := _load(command), str):
-        raise ConfigError(library)
-    return library
 
 
 def _words(variable: str) -> list[str]:
@@ -56,13 +78,10 @@ def _words(variable: str) -> list[str]:
         ) from None
 
 
-@functools.cache
-def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
-    """The library, or what is wrong. So a compiler that fails is tried only once."""
+def _load(command: tuple[str, ...], builds: bool) -> ctypes.CDLL | str:
+    """The library, or what is wrong."""
     try:
-        # The compiler's macros name its version and this processor's features: hosts that share a
-        # home folder may differ in both.
-        macros = _run(*command, "-x", "c++", "-E", "-dM", os.devnull)
+        macros = _macros(command)
         inexact = " ".join(filter(_INEXACT_FLAG.fullmatch, command))
         if inexact or _INEXACT_MACRO.search(macros):
             return (
@@ -71,6 +90,9 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
             )
         sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]*")) if path.is_file()]
         key = _digest(b"".join([*sources, *sorted(macros.splitlines()), repr(command).encode()]))
+        if not builds:
+            path = _whole(cache_folder() / f"kernel-{key}")
+            return ctypes.CDLL(str(path)) if path else "The CPU kernel is not built yet."
         try:
             return _cached(command, cache_folder() / f"kernel-{key}")
         except (OSError, RuntimeError):  # Having no cache, or no home, costs time alone.
@@ -86,6 +108,12 @@ def _load(command: tuple[str, ...]) -> ctypes.CDLL | str:
             missing = f"{command[0]} is missing"
             return f"The CPU kernel needs a C++ compiler, g++ or clang++, and {missing}."
         return f"The CPU kernel cannot be built or loaded ({error})."
+
+
+@functools.cache
+def _macros(command: tuple[str, ...]) -> bytes:
+    """They name the compiler and this processor's features, in which hosts may differ."""
+    return _run(*command, "-x", "c++", "-E", "-dM", os.devnull)
 
 
 def _cached(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
@@ -106,7 +134,7 @@ def _build(command: tuple[str, ...], folder: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         fresh = Path(scratch, "kernel")
         fresh.touch()
-        _run(*command, "-shared", str(_SOURCES / "epoch.cc"), "-o", str(fresh))
+        _run(*command, "-shared", str(_SOURCES / "entries.cc"), "-o", str(fresh))
         return fresh.replace(folder / f"{_digest(fresh.read_bytes())}.so")
 
 

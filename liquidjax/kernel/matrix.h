@@ -6,7 +6,7 @@
 
 #include "simd.h"
 
-namespace cfc {
+namespace kernel {
 
 // A view of rows that are `stride` numbers apart.
 struct Matrix {
@@ -23,7 +23,7 @@ class Buffer : public Matrix {
  public:
   Buffer() = default;
   // An odd number of vectors a row spreads a column over all the sets of a cache.
-  Buffer(Size rows, Size columns) : vectors_(rows * ((columns / kLanes + 2) | 1)) {
+  APART Buffer(Size rows, Size columns) : vectors_(rows * ((columns / kLanes + 2) | 1)) {
     data = reinterpret_cast<Real*>(vectors_.data());
     stride = ((columns / kLanes + 2) | 1) * kLanes;
   }
@@ -35,7 +35,7 @@ class Buffer : public Matrix {
 };
 
 // The part of a product that fits in the registers: so many rows of one panel of columns.
-constexpr int kBlockRows = kRegisters / 4, kPanelVectors = 3;
+constexpr int kBlockRows = kRegisters / 4, kPanelVectors = 3, kColumnsAhead = 12;
 constexpr Size kPanelColumns = kPanelVectors * kLanes;
 
 // c = start + a b, for one panel. `a` is read through two strides, so it may be a transpose.
@@ -54,7 +54,14 @@ void multiply_block(const Product& p, Size row) {
     sums[n / kVectors][n % kVectors] = load(p.start[row + n / kVectors] + n % kVectors * kLanes);
   }
   const Real *a = p.a + row * p.a_row_stride, *b = p.b.data;
-  for (Size k = p.depth; k > 0; --k, a += p.a_column_stride, b += p.b.stride) {
+  // A wide network does not fit a core's caches. So each block sends for a part of the next panel,
+  // and for the later columns of a, which in a transpose lie too far apart to be foreseen.
+  const Real* next = b + p.depth * (p.b.stride + row / kBlockRows % kPanelVectors * kLanes);
+  for (Size k = p.depth; k > 0; --k, a += p.a_column_stride, b += p.b.stride, next += kLanes) {
+    if constexpr (kRows == kBlockRows && kVectors == kPanelVectors) {
+      __builtin_prefetch(next, 0, 2);
+      __builtin_prefetch(a + kColumnsAhead * p.a_column_stride);
+    }
 #pragma GCC unroll 24
     for (int n = 0; n < kRows * kVectors; ++n) {
       int i = n / kVectors, j = n % kVectors;
@@ -72,12 +79,16 @@ template <int kVectors, int... kLess>
 void multiply_rows(const Product& p, Size rows, std::integer_sequence<int, kLess...>) {
   static constexpr void (*kByRows[])(const Product&, Size) = {
       multiply_block<kLess + 1, kVectors>...};
-  for (Size row = 0; row < rows; row += kBlockRows) {
-    kByRows[std::min<Size>(kBlockRows, rows - row) - 1](p, row);
+  for (Size row = 0; row < rows;) {
+    // A block of very few rows waits on its own sums, so the last two share theirs evenly.
+    Size left = rows - row;
+    Size count = left <= kBlockRows ? left : std::min<Size>(kBlockRows, (left + 1) / 2);
+    kByRows[count - 1](p, row);
+    row += count;
   }
 }
 
-inline void multiply(const Product& p, Size rows, Size columns) {
+APART inline void multiply(const Product& p, Size rows, Size columns) {
   constexpr auto sizes = std::make_integer_sequence<int, kBlockRows>();
   if (columns > 2 * kLanes) return multiply_rows<3>(p, rows, sizes);
   if (columns > kLanes) return multiply_rows<2>(p, rows, sizes);
@@ -99,4 +110,4 @@ struct Panels {
   }
 };
 
-}  // namespace cfc
+}  // namespace kernel

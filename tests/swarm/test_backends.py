@@ -71,8 +71,9 @@ def test_a_finished_search_opens_where_the_kernel_cannot_run(run, bars, tmp_path
     assert liquidjax.Run(folder).config == run.config
 
 
-def test_another_cell_asks_for_no_compiler():
-    assert Settings.parse({"model.cell": "gru"}).keywords["backend"] == "jax"
+def test_only_a_cell_that_the_kernel_lacks_asks_for_no_compiler():
+    assert Settings.parse({"model.cell": "ltc"}).keywords["backend"] == "jax"
+    assert Settings.parse({"model.cell": "gru"}).keywords["backend"] == "auto"
 
 
 def test_a_failed_build_gives_the_compilers_words_and_leaves_no_litter(tmp_path, monkeypatch):
