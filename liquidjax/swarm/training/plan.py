@@ -310,8 +310,10 @@ def distribute(groups: Sequence[Group], hosts: int, devices: int) -> list[list[G
             indices, places = group.indices[k::count], len(range(k, group.places, count))
             parts.append(group._replace(indices=indices, idle=places - len(indices)))
     by_host: list[list[Group]] = [[] for _ in range(hosts)]
+    loads = [0] * hosts
     for part in sorted(parts, key=lambda part: -part.multiply_adds):
-        min(by_host, key=lambda own: sum(group.multiply_adds for group in own)).append(part)
+        by_host[idlest := loads.index(min(loads))].append(part)
+        loads[idlest] += part.multiply_adds
     return by_host
 
 
