@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from pyarrow import csv
 
 from liquidjax.errors import RunError
 from liquidjax.store import models, records, upgrade
@@ -132,8 +133,9 @@ class RunFolder(TrialFolder):
         if checksum not in (None, _sha256(content)):
             raise RunError(f"{path} is damaged: it does not match its checksum. {remedy}")
         try:
-            # As text, so that no digit is lost, and the symbol NA stays one.
-            text = pd.read_csv(io.BytesIO(content), dtype=str, keep_default_na=False, na_values="")
+            # Arrow loses no digit of a number, and the symbol NA stays one.
+            texts = csv.ConvertOptions(column_types={"time": "string", "symbol": "string"})
+            text = csv.read_csv(io.BytesIO(content), convert_options=texts).to_pandas()
             symbols = [text.pop("symbol").str.removeprefix("'")] if "symbol" in text else []
             time = pd.to_datetime(text.pop("time"), format="ISO8601")
             return pd.concat([time, *symbols, text.astype(float)], axis=1)

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from liquidjax.market.times import iso
 from liquidjax.store.atomic import write_atomically
@@ -22,7 +25,14 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     def chunks() -> Iterator[bytes]:
         for start in range(0, len(table), _ROWS_AT_ONCE):
             part = table.iloc[start : start + _ROWS_AT_ONCE]
-            part = part.assign(time=iso(part["time"].dt.tz_localize(None)))
+            numbers = {name: _spelled(own) for name, own in part.select_dtypes("floating").items()}
+            part = part.assign(time=iso(part["time"].dt.tz_localize(None)), **numbers)
             yield part.to_csv(index=False, header=start == 0, lineterminator="\n").encode()
 
     write_atomically(path, chunks())
+
+
+def _spelled(numbers: pd.Series) -> np.ndarray:
+    """Arrow writes them several times as fast as pandas, but leaves a whole one without its .0."""
+    text = pa.Array.from_pandas(numbers).cast(pa.string())
+    return pc.replace_substring_regex(text, r"^(-?\d+)$", r"\1.0").to_numpy(zero_copy_only=False)
