@@ -19,6 +19,17 @@ SMALL = {
     "space.batch_size": (9, 32),
     "train.epochs": 6,
 }
+# For a universe, whose many bars make even that slow.
+TINY = {
+    "search.particles": 2,
+    "search.generations": 1,
+    "space.hidden_size": (8, 8),
+    "space.backbone_depth": (1, 1),
+    "space.learning_rate": (5e-3, 2e-2),
+    "space.batch_size": (16, 16),
+    "train.epochs": 8,
+    "train.sequence_length": 8,
+}
 
 
 def blank_chart(title, *_, **__):

@@ -11,7 +11,7 @@ import liquidjax
 from liquidjax import ConfigError
 from liquidjax.cli.main import main
 from liquidjax.market.bars import COLUMNS
-from tests import garches
+from tests import garches, small
 from tests.universes import long_table, replacing, scaled_from
 
 pytestmark = [
@@ -19,17 +19,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning"),
 ]
 
-TINY = {
-    "search.particles": 2,
-    "search.generations": 1,
-    "space.hidden_size": (8, 8),
-    "space.backbone_depth": (1, 1),
-    "space.learning_rate": (5e-3, 2e-2),
-    "space.batch_size": (16, 16),
-    "train.epochs": 8,
-    "train.sequence_length": 8,
-    "features.market_wide": False,
-}
+TINY = small.TINY | {"features.market_wide": False}
 WHOLE, DEVIATIONS = garches.simulate(6000, 3)
 KNOWN, BARS = WHOLE.between(end=WHOLE.time[5000]), WHOLE["G0"]
 NAMES = {"quantiles": [f"q{level}" for level in garches.LEVELS]}

@@ -17,6 +17,7 @@ from liquidjax.forecast.settings import Settings
 from liquidjax.forecast.tuning import conclusion, importance
 from liquidjax.market.bars import COLUMNS
 from liquidjax.market.baselines import trees
+from tests import small
 from tests.compatibility.searches import FIXTURES
 from tests.small import contents, flags, trials
 from tests.universes import invent, long_table, replacing, scaled_from
@@ -26,17 +27,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::liquidjax.LiquidJaxWarning"),
 ]
 
-TINY = {
-    "search.particles": 2,
-    "search.generations": 1,
-    "space.hidden_size": (8, 8),
-    "space.backbone_depth": (1, 1),
-    "space.learning_rate": (5e-3, 2e-2),
-    "space.batch_size": (16, 16),
-    "train.epochs": 8,
-    "train.sequence_length": 8,
-    "target.horizon": 2,
-}
+TINY = small.TINY | {"target.horizon": 2}
 WHOLE = invent(8, 1500, follows=0.5, ragged=True)
 KNOWN = WHOLE.between(end=WHOLE.time[1200])
 KNOWN = market.Universe([bars for bars in KNOWN if bars.symbol != "S7"])  # It never sees S4 or S7.
