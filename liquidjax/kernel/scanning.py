@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import dataclasses
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -62,10 +63,11 @@ class _KernelScan:
         """Changes `states` in place."""
         shape = np.shape(steps.x)[:-1]
         outputs = np.empty((*shape, self._spec.output_size or 0), states.dtype)
-        is_brief = math.prod(shape) * len(self._params) < _BRIEF_WORK
+        visible = math.prod(shape) if steps.mask is None else np.count_nonzero(steps.mask)
+        is_brief = visible * len(self._params) < _BRIEF_WORK
         threads = ctypes.c_int64(1 if is_brief else machine.cores())
         arguments = self._work(len(states), steps, threads), self._params, outputs, states
-        if is_brief:
+        if is_brief or not _can_be_interrupted():
             self._network.infer(*arguments)
             return outputs
         # This thread stays in Python, where Ctrl-C can reach it.
@@ -98,3 +100,9 @@ class _KernelScan:
             stretch=_STRETCH,
             threads=ctypes.pointer(threads),
         )
+
+
+def _can_be_interrupted() -> bool:
+    """Ctrl-C reaches only the main thread. Once that has returned, no pool takes any work."""
+    main = threading.main_thread()
+    return threading.current_thread() is main and main.is_alive()

@@ -40,7 +40,7 @@ def _by_score(scores: PerTarget, is_positive: Truth) -> tuple[np.ndarray, np.nda
     return np.bincount(ranks, is_positive), np.bincount(ranks, ~is_positive)
 
 
-_BLOCKS = 20
+_BLOCKS, _TARGETS_AT_ONCE = 20, 4096
 
 
 def _accuracy(are_apart: bool, logits: Outputs, y: Outputs) -> float:
@@ -191,7 +191,7 @@ def with_folds(metric: Metric, data: Sequences, folds: Sequence[range]) -> Metri
 
 
 def of_loss(loss: losses.Loss, data: Sequences, name: str = "loss") -> Metric:
-    # The mean squared error needs no JAX, and a user's function may read values that change.
+    # The plain `mse` needs no JAX, and a user's function may read values that change.
     is_of_logits = any(loss is losses.NAMES[each] for each in losses.OF_LOGITS)
     is_compiled = is_of_logits or isinstance(loss, losses.ByOutput | Pinball)
 
@@ -202,9 +202,17 @@ def of_loss(loss: losses.Loss, data: Sequences, name: str = "loss") -> Metric:
     return Metric(name, False, precise, *data.arrays.scored_targets(), is_loss=True)
 
 
+def _in_one_program(loss: losses.Loss, outputs: Outputs, y: Outputs) -> PerTarget:
+    """Called by itself, a loss compiles each of its operations, and for each count of targets."""
+    each = np.empty(len(y))
+    for first in range(0, len(y), _TARGETS_AT_ONCE):
+        rows = np.arange(first, first + _TARGETS_AT_ONCE).clip(max=len(y) - 1)
+        each[rows] = _compiled(loss, outputs[rows], y[rows])
+    return each
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _in_one_program(loss: losses.Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
-    """Called by itself, a loss compiles each of its operations, for up to a second in all."""
+def _compiled(loss: losses.Loss, outputs: jax.Array, y: jax.Array) -> jax.Array:
     return loss(outputs, y)
 
 

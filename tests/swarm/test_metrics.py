@@ -1,5 +1,6 @@
 """Metrics, missing targets and the weights of outputs."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import scipy.special
 import scipy.stats
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, swarm
-from liquidjax.swarm import metrics
+from liquidjax.swarm import losses, metrics
 from tests.swarm.common import NETWORK, arrays, on_both_backends, task
 
 FAST = NETWORK | {"learning_rate": 0.05}
@@ -174,3 +175,19 @@ ONE_CLASS = [swarm.Sequences.classes(arrays(0)[0], np.ones(64))] * 2
 def test_mistakes_are_named(data, settings, cause):
     with pytest.raises(LiquidJaxError, match=cause):
         swarm.evaluate([NETWORK], *data, **settings)
+
+
+def test_a_loss_compiles_once_for_any_number_of_targets():
+    def scored(count):
+        logits = np.random.default_rng(count).normal(size=(count, 1, 3))
+        data = swarm.Sequences.classes(logits, labels := np.arange(count) % 3)
+        expected = -scipy.special.log_softmax(logits[:, 0], axis=1)[range(count), labels]
+        found = metrics.of_loss(losses.cross_entropy, data)(logits[:, 0])
+        assert found == pytest.approx(expected.mean(), rel=1e-12)
+
+    scored(5)
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    scored(6)
+    scored(9000)
+    assert not [name for name in events if "backend_compile" in name]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from liquidjax.limits import LANE_NAME
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_STARTING, _EXITING = threading.Lock(), threading.Event()
 
 
 class Lane(threading.Thread):
@@ -27,7 +28,10 @@ class Lane(threading.Thread):
         super().__init__(name=LANE_NAME, daemon=True)
         self._work = work
         self.outcome = concurrent.futures.Future[None]()
-        self.start()
+        with _STARTING:
+            if _EXITING.is_set() and threading.current_thread().daemon:
+                raise SystemExit  # This ends the user's daemon thread, without a word.
+            self.start()
 
     def run(self) -> None:
         try:
@@ -60,6 +64,8 @@ class _Exit:
 
     def begin(self) -> None:
         """A program that caught its Ctrl-C, and went on, can wait."""
+        with _STARTING:
+            _EXITING.set()
         if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             wait_for(_left_running())
 
