@@ -78,7 +78,7 @@ def test_thresholds_gaps_and_other_units_are_heeded_and_told(score):
     found, _ = score(SIGNAL[::500], time=BARS.time[::500])
     assert found["verdict"]["text"].startswith("No verdict")
     found, _ = score(SIGNAL, "--config.backtest.volatility_target=0.1", position=0.3)
-    assert "already sized" in found["notes"][1]
+    assert any("already sized" in note for note in found["notes"])
 
 
 def test_rows_that_trained_the_model_are_left_out(score):
