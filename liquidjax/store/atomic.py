@@ -14,6 +14,7 @@ from liquidjax.errors import ConfigError, RunError
 from liquidjax.store.paths import local_path
 
 SCRATCH_SUFFIX = ".partial"
+_SPENT_SUFFIX = f".spent{SCRATCH_SUFFIX}"
 _LOCK, _WORK = "lock", "liquidjax"
 
 
@@ -37,17 +38,26 @@ def scratch_for(path: Path) -> Iterator[Path]:
             (folder / _WORK).mkdir()
             yield folder / _WORK / "unfinished"
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """It is renamed first, since half removed it would look like a folder that is being made."""
+    with contextlib.suppress(OSError):
+        folder = folder.rename(folder.with_suffix(_SPENT_SUFFIX))
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f".*{SCRATCH_SUFFIX}"):
         with contextlib.suppress(OSError):  # Which is also what a held lock raises.
-            if (folder / _WORK).is_dir():  # Until then, its writer may be about to lock it.
+            if folder.name.endswith(_SPENT_SUFFIX):
+                shutil.rmtree(folder)
+            elif (folder / _WORK).is_dir():  # Until then, its writer may be about to lock it.
                 lock = filelock.FileLock(folder / _LOCK, blocking=False)
                 lock.acquire()
                 lock.release()  # Windows cannot remove an open file.
-                shutil.rmtree(folder)
+                _discard(folder)
 
 
 @contextlib.contextmanager

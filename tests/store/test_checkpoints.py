@@ -198,3 +198,17 @@ def test_a_writer_that_gives_up_leaves_another_its_work(tmp_path):
             raise KeyboardInterrupt
         atomic.write_atomically(fresh / "second", [b"2"])
     assert [file.name for file in files(tmp_path)] == ["first", "second"]
+
+
+def test_a_writer_stopped_as_it_clears_up_leaves_nothing_for_good(tmp_path, monkeypatch):
+    def stopped_halfway(folder, **_):
+        (folder / "liquidjax").rmdir()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(atomic.shutil, "rmtree", stopped_halfway)
+        with pytest.raises(KeyboardInterrupt):
+            atomic.write_atomically(tmp_path / "file", [b"first"])
+    assert len(list(tmp_path.iterdir())) == 2
+    atomic.write_atomically(tmp_path / "file", [b"second"])
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
