@@ -158,7 +158,8 @@ class Sequences:
             The sequences, in the order of their `ids`.
 
         Examples:
-            >>> events = {"id": ["a", "a", "b"], "hour": [0.5, 2, 1], "pulse": [80, None, 95]}
+            >>> rows = [("a", 0.5, 80), ("a", 2.0, None), ("b", 1.0, 95)]
+            >>> events = pd.DataFrame(rows, columns=["id", "hour", "pulse"])
             >>> died = {"a": False, "b": True}
             >>> len(swarm.Sequences.from_table(events, id="id", time="hour", labels=died))
             2
