@@ -65,7 +65,7 @@ class Score:
 
 
 def score(
-    forecasts: pd.DataFrame | pd.Series | str | os.PathLike,
+    forecasts: pd.DataFrame | pd.Series | dict[str, Any] | str | os.PathLike,
     bars: Bars | Universe,
     config: Config = None,
     *,

@@ -3,16 +3,14 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
 from scipy import special
 
 from liquidjax.market.returns import Series
+from liquidjax.market.scoring.backtest import Flags
 from liquidjax.market.universe.layout import Layout
 
 FEWEST_EXPECTED = 5  # With fewer returns expected in a tail, the tests' χ² does not hold.
 TESTS = ("kupiec_p_value", "independence_p_value", "christoffersen_p_value")
-
-Flags = Bool[np.ndarray, " rows"]
 
 
 def apart(layout: Layout, is_judged: Flags, horizon: int) -> Flags:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from liquidjax.networks import CfC, Family, Stack
+from liquidjax.networks.family import running_mean
 from liquidjax.swarm.data.arrays import Batch
 from liquidjax.swarm.training.network import PaddedNetwork
 
@@ -46,7 +47,6 @@ class EitherPooling(PaddedNetwork):
     ) -> Float[Array, "last tile outputs"]:
         each = super().outputs(params, traced.network, batch, keys, len(batch.x))
         visible = jnp.ones(each.shape[:2]) if batch.mask is None else batch.mask
-        visible = visible.astype(each.dtype)[..., None]
-        # The readout is linear, so the mean of the outputs is the output of the mean.
-        means = (visible * each).cumsum(axis=0) / visible.cumsum(axis=0).clip(min=1)
-        return jnp.where(traced.is_mean, means, each)[-last:]
+        nothing = jnp.zeros((each.shape[1], 1 + each.shape[2]), each.dtype)
+        means, _ = running_mean(each.swapaxes(0, 1), visible.T, nothing)
+        return jnp.where(traced.is_mean, means.swapaxes(0, 1), each)[-last:]
