@@ -180,7 +180,7 @@ class LiquidRegressor(RegressorMixin, _Estimator):
         self._target_shape = targets.shape[1:]
         return self
 
-    def predict(self, X: Inputs) -> Float[np.ndarray, "n *outputs"]:
+    def predict(self, X: Inputs) -> Float[np.ndarray, " n *outputs"]:
         """Returns a target for each sequence of `X`, shaped as those of `fit` were."""
         data = self._to_predict_on(X)
         return self.model_.predict(data).astype(float).reshape(-1, *self._target_shape)

@@ -35,8 +35,10 @@ INTERNAL = {
     "MonitorState": ("steps", "rings"),
     "Network": ("__init__", "family", "scan", "time_constant", "encoding"),
     "PeftAdapter": ("config", "replacements"),
+    "Race": ("__init__",),
     "Rows": ("of",),
     "Scorecard": ("without_verdict",),
+    "Sensitivity": ("__init__",),
     "Stream": ("__init__",),
     "Sequences": (
         *("arrays", "schema", "loss", "is_one_series"),
@@ -211,13 +213,12 @@ class Api:
         init = members.pop("__init__", None)
         fields = {n: member for n, member in members.items() if member.is_attribute}
         text, parameters = Described(cls, *filter(None, [init])), []
-        if cls not in self._exported or "__init__" in INTERNAL.get(cls.name, ()):
-            text.prose.append("You do not make one yourself: the library returns it.")
-        elif init is not None:
+        is_made_by_users = cls in self._exported and "__init__" not in INTERNAL.get(cls.name, ())
+        if is_made_by_users and init is not None:
             parameters = list(init.parameters)[1:]
-        elif "abc.ABC" in map(str, cls.bases):
+        elif is_made_by_users and "abc.ABC" in map(str, cls.bases):
             text.prose.append("Write a subclass of it.")
-        else:  # Flax Linen makes a constructor of the fields.
+        elif is_made_by_users:  # Flax Linen makes a constructor of the fields.
             parameters = [
                 griffe.Parameter(n, annotation=field.annotation, default=field.value)
                 for n, field in fields.items()
@@ -233,11 +234,12 @@ class Api:
         rows = []
         for names, meaning in text.rows["attributes"] + own:
             if names[0] in fields:
-                kinds = [fields[n].annotation for n in names if fields[n].annotation]
+                # The signature has the types of those that it takes.
+                kinds = [kind for n in names if n not in given and (kind := fields[n].annotation)]
                 self._shown += kinds
-                types = ", ".join(dict.fromkeys(f"`{quoted(kind)}`" for kind in kinds))
-                rows.append((ticked(names), types, meaning))
-        yield table(("Attribute", "Type", "Is"), rows)
+                types = ticked(dict.fromkeys(map(quoted, kinds)))
+                rows.append((f"{ticked(names)}: {types}" if types else ticked(names), meaning))
+        yield table(("Attribute", "Is"), rows)
         for method in (member for member in members.values() if member.is_function):
             title = f"{name.partition('.')[2]}.{method.name}"
             yield f"### `{title}`"
@@ -304,18 +306,28 @@ def commands(parser: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParse
                 yield from list(commands(inner)) or [inner]
 
 
-def flag_table(actions: Sequence[argparse.Action]) -> str:
-    def row(action: argparse.Action) -> tuple[str, str]:
-        if not action.help:
-            faults.append(f"The flag {action.dest} has no help.")
-        return f"`{usage(action)}`", capitalized(action.help or "")
+def flag_rows(actions: Sequence[argparse.Action]) -> list[tuple[str, str]]:
+    faults.extend(f"The flag {action.dest} has no help." for action in actions if not action.help)
+    return [(f"`{usage(action)}`", capitalized(action.help or "")) for action in actions]
 
-    return table(("Argument", "Is"), (row(action) for action in actions if action.dest != "help"))
+
+def own_actions(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """Those outside any titled group."""
+    positional, optional, *_ = parser._action_groups
+    return [a for a in positional._group_actions + optional._group_actions if a.dest != "help"]
+
+
+def synopsis(parser: argparse.ArgumentParser) -> str:
+    words = (
+        usage(a) if a.required or not a.option_strings else f"[{usage(a)}]"
+        for a in own_actions(parser)
+    )
+    return f"```text\n{' '.join([parser.prog, *words])}\n```"
 
 
 def usage(action: argparse.Action) -> str:
     value = str(action.metavar or "|".join(action.choices or [action.dest.upper()]))
-    value = {0: "", "?": f"[{value}]"}.get(action.nargs, value)
+    value = {0: "", "?": f"[{value}]", "+": f"{value} …"}.get(action.nargs, value)
     return " ".join([*action.option_strings, value]).strip()
 
 
@@ -326,28 +338,29 @@ def capitalized(text: str) -> str:
 def commands_page() -> str:
     """From the parser's own rows, since its text depends on the terminal and on Python."""
     parsers = {parser.prog.partition(" ")[2]: parser for parser in commands(build_parser())}
-    parts, shared = [], {}
+    header, parts = ("Argument", "Is"), []
+    uses = collections.Counter(row for p in parsers.values() for row in flag_rows(own_actions(p)))
+    common = [row for row, count in uses.items() if count > 2]
+    shared = {"## Common arguments": table(header, common)}
     for name, parser in parsers.items():
-        positional, optional, *groups = parser._action_groups
-        actions = positional._group_actions + optional._group_actions
-        needed = [usage(a) for a in actions if a.required or not a.option_strings]
-        synopsis = f"```text\n{' '.join([parser.prog, *needed])}\n```"
-        parts += [f"## {name}", synopsis, parser.description, flag_table(actions)]
+        own = [row for row in flag_rows(own_actions(parser)) if row not in common]
+        parts += [f"## {name}", synopsis(parser), parser.description, table(header, own)]
         links = []
-        for group in groups:
-            rows, title = flag_table(group._group_actions), capitalized(group.title)
+        for group in parser._action_groups[2:]:
+            rows, title = table(header, flag_rows(group._group_actions)), capitalized(group.title)
             if sum(g.title == group.title for p in parsers.values() for g in p._action_groups) > 1:
                 shared[f"## {title}"] = rows
                 links.append(f"[{group.title}]({anchor(title)})")
             else:
                 parts += [f"{title}:", rows]
-        parts += [f"More flags: {'; '.join(links)}." if links else "", parser.epilog]
+        parts.append(f"More flags: {'; '.join(links)}." if links else "")
     return page(
         "Commands",
         "Results go to standard output, and progress and warnings to standard error. The exit\n"
         "status is 2 for a problem that you can mend, with a line that names it, and 130 after\n"
         "Ctrl-C. Every command takes `--help`, and `liquidjax --version` prints the version. A\n"
-        "command that takes `--config` also takes [any key](config.md) as `--config.KEY=VALUE`.",
+        "command that takes `--config` also takes [any key](config.md) as `--config.KEY=VALUE`.\n"
+        "The arguments that many commands share are [described once](#common-arguments).",
         table(
             ("Command", "Does"),
             ((f"[`{n}`]({anchor(n)})", p.description) for n, p in parsers.items()),

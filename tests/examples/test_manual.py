@@ -44,7 +44,8 @@ def test_the_docstrings_examples_run(tmp_path, monkeypatch):
 
 def test_every_page_is_listed_and_every_link_leads_somewhere():
     assert {ROOT / name for name in PAGES[1:] + REFERENCE} == set(ROOT.glob("docs/**/*.md"))
-    for page in (ROOT / name for name in PAGES + REFERENCE):
+    others = ROOT / "CHANGELOG.md", *ROOT.glob("experiments/*/README.md")
+    for page in (*(ROOT / name for name in PAGES + REFERENCE), *others):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {name}"
