@@ -3,8 +3,10 @@
 import contextlib
 import contextvars
 import difflib
+import inspect
 import math
 import numbers
+import traceback
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -50,7 +52,14 @@ def warn(message: str) -> None:
     for heard in _LISTENERS.get():
         if message not in heard:
             heard.append(message)
-    warnings.warn(message, LiquidJaxWarning, stacklevel=3)
+    warnings.warn(message, LiquidJaxWarning, stacklevel=_depth_of_caller())
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` of the user's own line, which is the one that called the package."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    return 1 + max(depth for depth, name in enumerate(packages) if name == __package__)
 
 
 @contextlib.contextmanager

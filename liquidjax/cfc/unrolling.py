@@ -41,6 +41,13 @@ def unroll(
 
     Returns:
         The units after each step (with a wiring, those of its last layer), and the last state.
+
+    Examples:
+        >>> spec = cfc.Spec(input_size=3, hidden_size=8, output_size=1)
+        >>> params = cfc.init(jax.random.key(0), spec)
+        >>> hidden, state = cfc.unroll(spec, params, np.ones((20, 3)), dt=0.5)
+        >>> cfc.readout(spec, params, hidden).shape
+        (20, 1)
     """
     last, (hidden, _) = scan(spec, TracedSpec.of(spec), params, x, dt, mask, state, key, affine)
     return hidden, last

@@ -86,7 +86,9 @@ def predict(flags: Namespace) -> str:
     forecaster = liquidjax.load(flags.run, flags.adapter)
     table = forecaster.predict(data.read_for_model(flags, target=False), flags.start)
     write_csv(table, out)
-    print(f"Wrote {len(table):,} forecasts to {out}.", file=sys.stderr)
+    first = iso(table["time"].iloc[0].to_datetime64())
+    said = f"Wrote {len(table):,} forecasts to {out}, from {first} on. Earlier bars only warm up."
+    print(said, file=sys.stderr)
     return ""
 
 

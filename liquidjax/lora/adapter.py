@@ -94,6 +94,11 @@ def init(
 
     Returns:
         The `Factors` of each target, by its dotted path.
+
+    Examples:
+        >>> weights = {"dense": {"kernel": np.ones((16, 4)), "bias": np.zeros(4)}}
+        >>> list(lora.init(jax.random.key(0), weights, rank=2))
+        ['dense.kernel']
     """
     check_number("rank", rank, whole=True, at_least=1)
     alpha = rank if alpha is None else alpha

@@ -63,6 +63,10 @@ def simulate(
 
     Returns:
         The `.bars`, and the planted `.signal`.
+
+    Examples:
+        >>> len(market.simulate(1000, strength=0).bars)
+        1000
     """
     check_number("bars", bars, whole=True, at_least=2, below=10**8 // 2)
     check_number("strength", strength, at_least=0, below=1)

@@ -84,7 +84,7 @@ class Display:
             )
 
     def count(self, healthy: int, stopped: int, diverged: int, flagged: int) -> None:
-        self._members = f"{healthy} healthy, {stopped} stopped, {diverged} diverged"
+        self._members = f"{healthy} healthy, {stopped} stopped early, {diverged} diverged"
         self._members += f", {flagged} flagged" if flagged else ""
         self._bar.update(self._task, members=self._members)
 

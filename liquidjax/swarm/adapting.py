@@ -56,6 +56,14 @@ def adapt(
 
     Returns:
         A trial whose `adapter` is the update, and whose `model` has it merged in.
+
+    Examples:
+        >>> x = np.random.default_rng(1).normal(size=(100, 10, 2))
+        >>> train, validation = swarm.Sequences(x, 2 * x.cumsum(axis=1)).split(0.2)
+        >>> model = swarm.load("models/sums")
+        >>> adapted = swarm.adapt(model, train, validation, rank=2, epochs=5).model
+        >>> adapted.score(validation) < model.score(validation)
+        True
     """
     if not isinstance(trial, Trial | Model) or "init" in settings:
         raise ConfigError("adapt takes a trial or a model as its first argument.")

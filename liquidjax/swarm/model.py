@@ -137,6 +137,10 @@ class Model:
             shaped as its targets, or for a table as training's. For arrays they are at every
             step, and a hidden step repeats the output before it. Where the sequences are a table's
             or of unlike lengths, their steps are end to end, as `Sequences.step_ids` has them.
+
+        Examples:
+            >>> swarm.load("models/sums").predict(np.ones((5, 10, 2))).shape
+            (5, 10, 2)
         """
         by_step, schema = True, self.encoding.schema
         if not isinstance(x, Sequences):
@@ -193,19 +197,26 @@ class Model:
             state: From `start`, or from the step before.
             x: The step's inputs, `[channels]`, with NaN for any that was not read. If they have
                 names, it may be a dictionary or a Series of those that were.
-            dt: The time since the step before. It is needed if training had it.
+            dt: The time since the step before. It is needed if training had it, and is a duration
+                such as `pd.Timedelta("5h")` if training's times were dates.
 
         Returns:
             The outputs, as `predict` gives them, and the next state.
+
+        Examples:
+            >>> model = swarm.load("models/sums")
+            >>> outputs, state = model.step(model.start(), [0.5, np.nan])
+            >>> outputs, state = model.step(state, [1.0, -0.2])
         """
         encoding, dtype = self.encoding, self._dtype
         is_named = isinstance(x, Mapping | pd.Series) and encoding.schema is not None
         x = encoding.schema.readings(x) if is_named and self.channels else x  # type: ignore[union-attr, arg-type]
         if (x := as_floats("x", x)).shape != (self.input_size,):
             raise DataError(f"x must have shape [{self.input_size}]; got {x.shape}.")
-        if encoding.schema is not None:
-            encoding.schema.check_clock(clock_of(dt))
+        clock = clock_of(dt)
         dt = dt if isinstance(dt, float) else 1.0 if dt is None else _one_number("dt", dt)
+        if encoding.schema is not None and dt != 0:  # Zero is the same in any unit.
+            encoding.schema.check_clock(clock)
         x = x if self.scaling is None else self.scaling.apply(x)
         if not 0 <= dt < np.inf or (np.isinf(x) if encoding.filling else ~np.isfinite(x)).any():
             raise DataError("x and dt must be finite, and dt not negative. Skip a hidden step.")

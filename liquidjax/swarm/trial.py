@@ -183,6 +183,10 @@ def load(path: str | os.PathLike, cell: Cell | Sequence[Cell] | None = None) -> 
 
     Returns:
         The trial or the model, whichever was saved.
+
+    Examples:
+        >>> swarm.load("models/sums").input_size
+        2
     """
     if ((folder := local_path(path)) / "trials.jsonl").exists():
         raise RunError(f"{folder} is a whole search. The call that made it gives its model.")

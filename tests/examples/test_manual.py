@@ -6,12 +6,13 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import liquidjax
-from liquidjax import market, swarm
+from liquidjax import cfc, lora, market, swarm
 from tests.examples.manual import PAGES, ROOT, assert_examples_run, furnish, listed
 
 pytestmark = pytest.mark.examples
@@ -31,13 +32,14 @@ def test_its_examples_run(page, folder):
 
 
 def test_the_docstrings_examples_run(tmp_path, monkeypatch):
-    """The reference shows them all. `tune`'s goes first, since others use its run."""
+    """The reference shows them all. Those of `tune` go first, since others use what they save."""
     text = "".join((ROOT / page).read_text() for page in REFERENCE)
     examples = re.findall(r"```pycon\n(.*?)```", text, re.S)
     assert len(examples) > 10
     monkeypatch.chdir(tmp_path)
-    names = {"liquidjax": liquidjax, "market": market, "swarm": swarm, "np": np, "pd": pd}
-    for example in sorted(examples, key=lambda example: "liquidjax.tune(" not in example):
+    names = {"liquidjax": liquidjax, "cfc": cfc, "lora": lora, "market": market, "swarm": swarm}
+    names |= {"jax": jax, "np": np, "pd": pd}
+    for example in sorted(examples, key=lambda example: ".tune(" not in example):
         test = doctest.DocTestParser().get_doctest(example, dict(names), "example", None, 0)
         assert not doctest.DocTestRunner().run(test).failed
 

@@ -81,7 +81,7 @@ def test_watching_may_change_on_resuming_and_changes_only_the_flags(
     with pytest.warns(LiquidJaxWarning, match="train.sensitivity is for `train`"):
         liquidjax.tune(bars, whole | touchy | {"train.sensitivity": True}, tmp_path)
     assert re.search(
-        r"3/3: .*; 0 healthy, 0 stopped, 0 diverged, 3 flagged", capsys.readouterr().err
+        r"3/3: .*; 0 healthy, 0 stopped early, 0 diverged, 3 flagged", capsys.readouterr().err
     )
     for ours, plain in zip(trials(tmp_path), trials(run), strict=True):
         assert ours["curves"]["val_loss"] == pytest.approx(plain["curves"]["val_loss"], rel=1e-4)
@@ -128,7 +128,7 @@ def test_a_train_that_diverges_says_why(bars, tmp_path, capsys):
     with pytest.raises(LiquidJaxError, match="diverged"):
         liquidjax.train(bars, ONE | {"hyperparameters.learning_rate": 1e30}, tmp_path)
     log = capsys.readouterr().err
-    assert "0 healthy, 0 stopped, 1 diverged" in log
+    assert "0 healthy, 0 stopped early, 1 diverged" in log
     assert re.search("non_finite +A loss or a gradient was NaN", log)
     with pytest.raises(LiquidJaxError, match="no results: every trial diverged"):
         liquidjax.Run(tmp_path).sensitivity(bars)

@@ -95,6 +95,14 @@ def test_intervals_cover_the_truth_when_outcomes_overlap():
     assert np.mean(covered, axis=0) == pytest.approx(0.94, abs=0.05)
 
 
+def test_the_interval_of_a_long_drawdown_holds_it():
+    actual = np.random.default_rng(0).normal(size=900)
+    pnl = np.repeat([10.0, -10.0, 10.0], 300)
+    rows = pd.DataFrame({"forecast": actual, "actual": actual, "pnl_bps": pnl})
+    low, high = intervals.bootstrap(rows, 1, 250)["max_drawdown"]
+    assert low < 1 - 0.999**300 <= high + 1e-12
+
+
 def test_a_drawn_paths_drawdown_is_that_of_its_rows():
     rng = np.random.default_rng(0)
     blocks, drawn = list(rng.normal(0, 0.01, (12, 9))), rng.integers(12, size=(30, 12))

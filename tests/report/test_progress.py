@@ -14,7 +14,7 @@ def test_a_terminal_shows_how_the_members_stand(monkeypatch, capsys):
     with progress.Display(10) as display:
         display.update(*HALF_WAY)
     assert re.search(
-        r"1/10: training.*\n +5 healthy, 2 stopped, 1 diverged", capsys.readouterr().err
+        r"1/10: training.*\n +5 healthy, 2 stopped early, 1 diverged", capsys.readouterr().err
     )
 
 
@@ -23,7 +23,7 @@ def test_a_notebook_gets_plain_lines_although_it_asks_for_colour(monkeypatch, ca
     with progress.Display(1) as display:
         display.update(*HALF_WAY)
         display.finish_step()
-    assert capsys.readouterr().err == "Trained: 5 healthy, 2 stopped, 1 diverged.\n"
+    assert capsys.readouterr().err == "Trained: 5 healthy, 2 stopped early, 1 diverged.\n"
 
 
 def test_a_log_shows_it_each_generation_and_during_a_long_one(monkeypatch, capsys):
@@ -35,5 +35,5 @@ def test_a_log_shows_it_each_generation_and_during_a_long_one(monkeypatch, capsy
         display.count(4, 3, 1, 0)
         display.finish_step("best so far")
     during, after = capsys.readouterr().err.splitlines()
-    assert "1/2: training 50%; 5 healthy, 2 stopped, 1 diverged, 3 flagged" in during
-    assert after.startswith("Generation 1/2: best so far; 4 healthy, 3 stopped, 1 diverged;")
+    assert "1/2: training 50%; 5 healthy, 2 stopped early, 1 diverged, 3 flagged" in during
+    assert after.startswith("Generation 1/2: best so far; 4 healthy, 3 stopped early, 1 diverged;")

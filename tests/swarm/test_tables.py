@@ -244,6 +244,66 @@ def test_a_renamed_channel_is_warned_of(model):
         model.predict(read(NEW.replace("pulse", "Pulse"), None))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: model.predict(read(NEW.replace("b", "B"), None)),
+        lambda model: model.step(model.start(), {"ward": "B"}, 0),
+    ],
+)
+def test_a_misspelt_category_is_warned_of_at_the_users_line(model, use):
+    with pytest.warns(LiquidJaxWarning, match="'ward' has 'B'") as caught:
+        use(model)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def customers():
+    """Only a purchase has a value. A customer leaves after more complaints than logins."""
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"id": rng.integers(300, size=3000), "minute": rng.permutation(3000)})
+    log["variable"] = rng.choice(["login", "complaint", "purchase"], 3000)
+    log["value"] = np.where(log.variable == "purchase", rng.lognormal(3, 1, 3000), np.nan)
+    counts = pd.crosstab(log.id, log.variable)
+    return log, counts.complaint > counts.login
+
+
+def test_events_that_have_no_value_count_as_having_happened(tmp_path):
+    log, left = customers()
+    data = read(log, left)
+    parts = data[:240].split(0.2)
+    result = swarm.tune(swarm.default_space(parts[0]), *parts, particles=2, generations=1)
+    result.model.save(tmp_path / "model")
+    model = swarm.load(tmp_path / "model")
+    assert model.score(data[240:], "auroc") > 0.95
+
+    own, state = log[log.id == 299].sort_values("minute"), model.start()
+    for row, dt in zip(own.itertuples(), own.minute.diff().fillna(0), strict=True):
+        readings = {name: name == row.variable for name in ("login", "complaint")}
+        outputs, state = model.step(state, readings | {"purchase": row.value}, dt)
+    np.testing.assert_allclose(outputs, model.predict(read(own, None))[0], atol=1e-4)
+    with pytest.raises(LiquidJaxError, match="'login' had no values in training"):
+        model.predict(read(own.assign(value=own.value.mask(own.variable == "login", 5)), None))
+
+
+def test_a_later_tables_blank_channel_is_unread_if_trainings_had_values(model):
+    own = NEW[NEW.id == "p000"]
+    blank = own.assign(value=own.value.where(own.variable == "pulse"))
+    beside_others = read(pd.concat([blank, NEW[NEW.id != "p000"]]), None)[:1]
+    np.testing.assert_allclose(model.predict(read(blank, None)), model.predict(beside_others))
+
+
+def test_a_search_that_began_without_the_valueless_events_goes_on(tmp_path):
+    log, left = customers()
+    # One more customer has values for them, so the others' are read as gaps.
+    other = pd.DataFrame({"id": 300, "minute": 0, "variable": ["login", "complaint"], "value": 1})
+    blind = read(pd.concat([log, other]), left.reindex(range(301), fill_value=True))[:300].split()
+    parts, options = read(log, left).split(), {"particles": 2, "epochs": 1, "progress": False}
+    began = swarm.tune(PARTICLE, *blind, tmp_path, generations=1, **options)
+    resumed = swarm.tune(PARTICLE, *parts, tmp_path, generations=2, **options)
+    assert resumed.records[:2] == began.records
+    assert resumed.model.channels == ["purchase"]
+
+
 def one_value(value, variable="pulse"):
     table = EVENTS.reset_index(drop=True)
     table.loc[table.index[table.variable == variable][0], "value"] = value
@@ -256,6 +316,7 @@ def one_value(value, variable="pulse"):
         (lambda: read(time="minutes"), "no column 'minutes', for time="),
         (lambda: read(EVENTS.to_numpy()), "DataFrame"),
         (lambda: read(EVENTS[:0]), "no rows"),
+        (lambda: Sequences(EVENTS, None), "from_table"),
         (lambda: read(labels="death"), "no column 'death', for labels="),
         (lambda: read(labels=OUTCOMES.to_numpy()), "Series by id"),
         (lambda: read(labels=OUTCOMES.drop("p007")), "no label for the id 'p007'"),

@@ -204,8 +204,12 @@ def test_durations_mean_the_same_in_any_unit_and_are_not_mixed_with_numbers():
     )
     first, _ = model.step(model.start(), x[0, 0], pd.Timedelta(gaps[0, 0]))
     np.testing.assert_allclose(first, found[0, 0], atol=1e-5)
+    at_once = [model.step(model.start(), x[0, 0], zero)[0] for zero in (0, pd.Timedelta(0))]
+    np.testing.assert_array_equal(*at_once)
     with pytest.raises(LiquidJaxError, match="unit is not known"):
         model.predict(x, gaps.astype(float))
+    with pytest.raises(LiquidJaxError, match=r"pd\.Timedelta"):
+        model.step(model.start(), x[0, 0], 5.0)
 
 
 def test_the_default_space_follows_the_datas_time_and_suits_any_cell():

@@ -146,6 +146,12 @@ class Forecaster:
             `.rows`, as in `holdout.csv`; `.figures` and `.verdict`, as in `summary.json`. There is
             no verdict if any row is as early as the last bar that trained or selected the model,
             or if an input seems to know the future.
+
+        Examples:
+            >>> bars = market.simulate(10_000).bars
+            >>> card = liquidjax.load("runs/example").backtest(bars, start=bars.time[8000])
+            >>> sorted(card.verdict)
+            ['edge', 'skill', 'text']
         """
         model, horizon = self._model, self._model.horizon
         if cost_bps is not None:

@@ -73,6 +73,8 @@ def bootstrap(
             "total_pnl_bps": total(pnl),
         }
     ends = {name: _ends(draws[name]) for name in FIGURES} | risk
+    if (drawdown := ends["max_drawdown"]) is not None:  # The draws break a long fall up.
+        drawdown[1] = max(drawdown[1], statistics.max_drawdown(pnl))
     if is_ruined(pnl):  # Most draws would leave the ruin out, or trade on after it.
         ends |= dict.fromkeys(("sharpe", "max_drawdown", "total_pnl_bps"))
     return ends if statistics.r_squared(y, f, reference) is not None else ends | {"r2": None}

@@ -166,8 +166,8 @@ def _report_short(short: Mapping[str, Bars | None], min_bars: int, are_all: bool
     names = [f"{symbol} ({len(bars)})" if bars else symbol for symbol, bars in short.items()]
     if are_all:
         raise DataError(
-            f"No instrument has the {min_bars:,} bars that are needed: {listing(names)}. Give more"
-            " bars, or shorter ones."
+            f"No instrument has the {min_bars:,} bars that are needed: {listing(names)}. The"
+            f" first {WARM_UP} only warm up, so include earlier bars, or give shorter ones."
         )
     if names:
         warn(f"Left out, with fewer than {min_bars:,} bars: {listing(names, len(names))}.")

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from liquidjax.errors import DataError
 
 MOST_CATEGORIES = 256
+HAPPENED = True  # The one category of a long table's channel that has no values.
 # Text that is meant as a number, such as "1,200", "(0.5)", "<5" or "40%", or as a date.
 _QUANTITY = r"[\s(<>=≤≥~+−\-$€£]*[.,]?\d[\d.,'\s]*[)%\-$€£]?\s*|\d{4}-\d\d-\d\d.*"
 _SECOND = np.timedelta64(1, "s")
@@ -165,14 +166,17 @@ def check_spelling(name: Hashable, values: pd.Series, has_case: bool = False) ->
         return
     first_of: dict[str, Any] = {}
     for value in values.dropna().unique():
-        text = unicodedata.normalize("NFKC", str(value)).strip()
-        if (
-            first := first_of.setdefault(text if has_case else text.casefold(), value)
-        ) is not value:
+        if (first := first_of.setdefault(spelling(value, has_case), value)) is not value:
             raise DataError(
                 f"{name!r} has both {first!r} and {value!r}. Spell them alike, or if they do"
                 ' differ, say column.astype("category").'
             )
+
+
+def spelling(value: Any, has_case: bool = False) -> str:
+    """What is the same however some text is spaced, encoded or, unless it `has_case`, cased."""
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    return text if has_case else text.casefold()
 
 
 def read_label(name: Hashable, values: pd.Series) -> Block:

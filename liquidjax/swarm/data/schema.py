@@ -1,7 +1,8 @@
 """What some data's columns and times mean, so that other data can be matched to them by name."""
 
+import collections
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +11,9 @@ from jaxtyping import Float
 
 from liquidjax.errors import DataError, warn
 from liquidjax.store.records import Json
-from liquidjax.swarm.data.columns import Block, Column, as_floats, listed, plain
+from liquidjax.swarm.data.columns import HAPPENED, Block, Column, as_floats, listed, plain, spelling
 
-_CLOCKS = {"number": "plain numbers", "duration": "dates or durations"}
+_CLOCKS = {"number": "plain numbers", "duration": "dates or durations, such as pd.Timedelta"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,14 @@ class Schema:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    @property
+    def valueless(self) -> list[Column]:
+        """The channels of events that had no value in any row, and so only happened."""
+        channels = self.channels or ()
+        counts = collections.Counter(column.name for column in channels)
+        alone = (c for c in channels if c.name in self.events and counts[c.name] == 1)
+        return [column for column in alone if column.category is HAPPENED]
 
     def check_clock(self, clock: str | None) -> None:
         """Refuses a `dt` that is not of the training data's kind, whose schema this is."""
@@ -79,13 +88,15 @@ class Schema:
                 f"The table has none of the training data's channels, which are {listed(optional)}."
                 f" It has {listed(given.events)}."
             )
-        x = _matched("column", Block(given.channels, x), self.channels, optional)
-        for name in own & theirs:
-            had, has = (
-                [c.category for c in s.channels or () if c.name == name] for s in (self, given)
+        ours, blank = self.valueless, given.valueless
+        if valued := [c.name for c in ours if c.name in theirs and c not in blank]:
+            raise DataError(
+                f"{listed(valued)} had no values in training, and here has some. Make them NaN."
             )
-            if None not in (*had, *has) and not set(had) & set(has):
-                warn(f"{name!r} has only {listed(has)}, and in training had {listed(had)}.")
+        if unread := [column for column in blank if column not in self.channels]:
+            x = np.where([column in unread for column in given.channels], np.nan, x)
+        self._warn_of_categories([column for column in given.channels if column not in unread])
+        x = _matched("column", Block(given.channels, x), self.channels, optional)
         if own - theirs and (unknown := sorted(set(given.events) - own)):
             warn(
                 f"Training had no readings of {listed(unknown)}, so they are left out. It had"
@@ -127,18 +138,30 @@ class Schema:
             known = dict.fromkeys(column.name for column in channels)
             raise DataError(f"There is no channel {listed(unknown)}. They are {listed(known, 12)}.")
 
+        if several := [name for name, value in given.items() if np.ndim(value)]:
+            raise DataError(f"{several[0]!r} must be one reading; got {given[several[0]]!r}.")
+        given = {name: value for name, value in given.items() if not pd.isna(value)}
+        for name, _ in self.valueless:
+            if given.pop(name, False):
+                given[name] = HAPPENED
+        self._warn_of_categories([Column(name, plain(value)) for name, value in given.items()])
+
         def reading(name: str, category: Any) -> float:
-            if np.ndim(value := given.get(name, np.nan)):
-                raise DataError(f"{name!r} must be one reading; got {value!r}.")
-            if pd.isna(value):
+            if name not in given:
                 return np.nan
-            return (
-                as_floats(repr(name), value).item()
-                if category is None
-                else plain(value) == category
-            )
+            if category is None:
+                return as_floats(repr(name), given[name]).item()
+            return plain(given[name]) == category
 
         return np.array([reading(*column) for column in channels], float)
+
+    def _warn_of_categories(self, given: list[Column]) -> None:
+        """One that training never saw is left out, which is no surprise unless it is misspelt."""
+        known, found = _categories(self.channels or ()), _categories(given)
+        for name in known.keys() & found.keys():
+            had, new = known[name], [each for each in found[name] if each not in known[name]]
+            if new == found[name] or set(map(spelling, new)) & set(map(spelling, had)):
+                warn(f"{name!r} has {listed(new)}, and in training had only {listed(had)}.")
 
     def to_json(self) -> Json:
         return dict(vars(self))
@@ -149,6 +172,14 @@ class Schema:
         for name in ("channels", "targets", "negatives"):
             lists[name] = None if record[name] is None else tuple(map(Column._make, record[name]))
         return cls(**record | lists)
+
+
+def _categories(columns: Iterable[Column]) -> dict[str, list[Any]]:
+    found = collections.defaultdict(list)
+    for name, category in columns:
+        if category is not None:
+            found[name].append(category)
+    return found
 
 
 def _matched(

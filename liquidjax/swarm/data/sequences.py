@@ -143,7 +143,7 @@ class Sequences:
             id: The column that says whose each row is.
             time: The column of times: numbers, dates or durations. Default: the rows' order.
             channel, value: A long table's columns that say what was read, and what it came to.
-                Without `value`, each row is an event that only happened.
+                Without `value`, or in a channel that has none, a row says only what happened.
             labels: Classes of any type: a column's name, or a Series by id. For several labels that
                 are each true or false, a list of names, or a DataFrame by id.
             targets: Quantities, in place of `labels` and given as they are. With neither, the
@@ -201,6 +201,11 @@ class Sequences:
 
         Returns:
             A sequence for each window.
+
+        Examples:
+            >>> series = np.sin(np.arange(1001) / 10)
+            >>> windows = swarm.Sequences.windows(series[:-1], series[1:], length=40)
+            >>> train, validation = windows.split(0.2)
         """
         check_number("length", length, whole=True, at_least=1)
         burn_in = length // 8 if burn_in is None else burn_in
@@ -369,6 +374,15 @@ class Sequences:
         other = copy.copy(self)
         other.arrays = self.arrays.replace(**changes)
         return other
+
+    def without_valueless(self) -> Self:
+        """The same sequences, with no reading of the events that only happened."""
+        if not (valueless := self.schema.valueless):
+            return self
+        is_kept = np.array([column not in valueless for column in self.schema.channels or ()])
+        # A digest reads a NaN's bits, so these are made as a table's gaps are: by 0 / 0.
+        with np.errstate(invalid="ignore"):
+            return self.with_arrays(x=self.arrays.x * is_kept / is_kept)
 
     def matched(self, schema: Schema, with_targets: bool = True) -> Self:
         """The same sequences with a training set's columns, if they are of the same kind."""

@@ -31,6 +31,8 @@ def is_ragged(values: Any) -> bool:
 
 def read_sequences(x: Any, y: Any, dt: Any, mask: Any, weight: Any) -> tuple[Arrays, Names, Names]:
     """What `Sequences` takes, with the names of its channels and of its targets, if any."""
+    if isinstance(x, pd.DataFrame):
+        raise DataError("x is one table. Make its sequences with Sequences.from_table or windows.")
     is_frames = _is_list_of(x, pd.DataFrame)
     if is_frames:
         given = {"y": y, "dt": dt, "mask": mask, "weight": weight}

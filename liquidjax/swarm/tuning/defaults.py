@@ -23,6 +23,11 @@ def default_space(train: Sequences, cell: str | Cell = "cfc") -> dict[str, Any]:
 
     Returns:
         A space for `tune`. It is a dictionary, so `space | {"hidden_size": 128}` changes it.
+
+    Examples:
+        >>> train = swarm.Sequences(np.ones((50, 10, 2)), np.arange(50))
+        >>> swarm.default_space(train, cell="gru")["hidden_size"]
+        (16, 48)
     """
     if not isinstance(train, Sequences):
         raise DataError(f"train must be a swarm.Sequences; got {type(train).__name__}.")

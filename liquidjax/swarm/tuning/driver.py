@@ -84,8 +84,9 @@ def tune(
         >>> x = np.random.default_rng(0).normal(size=(200, 10, 2))
         >>> train, validation = swarm.Sequences(x, x.cumsum(axis=1)).split(0.2)
         >>> result = swarm.tune(swarm.default_space(train), train, validation, generations=1)
-        >>> result.model.predict(x[:5]).shape
-        (5, 10, 2)
+        >>> result.model.save("models/sums")
+        >>> len(result.table)
+        8
     """
     search = Search(space, train, validation, **settings)
     search.run(generations, workdir, on_generation=on_generation, progress=progress)
@@ -304,7 +305,9 @@ class Search:
     def _continue(self, stored: Mapping[str, Any]) -> None:
         """A stored search keeps those of its settings that this call leaves to their defaults."""
         kept = {n: stored[n] for n in _KEPT if n in stored and self._stated.get(n) is None}
-        if any(self._settings[name] != value for name, value in kept.items()):
+        data = identity.as_it_began(self._data, stored)
+        if data is not self._data or any(self._settings[n] != kept[n] for n in kept):
+            self._data = data
             self._set_up({**self._stated, **kept})
         if stored.get("method"):
             self._method.default_to(stored["method"])

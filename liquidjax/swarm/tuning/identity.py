@@ -25,6 +25,8 @@ from liquidjax.swarm.quantiles import Quantiles
 from liquidjax.swarm.training import Budget
 from liquidjax.swarm.tuning.spaces import SearchSpace
 
+Data = tuple[Sequences, Sequences | None]  # To train on, and to validate on.
+
 _PLAIN = (
     *("mode", "epochs", "patience", "seed", "layout", "windows_per_epoch", "precision"),
     *("activation", "mixed_memory", "objective", "method", "scale", "outputs"),
@@ -46,7 +48,7 @@ def of(
     space: SearchSpace,
     swarm: Swarm,
     budget: Budget,
-    data: tuple[Sequences, Sequences | None],
+    data: Data,
     settings: Mapping[str, Any],
 ) -> Json:
     """All that decides the trials, as JSON would give it back."""
@@ -77,6 +79,17 @@ def of(
     if metric and metric.name not in metrics.OF_CLASSES:
         found["metric"].append(_rounded([metric.sample(swarm.sizes[1])]))
     return json.loads(json.dumps(found, default=lambda number: number.item()))
+
+
+def as_it_began(data: Data, stored: Mapping[str, Any]) -> Data:
+    """A search that began without a table's valueless events goes on without them."""
+    train, validation = data
+    if train.schema.valueless:
+        without = train.without_valueless(), validation and validation.without_valueless()
+        digests = [part and _digest(part.arrays) for part in without]
+        if digests == [stored.get("train"), stored.get("validation")]:
+            return without
+    return data
 
 
 def _dimension(dimension: Dimension | Choice) -> Any:
