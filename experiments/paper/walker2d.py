@@ -60,7 +60,6 @@ def main(_: list[str]) -> None:
             epochs=search.epochs,
             schedule=cosine,
             scale=False,
-            method="pso",
             on_generation=lambda trials: print([t.val_loss for t in trials], file=sys.stderr),
             **search.form,
         ).best.hyperparameters

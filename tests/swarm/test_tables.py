@@ -327,6 +327,7 @@ def one_value(value, variable="pulse"):
         (lambda: read(targets="minute"), "not both"),
         (lambda: read(one_value("<5")), "'pulse' seems to hold quantities.*'<5'"),
         (lambda: wide(WIDE.assign(pulse=["1,200", "2,5", "(3)", "−4", "5%"])), "'pulse' seems"),
+        (lambda: wide(WIDE.assign(pulse="１２．５")), "'pulse' seems"),
         (lambda: wide(WIDE.assign(born="1950-03-01")), "'born' seems"),
         (lambda: wide(WIDE.assign(sex=["f", "m", "M ", "m", "f"])), "'sex' has both 'M ' and 'm'"),
         (lambda: read(EVENTS.assign(id=[" p000", *EVENTS.id[1:]])), "'id' has both"),

@@ -129,7 +129,7 @@ def as_numbers(name: Hashable, values: pd.Series) -> Float[np.ndarray, " rows"] 
         codes, distinct = pd.factorize(values)
         parsed = pd.to_numeric(pd.Series(distinct, dtype=object), errors="coerce").astype(float)
         is_text = parsed.isna().to_numpy()
-        is_word = is_text & [not re.fullmatch(_QUANTITY, str(value)) for value in distinct]
+        is_word = is_text & [not re.fullmatch(_QUANTITY, spelling(value)) for value in distinct]
         if is_word.mean() >= 0.5 and is_word[codes[codes >= 0]].mean() >= 0.1:
             return None
         if not is_text.any():  # Digits as text may be codes, so they too must be settled.
