@@ -2,7 +2,7 @@
 
     python experiments/benchmarks/adaptation_cost.py --config configs/benchmarks/adaptation_cost.py
 
-It takes under a minute on two cores. docs/measurements.md has results.
+It takes under a minute on two cores. experiments/benchmarks/README.md has results.
 """
 
 from ml_collections import ConfigDict, config_dict

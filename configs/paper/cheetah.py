@@ -2,7 +2,7 @@
 
     python experiments/paper/cheetah.py --data traces.npz
 
-docs/measurements.md has the results, and the time it takes.
+experiments/paper/README.md has the results, and the time it takes.
 """
 
 from ml_collections import ConfigDict

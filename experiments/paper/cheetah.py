@@ -18,7 +18,7 @@ from liquidjax import LiquidJaxError, swarm
 
 _DEFAULT = Path(__file__).parents[2] / "configs/paper/cheetah.py"
 _CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT))
-_DATA = flags.DEFINE_string("data", None, "The traces; see docs/measurements.md.", required=True)
+_DATA = flags.DEFINE_string("data", None, "The traces; see README.md.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Saves the searches, so that they resume.")
 
 _PUBLISHED = {"LTC": 2.308, "LSTM": 2.500, "CT-RNN": 2.838}

@@ -22,7 +22,7 @@ from liquidjax.cli import as_script
 
 _DEFAULT = Path(__file__).parents[2] / "configs/paper/walker2d.py"
 _CONFIG = config_flags.DEFINE_config_file("config")
-_DATA = flags.DEFINE_string("data", None, "The rollouts; see docs/measurements.md.", required=True)
+_DATA = flags.DEFINE_string("data", None, "The rollouts; see README.md.", required=True)
 _WORKDIR = flags.DEFINE_string("workdir", None, "Saves the search, so that it resumes.")
 
 

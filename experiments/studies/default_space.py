@@ -18,8 +18,8 @@ from liquidjax.cli import as_script
 sys.path.append(str(Path(__file__).parents[1] / "paper"))
 import tasks
 
-_CHEETAH = flags.DEFINE_string("cheetah", None, "The traces; see docs/measurements.md.")
-_WALKER = flags.DEFINE_string("walker", None, "The rollouts; see docs/measurements.md.")
+_CHEETAH = flags.DEFINE_string("cheetah", None, "The traces; see ../paper/README.md.")
+_WALKER = flags.DEFINE_string("walker", None, "The rollouts; see ../paper/README.md.")
 _ARCHIVE = flags.DEFINE_bool("archive", False, "Whether to add the archives' tasks.")
 
 

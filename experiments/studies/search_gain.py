@@ -20,7 +20,7 @@ from liquidjax import swarm
 sys.path.append(str(Path(__file__).parents[1] / "paper"))
 import tasks
 
-_CHEETAH = flags.DEFINE_string("cheetah", None, "The traces; see docs/measurements.md.")
+_CHEETAH = flags.DEFINE_string("cheetah", None, "The traces; see ../paper/README.md.")
 _PHYSIONET = flags.DEFINE_string("physionet", None, "The folder of sets A and B.")
 _WIDE = flags.DEFINE_bool("wide", False, "Whether to widen the default space.")
 _METHOD = flags.DEFINE_string("method", "guided", "What is compared with random search.")
