@@ -42,7 +42,7 @@ INTERNAL = {
     "Stream": ("__init__",),
     "Sequences": (
         *("arrays", "schema", "loss", "is_one_series"),
-        *("shuffled_by_class", "with_arrays", "without_valueless", "matched", "shaped"),
+        *("shuffled_by_class", "with_arrays", "without_blanks", "matched", "shaped"),
     ),
     "Scaling": ("needs_float64", "standardized", "restored", "of_inputs", "of_targets"),
     "Universe": (

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from liquidjax import LiquidJaxError, LiquidJaxWarning, swarm
@@ -267,22 +268,57 @@ def customers():
     return log, counts.complaint > counts.login
 
 
-def test_events_that_have_no_value_count_as_having_happened(tmp_path):
+@pytest.fixture(scope="module")
+def churn(tmp_path_factory):
+    """In training, one complaint has an amount."""
     log, left = customers()
-    data = read(log, left)
-    parts = data[:240].split(0.2)
+    log.loc[(log.variable == "complaint").idxmax(), "value"] = 20
+    parts = read(log, left)[:240].split(0.2)
     result = swarm.tune(swarm.default_space(parts[0]), *parts, particles=2, generations=1)
-    result.model.save(tmp_path / "model")
-    model = swarm.load(tmp_path / "model")
-    assert model.score(data[240:], "auroc") > 0.95
+    result.model.save(folder := tmp_path_factory.mktemp("churn") / "model")
+    return swarm.load(folder)
 
-    own, state = log[log.id == 299].sort_values("minute"), model.start()
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda values: values,
+        lambda values: values.astype(object).fillna("").map(str),
+        lambda values: values.map(str, na_action="ignore").astype(pd.ArrowDtype(pa.string())),
+        lambda values: pd.arrays.ArrowExtensionArray(pa.array(values, from_pandas=False)),
+    ],
+)
+def test_events_that_have_no_value_count_as_having_happened(churn, written):
+    log, left = customers()
+    assert churn.score(read(log.assign(value=written(log.value)), left)[240:], "auroc") > 0.95
+
+
+def test_an_event_happens_whether_or_not_a_later_table_gives_it_a_value(churn):
+    log, _ = customers()
+    valued = log.assign(value=log.value.mask(log.variable == "login", 5))
+    np.testing.assert_array_equal(churn.predict(read(valued, None)), churn.predict(read(log, None)))
+
+
+def test_a_step_names_the_events_that_happened(churn):
+    own, state = customers()[0].query("id == 299").sort_values("minute"), churn.start()
+    assert own.variable.nunique() == 3
     for row, dt in zip(own.itertuples(), own.minute.diff().fillna(0), strict=True):
-        readings = {name: name == row.variable for name in ("login", "complaint")}
-        outputs, state = model.step(state, readings | {"purchase": row.value}, dt)
-    np.testing.assert_allclose(outputs, model.predict(read(own, None))[0], atol=1e-4)
-    with pytest.raises(LiquidJaxError, match="'login' had no values in training"):
-        model.predict(read(own.assign(value=own.value.mask(own.variable == "login", 5)), None))
+        value = {"login": True, "complaint": None, "purchase": row.value}[row.variable]
+        outputs, state = churn.step(state, {"login": False, row.variable: value}, dt)
+    np.testing.assert_allclose(outputs, churn.predict(read(own, None))[0], atol=1e-4)
+    with pytest.raises(LiquidJaxError, match="NaN could mean either"):
+        churn.step(state, {"login": np.nan}, 1)
+
+
+def test_the_blanks_of_a_melted_table_change_nothing():
+    melted = WIDE.assign(twice=2 * WIDE.hour).melt(["id", "hour"], ["pulse", "twice"])
+    labels = WIDE.groupby("id").sick.last()
+    trials = [
+        swarm.evaluate([PARTICLE], read(table, labels, time="hour"), None, epochs=1)[0]
+        for table in (melted, melted.dropna())
+    ]
+    assert melted.value.isna().any()
+    assert trials[0].train_loss == trials[1].train_loss
 
 
 def test_a_later_tables_blank_channel_is_unread_if_trainings_had_values(model):
@@ -292,12 +328,10 @@ def test_a_later_tables_blank_channel_is_unread_if_trainings_had_values(model):
     np.testing.assert_allclose(model.predict(read(blank, None)), model.predict(beside_others))
 
 
-def test_a_search_that_began_without_the_valueless_events_goes_on(tmp_path):
-    log, left = customers()
-    # One more customer has values for them, so the others' are read as gaps.
-    other = pd.DataFrame({"id": 300, "minute": 0, "variable": ["login", "complaint"], "value": 1})
-    blind = read(pd.concat([log, other]), left.reindex(range(301), fill_value=True))[:300].split()
-    parts, options = read(log, left).split(), {"particles": 2, "epochs": 1, "progress": False}
+def test_a_search_that_began_without_the_blank_rows_goes_on(tmp_path):
+    parts = read(*customers()).split()
+    options = {"particles": 2, "epochs": 1, "progress": False}
+    blind = (part.without_blanks() for part in parts)
     began = swarm.tune(PARTICLE, *blind, tmp_path, generations=1, **options)
     resumed = swarm.tune(PARTICLE, *parts, tmp_path, generations=2, **options)
     assert resumed.records[:2] == began.records

@@ -13,7 +13,8 @@ from jaxtyping import Float
 from liquidjax.errors import DataError
 
 MOST_CATEGORIES = 256
-HAPPENED = True  # The one category of a long table's channel that has no values.
+# In a long table's channel with blank values, the category of the column that is 1 at all its rows.
+HAPPENED = "(1 if it happened, else NaN)"
 # Text that is meant as a number, such as "1,200", "(0.5)", "<5" or "40%", or as a date.
 _QUANTITY = r"[\s(<>=≤≥~+−\-$€£]*[.,]?\d[\d.,'\s]*[)%\-$€£]?\s*|\d{4}-\d\d-\d\d.*"
 _SECOND = np.timedelta64(1, "s")
@@ -162,7 +163,7 @@ def indicators(name: Hashable, values: pd.Series) -> Block:
 
 def check_spelling(name: Hashable, values: pd.Series, has_case: bool = False) -> None:
     """Refuses text that is spelled in two ways, which would count as two different things."""
-    if values.dtype.kind != "O" or isinstance(values.dtype, pd.CategoricalDtype):
+    if values.dtype.kind not in "OU" or isinstance(values.dtype, pd.CategoricalDtype):
         return
     first_of: dict[str, Any] = {}
     for value in values.dropna().unique():

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from liquidjax.errors import DataError
 from liquidjax.store.arrays import Stored
 from liquidjax.store.records import Json
+from liquidjax.swarm.data.columns import HAPPENED
 from liquidjax.swarm.data.gaps import Filling
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.schema import Schema
@@ -170,6 +171,8 @@ def _without_unseen(train: Sequences) -> Schema:
         column
         for column, values in zip(schema.channels, train.arrays.x.T, strict=True)
         if (values > 0 if column.category is not None else ~np.isnan(values)).any()
+        # A wide table that was melted has a row for every channel at every step.
+        and (column.category != HAPPENED or np.isnan(values).any())
     )
     if not channels:
         raise DataError("The training data has no readings: every input is missing.")

@@ -45,14 +45,6 @@ class Schema:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    @property
-    def valueless(self) -> list[Column]:
-        """The channels of events that had no value in any row, and so only happened."""
-        channels = self.channels or ()
-        counts = collections.Counter(column.name for column in channels)
-        alone = (c for c in channels if c.name in self.events and counts[c.name] == 1)
-        return [column for column in alone if column.category is HAPPENED]
-
     def check_clock(self, clock: str | None) -> None:
         """Refuses a `dt` that is not of the training data's kind, whose schema this is."""
         if self.clock and not clock:
@@ -88,14 +80,7 @@ class Schema:
                 f"The table has none of the training data's channels, which are {listed(optional)}."
                 f" It has {listed(given.events)}."
             )
-        ours, blank = self.valueless, given.valueless
-        if valued := [c.name for c in ours if c.name in theirs and c not in blank]:
-            raise DataError(
-                f"{listed(valued)} had no values in training, and here has some. Make them NaN."
-            )
-        if unread := [column for column in blank if column not in self.channels]:
-            x = np.where([column in unread for column in given.channels], np.nan, x)
-        self._warn_of_categories([column for column in given.channels if column not in unread])
+        self._warn_of_categories(given.channels)
         x = _matched("column", Block(given.channels, x), self.channels, optional)
         if own - theirs and (unknown := sorted(set(given.events) - own)):
             warn(
@@ -140,22 +125,22 @@ class Schema:
 
         if several := [name for name, value in given.items() if np.ndim(value)]:
             raise DataError(f"{several[0]!r} must be one reading; got {given[several[0]]!r}.")
-        given = {name: value for name, value in given.items() if not pd.isna(value)}
-        for name, _ in self.valueless:
-            if given.pop(name, False):
-                given[name] = HAPPENED
-        self._warn_of_categories([Column(name, plain(value)) for name, value in given.items()])
+        read = {name: value for name, value in given.items() if not pd.isna(value)}
+        self._warn_of_categories([Column(name, plain(value)) for name, value in read.items()])
 
         def reading(name: str, category: Any) -> float:
-            if name not in given:
+            if category == HAPPENED and name in given:
+                is_alone = sum(column.name == name for column in channels) == 1
+                return _happened(name, given[name], is_alone)
+            if name not in read:
                 return np.nan
             if category is None:
-                return as_floats(repr(name), given[name]).item()
-            return plain(given[name]) == category
+                return as_floats(repr(name), read[name]).item()
+            return plain(read[name]) == category
 
         return np.array([reading(*column) for column in channels], float)
 
-    def _warn_of_categories(self, given: list[Column]) -> None:
+    def _warn_of_categories(self, given: Iterable[Column]) -> None:
         """One that training never saw is left out, which is no surprise unless it is misspelt."""
         known, found = _categories(self.channels or ()), _categories(given)
         for name in known.keys() & found.keys():
@@ -174,10 +159,20 @@ class Schema:
         return cls(**record | lists)
 
 
+def _happened(name: str, value: Any, never_has_values: bool) -> float:
+    """For an event that a step names, and whose value may be blank."""
+    if value is not None and pd.isna(value):
+        raise DataError(
+            f"{name!r} can happen without a value, so NaN could mean either. Give None if it"
+            " happened, and otherwise leave it out."
+        )
+    return np.nan if never_has_values and value is not None and not value else 1.0
+
+
 def _categories(columns: Iterable[Column]) -> dict[str, list[Any]]:
     found = collections.defaultdict(list)
     for name, category in columns:
-        if category is not None:
+        if category not in (None, HAPPENED):
             found[name].append(category)
     return found
 
@@ -187,7 +182,7 @@ def _matched(
 ) -> Float[np.ndarray, "rows wanted"]:
     """A category that `given` lacks is 0 wherever its variable is known."""
     by_column = dict(zip(given.columns, given.values.T, strict=True))
-    by_name = {column.name: column for column in given.columns}
+    by_name = {column.name: column for column in given.columns if column.category != HAPPENED}
     if lacking := dict.fromkeys(c.name for c in wanted if c.name not in (*by_name, *optional)):
         raise DataError(
             f"The data lacks the {noun} {listed(lacking)}, which training had. It has"
@@ -199,6 +194,9 @@ def _matched(
             matched[:, place] = by_column[column]
         elif (other := by_name.get(column.name)) and not np.isnan(by_column[other]).all():
             values = by_column[other]
+            if column.category == HAPPENED:  # Here each of its rows has a value.
+                matched[:, place] = 0 * values + 1
+                continue
             if (column.category is None) == (other.category is None):
                 matched[:, place] = 0 * values
                 continue

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.swarm.data import shapes, splitting, tables
 from liquidjax.swarm.data.arrays import Arrays, spans
-from liquidjax.swarm.data.columns import Column, clock_of
+from liquidjax.swarm.data.columns import HAPPENED, Column, clock_of
 from liquidjax.swarm.data.schema import Schema
 from liquidjax.swarm.data.shapes import window_starts
 
@@ -143,7 +143,7 @@ class Sequences:
             id: The column that says whose each row is.
             time: The column of times: numbers, dates or durations. Default: the rows' order.
             channel, value: A long table's columns that say what was read, and what it came to.
-                Without `value`, or in a channel that has none, a row says only what happened.
+                Without `value`, or where it is blank, a row says only what happened.
             labels: Classes of any type: a column's name, or a Series by id. For several labels that
                 are each true or false, a list of names, or a DataFrame by id.
             targets: Quantities, in place of `labels` and given as they are. With neither, the
@@ -375,14 +375,15 @@ class Sequences:
         other.arrays = self.arrays.replace(**changes)
         return other
 
-    def without_valueless(self) -> Self:
-        """The same sequences, with no reading of the events that only happened."""
-        if not (valueless := self.schema.valueless):
+    def without_blanks(self) -> Self:
+        """The same sequences, without the columns that tell of a long table's blank rows."""
+        channels = self.schema.channels or ()
+        kept = [place for place, column in enumerate(channels) if column.category != HAPPENED]
+        if len(kept) == len(channels):
             return self
-        is_kept = np.array([column not in valueless for column in self.schema.channels or ()])
-        # A digest reads a NaN's bits, so these are made as a table's gaps are: by 0 / 0.
-        with np.errstate(invalid="ignore"):
-            return self.with_arrays(x=self.arrays.x * is_kept / is_kept)
+        other = self.with_arrays(x=self.arrays.x[:, kept])
+        other.schema = self.schema.replace(channels=tuple(channels[place] for place in kept))
+        return other
 
     def matched(self, schema: Schema, with_targets: bool = True) -> Self:
         """The same sequences with a training set's columns, if they are of the same kind."""

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from liquidjax.errors import ConfigError, DataError, check_number
 from liquidjax.swarm.data import answers, columns
 from liquidjax.swarm.data.arrays import Arrays
-from liquidjax.swarm.data.columns import HAPPENED, Block, Column
+from liquidjax.swarm.data.columns import HAPPENED, Block
 from liquidjax.swarm.data.schema import Schema
 
 Rows = Int[np.ndarray, " rows"]
@@ -196,23 +196,22 @@ def _width(step: Any, clock: str | None) -> float | None:
 
 
 def _events(table: pd.DataFrame, roles: Roles, step_of: Rows) -> Iterator[Block]:
-    """Each channel of a long table. An event that only happened is a reading of 1."""
+    """Each channel of a long table. Without values, an event is a reading of 1."""
     if roles.channel is None:
         return
     values = pd.Series(np.ones(len(table))) if roles.value is None else table[roles.value]
     rows_of = table.groupby(roles.channel, observed=True).indices
     for name, rows in sorted(rows_of.items(), key=lambda item: str(item[0])):
-        name, own = columns.plain(name), values.iloc[rows]
-        if own.isna().all():  # As a login has no amount.
-            block = Block((Column(str(name), HAPPENED),), np.ones((len(rows), 1)))
-        else:
-            block = columns.read_column(name, _channel_values(own))
-        yield _step_means(block, step_of, rows)
+        blocks = [columns.read_column(columns.plain(name), _channel_values(values.iloc[rows]))]
+        if np.isnan(blocks[0].values).any():  # A login has no amount, but it still happened.
+            happened = blocks[0].columns[0]._replace(category=HAPPENED)
+            blocks.append(Block((happened,), np.ones((len(rows), 1))))
+        yield Block.joined(_step_means(block, step_of, rows) for block in blocks)
 
 
 def _channel_values(values: pd.Series) -> pd.Series:
     """As numbers if they all are, since the column's type says little of any one channel."""
-    if values.dtype.kind != "O":
+    if values.dtype.kind not in "OU":
         return values
     with contextlib.suppress(ValueError, TypeError):
         return pd.to_numeric(values.astype(object))

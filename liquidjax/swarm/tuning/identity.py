@@ -82,14 +82,13 @@ def of(
 
 
 def as_it_began(data: Data, stored: Mapping[str, Any]) -> Data:
-    """A search that began without a table's valueless events goes on without them."""
+    """A search that began without a long table's blank rows goes on without them."""
     train, validation = data
-    if train.schema.valueless:
-        without = train.without_valueless(), validation and validation.without_valueless()
-        digests = [part and _digest(part.arrays) for part in without]
-        if digests == [stored.get("train"), stored.get("validation")]:
-            return without
-    return data
+    without = train.without_blanks(), validation and validation.without_blanks()
+    if not stored or without == data:
+        return data
+    digests = [part and _digest(part.arrays) for part in without]
+    return without if digests == [stored.get("train"), stored.get("validation")] else data
 
 
 def _dimension(dimension: Dimension | Choice) -> Any:
