@@ -310,6 +310,15 @@ def test_a_step_names_the_events_that_happened(churn):
         churn.step(state, {"login": np.nan}, 1)
 
 
+def test_a_table_with_no_values_is_one_whose_values_are_blank():
+    log, left = customers()
+    absent = read(log.drop(columns="value"), left, value=None)
+    blank = read(log.assign(value=np.nan), left)
+    first, second = (swarm.evaluate([PARTICLE], d, None, epochs=1)[0] for d in (absent, blank))
+    assert first.model.channels == second.model.channels
+    np.testing.assert_array_equal(first.predict(blank), second.predict(absent))
+
+
 def test_the_blanks_of_a_melted_table_change_nothing():
     melted = WIDE.assign(twice=2 * WIDE.hour).melt(["id", "hour"], ["pulse", "twice"])
     labels = WIDE.groupby("id").sick.last()

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from liquidjax.errors import DataError
 from liquidjax.store.arrays import Stored
 from liquidjax.store.records import Json
-from liquidjax.swarm.data.columns import HAPPENED
+from liquidjax.swarm.data.columns import HAPPENED, Column
 from liquidjax.swarm.data.gaps import Filling
 from liquidjax.swarm.data.scaling import Scaling
 from liquidjax.swarm.data.schema import Schema
@@ -167,14 +167,21 @@ def _without_unseen(train: Sequences) -> Schema:
     schema = train.schema
     if schema.channels is None or not schema.is_table:
         return schema
-    channels = tuple(
-        column
-        for column, values in zip(schema.channels, train.arrays.x.T, strict=True)
-        if (values > 0 if column.category is not None else ~np.isnan(values)).any()
-        # A wide table that was melted has a row for every channel at every step.
-        and (column.category != HAPPENED or np.isnan(values).any())
-    )
+    by_column = dict(zip(schema.channels, train.arrays.x.T, strict=True))
+    channels = tuple(column for column in by_column if _tells_anything(column, by_column))
     if not channels:
         raise DataError("The training data has no readings: every input is missing.")
     names = {column.name for column in channels}
     return schema.replace(channels=channels, events=tuple(n for n in schema.events if n in names))
+
+
+def _tells_anything(column: Column, by_column: Mapping[Column, Float[np.ndarray, " rows"]]) -> bool:
+    values = by_column[column]
+    if not (values > 0 if column.category is not None else ~np.isnan(values)).any():
+        return False
+    happened = by_column.get(column._replace(category=HAPPENED))
+    if happened is None or not np.isnan(happened).any():
+        # A wide table that was melted has a row for every channel at every step.
+        return column.category != HAPPENED
+    # Without value=, a channel's readings say only that it happened.
+    return column.category is not None or not np.array_equal(values, happened, equal_nan=True)

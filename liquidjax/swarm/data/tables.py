@@ -203,7 +203,8 @@ def _events(table: pd.DataFrame, roles: Roles, step_of: Rows) -> Iterator[Block]
     rows_of = table.groupby(roles.channel, observed=True).indices
     for name, rows in sorted(rows_of.items(), key=lambda item: str(item[0])):
         blocks = [columns.read_column(columns.plain(name), _channel_values(values.iloc[rows]))]
-        if np.isnan(blocks[0].values).any():  # A login has no amount, but it still happened.
+        # A login has no amount, but it still happened.
+        if roles.value is None or np.isnan(blocks[0].values).any():
             happened = blocks[0].columns[0]._replace(category=HAPPENED)
             blocks.append(Block((happened,), np.ones((len(rows), 1))))
         yield Block.joined(_step_means(block, step_of, rows) for block in blocks)
