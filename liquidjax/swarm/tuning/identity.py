@@ -83,9 +83,11 @@ def of(
 
 def as_it_began(data: Data, stored: Mapping[str, Any]) -> Data:
     """A search that began without a long table's blank rows goes on without them."""
+    if not stored:
+        return data
     train, validation = data
     without = train.without_blanks(), validation and validation.without_blanks()
-    if not stored or without == data:
+    if without == data:
         return data
     digests = [part and _digest(part.arrays) for part in without]
     return without if digests == [stored.get("train"), stored.get("validation")] else data
