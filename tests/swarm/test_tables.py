@@ -258,6 +258,14 @@ def test_a_misspelt_category_is_warned_of_at_the_users_line(model, use):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.filterwarnings("ignore:'ward' has 'B ', which is read as 'b'")
+def test_a_misspelt_category_is_read_as_trainings(model):
+    tables = (read(NEW.replace("b", ward), None) for ward in ("b", "B "))
+    np.testing.assert_array_equal(*map(model.predict, tables))
+    steps = (model.step(model.start(), {"ward": ward}, 0)[0] for ward in ("b", "B "))
+    np.testing.assert_array_equal(*steps)
+
+
 def customers():
     """Only a purchase has a value. A customer leaves after more complaints than logins."""
     rng = np.random.default_rng(0)
@@ -308,6 +316,18 @@ def test_a_step_names_the_events_that_happened(churn):
     np.testing.assert_allclose(outputs, churn.predict(read(own, None))[0], atol=1e-4)
     with pytest.raises(LiquidJaxError, match="NaN could mean either"):
         churn.step(state, {"login": np.nan}, 1)
+
+
+def test_an_event_of_zero_did_not_happen_in_a_step_or_an_export(churn, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    churn.export(tmp_path / "model.onnx")
+    session = runtime.InferenceSession(tmp_path / "model.onnx")
+    expected, _ = churn.step(churn.start(), {"login": True}, 1)
+    given = {"login=(happened)": 1, "complaint=(happened)": 0}
+    x = pd.Series(given).reindex(churn.channels).to_numpy("f")
+    exported, _ = session.run(None, {"state": churn.start(), "x": x, "dt": np.float32([1])})
+    for found in (exported, churn.step(churn.start(), x, 1)[0]):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_a_table_with_no_values_is_one_whose_values_are_blank():

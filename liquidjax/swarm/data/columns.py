@@ -14,7 +14,7 @@ from liquidjax.errors import DataError
 
 MOST_CATEGORIES = 256
 # In a long table's channel that lacks values, the category of the column that is 1 at all its rows.
-HAPPENED = "(1 if it happened, else NaN)"
+HAPPENED = "(happened)"
 # Text that is meant as a number, such as "1,200", "(0.5)", "<5" or "40%", or as a date.
 _QUANTITY = r"[\s(<>=≤≥~+−\-$€£]*[.,]?\d[\d.,'\s]*[)%\-$€£]?\s*|\d{4}-\d\d-\d\d.*"
 _SECOND = np.timedelta64(1, "s")

@@ -1,6 +1,7 @@
 """All that lies between a user's data and a network. It is fitted on the training data alone."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, Self
@@ -8,7 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from liquidjax.errors import DataError
 from liquidjax.store.arrays import Stored
@@ -85,9 +86,11 @@ class Encoding:
 
     def scaled(self, x: Any) -> Any:
         """Raw inputs, of NumPy or of JAX, at about unit size. A NaN stays one."""
+        xp = jnp if isinstance(x, jax.Array) else np
+        if self._is_event.any():  # A 0 says that it did not happen, and so is no reading.
+            x = xp.where(self._is_event & (x == 0), np.nan, x)
         if self.inputs is None:
             return x
-        xp = jnp if isinstance(x, jax.Array) else np
         x = self.inputs.standardized(x)
         return xp.clip(x, -_KNEE, _KNEE) + xp.sign(x) * xp.log(xp.maximum(abs(x) - _KNEE + 1, 1))
 
@@ -143,6 +146,11 @@ class Encoding:
             part("filling", Filling),
             part("outputs", Scaling, clip=math.inf),
         )
+
+    @functools.cached_property
+    def _is_event(self) -> Bool[np.ndarray, " channels"]:
+        channels = self.schema.channels if self.schema else None
+        return np.array([column.category == HAPPENED for column in channels or ()], bool)
 
     def _check_inputs(self, data: Sequences) -> None:
         x, mask = data.arrays.x, data.arrays.mask

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -80,8 +80,7 @@ class Schema:
                 f"The table has none of the training data's channels, which are {listed(optional)}."
                 f" It has {listed(given.events)}."
             )
-        self._warn_of_categories(given.channels)
-        x = _matched("column", Block(given.channels, x), self.channels, optional)
+        x = _matched("column", Block(self._respelt(given.channels), x), self.channels, optional)
         if own - theirs and (unknown := sorted(set(given.events) - own)):
             warn(
                 f"Training had no readings of {listed(unknown)}, so they are left out. It had"
@@ -126,7 +125,7 @@ class Schema:
         if several := [name for name, value in given.items() if np.ndim(value)]:
             raise DataError(f"{several[0]!r} must be one reading; got {given[several[0]]!r}.")
         read = {name: value for name, value in given.items() if not pd.isna(value)}
-        self._warn_of_categories([Column(name, plain(value)) for name, value in read.items()])
+        categories = dict(self._respelt([Column(name, plain(read[name])) for name in read]))
 
         def reading(name: str, category: Any) -> float:
             if category == HAPPENED and name in given:
@@ -136,17 +135,26 @@ class Schema:
                 return np.nan
             if category is None:
                 return as_floats(repr(name), read[name]).item()
-            return plain(read[name]) == category
+            return categories[name] == category
 
         return np.array([reading(*column) for column in channels], float)
 
-    def _warn_of_categories(self, given: Iterable[Column]) -> None:
-        """One that training never saw is left out, which is no surprise unless it is misspelt."""
+    def _respelt(self, given: Sequence[Column]) -> tuple[Column, ...]:
+        """With training's spelling of each category. One that training never saw stays as it is."""
         known, found = _categories(self.channels or ()), _categories(given)
+        meant: dict[Column, Column] = {}
         for name in known.keys() & found.keys():
-            had, new = known[name], [each for each in found[name] if each not in known[name]]
-            if new == found[name] or set(map(spelling, new)) & set(map(spelling, had)):
+            had, has = known[name], found[name]
+            if not (new := [each for each in has if each not in had]):
+                continue
+            lacking = {spelling(each): each for each in had if each not in has}
+            alike = {each: lacking.pop(spelling(each)) for each in new if spelling(each) in lacking}
+            meant |= {Column(name, each): Column(name, alike[each]) for each in alike}
+            if alike:
+                warn(f"{name!r} has {listed(alike)}, which is read as {listed(alike.values())}.")
+            elif new == has:
                 warn(f"{name!r} has {listed(new)}, and in training had only {listed(had)}.")
+        return tuple(meant.get(column, column) for column in given)
 
     def to_json(self) -> Json:
         return dict(vars(self))
